@@ -1,0 +1,1 @@
+"""The engine service: scheduler, KV cache, models, kernels and sampler."""

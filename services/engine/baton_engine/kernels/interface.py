@@ -1,0 +1,228 @@
+"""The operations that a back end provides. Models and the runner know nothing else about it.
+
+Every operation writes into buffers that its caller owns. A matrix is [rows, columns] with adjacent columns and any
+row stride, so a range of columns is a valid argument. Activations have the back end's `activation_dtype`, logits
+are float32 and indices are int32. Any width, head size and head count is allowed.
+
+A back end that promises batch invariance has one fixed order of summation for each output, whatever the other rows,
+the number of rows and the number of threads.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import torch
+from torch import Tensor
+
+from baton_engine.kernels.weight import Weight
+from baton_shared.prefix import BLOCK_SIZE
+
+Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu"]
+PackedWeight: TypeAlias = Any  # a `Weight` in the layout of the back end that packed it
+KVCache: TypeAlias = Any  # one layer's part of the paged pool, in the layout of the back end that made it
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where and how a back end runs."""
+
+    device: torch.device
+    dtype: torch.dtype  # of the weights that are not quantized
+    threads: int = 1
+    kv_dtype: torch.dtype | None = None  # None leaves it to the back end
+    deterministic: bool = False
+
+
+@dataclass(frozen=True)
+class KeyView:
+    """Which keys each row attends to. Self-attention, a sliding window and cross-attention differ only in this.
+
+    Key j of sequence s lies in block `block_table[table_rows[s], j // BLOCK_SIZE]`. The pool outside a row's range
+    may hold anything, NaN included, and table entries past a sequence's keys are valid but meaningless.
+    """
+
+    query_starts: Tensor  # [sequences + 1]: sequence s owns the rows from query_starts[s] to query_starts[s + 1]
+    table_rows: Tensor  # [sequences]
+    block_table: Tensor  # [slots, blocks]
+    key_starts: Tensor  # [rows]
+    key_ends: Tensor  # [rows], exclusive; a row with an empty range, such as padding, gets zeros
+    max_rows: int  # no sequence has more rows than this
+    max_keys: int  # no key end is above this
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Rotates columns i and i + size / 2 of each head, where `size` is the table's width and at most the head size."""
+
+    table: Tensor  # float32 [positions, size]: the cosines, then the sines
+    axes: Tensor  # [size / 2]: the row of `positions` that each frequency reads; all 0 except in M-RoPE
+
+
+@dataclass(frozen=True)
+class LoraWeights:
+    """The adapters of one projection, by slot. Rows past a slot's rank are never read."""
+
+    a: Tensor  # activation dtype [slots, max rank, inputs]
+    b: Tensor  # activation dtype [slots, max rank, outputs], with the adapter's scaling folded in
+    ranks: Tensor  # [slots]; 0 where the adapter leaves this projection alone
+
+
+@dataclass(frozen=True)
+class SamplingRows:
+    """How to draw one token from each row of logits.
+
+    The order is: edits, mask, temperature, top_k, top_p, min_p, typical_p, then the largest sum of scaled logit and
+    `reference.sampling.gumbel_noise`. Tokens that tie at a filter's edge all stay; in a draw the lowest id wins a tie.
+    """
+
+    temperature: Tensor  # float32 [rows]: 0 is greedy, and any other value is at least 1e-5
+    top_k: Tensor  # [rows]: 0 keeps all
+    top_p: Tensor  # float32 [rows]: a token stays if the better ones hold less than this; the best always stays
+    min_p: Tensor  # float32 [rows]
+    typical_p: Tensor  # float32 [rows]
+    noise_keys: Tensor  # [rows, 2]: 64 bits made from the seed, the choice and the position
+    edit_starts: Tensor  # [rows + 1]: row r owns the edits from edit_starts[r] to edit_starts[r + 1]
+    edit_ids: Tensor  # [edits], distinct within a row
+    edit_penalties: Tensor  # float32 [edits]: divides a positive logit and multiplies a negative one
+    edit_offsets: Tensor  # float32 [edits]: is added after that; -inf bans the token
+    mask_rows: Tensor  # [rows]: the row of `masks` that applies, or -1
+    masks: Tensor  # [any, ceil(vocabulary / 32)]: token t is allowed if bit t % 32 of word t // 32 is set
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Where `Kernels.score` writes."""
+
+    logprobs: Tensor  # float32 [rows], of the given tokens
+    ranks: Tensor  # [rows]: 1 + the number of better tokens
+    top_ids: Tensor  # [rows, k], best first and the lowest id first in a tie; k may be 0
+    top_logprobs: Tensor  # float32 [rows, k]
+
+
+class Kernels(ABC):
+    """A back end."""
+
+    name: str
+    activation_dtype: torch.dtype
+    kv_dtype: torch.dtype
+
+    def __init__(self, target: Target) -> None:
+        self.device = target.device
+        self.fallbacks: list[str] = []  # the fast paths that this back end had to give up
+
+    @abstractmethod
+    def pack(self, weight: Weight) -> PackedWeight:
+        """Copy a weight from host memory to the device, in the layout that `linear` and `embed` read.
+
+        An 8-bit weight stays 8-bit, and the result holds no reference to `weight`.
+        """
+
+    @abstractmethod
+    def new_cache(self, num_blocks: int, kv_heads: int, head_size: int) -> KVCache:
+        """Reserve one layer's keys and values. In host memory a block is not touched before it is used."""
+
+    def block_bytes(self, kv_heads: int, head_size: int) -> int:
+        """What one block of `new_cache` takes, padding included."""
+        return 2 * BLOCK_SIZE * kv_heads * head_size * self.kv_dtype.itemsize
+
+    @abstractmethod
+    def embed(self, out: Tensor, table: PackedWeight, ids: Tensor, first_id: int = 0, add: bool = False) -> None:
+        """out[r] = table[ids[r] - first_id], or += with `add`. An id outside the table gives zeros."""
+
+    @abstractmethod
+    def norm(
+        self,
+        out: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        eps: float,
+        centered: bool,
+        residual: Tensor | None = None,
+    ) -> None:
+        """RMSNorm, or LayerNorm if `centered`, over each run of `len(weight)` columns. `out` may be `x`.
+
+        With `residual`, first add x to it in place and then normalise that. `weight` and `bias` are float32.
+        """
+
+    @abstractmethod
+    def linear(self, out: Tensor, x: Tensor, weight: PackedWeight) -> None:
+        """out = x @ weight.T + bias, summed in float32. `out` may be float32 whatever the activations are."""
+
+    @abstractmethod
+    def add_lora(self, out: Tensor, x: Tensor, lora: LoraWeights, slots: Tensor) -> None:
+        """out[r] += x[r] @ a[s].T @ b[s] with s = slots[r]. A row whose slot is -1 keeps its bits."""
+
+    @abstractmethod
+    def activate(self, out: Tensor, x: Tensor, kind: Activation, gated: bool) -> None:
+        """out = f(x), or if `gated`, f(the left half of x) * its right half."""
+
+    @abstractmethod
+    def clamp(self, x: Tensor, limit: float) -> None:
+        """Hold x within +-limit, in place."""
+
+    @abstractmethod
+    def scale(self, x: Tensor, factor: float, row_factors: Tensor | None = None) -> None:
+        """x[r] *= factor * row_factors[r], in place. `row_factors` is float32."""
+
+    @abstractmethod
+    def gather_rows(self, out: Tensor, x: Tensor, rows: Tensor) -> None:
+        """out[r] = x[rows[r]]."""
+
+    @abstractmethod
+    def rotate_and_store(
+        self,
+        q: Tensor | None,
+        k: Tensor,
+        v: Tensor,
+        cache: KVCache,
+        cache_indices: Tensor,
+        rotary: Rotary | None = None,
+        positions: Tensor | None = None,
+    ) -> None:
+        """Rotate q in place, and write rotated k and plain v to the pool. k is left undefined.
+
+        `cache_indices[r]` is block * BLOCK_SIZE + offset, or -1 to write nothing. `positions` is [3, rows].
+        A value too large for the pool's type is stored as its largest finite one; NaN stays NaN.
+        """
+
+    @abstractmethod
+    def attention(
+        self,
+        out: Tensor,
+        q: Tensor,
+        cache: KVCache,
+        view: KeyView,
+        scale: float,
+        window: int = 0,
+        slopes: Tensor | None = None,
+    ) -> None:
+        """Softmax attention of q, [rows, heads * head size], over keys that are all read from the pool.
+
+        Adjacent query heads share a KV head. A `window` keeps only that many of the last keys in each row's range.
+        `slopes`, float32 [heads], adds ALiBi's slope * (j - the row's last key) to the scaled score of key j.
+        """
+
+    @abstractmethod
+    def sample(self, out: Tensor, logits: Tensor, rows: SamplingRows) -> None:
+        """Draw a token id for each row, leaving `logits` as it is.
+
+        A row gets -1 if its logits hold NaN or +inf, or if no token is left to draw.
+        """
+
+    @abstractmethod
+    def score(self, out: Scores, logits: Tensor, ids: Tensor) -> None:
+        """The log-softmax of each row at `ids[r]`, and its best tokens. An id of -1 counts as 0."""
+
+    def buckets(self, max_rows: int) -> list[int]:
+        """The rising row counts at which a decode step is worth capturing; a step is padded to the next one."""
+        return []
+
+    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+        """Return a faster way to call `step` again, on the same buffers with new contents.
+
+        `step` calls only this back end's operations. It may or may not run now, and may run more than once.
+        """
+        return step

@@ -1,0 +1,92 @@
+"""Rotary positions, the paged pool and attention over it, in plain torch."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from baton_engine.kernels.interface import KeyView, Rotary
+from baton_shared.prefix import BLOCK_SIZE
+
+MAX_GATHERED = 1 << 24  # scores, or key elements, that are held at once
+
+
+@dataclass(frozen=True)
+class PagedKV:
+    keys: Tensor  # [blocks, BLOCK_SIZE, KV heads, head size]
+    values: Tensor
+
+    @staticmethod
+    def empty(num_blocks: int, kv_heads: int, head_size: int, dtype: torch.dtype, device: torch.device) -> "PagedKV":
+        shape = (num_blocks, BLOCK_SIZE, kv_heads, head_size)
+        return PagedKV(torch.empty(shape, dtype=dtype, device=device), torch.empty(shape, dtype=dtype, device=device))
+
+    @property
+    def head_size(self) -> int:
+        return self.keys.shape[3]
+
+    def store(self, k: Tensor, v: Tensor, cache_indices: Tensor) -> None:
+        live = cache_indices >= 0
+        indices, largest = cache_indices[live].long(), torch.finfo(self.keys.dtype).max
+        for pool, rows in ((self.keys, k), (self.values, v)):
+            pool.flatten(0, 1).flatten(1)[indices] = rows[live].float().clamp(-largest, largest).to(pool.dtype)
+
+
+def rotate(x: Tensor, head_size: int, rotary: Rotary, positions: Tensor) -> Tensor:
+    half = len(rotary.axes)
+    at = positions.long()[rotary.axes.long()].T  # [rows, half]
+    cos, sin = (part.gather(0, at)[:, None] for part in rotary.table.split(half, dim=1))
+    left, right, rest = x.float().unflatten(1, (-1, head_size)).tensor_split([half, 2 * half], dim=2)
+    return torch.cat([left * cos - right * sin, right * cos + left * sin, rest], dim=2).flatten(1)
+
+
+def paged_attention(
+    out: Tensor, q: Tensor, cache: PagedKV, view: KeyView, scale: float, window: int, slopes: Tensor | None
+) -> None:
+    key_ends = view.key_ends.long()
+    key_starts = view.key_starts.long()
+    if window:
+        key_starts = torch.maximum(key_starts, key_ends - window)
+    heads, ends = q.shape[1] // cache.head_size, key_ends.tolist()
+    for sequences, rows in _batches(view.query_starts.tolist(), ends, heads, cache.keys[0, 0].numel()):
+        index = torch.tensor(rows, device=q.device)
+        num_blocks = -(-max(1, *(ends[row] for own in rows for row in own)) // BLOCK_SIZE)
+        blocks = view.block_table[view.table_rows[sequences].long(), :num_blocks].long()
+        queries = q[index].float() * scale
+        out[index] = _attend(queries, cache, blocks, key_starts[index], key_ends[index], slopes).to(out.dtype)
+
+
+def _batches(
+    query_starts: list[int], key_ends: list[int], heads: int, key_width: int
+) -> list[tuple[list[int], list[list[int]]]]:
+    """Split a step into rectangles of (sequences, the rows of each): decodes share one, and a long chunk has many."""
+    batches, decodes = [], []
+    for sequence, (start, stop) in enumerate(pairwise(query_starts)):
+        if stop - start == 1:
+            decodes.append(sequence)
+        elif stop > start:
+            size = max(1, MAX_GATHERED // (heads * max(1, *key_ends[start:stop])))
+            batches += [([sequence], [list(range(at, min(at + size, stop)))]) for at in range(start, stop, size)]
+    decodes.sort(key=lambda sequence: key_ends[query_starts[sequence]])
+    while decodes:
+        size = max(1, MAX_GATHERED // (key_width * max(1, key_ends[query_starts[decodes[-1]]])))
+        decodes, longest = decodes[:-size], decodes[-size:]
+        batches.append((longest, [[query_starts[sequence]] for sequence in longest]))
+    return batches
+
+
+def _attend(q: Tensor, cache: PagedKV, blocks: Tensor, starts: Tensor, ends: Tensor, slopes: Tensor | None) -> Tensor:
+    """q is [sequences, rows, width], `blocks` is [sequences, blocks], and `starts` and `ends` are [sequences, rows]."""
+    keys, values = (pool[blocks].flatten(1, 2).float() for pool in (cache.keys, cache.values))
+    kv_heads = keys.shape[2]
+    j = torch.arange(keys.shape[1], device=q.device)
+    visible = (j >= starts[..., None]) & (j < ends[..., None])  # [sequences, rows, keys]
+    scores = torch.einsum("srhgd,skhd->shgrk", q.unflatten(2, (kv_heads, -1, cache.head_size)), keys)
+    if slopes is not None:
+        scores += slopes.view(kv_heads, -1, 1, 1) * (j - ends[..., None] + 1)[:, None, None]
+    hidden = ~visible[:, None, None]
+    weights = scores.masked_fill(hidden, -torch.inf).softmax(-1).masked_fill(hidden, 0)
+    # Unwritten parts of a block may hold NaN, which a weight of zero would not cancel.
+    values = values.masked_fill(~visible.any(1)[..., None, None], 0)
+    return torch.einsum("shgrk,skhd->srhgd", weights, values).flatten(2)

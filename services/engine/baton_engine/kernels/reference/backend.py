@@ -1,0 +1,131 @@
+"""Each operation of the kernel interface as a few lines of torch."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from baton_engine.kernels.interface import (
+    Activation,
+    Kernels,
+    KeyView,
+    LoraWeights,
+    Rotary,
+    SamplingRows,
+    Scores,
+    Target,
+)
+from baton_engine.kernels.reference import sampling
+from baton_engine.kernels.reference.attention import PagedKV, paged_attention, rotate
+from baton_engine.kernels.weight import Weight
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+}
+
+
+class ReferenceKernels(Kernels):
+    name = "reference"
+
+    def __init__(self, target: Target) -> None:
+        super().__init__(target)
+        # Most processors have no 16-bit arithmetic, so there float32 is faster as well as more exact.
+        self.activation_dtype = torch.float32 if target.device.type == "cpu" else target.dtype
+        self.kv_dtype = target.kv_dtype or self.activation_dtype
+
+    def pack(self, weight: Weight) -> Weight:
+        dtype = self.activation_dtype if weight.scales is None else weight.values.dtype
+        values = weight.values.to(self.device, dtype, copy=True).contiguous()
+        bias, scales = (None if x is None else x.to(self.device, copy=True) for x in (weight.bias, weight.scales))
+        return Weight(values, bias, scales, weight.group_size)
+
+    def new_cache(self, num_blocks: int, kv_heads: int, head_size: int) -> PagedKV:
+        return PagedKV.empty(num_blocks, kv_heads, head_size, self.kv_dtype, self.device)
+
+    def embed(self, out: Tensor, table: Weight, ids: Tensor, first_id: int = 0, add: bool = False) -> None:
+        rows = ids.long() - first_id
+        inside = (rows >= 0) & (rows < table.outputs)
+        found = torch.where(inside[:, None], table.take_rows(rows * inside).widen(out.dtype), 0)
+        out.copy_(out + found if add else found)
+
+    def norm(
+        self,
+        out: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        eps: float,
+        centered: bool,
+        residual: Tensor | None = None,
+    ) -> None:
+        if residual is not None:
+            x = residual.add_(x)
+        runs = x.float().unflatten(1, (-1, len(weight)))
+        if centered:
+            runs = runs - runs.mean(-1, keepdim=True)
+        runs = runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + eps) * weight
+        out.copy_((runs if bias is None else runs + bias).flatten(1))
+
+    def linear(self, out: Tensor, x: Tensor, weight: Weight) -> None:
+        bias = None if weight.bias is None else weight.bias.to(x.dtype)
+        out.copy_(functional.linear(x, weight.widen(x.dtype), bias))
+
+    def add_lora(self, out: Tensor, x: Tensor, lora: LoraWeights, slots: Tensor) -> None:
+        for slot in slots.unique().tolist():
+            if slot >= 0 and (rank := int(lora.ranks[slot])):
+                rows = slots == slot
+                out[rows] += x[rows] @ lora.a[slot, :rank].T @ lora.b[slot, :rank]
+
+    def activate(self, out: Tensor, x: Tensor, kind: Activation, gated: bool) -> None:
+        width = out.shape[1]
+        result = ACTIVATIONS[kind](x[:, :width].float())
+        out.copy_(result * x[:, width:] if gated else result)
+
+    def clamp(self, x: Tensor, limit: float) -> None:
+        x.clamp_(-limit, limit)
+
+    def scale(self, x: Tensor, factor: float, row_factors: Tensor | None = None) -> None:
+        x.mul_(factor if row_factors is None else factor * row_factors[:, None])
+
+    def gather_rows(self, out: Tensor, x: Tensor, rows: Tensor) -> None:
+        out.copy_(x[rows.long()])
+
+    def rotate_and_store(
+        self,
+        q: Tensor | None,
+        k: Tensor,
+        v: Tensor,
+        cache: PagedKV,
+        cache_indices: Tensor,
+        rotary: Rotary | None = None,
+        positions: Tensor | None = None,
+    ) -> None:
+        if rotary is not None:
+            assert positions is not None
+            k = rotate(k, cache.head_size, rotary, positions)
+            if q is not None:
+                q.copy_(rotate(q, cache.head_size, rotary, positions))
+        cache.store(k, v, cache_indices)
+
+    def attention(
+        self,
+        out: Tensor,
+        q: Tensor,
+        cache: PagedKV,
+        view: KeyView,
+        scale: float,
+        window: int = 0,
+        slopes: Tensor | None = None,
+    ) -> None:
+        paged_attention(out, q, cache, view, scale, window, slopes)
+
+    def sample(self, out: Tensor, logits: Tensor, rows: SamplingRows) -> None:
+        out.copy_(sampling.sample(logits, rows))
+
+    def score(self, out: Scores, logits: Tensor, ids: Tensor) -> None:
+        sampling.score(out, logits, ids)

@@ -1,0 +1,1 @@
+"""One decoder, driven by a spec, and the families that are tables over it."""

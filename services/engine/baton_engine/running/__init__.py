@@ -1,0 +1,1 @@
+"""Carries out a step plan on a device."""

@@ -1,0 +1,1 @@
+"""The preprocess service: chat templates, tokenizing, and fetching and decoding media."""

@@ -1,0 +1,135 @@
+"""What the API and an engine say to each other."""
+
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+from baton_shared.messages.prompt import Prompt
+from baton_shared.messages.session import Cancel, Connect, Failure, GiveUp, Hello, Isolating, Message, Report
+
+MAX_TOP_LOGPROBS = 20
+
+FinishReason: TypeAlias = Literal["stop", "length"]
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True):
+    """How one request's tokens are drawn. The API has checked every value and applied the model's defaults."""
+
+    seed: int  # 0 to 2**64 - 1
+    max_tokens: int  # counts the tokens that were generated before a resume; 0 only scores the prompt
+    min_tokens: int = 0
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    typical_p: float = 1.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    stop_token_ids: list[int] = []  # the model's end tokens too, unless the request ignores them
+    allowed_token_ids: list[int] | None = None
+    logprobs: int | None = None  # how many of the best tokens to report beside each drawn one
+    prompt_logprobs: int | None = None
+    grammar: str | None = None  # for llguidance, and already checked by preprocess
+
+
+class Adapter(Struct, frozen=True):
+    """A LoRA adapter. Each request names its folder, so a new or restarted engine needs to be told nothing."""
+
+    path: str
+    digest: str  # of its content
+
+
+class Generate(Message):
+    """Start or resume one choice of one request. The prompt's tensors follow as raw frames."""
+
+    id: int  # unique within the session
+    prompt: Prompt
+    sampling: Sampling
+    choice: int = 0
+    output_ids: list[int] = []  # what an earlier engine generated
+    adapter: Adapter | None = None
+    cache_salt: str = ""
+    isolate: bool = False  # run it in steps of its own, and announce them with `Isolating`
+
+
+class CheckAdapter(Message):
+    """Ask whether an adapter fits the model. The answer is `AdapterFits` or a `Failure`."""
+
+    id: int
+    adapter: Adapter
+
+
+class AdapterFits(Message):
+    id: int
+
+
+class Logprobs(Struct, array_like=True, gc=False):
+    """One position's log-probabilities, under the model's own distribution: before penalties and temperature."""
+
+    logprob: float
+    rank: int
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
+class Started(Struct, omit_defaults=True):
+    """What is known once the prompt has been read."""
+
+    cached_tokens: int
+    queue_seconds: float
+    prompt_logprobs: list[Logprobs] | None = None  # for every prompt token but the first
+
+
+class Output(Struct, array_like=True, omit_defaults=True, gc=False):
+    """What one step added to one sequence. A token that stops the sequence is included."""
+
+    id: int
+    index: int  # of the first of these tokens in the answer
+    token_ids: list[int]
+    finish_reason: FinishReason | None = None
+    logprobs: list[Logprobs] | None = None
+    started: Started | None = None  # in the first output for each `Generate`
+
+
+class EngineLoad(Struct, array_like=True):
+    """Over all sessions. The last five only ever rise within one boot."""
+
+    running: int = 0
+    waiting: int = 0
+    queued_tokens: int = 0  # prompt tokens that are still to be read
+    used_blocks: int = 0
+    preemptions: int = 0
+    prefix_queries: int = 0  # tokens
+    prefix_hits: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+
+
+class Step(Message):
+    """One for each step to each session, with that session's outputs; also sent when the load changes between steps.
+
+    Apply `evicted` before `stored`. The first one of a session lists every digest that the engine holds.
+    """
+
+    load: EngineLoad
+    outputs: list[Output] = []
+    stored: bytes = b""  # prefix digests, end to end
+    evicted: bytes = b""
+    last_id: int = -1  # of this session's latest `Generate` that `load` counts
+
+
+class EngineInfo(Message):
+    """Sent once in a session, before the engine is reported ready."""
+
+    backend: str
+    fallbacks: list[str]
+    max_model_len: int
+    vocab_size: int
+    num_blocks: int
+    max_num_seqs: int
+
+
+ToEngine: TypeAlias = Connect | GiveUp | Cancel | Generate | CheckAdapter
+FromEngine: TypeAlias = Hello | Report | Isolating | Failure | EngineInfo | Step | AdapterFits

@@ -1,0 +1,71 @@
+"""What the API and a preprocess worker say to each other."""
+
+from typing import Any, Literal, TypeAlias
+
+from msgspec import Struct
+
+from baton_shared.messages.prompt import Prompt
+from baton_shared.messages.session import Cancel, Connect, Failure, GiveUp, Hello, Isolating, Message, Report
+
+
+class TextPart(Struct, tag=True):
+    text: str
+
+
+class MediaPart(Struct, tag=True, omit_defaults=True):
+    kind: Literal["image", "audio"]
+    url: str  # http(s), data: or file:
+    where: str  # the part's place in the client's request, for errors: "messages[0].content[1]"
+    low_detail: bool = False
+
+
+class ToolCall(Struct):
+    id: str
+    name: str
+    arguments: str  # JSON
+
+
+class Turn(Struct, omit_defaults=True):
+    """One message of a conversation, in the one shape that every dialect is translated to."""
+
+    role: Literal["system", "user", "assistant", "tool"]
+    parts: list[TextPart | MediaPart]
+    name: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = []
+    tool_call_id: str | None = None
+
+
+class Chat(Struct, tag=True, omit_defaults=True):
+    turns: list[Turn]
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+    template_kwargs: dict[str, Any] = {}
+
+
+class Text(Struct, tag=True, omit_defaults=True):
+    text: str
+    add_special_tokens: bool = True
+
+
+class Prepare(Message):
+    """Turn a request's input into a prompt. The answer is `Prepared` or a `Failure`."""
+
+    id: int
+    input: Chat | Text
+    describe_tokens: bool = False  # fill `token_strings` and `offsets`
+    isolate: bool = False  # work on it alone, and announce that with `Isolating`
+
+
+class Prepared(Message):
+    """The prompt's tensors follow as raw frames."""
+
+    id: int
+    prompt: Prompt
+    token_strings: list[str] | None = None  # as the vocabulary spells them
+    offsets: list[tuple[int, int]] | None = None  # each token's characters in a `Text`
+
+
+ToPreprocess: TypeAlias = Connect | GiveUp | Cancel | Prepare
+FromPreprocess: TypeAlias = Hello | Report | Isolating | Failure | Prepared

@@ -1,0 +1,67 @@
+"""The messages that open a session and keep it informed, the same for every kind of worker."""
+
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+PROTOCOL_VERSION = 1
+
+Service: TypeAlias = Literal["preprocess", "engine", "detok"]
+State: TypeAlias = Literal["loading", "ready", "draining", "down"]
+
+
+class Message(Struct, tag=True, omit_defaults=True):
+    """Frame 0 on a link. Tensors follow it as raw frames."""
+
+
+class Connect(Message):
+    """The API's first message. The worker answers with `Hello`, then sends a `Report`."""
+
+    protocol: int
+
+
+class Hello(Message):
+    """Who the worker is. Its shape never changes, so that any two versions can refuse each other in plain words."""
+
+    protocol: int
+    service: str
+    boot_id: str
+    model: str
+    fingerprint: str
+    state: str
+    host: str
+    pid: int
+
+
+class Report(Message):
+    """Sent about once a second and at each change of state, by a thread that does none of the work."""
+
+    state: State
+    progress: int  # rises as long as work advances, within a long step too
+    pending: int  # requests or calls that the worker holds, from all sessions
+
+
+class GiveUp(Message):
+    """The API has seen no progress for `--stall-timeout`: the worker is to exit, so that it gets replaced."""
+
+
+class Isolating(Message):
+    """The worker is about to work on this request alone; None ends that. A death in between is the request's fault."""
+
+    id: int | None
+
+
+class Cancel(Message):
+    """Nobody waits for these any more. Unknown ids are ignored."""
+
+    ids: list[int]
+
+
+class Failure(Message):
+    """The end of a request or call that could not be served: a `RequestError` on the wire."""
+
+    id: int
+    message: str
+    param: str | None = None
+    status: int = 400
+    code: str | None = None
