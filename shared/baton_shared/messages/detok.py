@@ -4,7 +4,7 @@ from typing import TypeAlias
 
 from msgspec import Struct
 
-from baton_shared.messages.session import Cancel, Connect, Failure, GiveUp, Hello, Isolating, Message, Report
+from baton_shared.messages.session import AlwaysFromWorker, AlwaysToWorker, Message
 
 CONTEXT_TOKENS = 8  # how much of the prompt's end detok needs, to space the answer's first word
 
@@ -63,5 +63,5 @@ class Detokenized(Message):
     results: list[Result]
 
 
-ToDetok: TypeAlias = Connect | GiveUp | Cancel | Detokenize
-FromDetok: TypeAlias = Hello | Report | Isolating | Failure | Detokenized
+ToDetok: TypeAlias = AlwaysToWorker | Detokenize
+FromDetok: TypeAlias = AlwaysFromWorker | Detokenized

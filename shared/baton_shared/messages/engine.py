@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 from baton_shared.messages.prompt import Prompt
-from baton_shared.messages.session import Cancel, Connect, Failure, GiveUp, Hello, Isolating, Message, Report
+from baton_shared.messages.session import AlwaysFromWorker, AlwaysToWorker, Message
 
 MAX_TOP_LOGPROBS = 20
 
@@ -51,7 +51,7 @@ class Generate(Message):
     output_ids: list[int] = []  # what an earlier engine generated
     adapter: Adapter | None = None
     cache_salt: str = ""
-    isolate: bool = False  # run it in steps of its own, and announce them with `Isolating`
+    isolate: bool = False  # run it in announced steps of its own, until it is well past `output_ids`
 
 
 class CheckAdapter(Message):
@@ -131,5 +131,5 @@ class EngineInfo(Message):
     max_num_seqs: int
 
 
-ToEngine: TypeAlias = Connect | GiveUp | Cancel | Generate | CheckAdapter
-FromEngine: TypeAlias = Hello | Report | Isolating | Failure | EngineInfo | Step | AdapterFits
+ToEngine: TypeAlias = AlwaysToWorker | Generate | CheckAdapter
+FromEngine: TypeAlias = AlwaysFromWorker | EngineInfo | Step | AdapterFits

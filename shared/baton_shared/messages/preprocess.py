@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeAlias
 from msgspec import Struct
 
 from baton_shared.messages.prompt import Prompt
-from baton_shared.messages.session import Cancel, Connect, Failure, GiveUp, Hello, Isolating, Message, Report
+from baton_shared.messages.session import AlwaysFromWorker, AlwaysToWorker, Message
 
 
 class TextPart(Struct, tag=True):
@@ -67,5 +67,5 @@ class Prepared(Message):
     offsets: list[tuple[int, int]] | None = None  # each token's characters in a `Text`
 
 
-ToPreprocess: TypeAlias = Connect | GiveUp | Cancel | Prepare
-FromPreprocess: TypeAlias = Hello | Report | Isolating | Failure | Prepared
+ToPreprocess: TypeAlias = AlwaysToWorker | Prepare
+FromPreprocess: TypeAlias = AlwaysFromWorker | Prepared

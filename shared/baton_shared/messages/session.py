@@ -51,6 +51,16 @@ class Isolating(Message):
     id: int | None
 
 
+class Noted(Message):
+    """The answer to `Isolating`. The worker waits for it, since a crash would take unsent messages with it."""
+
+
+class Goodbye(Message):
+    """The worker has ended the session and dropped its work."""
+
+    reason: str
+
+
 class Cancel(Message):
     """Nobody waits for these any more. Unknown ids are ignored."""
 
@@ -65,3 +75,7 @@ class Failure(Message):
     param: str | None = None
     status: int = 400
     code: str | None = None
+
+
+AlwaysToWorker: TypeAlias = Connect | GiveUp | Noted | Cancel
+AlwaysFromWorker: TypeAlias = Hello | Report | Isolating | Goodbye | Failure

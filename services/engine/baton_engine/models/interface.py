@@ -1,0 +1,56 @@
+"""What the runner hands a model, and what it may ask of one."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from baton_engine.kernels.interface import KeyView
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One step's rows, on the device. A padding row has a valid token and position, and no keys or cache index."""
+
+    token_ids: Tensor  # [rows]; where `embeddings` applies, the id may lie outside the vocabulary
+    positions: Tensor  # [3, rows]; the three are equal except in M-RoPE
+    cache_indices: Tensor  # [rows]
+    keys: KeyView
+    cross_keys: KeyView | None = None  # None if no row has any
+    cross_rows: Tensor | None = None  # float32 [rows], with `cross_keys`: 1 where a row has some, else 0
+    adapter_slots: Tensor | None = None  # [rows], -1 for the base model; None if no row has an adapter
+    embeddings: Sequence[tuple[int, Tensor]] = ()  # (first row, [n, hidden]): tower output in place of tokens
+
+
+class Model(Protocol):
+    """`forward` and `logits` call only kernels, on buffers that never move, so that a step can be captured."""
+
+    vocab_size: int
+    hidden_size: int
+    max_positions: int  # the longest context that the checkpoint supports
+    block_bytes: int  # what one block of the KV pool takes, over all layers
+
+    def allocate_buffers(self, max_rows: int) -> None:
+        """Reserve the activations of the largest step."""
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        """Reserve the KV pool, in place of any earlier one."""
+
+    def forward(self, batch: Batch, advance: Callable[[], None]) -> Tensor:
+        """The normalised hidden state, [rows, hidden], valid until the next call. Calls `advance` after each layer."""
+
+    def logits(self, out: Tensor, hidden: Tensor) -> None:
+        """out is float32 [rows, vocabulary], and has no more rows than the largest step."""
+
+    def encode(self, tensors: dict[str, Tensor], options: dict[str, Any], advance: Callable[[], None]) -> Tensor:
+        """Run the tower on one `MediaUnit`: [rows, hidden] in the activation type. May raise `RequestError`."""
+
+    def store_cross(self, states: Tensor, cache_indices: Tensor) -> None:
+        """Write the cross-attention keys and values of a tower's output, which may have any number of rows."""
+
+    def load_adapter(self, slot: int, path: str) -> None:
+        """Replace what the slot holds. Raises `RequestError` if the adapter does not fit."""
+
+    def check_adapter(self, path: str) -> None:
+        """Raise what `load_adapter` would. Reads only headers, and is safe on another thread."""

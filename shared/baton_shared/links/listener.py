@@ -1,0 +1,97 @@
+"""A worker's end of its links: one ROUTER socket, which one thread reads and any thread may send on."""
+
+import select
+import socket as sockets
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+import zmq
+
+from baton_shared.errors import StartupError
+from baton_shared.links.security import secure_listener
+from baton_shared.links.sockets import Socket, has_input, is_loopback, monitor_events, new_socket, tcp_host_and_port
+from baton_shared.messages.session import Message
+from baton_shared.settings.links import LinkSettings
+
+LAST_WORDS_MS = 500  # how long unsent messages may hold up `close`
+
+
+class Listener:
+    def __init__(self, address: str, settings: LinkSettings, private_network: bool) -> None:
+        self._address = address
+        self._tcp = tcp_host_and_port(address)
+        if self._tcp and not (is_loopback(self._tcp[0]) or settings.cluster_key or private_network):
+            raise StartupError(
+                f"Anyone who can reach {address} could use this worker. Set BATON_CLUSTER_KEY to the same secret on"
+                " every service, or pass --private-network if only Baton's services can reach it."
+            )
+        self._context: zmq.Context[Socket] = zmq.Context()
+        self._socket = new_socket(self._context, zmq.ROUTER, settings.stall_timeout)
+        self._socket.router_mandatory = True  # or else a message to a full or lost peer vanishes with no error
+        self._authenticator = None
+        if self._tcp and settings.cluster_key:
+            self._authenticator = secure_listener(self._socket, settings.cluster_key)
+        self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        self._lock = threading.Lock()
+        self._alarm, self._alarm_button = sockets.socketpair()
+        self._alarm_button.setblocking(False)
+        self._descriptors = [self._socket.fileno(), self._monitor.fileno(), self._alarm.fileno()]
+        try:
+            self._socket.bind(address.replace("tcp://localhost:", "tcp://127.0.0.1:"))
+        except zmq.ZMQError as error:
+            self._release()
+            raise StartupError(f"Cannot listen on {address}: {zmq.strerror(error.errno or 0)}.") from None
+
+    def receive(self, timeout: float) -> list[bytes] | None:
+        """[peer, message, tensors...], or None after `timeout`, a `wake` or any other stir on the socket."""
+        if (parts := self._take()) is not None:
+            return parts
+        if self._alarm.fileno() in select.select(self._descriptors, [], [], timeout)[0]:
+            self._alarm.recv(4096)
+        return self._take()
+
+    def _take(self) -> list[bytes] | None:
+        with self._lock:
+            return self._socket.recv_multipart(zmq.DONTWAIT) if has_input(self._socket) else None
+
+    def lost_a_peer(self) -> bool:
+        """Whether a connection has ended since the last call. Only a failed `send` tells whose it was."""
+        return bool(list(monitor_events(self._monitor)))
+
+    def send(self, peer: bytes, message: Message, frames: Sequence[bytes] = ()) -> bool:
+        """False if the peer is gone or has stopped reading."""
+        parts = [peer, msgspec.msgpack.encode(message), *frames]
+        with self._lock:
+            if self._socket.closed:
+                return False
+            try:
+                self._socket.send_multipart(parts, zmq.DONTWAIT, copy=not frames)
+            except zmq.ZMQError:
+                return False
+            finally:
+                if has_input(self._socket):
+                    self.wake()
+        return True
+
+    def wake(self) -> None:
+        with suppress(OSError):
+            self._alarm_button.send(b"!")
+
+    def close(self) -> None:
+        self._release()
+        if not self._tcp:
+            Path(self._address.removeprefix("ipc://")).unlink(missing_ok=True)
+
+    def _release(self) -> None:
+        with self._lock:
+            self._socket.disable_monitor()
+            self._monitor.close(0)
+            self._socket.close(LAST_WORDS_MS)
+        if self._authenticator:
+            self._authenticator.stop()
+        self._context.term()
+        self._alarm.close()
+        self._alarm_button.close()

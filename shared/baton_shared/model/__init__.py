@@ -1,0 +1,1 @@
+"""What a model folder holds, as far as every service needs to know."""

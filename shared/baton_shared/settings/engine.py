@@ -1,0 +1,43 @@
+"""How an engine runs the model."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from baton_shared.settings.declare import setting
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    """Engine"""
+
+    backend: Literal["auto", "reference", "cpu"] = setting(
+        "auto", "The kernels; auto takes the fastest for the device."
+    )
+    dtype: Literal["auto", "float32", "float16", "bfloat16", "half", "float"] = setting(
+        "auto", "The type that weights are held in; auto keeps the checkpoint's."
+    )
+    quantization: Literal["int8"] | None = setting(None, "Quantize the weights while loading.", flags=("--quantize",))
+    max_model_len: int | None = setting(
+        None, "The most tokens of prompt and answer; by default, the model's.", minimum=2, flags=("--max-total-tokens",)
+    )
+    max_num_seqs: int = setting(256, "The most sequences that run at once.", minimum=1, maximum=8192)
+    max_num_batched_tokens: int | None = setting(
+        None,
+        "The most tokens in one step; by default 512 on a CPU and 8192 elsewhere.",
+        minimum=1,
+        flags=("--max-batch-prefill-tokens",),
+    )
+    kv_cache_tokens: int | None = setting(
+        None,
+        "The size of the KV pool; by default it follows free memory.",
+        minimum=16,
+        flags=("--max-batch-total-tokens",),
+    )
+    enable_prefix_caching: bool = setting(True, "Reuse the KV of prompts that start alike.")
+    speculative_ngram: int = setting(
+        0, "Guess up to this many tokens a step by looking them up in the text so far.", minimum=0, maximum=16, bare="8"
+    )
+    threads: int | None = setting(
+        None, "Threads for CPU kernels; by default, the cores that this process may use.", minimum=1, maximum=1024
+    )
+    local_engines: int = setting(1, "How many engines share this machine's cores and memory.", minimum=1)

@@ -1,0 +1,31 @@
+"""How services reach and watch each other."""
+
+from dataclasses import dataclass
+
+from baton_shared.settings.declare import setting
+
+DEFAULT_PORTS = {"preprocess": 7100, "engine": 7200, "detok": 7300}
+
+
+@dataclass(frozen=True)
+class LinkSettings:
+    """Links between services"""
+
+    stall_timeout: float = setting(
+        60.0, "Seconds that a worker may hold work without progress before it is replaced.", minimum=1, maximum=86400
+    )
+    shutdown_grace: float = setting(30.0, "Seconds that work in flight may take after SIGTERM.", minimum=0)
+    cluster_key: str | None = setting(None, "The secret that encrypts and authenticates TCP links.", secret=True)
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    """One worker by itself"""
+
+    listen: str | None = setting(
+        None, "tcp://HOST:PORT or ipc://PATH; by default 127.0.0.1, port 7100 (preprocess), 7200 (engine) or 7300."
+    )
+    probe_port: int | None = setting(
+        None, "The HTTP port for /health, /live and /metrics; by default, the next one.", minimum=1, maximum=65535
+    )
+    private_network: bool = setting(False, "Listen beyond loopback with no cluster key: every peer is trusted.")

@@ -1,0 +1,63 @@
+"""Serves /live, /health and /metrics for a worker that runs by itself."""
+
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import TypeAlias
+
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from baton_shared.errors import StartupError
+
+Figures: TypeAlias = Callable[[], tuple[str, dict[str, float]]]  # the worker's state and its gauges
+
+
+class _Gauges(Collector):
+    def __init__(self, service: str, figures: Figures) -> None:
+        self._service = service
+        self._figures = figures
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        state, gauges = self._figures()
+        for name, value in (gauges | {"ready": state == "ready"}).items():
+            family = GaugeMetricFamily(f"baton_worker_{name}", name.replace("_", " "), labels=["service"])
+            family.add_metric([self._service], value)
+            yield family
+
+
+def serve_probes(host: str, port: int, service: str, figures: Figures) -> ThreadingHTTPServer:
+    registry = CollectorRegistry()
+    registry.register(_Gauges(service, figures))
+    ProcessCollector(registry=registry)
+
+    class Probe(BaseHTTPRequestHandler):
+        timeout = 5
+
+        def do_GET(self) -> None:
+            state = figures()[0]
+            status, kind, body = 404, "text/plain", b"Try /live, /health or /metrics.\n"
+            if self.path == "/metrics":
+                status, kind, body = 200, CONTENT_TYPE_LATEST, generate_latest(registry)
+            elif self.path in ("/live", "/health"):
+                status, body = 200 if self.path == "/live" or state == "ready" else 503, f"{state}\n".encode()
+            self.send_response(status)
+            self.send_header("Content-Type", kind)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+        def log_message(self, *_: object) -> None:
+            """Probes come every few seconds, and are not worth a line each."""
+
+    class Server(ThreadingHTTPServer):
+        address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+
+    try:
+        server = Server(("" if host == "*" else host, port), Probe)
+    except OSError as error:
+        raise StartupError(f"Cannot serve probes on port {port}: {error.strerror}. Set --probe-port.") from None
+    threading.Thread(target=server.serve_forever, name="probes", daemon=True).start()
+    return server

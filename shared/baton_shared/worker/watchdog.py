@@ -1,0 +1,50 @@
+"""Ends a worker that holds work and makes no progress, so that any restart policy brings it back."""
+
+import faulthandler
+import logging
+import os
+import time
+from typing import NoReturn
+
+log = logging.getLogger(__name__)
+
+FROZEN_MARGIN_SECONDS = 5.0
+
+
+class Watchdog:
+    """A worker that is not `armed` shares its process with others, and is only logged about."""
+
+    def __init__(self, stall_timeout: float, armed: bool) -> None:
+        self._stall_timeout = stall_timeout
+        self._armed = armed
+        self._progress = 0
+        self._last_healthy = time.monotonic()
+
+    def observe(self, progress: int, pending: int) -> None:
+        """Call this several times within each stall timeout."""
+        now = time.monotonic()
+        if progress != self._progress or not pending:
+            self._progress, self._last_healthy = progress, now
+        elif now - self._last_healthy > self._stall_timeout:
+            log.error("No progress on %d requests for %g s (--stall-timeout); exiting", pending, self._stall_timeout)
+            self._end()
+        if self._armed:
+            # This timer is a C thread, so it fires even when a hung call holds the GIL and no `observe` comes.
+            faulthandler.dump_traceback_later(self._stall_timeout + FROZEN_MARGIN_SECONDS, exit=True)
+
+    def give_up(self) -> None:
+        log.error("An API saw no progress from this worker (--stall-timeout); exiting")
+        self._end()
+
+    def stop(self) -> None:
+        if self._armed:
+            faulthandler.cancel_dump_traceback_later()
+
+    def _end(self) -> None:
+        if self._armed:
+            _exit_with_stacks()
+
+
+def _exit_with_stacks() -> NoReturn:
+    faulthandler.dump_traceback()
+    os._exit(1)

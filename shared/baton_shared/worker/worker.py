@@ -1,0 +1,225 @@
+"""A worker's link thread: it keeps the sessions, reports to them, and hands their work to the service."""
+
+import logging
+import os
+import signal
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol, TypeAlias
+
+import msgspec
+
+from baton_shared.links.listener import Listener
+from baton_shared.links.sockets import tcp_host_and_port
+from baton_shared.messages.session import (
+    PROTOCOL_VERSION,
+    Connect,
+    GiveUp,
+    Goodbye,
+    Hello,
+    Isolating,
+    Message,
+    Noted,
+    Report,
+    Service,
+    State,
+)
+from baton_shared.model.folder import ModelFolder
+from baton_shared.settings.declare import read
+from baton_shared.settings.links import DEFAULT_PORTS, LinkSettings, WorkerSettings
+from baton_shared.worker.probes import serve_probes
+from baton_shared.worker.watchdog import Watchdog
+
+log = logging.getLogger(__name__)
+
+Session: TypeAlias = bytes
+
+REPORT_SECONDS = 1.0
+NOTICE_SECONDS = 0.2  # for the APIs to hear of a drain, and for what they had already sent to arrive
+NOTED_SECONDS = 2.0  # the longest wait for an API to note an isolated step
+
+
+class Handler(Protocol):
+    """A service, as its link thread sees it. These are called on that thread, so they must be quick."""
+
+    @property
+    def pending(self) -> int:
+        """The requests or calls held. While there are any, the service must keep calling `Worker.advance`."""
+
+    def on_session_start(self, session: Session) -> None: ...
+
+    def on_message(self, session: Session, message: Any, frames: list[bytes]) -> None: ...
+
+    def on_session_end(self, session: Session) -> None:
+        """Drop the session's work."""
+
+
+class Worker:
+    """Listens from `serving` on, in the state "loading". Every public method may be called from any thread."""
+
+    def __init__(
+        self,
+        service: Service,
+        inbound: Any,  # the union of the messages that this service takes
+        model: ModelFolder,
+        settings: WorkerSettings | None = None,
+        links: LinkSettings | None = None,
+    ) -> None:
+        self.state: State = "loading"
+        self.drained = threading.Event()  # set when the process should exit
+        self.gauges: dict[str, float] = {}  # the service's own figures for /metrics
+        self._settings = settings or read(WorkerSettings)
+        self._links = links or read(LinkSettings)
+        self._address = self._settings.listen or f"tcp://127.0.0.1:{DEFAULT_PORTS[service]}"
+        self._service = service
+        self._identity = (uuid.uuid4().hex, model.name, model.fingerprint)
+        self._decode = msgspec.msgpack.Decoder(inbound).decode
+        self._listener = Listener(self._address, self._links, self._settings.private_network)
+        self._progress = 0
+        self._sessions: dict[Session, threading.Semaphore] = {}  # each counts the session's `Noted` messages
+        self._broken: set[Session] = set()
+        self._next_report = 0.0
+        self._draining_since = 0.0
+        self._closing = False
+
+    @contextmanager
+    def serving(self, handler: Handler, owns_process: bool = True) -> Iterator[None]:
+        """Run the link thread and the probes. A worker that `owns_process` drains on SIGTERM and exits when stuck."""
+        self._handler = handler
+        self._watchdog = Watchdog(self._links.stall_timeout, armed=owns_process)
+        probes = None
+        if tcp := tcp_host_and_port(self._address):
+            probes = serve_probes(tcp[0], self._settings.probe_port or tcp[1] + 1, self._service, self._figures)
+        if owns_process:
+            for number in (signal.SIGTERM, signal.SIGINT):
+                signal.signal(number, self._on_signal)
+        thread = threading.Thread(target=self._run, name="link", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            self._closing = True
+            self._listener.wake()
+            thread.join()
+            self._watchdog.stop()
+            self._listener.close()
+            if probes:
+                probes.shutdown()
+                probes.server_close()
+
+    def ready(self) -> None:
+        if self.state == "loading":
+            self._change_state("ready")
+
+    def drain(self) -> None:
+        """Tell the APIs to take their work elsewhere. `drained` is set once they have, or after the grace period."""
+        if self.state != "draining":
+            self._draining_since = time.monotonic()
+            self._change_state("draining")
+
+    def advance(self) -> None:
+        """Note that work has moved on."""
+        self._progress += 1
+
+    def send(self, session: Session, message: Message, frames: Sequence[bytes] = ()) -> None:
+        """A message that cannot be sent ends its session, so that no API goes on with a hole in what it heard."""
+        alive = session in self._sessions and session not in self._broken
+        if alive and not self._listener.send(session, message, frames):
+            self._broken.add(session)
+            self._listener.wake()
+
+    @contextmanager
+    def isolating(self, session: Session, request_id: int) -> Iterator[None]:
+        """Have a death within this block count against one request. It blocks, so it is not for the link thread."""
+        self._announce(session, request_id)
+        yield  # An error that passes through here ends the process, and is the request's fault too.
+        self._announce(session, None)
+
+    def _announce(self, session: Session, request_id: int | None) -> None:
+        if noted := self._sessions.get(session):
+            self.send(session, Isolating(request_id))
+            noted.acquire(timeout=NOTED_SECONDS)
+
+    def _on_signal(self, *_: object) -> None:
+        if self.state == "loading":
+            raise SystemExit(0)
+        self.drain()
+
+    def _change_state(self, state: State) -> None:
+        self.state = state
+        self._next_report = 0.0
+        self._listener.wake()
+
+    def _figures(self) -> tuple[State, dict[str, float]]:
+        return self.state, {"pending": self._handler.pending, "sessions": len(self._sessions)} | self.gauges
+
+    def _run(self) -> None:
+        try:
+            while not self._closing:
+                parts = self._listener.receive(max(0.0, self._next_report - time.monotonic()))
+                if parts:
+                    self._dispatch(parts[0], parts[1], parts[2:])
+                elif self._listener.lost_a_peer():
+                    self._next_report = min(self._next_report, time.monotonic() + 0.01)
+                if time.monotonic() >= self._next_report:
+                    self._report()
+                while self._broken:
+                    self._end(next(iter(self._broken)), "it could not be sent to")
+        except Exception:
+            log.exception("The link thread failed")
+            os._exit(1)
+
+    def _report(self) -> None:
+        now = time.monotonic()
+        self._next_report = now + min(REPORT_SECONDS, self._links.stall_timeout / 4)
+        report = Report(self.state, self._progress, self._handler.pending)
+        for session in list(self._sessions):
+            self.send(session, report)
+        if report.state != "loading":
+            self._watchdog.observe(report.progress, report.pending)
+        if report.state == "draining":
+            self._next_report = now + NOTICE_SECONDS / 4
+            waited = now - self._draining_since
+            heard = waited >= NOTICE_SECONDS or not self._sessions
+            if (heard and not report.pending) or waited >= self._links.shutdown_grace:
+                self.drained.set()
+
+    def _dispatch(self, session: Session, head: bytes, frames: list[bytes]) -> None:
+        try:
+            message = self._decode(head)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            log.warning("Ending a session that sent a malformed message: %s", error)
+            self._end(session, "it sent a malformed message")
+            return
+        if isinstance(message, Connect):
+            self._greet(session, message.protocol)
+        elif session not in self._sessions:
+            self._listener.send(session, Goodbye("the session is not open"))
+        elif isinstance(message, Noted):
+            self._sessions[session].release()
+        elif isinstance(message, GiveUp):
+            self._watchdog.give_up()
+        else:
+            try:
+                self._handler.on_message(session, message, frames)
+            except Exception:
+                log.exception("Ending a session whose %s could not be handled", type(message).__name__)
+                self._end(session, "it sent a message that could not be handled")
+
+    def _greet(self, session: Session, protocol: int) -> None:
+        hello = Hello(PROTOCOL_VERSION, self._service, *self._identity, self.state, socket.gethostname(), os.getpid())
+        if self._listener.send(session, hello) and protocol == PROTOCOL_VERSION and session not in self._sessions:
+            self._sessions[session] = threading.Semaphore(0)
+            self._handler.on_session_start(session)
+            self._next_report = 0.0
+
+    def _end(self, session: Session, reason: str) -> None:
+        self._listener.send(session, Goodbye(reason))
+        if noted := self._sessions.pop(session, None):
+            noted.release()
+            self._handler.on_session_end(session)
+        self._broken.discard(session)

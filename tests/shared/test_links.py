@@ -1,0 +1,145 @@
+import asyncio
+import threading
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+import zmq
+
+from baton_shared.errors import StartupError
+from baton_shared.links.connection import Connection
+from baton_shared.links.listener import Listener
+from baton_shared.links.tensors import attach, detach
+from baton_shared.messages.detok import FromDetok, ToDetok
+from baton_shared.messages.session import Cancel, Failure, Hello, Isolating, Report
+from baton_shared.model.folder import open_model
+from baton_shared.settings.links import LinkSettings, WorkerSettings
+from baton_shared.settings.model import ModelSettings
+from baton_shared.worker import Worker
+from tests.support.ports import free_port
+
+KEY = "a secret that is long enough"
+
+
+class Echo:
+    """Answers each id of a Cancel, with the frames that it came with."""
+
+    pending = 0
+
+    def __init__(self, worker):
+        self.worker, self.sessions, self.ended = worker, [], threading.Event()
+
+    def on_session_start(self, session):
+        self.sessions.append(session)
+
+    def on_message(self, session, message, frames):
+        for number in message.ids:
+            self.worker.send(session, Failure(number, "echo"), frames)
+
+    def on_session_end(self, session):
+        self.ended.set()
+
+
+class Peer:
+    def __init__(self, address, key=None):
+        self.heard = asyncio.Queue()
+        self.lost = asyncio.get_running_loop().create_future()
+        self.link = Connection(address, FromDetok, LinkSettings(cluster_key=key), self._hear, self.lost.set_result)
+
+    def _hear(self, message, frames):
+        self.heard.put_nowait((message, frames))
+
+    async def next(self, kind):
+        while True:
+            message, frames = await asyncio.wait_for(self.heard.get(), 20)
+            if isinstance(message, kind):
+                return message, frames
+
+
+@pytest.fixture
+def start(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+
+    @contextmanager
+    def start(key=None):
+        address = f"tcp://127.0.0.1:{free_port()}"
+        settings = WorkerSettings(listen=address, probe_port=free_port())
+        model = open_model(ModelSettings(str(tmp_path)))
+        echo = Echo(Worker("detok", ToDetok, model, settings, LinkSettings(cluster_key=key)))
+        with echo.worker.serving(echo, owns_process=False):
+            echo.worker.ready()
+            yield address, echo
+
+    return start
+
+
+@pytest.mark.parametrize("key", [None, KEY])
+async def test_a_burst_of_messages_arrives_whole_and_in_order(start, key):
+    with start(key) as (address, _):
+        peer = Peer(address, key)
+        assert (await peer.next(Hello))[0].service == "detok"
+        peer.link.send(Cancel(list(range(20_000))))
+        assert [(await peer.next(Failure))[0].id for _ in range(20_000)] == list(range(20_000))
+    assert "lost" in await peer.lost
+
+
+async def test_a_strided_array_crosses_a_link_unchanged(start):
+    array, frames = np.arange(600_000, dtype=np.int32).reshape(600, 1000).T[::2], []
+    ref = attach(frames, array)
+    with start() as (address, _):
+        peer = Peer(address)
+        peer.link.send(Cancel([1]), frames)
+        assert np.array_equal(detach((await peer.next(Failure))[1], ref), array)
+        peer.link.close()
+
+
+@pytest.mark.parametrize("key", [None, "another secret, long enough too"])
+async def test_a_peer_with_a_wrong_key_or_none_gets_nothing(start, key):
+    with start(KEY) as (address, echo):
+        peer = Peer(address, key)
+        await peer.lost
+        assert peer.heard.empty() and not echo.sessions
+
+
+async def test_a_malformed_frame_ends_one_session_only(start):
+    with start() as (address, _):
+        peer = Peer(address)
+        with zmq.Context() as context, context.socket(zmq.DEALER) as other:
+            other.connect(address)
+            for junk in (b"", b"\xc1\xff", b"\x91" * 100_000, b"\x81\xa4type\xa4Nope"):
+                other.send(junk)
+                assert other.poll(20_000) and b"Goodbye" in other.recv()
+        peer.link.send(Cancel([7]))
+        assert (await peer.next(Failure))[0].id == 7
+        peer.link.close()
+
+
+async def test_a_worker_drops_the_work_of_an_api_that_left(start):
+    with start() as (address, echo):
+        peer = Peer(address)
+        await peer.next(Report)
+        peer.link.close()
+        assert await asyncio.to_thread(echo.ended.wait, 20)
+
+
+async def test_isolated_work_starts_only_after_the_api_has_heard_of_it(start):
+    with start() as (address, echo):
+        peer = Peer(address)
+        await peer.next(Report)
+
+        def work():
+            with echo.worker.isolating(echo.sessions[0], 5):
+                return [message for message, _ in peer.heard._queue if isinstance(message, Isolating)]
+
+        assert await asyncio.to_thread(work) == [Isolating(5)]
+        peer.link.close()
+
+
+async def test_an_address_where_nothing_listens_is_reported(tmp_path):
+    for address in (f"ipc://{tmp_path}/none", f"tcp://127.0.0.1:{free_port()}"):
+        assert await Peer(address).lost == "nothing listens there"
+
+
+def test_a_worker_refuses_to_listen_beyond_loopback_without_a_key():
+    with pytest.raises(StartupError, match="BATON_CLUSTER_KEY"):
+        Listener("tcp://0.0.0.0:7300", LinkSettings(), private_network=False)
