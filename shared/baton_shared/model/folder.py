@@ -18,11 +18,12 @@ class ModelFolder:
     name: str  # as the user gave it
     path: Path
     commit: str | None  # for a Hub model
+    other_tokenizer: Path | None = None
 
     @property
     def tokenizer_path(self) -> Path:
         """The folder that holds the tokenizer and the chat template."""
-        return self.path
+        return self.other_tokenizer or self.path
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -49,8 +50,9 @@ class ModelFolder:
 
 def open_model(settings: ModelSettings) -> ModelFolder:
     """Make sure that the model's small files are on disk. The engine fetches the weights."""
+    tokenizer = open_model(ModelSettings(settings.tokenizer)).path if settings.tokenizer else None
     if Path(settings.model).is_dir():
-        return ModelFolder(settings.model, Path(settings.model), None)
+        return ModelFolder(settings.model, Path(settings.model), None, tokenizer)
     from huggingface_hub import snapshot_download
 
     path = Path(
@@ -58,7 +60,7 @@ def open_model(settings: ModelSettings) -> ModelFolder:
             settings.model, revision=settings.revision, cache_dir=settings.download_dir, allow_patterns=SMALL_FILES
         )
     )
-    return ModelFolder(settings.model, path, path.name)
+    return ModelFolder(settings.model, path, path.name, tokenizer)
 
 
 def read_text(path: Path) -> str | None:

@@ -1,6 +1,7 @@
 """Which model is served. Every service reads these."""
 
 from dataclasses import dataclass
+from typing import Any, Literal
 
 from baton_shared.settings.declare import setting
 
@@ -12,3 +13,15 @@ class ModelSettings:
     model: str = setting("", "A Hugging Face Hub name or a folder.", flags=("--model-id",), variables=("MODEL_ID",))
     revision: str | None = setting(None, "The Hub branch, tag or commit.")
     download_dir: str | None = setting(None, "Where downloads are kept; by default, the Hugging Face cache.")
+    tokenizer: str | None = setting(None, "A Hub name or a folder to take the tokenizer from; by default, the model.")
+    tokenizer_mode: Literal["auto", "hf", "mistral"] = setting(
+        "auto", "hf reads tokenizer.json, and mistral reads tekken.json or tokenizer.model.v*."
+    )
+    chat_template: str | None = setting(None, "A Jinja chat template, or the file that holds one.")
+    load_format: Literal["auto", "safetensors", "pt", "mistral"] = setting(
+        "auto", "Which weights to load from a folder that has several layouts."
+    )
+    config_format: Literal["auto", "hf", "mistral"] = setting(
+        "auto", "hf reads config.json, and mistral reads params.json."
+    )
+    hf_overrides: dict[str, Any] | None = setting(None, "A JSON object whose keys replace those of the config.")
