@@ -24,4 +24,6 @@ class ModelSettings:
     config_format: Literal["auto", "hf", "mistral"] = setting(
         "auto", "hf reads config.json, and mistral reads params.json."
     )
-    hf_overrides: dict[str, Any] | None = setting(None, "A JSON object whose keys replace those of the config.")
+    hf_overrides: dict[str, Any] | None = setting(  # noqa: RUF009 (it makes a field)
+        None, "A JSON object whose keys replace those of the config."
+    )
