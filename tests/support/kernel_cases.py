@@ -196,7 +196,7 @@ def pool_limits(rig):
     pool, v = Pool(rig, [2], 1, 40), rig.matrix(2, 40) * rig.floats(torch.logspace(-8, 3, 40))
     v = v.to(rig.kernels.activation_dtype)
     v[0, :3] = rig.floats([torch.inf, -torch.inf, torch.nan])
-    rig.kernels.rotate_and_store(None, rig.matrix(2, 40), v, pool.cache, rig.ints(pool.indices(0, range(1)) + [-1]))
+    rig.kernels.rotate_and_store(None, rig.matrix(2, 40), v, pool.cache, rig.ints([*pool.indices(0, range(1)), -1]))
     out = rig.matrix(1, 40)
     rig.kernels.attention(out, rig.matrix(1, 40), pool.cache, pool.view({0: [(0, 1)]}), 0.1)
     return [out]
