@@ -1,0 +1,106 @@
+"""On the cpu back end a row's bits do not depend on its batch, its place, its chunk or the number of threads."""
+
+from itertools import pairwise
+
+import pytest
+import torch
+
+from baton_engine.kernels import create_kernels
+from baton_engine.kernels.interface import LoraWeights, Scores, Target
+from tests.support.kernel_cases import CASES, WEIGHT_FORMATS, Pool, Rig, sampling_rows
+
+
+def rig_with(threads):
+    return Rig(create_kernels("cpu", Target(torch.device("cpu"), torch.bfloat16, threads)))
+
+
+def assert_any_batch_agrees(run, rows):
+    """`run(rows)` gives the results for a slice of the rows."""
+    whole = run(slice(0, rows))
+    for count in [*range(1, 15), rows - 1]:
+        start = min(count, rows - count)
+        assert torch.equal(run(slice(start, start + count)), whole[start : start + count]), count
+
+
+@pytest.mark.parametrize("form", WEIGHT_FORMATS)
+def test_product_is_the_same_in_any_batch(form):
+    rig = rig_with(2)
+    weight, x = rig.kernels.pack(rig.weight(77, 1401, form, bias=True)), rig.random(130, 1401) / 3
+
+    def run(rows):
+        out = torch.empty(len(x[rows]), 77)
+        rig.kernels.linear(out, x[rows], weight)
+        return out
+
+    assert_any_batch_agrees(run, 130)
+
+
+def test_norm_activation_and_adapters_are_the_same_in_any_batch():
+    rig = rig_with(2)
+    x, weight = rig.random(40, 166), rig.random(83)
+    adapters = LoraWeights(rig.random(3, 9, 166), rig.random(3, 9, 83), rig.ints([9, 4, 1]))
+    slots = rig.ints([0] * 15 + [1, -1, 2, 0, 1] * 3 + [1] * 10)
+
+    def run(rows):
+        out = torch.empty(len(x[rows]), 83)
+        rig.kernels.activate(out, x[rows], "silu", True)
+        rig.kernels.norm(out, out, weight, None, 1e-5, True)
+        rig.kernels.add_lora(out, x[rows], adapters, slots[rows])
+        return out
+
+    assert_any_batch_agrees(run, 40)
+
+
+def test_draws_and_logprobs_are_the_same_in_any_batch():
+    rig = rig_with(2)
+    logits, keys = rig.random(30, 1003), sampling_rows(rig, 30).noise_keys
+
+    def run(rows):
+        count = len(logits[rows])
+        ids = rig.ints([0] * count)
+        scores = Scores(torch.empty(count), ids.clone(), rig.ints([[0] * 3] * count), torch.empty(count, 3))
+        rig.kernels.sample(ids, logits[rows], sampling_rows(rig, count, top_p=0.9, noise_keys=keys[rows]))
+        rig.kernels.score(scores, logits[rows], ids)
+        return torch.column_stack([ids, scores.logprobs, scores.top_logprobs])
+
+    assert_any_batch_agrees(run, 30)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_size", "window", "alibi"),
+    [(9, 3, 64, 0, False), (2, 2, 40, 0, True), (7, 1, 16, 150, False), (4, 1, 32, 5, True)],
+)
+def test_attention_is_the_same_however_a_prompt_is_chunked(heads, kv_heads, head_size, window, alibi):
+    rig, length = rig_with(2), 600
+    pool, q = Pool(rig, [length], kv_heads, head_size), rig.random(length, heads * head_size)
+    k, v = rig.random(2, length, kv_heads * head_size)
+    slopes = rig.random(heads).abs() / 50 if alibi else None
+    rig.kernels.rotate_and_store(None, k, v, pool.cache, rig.ints(pool.indices(0, range(length))))
+
+    def run(chunk):
+        out = torch.empty_like(q)
+        for start, stop in pairwise([*range(0, length, chunk), length]):
+            view = pool.view({0: [(0, j + 1) for j in range(start, stop)]})
+            rig.kernels.attention(out[start:stop], q[start:stop], pool.cache, view, 0.2, window, slopes)
+        return out
+
+    whole = run(length)
+    assert whole.isfinite().all()
+    for chunk in (1, 2, 7, 129):
+        assert torch.equal(run(chunk), whole), chunk
+
+
+def test_later_token_that_is_nan_does_not_reach_earlier_rows_of_its_chunk():
+    rig = rig_with(1)
+    pool, (q, k, v), out = Pool(rig, [8], 1, 16), rig.random(3, 8, 16), torch.empty(8, 16)
+    k[5] = v[5] = torch.nan
+    rig.kernels.rotate_and_store(None, k, v, pool.cache, rig.ints(pool.indices(0, range(8))))
+    rig.kernels.attention(out, q, pool.cache, pool.view({0: [(0, j + 1) for j in range(8)]}), 0.2)
+    assert out[:5].isfinite().all()
+    assert out[5:].isnan().all()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_number_of_threads_changes_no_bit(name):
+    for one, many in zip(CASES[name](rig_with(1)), CASES[name](rig_with(5)), strict=True):
+        torch.testing.assert_close(one, many, atol=0, rtol=0, equal_nan=True)
