@@ -1,0 +1,77 @@
+"""Runs the blocking steps of requests on a few threads, so that a large or an isolated one holds up little else."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Protocol, TypeVar
+
+Value = TypeVar("Value")
+
+LARGE = 100_000  # characters, or work of about as long: a tenth of a second
+SMALL_THREADS = 3
+SLOWEST_RATE = 20_000  # characters a second, on a loaded machine; a step that is slower yet may be stuck
+
+
+class RunStep(Protocol):
+    """`Threads.run`, bound to one request."""
+
+    async def __call__(self, step: Callable[[], Value], size: int) -> Value: ...
+
+
+class Threads:
+    def __init__(self) -> None:
+        self._small = ThreadPoolExecutor(SMALL_THREADS, thread_name_prefix="small")
+        self._large = ThreadPoolExecutor(1, thread_name_prefix="large")  # one at a time bounds their memory too
+        self._changed = threading.Condition()
+        self._deadlines: dict[int, float] = {}  # of the running steps, by thread
+        self._reserved = False  # an isolated step runs, or waits for the others to end
+
+    @property
+    def running(self) -> int:
+        return len(self._deadlines)
+
+    @property
+    def on_time(self) -> bool:
+        """Whether every running step is within the time that its size explains."""
+        with self._changed:
+            return min(self._deadlines.values(), default=float("inf")) > time.monotonic()
+
+    async def run(
+        self, step: Callable[[], Value], size: int, isolation: Callable[[], AbstractContextManager[None]] | None = None
+    ) -> Value:
+        """With an `isolation`, the step runs within it while no other runs. Cancelling drops a step that is queued."""
+
+        def work() -> Value:
+            with self._turn(size, alone=isolation is not None), isolation() if isolation else nullcontext():
+                try:
+                    return step()
+                except Exception as error:
+                    failure = error  # The worker lives on, so the isolation has to end in the ordinary way.
+            raise failure
+
+        pool = self._large if isolation or size >= LARGE else self._small
+        return await asyncio.get_running_loop().run_in_executor(pool, work)
+
+    def close(self) -> None:
+        for pool in (self._small, self._large):
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    @contextmanager
+    def _turn(self, size: int, alone: bool) -> Iterator[None]:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._reserved)
+            if alone:
+                self._reserved = True
+                self._changed.wait_for(lambda: not self._deadlines)
+            self._deadlines[threading.get_ident()] = time.monotonic() + 1 + size / SLOWEST_RATE
+        try:
+            yield
+        finally:
+            with self._changed:
+                del self._deadlines[threading.get_ident()]
+                if alone:
+                    self._reserved = False
+                self._changed.notify_all()

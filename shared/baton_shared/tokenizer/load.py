@@ -1,0 +1,42 @@
+"""Chooses among the tokenizer files of a folder."""
+
+from pathlib import Path
+
+from baton_shared.errors import StartupError
+from baton_shared.model.folder import ModelFolder
+from baton_shared.settings.model import ModelSettings
+from baton_shared.tokenizer.huggingface import HuggingFaceTokenizer
+from baton_shared.tokenizer.interface import Tokenizer
+
+HUGGING_FACE_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+MISTRAL_FILES = ("tekken.json", "tokenizer.model.v*")
+
+
+def load_tokenizer(folder: ModelFolder, settings: ModelSettings) -> Tokenizer:
+    file, is_mistral = find_tokenizer(folder, settings)
+    if is_mistral:
+        from baton_shared.tokenizer.mistral import MistralTokenizer  # takes a second to import
+
+        return MistralTokenizer(file)
+    return HuggingFaceTokenizer(file, folder.config)
+
+
+def find_tokenizer(folder: ModelFolder, settings: ModelSettings) -> tuple[Path, bool]:
+    """The tokenizer's main file, and whether mistral-common is to read it."""
+    path = folder.tokenizer_path
+    # Mistral's own files come first, unless a template of the user's is to replace their chat encoding.
+    wanted = HUGGING_FACE_FILES + MISTRAL_FILES if settings.chat_template else MISTRAL_FILES + HUGGING_FACE_FILES
+    if settings.tokenizer_mode == "mistral":
+        wanted = (*MISTRAL_FILES, "tokenizer.model")
+    elif settings.tokenizer_mode != "auto":
+        wanted = HUGGING_FACE_FILES
+    for pattern in wanted:
+        if file := max(path.glob(pattern), default=None):
+            # A bare tokenizer.model in a native folder is Mistral's first version.
+            native = (path / "params.json").exists() and not (path / "tokenizer_config.json").exists()
+            first_version = pattern == "tokenizer.model" and native and settings.tokenizer_mode == "auto"
+            return file, pattern in MISTRAL_FILES or settings.tokenizer_mode == "mistral" or first_version
+    raise StartupError(
+        f"{path} has no tokenizer for --tokenizer-mode {settings.tokenizer_mode}: it has none of {', '.join(wanted)}."
+        " Pass --tokenizer with the Hub name or folder of this model's tokenizer."
+    )

@@ -1,0 +1,78 @@
+"""A tokenizer in Mistral's own files, tekken.json or tokenizer.model.v*, run by mistral-common."""
+
+import codecs
+import re
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from mistral_common.tokens.tokenizers import mistral
+from mistral_common.tokens.tokenizers.base import SpecialTokenPolicy
+from mistral_common.tokens.tokenizers.tekken import Tekkenizer
+
+from baton_shared.errors import StartupError
+from baton_shared.tokenizer.interface import Vocabulary, sentencepiece_bytes
+
+
+class MistralTokenizer:
+    def __init__(self, file: Path) -> None:
+        try:
+            self.native = _open(file)  # mistral-common's object, which also encodes chats
+        except Exception as error:
+            raise StartupError(
+                f"{file} cannot be read as a Mistral tokenizer ({type(error).__name__}: {error})."
+                " Fetch it again, or pass --tokenizer."
+            ) from error
+        self._words = self.native.instruct_tokenizer.tokenizer
+        self.named_tokens = {
+            "bos_token": self.token_string(self._words.bos_id),
+            "eos_token": self.token_string(self._words.eos_id),
+        }
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        words = self._words
+        special_ids = {self.token_string(token_id): token_id for token_id in {*words.special_ids, words.unk_id}}
+        if isinstance(words, Tekkenizer):
+            table = [words.id_to_byte_piece(token_id, SpecialTokenPolicy.KEEP) for token_id in range(words.n_words)]
+            return Vocabulary(table, special_ids, drops_first_space=False)
+        table = [sentencepiece_bytes(piece, len(piece) == 6 and piece.startswith("<0x")) for piece in words.vocab()]
+        return Vocabulary(table, special_ids, drops_first_space=True)
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        return list(self._words.encode(text, bos=add_special_tokens, eos=False))
+
+    def encode_rendered(self, text: str, add_special_tokens: bool) -> list[int]:
+        special_ids, ids = self.vocabulary.special_ids, []
+        for part in self._special_names.split(text):
+            ids += [special_ids[part]] if part in special_ids else self.encode(part, False)
+        return [self._words.bos_id, *ids] if add_special_tokens and ids[:1] != [self._words.bos_id] else ids
+
+    def offsets(self, text: str, add_special_tokens: bool) -> list[tuple[int, int]]:
+        offsets = [(0, 0)] if add_special_tokens else []
+        begun = -1 if self.vocabulary.drops_first_space else 0  # characters whose first byte has been seen
+        for token_id in self.encode(text, False):
+            first_bytes = [byte & 0xC0 != 0x80 for byte in self.vocabulary.token_bytes[token_id]]
+            start = begun if first_bytes[0] else begun - 1
+            begun += sum(first_bytes)
+            offsets.append((max(start, 0), begun))
+        return offsets
+
+    def token_string(self, token_id: int) -> str:
+        return str(self._words.id_to_piece(token_id))
+
+    @cached_property
+    def _special_names(self) -> re.Pattern[str]:
+        names = sorted(self.vocabulary.special_ids, key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, names))})")
+
+
+def _open(file: Path) -> Any:
+    content = file.read_bytes()
+    if not content.startswith(codecs.BOM_UTF8):
+        return mistral.MistralTokenizer.from_file(file)
+    with TemporaryDirectory() as folder:  # mistral-common takes only a path, and no BOM
+        clean = Path(folder, file.name)
+        clean.write_bytes(content.removeprefix(codecs.BOM_UTF8))
+        return mistral.MistralTokenizer.from_file(clean)

@@ -1,0 +1,32 @@
+from baton_shared.messages.preprocess import Chat, MediaPart, Prepare, Prepared, Text, TextPart, Turn
+from baton_shared.messages.session import Cancel, Isolating
+from tests.support.lone_worker import lone_worker
+from tests.support.tokenizer_folders import smollm_path
+
+HUGE = "one, two, three. " * 120_000
+
+
+async def test_the_worker_prepares_prompts_and_refuses_bad_ones_without_torch():
+    async with lone_worker("preprocess", smollm_path()) as worker:
+        prepared = await worker.ask(Prepare(1, Text("one, two"), describe_tokens=True))
+        assert (prepared.token_strings, prepared.offsets) == (["one", ",", "Ġtwo"], [(0, 3), (3, 4), (4, 8)])
+
+        picture = MediaPart("image", "data:,", "messages[0].content[1]")
+        failure = await worker.ask(Prepare(2, Chat([Turn("user", [TextPart("What is it?"), picture])])))
+        assert (failure.status, failure.param) == (400, picture.where) and "no image input" in failure.message
+        assert (await worker.ask(Prepare(3, Text("a" * 9_000_000)))).code == "context_length_exceeded"
+
+        # An isolated request is announced, and its isolation ends even if it is refused.
+        assert await worker.ask(Prepare(4, Chat([]), isolate=True)) == Isolating(4)
+        assert await worker.next() == Isolating(None)
+        assert (await worker.next()).param == "messages"
+
+
+async def test_huge_prompts_hold_up_no_small_one_look_like_no_stall_and_can_be_cancelled():
+    async with lone_worker("preprocess", smollm_path(), BATON_STALL_TIMEOUT="2") as worker:
+        for number in range(1, 7):
+            worker.link.send(Prepare(number, Text(HUGE)))
+        worker.link.send(Cancel([2, 3, 4, 5]))
+        worker.link.send(Prepare(7, Text("hi")))
+        answers = [await worker.next(Prepared) for _ in range(3)]
+        assert [answer.id for answer in answers] == [7, 1, 6]
