@@ -11,6 +11,7 @@ from baton_engine.kernels.interface import Kernels, Target
 BACKENDS = {
     "reference": "baton_engine.kernels.reference:ReferenceKernels",
     "cpu": "baton_engine.kernels.cpu:CpuKernels",
+    "triton": "baton_engine.kernels.triton:TritonKernels",
 }
 
 

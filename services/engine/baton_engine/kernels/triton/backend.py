@@ -1,0 +1,109 @@
+"""Binds the Triton kernels to the kernel interface."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from baton_engine.kernels.interface import Activation, KeyView, LoraWeights, Rotary, SamplingRows, Scores, Target
+from baton_engine.kernels.reference import ReferenceKernels
+from baton_engine.kernels.reference.attention import PagedKV
+from baton_engine.kernels.triton import attention, elementwise, graphs, linear, norm, sampling, scores
+from baton_engine.kernels.triton.chip import Chip
+from baton_engine.kernels.triton.lora import add_lora
+from baton_engine.kernels.triton.rotary import rotate_and_store
+from baton_engine.kernels.weight import Weight
+
+
+class TritonKernels(ReferenceKernels):
+    """Keeps the reference's types and its layouts of weights and pool, so any operation can fall back to it.
+
+    On a CPU that makes the activations float32, in which the interpreter's `tl.dot` is right; in bfloat16 it is not.
+    """
+
+    name = "triton"
+
+    def __init__(self, target: Target, chip: Chip | None = None) -> None:
+        super().__init__(target)
+        self.chip = chip or Chip.of(target.device)
+        self.deterministic = target.deterministic
+        self._recorder = None
+        if target.device.type == "cuda":
+            self._recorder = graphs.GraphRecorder(target.device)
+            # By default cuBLAS may add up the parts of a product in 16 bits.
+            torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+            torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+
+    def embed(self, out: Tensor, table: Weight, ids: Tensor, first_id: int = 0, add: bool = False) -> None:
+        elementwise.embed(self.chip, out, table, ids, first_id, add)
+
+    def norm(
+        self,
+        out: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        eps: float,
+        centered: bool,
+        residual: Tensor | None = None,
+    ) -> None:
+        norm.norm(self.chip, out, x, weight, bias, eps, centered, residual)
+
+    def linear(self, out: Tensor, x: Tensor, weight: Weight) -> None:
+        if self.deterministic or weight.scales is not None or out.dtype != x.dtype:
+            linear.linear(self.chip, out, x, weight, self.deterministic)
+        elif weight.bias is None:
+            torch.mm(x, weight.values.T, out=out)  # cuBLAS is tuned for each chip, and picks its method by the batch.
+        else:
+            torch.addmm(weight.bias.to(x.dtype), x, weight.values.T, out=out)
+
+    def add_lora(self, out: Tensor, x: Tensor, lora: LoraWeights, slots: Tensor) -> None:
+        add_lora(self.chip, out, x, lora, slots)
+
+    def activate(self, out: Tensor, x: Tensor, kind: Activation, gated: bool) -> None:
+        elementwise.activate(self.chip, out, x, kind, gated)
+
+    def clamp(self, x: Tensor, limit: float) -> None:
+        elementwise.clamp(self.chip, x, limit)
+
+    def scale(self, x: Tensor, factor: float, row_factors: Tensor | None = None) -> None:
+        elementwise.scale(self.chip, x, factor, row_factors)
+
+    def gather_rows(self, out: Tensor, x: Tensor, rows: Tensor) -> None:
+        elementwise.gather_rows(self.chip, out, x, rows)
+
+    def rotate_and_store(
+        self,
+        q: Tensor | None,
+        k: Tensor,
+        v: Tensor,
+        cache: PagedKV,
+        cache_indices: Tensor,
+        rotary: Rotary | None = None,
+        positions: Tensor | None = None,
+    ) -> None:
+        rotate_and_store(self.chip, q, k, v, cache, cache_indices, rotary, positions)
+
+    def attention(
+        self,
+        out: Tensor,
+        q: Tensor,
+        cache: PagedKV,
+        view: KeyView,
+        scale: float,
+        window: int = 0,
+        slopes: Tensor | None = None,
+    ) -> None:
+        attention.attention(self.chip, out, q, cache, view, scale, window, slopes, self.deterministic)
+
+    def sample(self, out: Tensor, logits: Tensor, rows: SamplingRows) -> None:
+        sampling.sample(self.chip, out, logits, rows)
+
+    def score(self, out: Scores, logits: Tensor, ids: Tensor) -> None:
+        scores.score(self.chip, out, logits, ids)
+
+    def buckets(self, max_rows: int) -> list[int]:
+        return graphs.buckets(max_rows)
+
+    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+        return self._recorder.capture(step) if self._recorder else step

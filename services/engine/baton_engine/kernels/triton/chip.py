@@ -1,0 +1,48 @@
+"""What the kernels need to know of the chip that runs them, and how they are launched on it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+TILE_ELEMENTS = 2048  # what one program of a memory-bound kernel takes: 16 for each thread of four warps
+
+
+@dataclass(frozen=True)
+class Chip:
+    processors: int
+    shared_memory: int  # the most bytes that one program may use
+    converts_fp8: bool  # whether it has an instruction that widens e4m3
+    launch: Callable[..., object]  # (kernel, grid, *arguments, **constants)
+
+    @staticmethod
+    def of(device: torch.device) -> "Chip":
+        if device.type == "cpu":
+            from baton_engine.kernels.triton.interpreter import interpret
+
+            return Chip(processors=4, shared_memory=227 << 10, converts_fp8=False, launch=interpret)
+        gpu = torch.cuda.get_device_properties(device)
+        if torch.version.hip:
+            return Chip(gpu.multi_processor_count, 64 << 10, False, launch)
+        converts_fp8 = (gpu.major, gpu.minor) >= (8, 9)
+        return Chip(gpu.multi_processor_count, gpu.shared_memory_per_block_optin, converts_fp8, launch)
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, warmup: bool = False, **constants: Any) -> Any:
+    """Compile the kernel if it is new, and run it unless this is a `warmup`. Returns what was compiled."""
+    return kernel.run(*arguments, grid=grid, warmup=warmup, enable_fp_fusion=True, **constants)
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def power_of_two(size: int) -> int:
+    """The first one that is at least `size`, since each side of a tile must be one."""
+    return 1 << max(size - 1, 0).bit_length()
+
+
+def rows_per_tile(columns: int) -> int:
+    """It follows from the width alone, so a row is summed in the same order in any batch."""
+    return max(1, TILE_ELEMENTS // columns)

@@ -1,0 +1,41 @@
+"""Records a step as a CUDA graph, so that its hundreds of launches cost the host one call."""
+
+from collections.abc import Callable
+
+import torch
+
+# Above the last, a step is long enough to hide its launches. Padding never adds more than a third from 16 rows on.
+BUCKETS = (1, 2, 4, 8, 16, 24, 32, 40, 48, 64, 80, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
+
+
+def buckets(max_rows: int) -> list[int]:
+    return sorted({min(rows, max_rows) for rows in BUCKETS})
+
+
+class GraphRecorder:
+    """All graphs take their scratch memory from one pool.
+
+    That is safe in any order of replay, because they run one at a time and leave their results in the caller's buffers.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device)
+        self._pool = torch.cuda.graph_pool_handle()
+        # torch frees a pool with its last graph and then refuses the handle, so the first graph is kept for good.
+        self._first: torch.cuda.CUDAGraph | None = None
+
+    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+        # Compiling a kernel and giving cuBLAS its workspace for this stream cannot be recorded, so run the step first.
+        main = torch.cuda.current_stream(self._device)
+        self._stream.wait_stream(main)
+        with torch.cuda.stream(self._stream):
+            step()
+        main.wait_stream(self._stream)
+        graph = torch.cuda.CUDAGraph()
+        # If a capture fails, `torch.cuda.graph` leaves its stream current; the outer context puts ours back.
+        # "thread_local" lets other threads, such as NCCL's watchdog, go on calling CUDA.
+        with torch.cuda.stream(main), torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+            step()
+        self._first = self._first or graph
+        return graph.replay

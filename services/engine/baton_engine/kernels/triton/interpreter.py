@@ -1,0 +1,34 @@
+"""Runs a kernel on CPU tensors, through Triton's interpreter.
+
+TRITON_INTERPRET=1 does this only if it is set before anything imports Triton, and then for the whole process.
+Interpreting one launch at a time needs neither, so the same kernels can also be compiled.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cache
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+
+def interpret(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+    with ExitStack() as stack:
+        stack.enter_context(np.errstate(all="ignore"))  # A GPU makes infinities and NaN in silence.
+        stack.enter_context(patch.object(JITFunction, "__call__", _call))
+        # A launch redirects only the `tl` that its kernel sees; library functions such as tl.sum use `tl.core`.
+        stack.callback(interpreter._patch_lang(tl.sum.fn).restore)
+        _interpreted(kernel.fn)[grid](*arguments, **constants)
+
+
+def _call(function: Any, *arguments: Any, **constants: Any) -> Any:
+    return _interpreted(function.fn).rewrite()(*arguments, **constants)
+
+
+@cache
+def _interpreted(function: Callable[..., Any]) -> Any:
+    return interpreter.InterpretedFunction(function)

@@ -1,0 +1,112 @@
+"""Compiles the Triton kernels for a GPU that is not there, exactly as its first launch of each would."""
+
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver
+
+from baton_engine.kernels.interface import KeyView, LoraWeights, Rotary, SamplingRows, Scores, Target
+from baton_engine.kernels.triton import TritonKernels
+from baton_engine.kernels.triton.chip import Chip, launch
+from baton_engine.kernels.weight import Weight
+
+# Bytes that one block may use, from the table of compute capabilities in the CUDA programming guide.
+SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
+FP8 = torch.float8_e4m3fn
+
+
+@dataclass(frozen=True)
+class Shape:
+    hidden: int
+    inner: int
+    heads: int
+    kv_heads: int
+    vocabulary: int
+    window: int = 0
+    mpt: bool = False  # LayerNorm, ALiBi, clipped QKV and a plain GELU
+
+    @property
+    def head_size(self):
+        return self.hidden // self.heads
+
+
+SHAPES = {
+    "llama-2-7b": Shape(4096, 11008, 32, 32, 32000),
+    "mistral-7b": Shape(4096, 14336, 32, 8, 32000, window=4096),
+    "mpt-30b": Shape(7168, 28672, 64, 64, 50432, mpt=True),
+}
+
+
+@contextmanager
+def compiling(capability, dtype, **settings):
+    """Yields a back end on tensors that have no memory, and the list of the kernels that its calls compiled."""
+    compiled = []
+
+    def only_compile(*arguments, **constants):
+        compiled.append(launch(*arguments, warmup=True, **constants))
+
+    absent = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: f"sm_{capability}",
+        get_current_stream=lambda device: None,
+    )
+    chip = Chip(100, SHARED_MEMORY[capability], capability >= 89, only_compile)
+    with patch.object(driver, "_active", absent):
+        yield TritonKernels(Target(torch.device("meta"), dtype, **settings), chip), compiled
+
+
+def empty(*shape, dtype=torch.int32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def floats(*shape):
+    return empty(*shape, dtype=torch.float32)
+
+
+def attend(kernels, shape, rows, sequences):
+    width = shape.head_size * shape.kv_heads
+    qkv = empty(rows, shape.hidden + 2 * width, dtype=kernels.activation_dtype)
+    q, k, v = qkv.split([shape.hidden, width, width], 1)
+    cache = kernels.new_cache(1000, shape.kv_heads, shape.head_size)
+    rotary = None if shape.mpt else Rotary(floats(8192, shape.head_size), empty(shape.head_size // 2))
+    kernels.rotate_and_store(q, k, v, cache, empty(rows), rotary, empty(3, rows))
+    indices = (empty(sequences + 1), empty(sequences), empty(256, 512), empty(rows), empty(rows))
+    view, slopes = KeyView(*indices, rows - sequences + 1, 8192), floats(shape.heads) if shape.mpt else None
+    kernels.attention(q.new_empty(q.shape), q, cache, view, 0.1, shape.window, slopes)
+
+
+def multiply(kernels, shape, rows, stored=None, group_size=0):
+    """The product that ends the MLP, with weights of the activations' type or of an 8-bit one."""
+    dtype = kernels.activation_dtype
+    scales = floats(shape.hidden, -(-shape.inner // group_size)) if stored else None
+    weight = Weight(empty(shape.hidden, shape.inner, dtype=stored or dtype), None, scales, group_size)
+    kernels.linear(empty(rows, shape.hidden, dtype=dtype), empty(rows, shape.inner, dtype=dtype), weight)
+
+
+def run_small_operations(kernels, shape, rows):
+    dtype = kernels.activation_dtype
+    x, inner = empty(rows, shape.hidden, dtype=dtype), empty(rows, shape.inner, dtype=dtype)
+    kernels.embed(x, Weight(empty(shape.vocabulary, shape.hidden, dtype=dtype)), empty(rows))
+    kernels.norm(x, x, floats(shape.hidden), None, 1e-5, shape.mpt, x)
+    gate_up = inner if shape.mpt else empty(rows, 2 * shape.inner, dtype=dtype)
+    kernels.activate(inner, gate_up, "gelu" if shape.mpt else "silu", not shape.mpt)
+    kernels.clamp(x, 8)
+    kernels.scale(x, 2, floats(rows))
+    kernels.gather_rows(x, x, empty(rows))
+    adapters = empty(8, 128, shape.hidden, dtype=dtype)
+    kernels.add_lora(x, x, LoraWeights(adapters, adapters, empty(8)), empty(rows))
+
+
+def choose_tokens(kernels, shape, rows):
+    dtype, logits = kernels.activation_dtype, floats(rows, shape.vocabulary)
+    head = Weight(empty(shape.vocabulary, shape.hidden, dtype=dtype))
+    kernels.linear(logits, empty(rows, shape.hidden, dtype=dtype), head)
+    filters = (floats(rows), empty(rows), floats(rows), floats(rows), floats(rows))
+    edits = (empty(rows + 1), empty(9), floats(9), floats(9))
+    masks = (empty(rows), empty(rows, shape.vocabulary // 32))
+    kernels.sample(empty(rows), logits, SamplingRows(*filters, empty(rows, 2), *edits, *masks))
+    kernels.score(Scores(floats(rows), empty(rows), empty(rows, 5), floats(rows, 5)), logits, empty(rows))
