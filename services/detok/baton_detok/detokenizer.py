@@ -5,6 +5,8 @@ from codecs import utf_8_decode
 import msgspec
 from msgspec import Struct
 
+from baton_detok.markup.parser import is_marker, parse
+from baton_detok.markup.reading import MarkupState
 from baton_detok.stops import first_stop, unfinished_from
 from baton_shared.messages.detok import Job, Piece, Result, Spelling, TextOptions
 from baton_shared.tokenizer.interface import Vocabulary
@@ -15,6 +17,7 @@ class State(Struct, array_like=True, omit_defaults=True, gc=False):
     begun: bool = False  # some text precedes the next token, so a space at its start is real
     partial: bytes = b""  # the first bytes of a character
     maybe_stop: str = ""  # the end of the text, if it could be the start of a stop string
+    markup: MarkupState | None = None
 
 
 _encode_state = msgspec.msgpack.Encoder().encode
@@ -52,13 +55,18 @@ class Detokenizer:
     def _start(self, job: Job) -> State:
         context = b"".join(self._visible_bytes(token_id, job.options) for token_id in job.context_ids)
         # A prompt of ids may end within a character, which the answer then completes.
-        return State(begun=bool(context), partial=context[utf_8_decode(context, "replace", False)[1] :])
+        partial = context[utf_8_decode(context, "replace", False)[1] :]
+        constrained = job.options.markup is not None and job.options.markup.constrained
+        return State(begun=True) if constrained else State(begun=bool(context), partial=partial)
 
     def _bytes(self, token_id: int) -> bytes:
         return self._token_bytes[token_id] if 0 <= token_id < len(self._token_bytes) else b""
 
     def _visible_bytes(self, token_id: int, options: TextOptions) -> bytes:
-        return b"" if options.skip_special_tokens and token_id in self._special else self._bytes(token_id)
+        utf8 = self._bytes(token_id)
+        if options.skip_special_tokens and token_id in self._special:
+            return utf8 if options.markup and is_marker(utf8.decode(), options.markup) else b""
+        return utf8
 
     def _advance(
         self, state: State, utf8: bytes, options: TextOptions, stops: list[str], final: bool
@@ -73,7 +81,10 @@ class Detokenizer:
         stop = None
         if stops:
             text, stop = _cut_at_stop(state, text, options, stops, final)
-        return Piece(text), stop
+        if options.markup is None:
+            return Piece(text), stop
+        state.markup = state.markup or MarkupState()
+        return parse(options.markup, state.markup, text, final or stop is not None), stop
 
 
 def _cut_at_stop(state: State, new: str, options: TextOptions, stops: list[str], final: bool) -> tuple[str, str | None]:

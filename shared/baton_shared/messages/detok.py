@@ -1,6 +1,6 @@
 """What the API and a detok worker say to each other. Detok is a pure function: (state, ids) -> (pieces, state)."""
 
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
@@ -9,12 +9,29 @@ from baton_shared.messages.session import AlwaysFromWorker, AlwaysToWorker, Mess
 CONTEXT_TOKENS = 8  # how much of the prompt's end detok needs, to space the answer's first word
 
 
+CallSyntax: TypeAlias = Literal["hermes", "llama3", "mistral"]  # hermes includes Qwen's XML, which has the same tags
+CALL_MARKERS: dict[CallSyntax, str] = {"hermes": "<tool_call>", "llama3": "<|python_tag|>", "mistral": "[TOOL_CALLS]"}
+
+
+class Markup(Struct, frozen=True, omit_defaults=True):
+    """What an answer may hold besides content. Preprocess works it out, and the API passes it on unopened."""
+
+    reasoning_tags: tuple[str, str] | None = None
+    in_reasoning: bool = False  # the prompt has opened the tag
+    call_syntax: CallSyntax | None = None
+    # By name. For Qwen's XML, which has no quotes, also each tool's string parameters and whether they may be null.
+    tools: dict[str, dict[str, bool]] = {}
+    parallel_calls: bool = True  # if not, calls after the first are dropped
+    constrained: bool = False  # a grammar shapes the content, so all of it is content, to the byte
+
+
 class TextOptions(Struct, frozen=True, omit_defaults=True):
     stop: list[str] = []
     include_stop: bool = False  # keep the stop string, or the stopping token's text
     min_tokens: int = 0  # a stop string that ends within this many tokens does not count
     skip_special_tokens: bool = True
     spell_tokens: bool = False  # fill `Piece.spellings`
+    markup: Markup | None = None  # from `Prepared`
 
 
 class Job(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -36,15 +53,25 @@ class Spelling(Struct, array_like=True, gc=False):
     special: bool
 
 
+class CallDelta(Struct, array_like=True, gc=False):
+    """A part of one tool call. A call's `arguments` join to a JSON object, unless the answer is cut short."""
+
+    index: int  # calls count from 0, and each ends before the next begins
+    name: str | None  # in a call's first delta, and only there
+    arguments: str
+
+
 class Piece(Struct, array_like=True, omit_defaults=True, gc=False):
     """What one token released. The pieces are the same however the tokens are split into jobs."""
 
     text: str
     spellings: list[Spelling] = []  # the token, then its `top_ids`
+    reasoning: str = ""  # comes before `text`
+    calls: list[CallDelta] = []  # come after it
 
 
 class Result(Struct, array_like=True, omit_defaults=True, gc=False):
-    pieces: list[Piece]  # one for each token, up to the one that completed a stop string
+    pieces: list[Piece]  # one a token, up to the one that completed a stop string; a final job of none may get one
     state: bytes
     stop: str | None = None  # the stop string that matched
     error: str | None = None  # this job failed; the others of its call did not

@@ -4,6 +4,7 @@ from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
+from baton_shared.messages.detok import Markup
 from baton_shared.messages.prompt import Prompt
 from baton_shared.messages.session import AlwaysFromWorker, AlwaysToWorker, Message
 
@@ -36,17 +37,36 @@ class Turn(Struct, omit_defaults=True):
     tool_call_id: str | None = None
 
 
+class Tool(Struct, omit_defaults=True):
+    name: str
+    description: str | None = None
+    parameters: str | None = None  # a JSON schema, as text: msgpack has no room for JSON's largest numbers
+    strict: bool = False  # enforce the schema even when the model chooses whether to call
+
+
 class Chat(Struct, tag=True, omit_defaults=True):
     turns: list[Turn]
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     add_special_tokens: bool = False
     template_kwargs: dict[str, Any] = {}
+    tools: list[Tool] = []
+    tool_choice: Literal["auto", "none", "required"] = "auto"
+    named_tool: str | None = None  # the answer is one call of this tool, whatever `tool_choice` says
+    parallel_tool_calls: bool = True
 
 
 class Text(Struct, tag=True, omit_defaults=True):
     text: str
     add_special_tokens: bool = True
+
+
+class Constraint(Struct, frozen=True):
+    """The form that an answer's content must have."""
+
+    kind: Literal["json_schema", "regex", "choice", "grammar"]
+    text: str  # a schema or the list of choices as JSON, a regular expression, or a Lark or GBNF grammar
+    where: str  # the request's field, for errors
 
 
 class Prepare(Message):
@@ -56,6 +76,7 @@ class Prepare(Message):
     input: Chat | Text
     describe_tokens: bool = False  # fill `token_strings` and `offsets`
     isolate: bool = False  # work on it alone, and announce that with `Isolating`
+    constraint: Constraint | None = None
 
 
 class Prepared(Message):
@@ -65,6 +86,8 @@ class Prepared(Message):
     prompt: Prompt
     token_strings: list[str] | None = None  # as the vocabulary spells them
     offsets: list[tuple[int, int]] | None = None  # each token's characters in a `Text`
+    grammar: str | None = None  # for `Sampling`
+    markup: Markup | None = None  # for `TextOptions`
 
 
 ToPreprocess: TypeAlias = AlwaysToWorker | Prepare
