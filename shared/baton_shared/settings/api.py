@@ -11,6 +11,20 @@ class ApiSettings:
 
     host: str = setting("127.0.0.1", "The address to listen on.", flags=("--hostname",))
     port: int = setting(8000, "The port to listen on.", minimum=0, maximum=65535, variables=("PORT",))
+    served_model_name: tuple[str, ...] = setting((), "The names that clients may give as `model`; by default, MODEL.")
+    failover_timeout: float = setting(300.0, "Seconds that a request may wait for a worker to be ready.", minimum=0)
+    keep_alive_interval: float = setting(
+        10.0, "Seconds of silence after which a stream gets a keep-alive comment.", minimum=0.01
+    )
+    send_timeout: float = setting(300.0, "Seconds that a client may leave its stream unread.", minimum=0.01)
+    max_concurrent_requests: int = setting(1024, "The most requests in flight; more get a 429.", minimum=1)
+    max_concurrent_sequences: int = setting(4096, "The same for sequences: prompts times `n`.", minimum=1)
+    max_held_bytes: int = setting(
+        2 << 30, "The same for the bytes of bodies, prompts, media and unsent answers.", minimum=1024
+    )
+    max_body_bytes: int = setting(64 << 20, "The largest request body.", minimum=1024, flags=("--payload-limit",))
+    disable_log_requests: bool = setting(False, "Leave out the log line for each request.")
+    disable_log_stats: bool = setting(False, "Leave out the periodic log line with throughput and load.")
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,55 @@
+"""What the API tells its operator unasked: that it is ready, and how busy it is."""
+
+import asyncio
+import json
+import logging
+import shlex
+import time
+from typing import Any, NoReturn
+
+from baton_api.core import Core
+from baton_api.generation.prompts import preprocess
+from baton_shared.errors import RequestError
+from baton_shared.messages.preprocess import Chat, TextPart, Turn
+
+log = logging.getLogger(__name__)
+
+STATS_SECONDS = 10.0
+STATS_LINE = (
+    "%(prompt_tokens_per_second).1f prompt tokens/s, %(generated_tokens_per_second).1f generated tokens/s;"
+    " %(running)d running, %(waiting)d waiting; KV cache %(kv_cache_percent).1f%% full,"
+    " prefix hit rate %(prefix_hit_percent).1f%%"
+)
+
+
+async def print_ready_line(core: Core, url: str) -> None:
+    body: dict[str, Any] = {"model": core.names[0], "max_tokens": 64}
+    try:
+        await preprocess(core.fleet, Chat([Turn("user", [TextPart("Hello!")])]))
+    except RequestError:  # A base model has no chat template.
+        path, body["prompt"] = "/v1/completions", "Once upon a time"
+    else:
+        path, body["messages"] = "/v1/chat/completions", [{"role": "user", "content": "Hello!"}]
+    command = shlex.join(["curl", url + path, "-H", "Content-Type: application/json", "-d", json.dumps(body)])
+    print(f"Baton is ready at {url}. Try:\n  {command}", flush=True)
+
+
+async def log_stats(core: Core) -> NoReturn:
+    """One line for each period in which there was work."""
+    engines = core.fleet.engines
+    while True:
+        since, prompt_tokens, generated_tokens = time.monotonic(), engines.prompt_tokens, engines.generated_tokens
+        await asyncio.sleep(STATS_SECONDS)
+        seconds, loads = time.monotonic() - since, engines.loads.values()
+        blocks = sum(info.num_blocks for info in engines.infos.values())
+        queries = sum(load.prefix_queries for load in loads)
+        fields = {
+            "prompt_tokens_per_second": (engines.prompt_tokens - prompt_tokens) / seconds,
+            "generated_tokens_per_second": (engines.generated_tokens - generated_tokens) / seconds,
+            "running": sum(load.running for load in loads),
+            "waiting": sum(load.waiting for load in loads),
+        }
+        if any(fields.values()):
+            fields["kv_cache_percent"] = 100 * sum(load.used_blocks for load in loads) / max(1, blocks)
+            fields["prefix_hit_percent"] = 100 * sum(load.prefix_hits for load in loads) / max(1, queries)
+            log.info(STATS_LINE, fields, extra={"fields": fields})

@@ -1,0 +1,8 @@
+"""The HTTP dialects. Each is a thin translation to `Request` and from events; a new one is a folder and a line here."""
+
+from baton_api.dialects import openai, operations
+
+DIALECTS = [
+    openai.DIALECT,  # The first also words the error for a route that does not exist.
+    operations.DIALECT,
+]

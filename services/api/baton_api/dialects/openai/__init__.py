@@ -1,0 +1,17 @@
+"""OpenAI's chat and completions, with the fields and routes that vLLM adds to them."""
+
+from baton_api.dialects.openai import chat, completions, models, tokens
+from baton_api.dialects.openai.errors import error_response
+from baton_api.http.exchange import Dialect, Route
+
+DIALECT = Dialect(
+    [
+        Route("POST", "/v1/chat/completions", chat.create, chat.ChatBody),
+        Route("POST", "/v1/completions", completions.create, completions.CompletionBody),
+        Route("GET", "/v1/models", models.list_all),
+        Route("GET", "/v1/models/{name:.+}", models.retrieve),
+        Route("POST", "/tokenize", tokens.tokenize, tokens.TokenizeBody),
+        Route("POST", "/detokenize", tokens.detokenize, tokens.DetokenizeBody),
+    ],
+    error_response,
+)

@@ -1,0 +1,65 @@
+"""Bounds the requests, sequences and bytes that an API replica holds, and refuses more at once."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from baton_shared.errors import RequestError
+
+
+@dataclass(eq=False)
+class Budget:
+    unit: str
+    flag: str
+    limit: int
+    used: int = 0
+
+
+class Ticket:
+    """One request's share of each budget, held until its response has been sent."""
+
+    def __init__(self) -> None:
+        self.shares: dict[Budget, int] = {}
+
+    def take(self, budget: Budget, amount: int) -> None:
+        share = self.shares.get(budget, 0) + amount
+        if share > budget.limit:
+            raise RequestError(
+                f"This request needs {share} {budget.unit} or more, and the server holds at most {budget.limit}"
+                f" ({budget.flag}). Split it into smaller ones.",
+                code="request_too_large",
+            )
+        if budget.used + amount > budget.limit:
+            raise RequestError(
+                f"The server is overloaded: it holds at most {budget.limit} {budget.unit} ({budget.flag})."
+                " Try again shortly.",
+                status=429,
+                code="overloaded",
+            )
+        budget.used += amount
+        self.shares[budget] = share
+
+
+class Admission:
+    def __init__(self, max_requests: int, max_sequences: int, max_bytes: int) -> None:
+        self.requests = Budget("requests", "--max-concurrent-requests", max_requests)
+        self.sequences = Budget("sequences", "--max-concurrent-sequences", max_sequences)
+        self.bytes = Budget("bytes", "--max-held-bytes", max_bytes)
+        self.idle = asyncio.Event()  # set while no ticket is out
+        self.idle.set()
+        self._tickets = 0
+
+    @contextmanager
+    def ticket(self) -> Iterator[Ticket]:
+        ticket = Ticket()
+        self._tickets += 1
+        self.idle.clear()
+        try:
+            yield ticket
+        finally:
+            for budget, share in ticket.shares.items():
+                budget.used -= share
+            self._tickets -= 1
+            if not self._tickets:
+                self.idle.set()

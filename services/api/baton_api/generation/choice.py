@@ -1,0 +1,152 @@
+"""The life of one choice: wait for tokens, turn them into text, yield them, and again until something stops it."""
+
+from collections.abc import AsyncGenerator
+from collections.abc import Sequence as Listed
+
+from baton_api.generation.events import Candidate, Echo, End, Event, Scores, Start, Token
+from baton_api.generation.sequence import Sequence
+from baton_api.replicas.detok import DetokPool
+from baton_shared.errors import RequestError
+from baton_shared.messages.detok import Job, Piece, TextOptions
+from baton_shared.messages.engine import Logprobs
+
+MAX_JOB_TOKENS = 512  # keeps each detok job and each write short, however far behind the reader is
+UNWATCHED_TOKENS = 64  # how many tokens may gather when neither a client nor a stop string needs them at once
+MAX_SILENT_TOKENS = 256
+
+
+class Choice:
+    def __init__(self, index: int, sequence: Sequence, detok: DetokPool) -> None:
+        self.index = index
+        self.sequence = sequence
+        self.tokens = 0  # yielded so far; the engine may have made more before it heard of a stop string
+        self.end: End | None = None
+        self._detok = detok
+        self._request = sequence.ready.request
+        self._options = self._request.text_options
+        self._state = b""
+        self._silent_tokens = 0
+        # Text that is held back as the possible start of a stop string is not silence.
+        self._max_silent_tokens = MAX_SILENT_TOKENS + max(map(len, self._options.stop), default=0)
+
+    async def events(self) -> AsyncGenerator[list[Event]]:
+        """Each `await` here retries on other workers, so a death shows only as a pause."""
+        sequence = self.sequence
+        stride = 1 if self._request.stream or self._options.stop else UNWATCHED_TOKENS
+        try:
+            await sequence.until(stride)
+            events: list[Event] = [await self._start()]
+            while True:
+                job, logprobs = self._next_job()
+                stop = None
+                if job.token_ids:
+                    result = await self._detok.run(job)
+                    self._state, stop = result.state, result.stop
+                    events += self._accept(_tokens(self.index, job.token_ids, result.pieces, logprobs))
+                if self._silent_tokens >= self._max_silent_tokens:
+                    sequence.cancel()
+                    yield events
+                    raise _silence_error()
+                if stop is not None or job.final:
+                    sequence.cancel()
+                    self.end = self._ending(job, stop)
+                    yield [*events, self.end]
+                    return
+                yield events
+                events = []
+                await sequence.until(self.tokens + stride)
+        finally:
+            sequence.cancel()
+
+    async def _start(self) -> Start:
+        ready, started = self.sequence.ready, self.sequence.started
+        assert started is not None
+        echo = None
+        if self._request.echo or started.prompt_logprobs is not None:
+            logprobs = None if started.prompt_logprobs is None else [None, *started.prompt_logprobs]
+            started.prompt_logprobs = None
+            tokens = await read_back(self._detok, self.index, ready.prompt.token_ids, logprobs)
+            echo = Echo("".join(token.text for token in tokens) if ready.text is None else ready.text, tokens)
+        return Start(self.index, ready.prompt.token_ids, started.cached_tokens, self.sequence.sampling.seed, echo)
+
+    def _next_job(self) -> tuple[Job, list[Logprobs] | None]:
+        sequence, first = self.sequence, self.tokens
+        job = Job(self._options, sequence.token_ids[first : first + MAX_JOB_TOKENS], self._state)
+        last = first + len(job.token_ids)
+        if not first:
+            job.context_ids = sequence.ready.context_ids
+        if sequence.finish_reason and last == len(sequence.token_ids):
+            job.final = True
+            if sequence.finish_reason == "stop" and job.token_ids:
+                job.ends_on_stop_token = job.token_ids[-1] in sequence.sampling.stop_token_ids
+        if not self._options.spell_tokens:
+            return job, None
+        logprobs = [sequence.logprobs.pop(position) for position in range(first, last)]
+        job.top_ids = [each.top_ids for each in logprobs]
+        return job, logprobs
+
+    def _accept(self, tokens: list[Token]) -> list[Token]:
+        """Count the tokens, up to the one that makes the silence too long."""
+        if not self._request.sampling.ignore_eos:
+            for count, token in enumerate(tokens, 1):
+                self._silent_tokens = 0 if token.text else self._silent_tokens + 1
+                if self._silent_tokens >= self._max_silent_tokens:
+                    tokens = tokens[:count]
+                    break
+        self.tokens += len(tokens)
+        return tokens
+
+    def _ending(self, job: Job, stop: str | None) -> End:
+        if stop is not None:
+            return End(self.index, "stop", stop)
+        if job.ends_on_stop_token and job.token_ids[-1] in self._request.sampling.stop_token_ids:
+            return End(self.index, "stop", job.token_ids[-1])
+        return End(self.index, self.sequence.finish_reason or "length")
+
+
+async def read_back(
+    detok: DetokPool, choice: int, token_ids: list[int], logprobs: Listed[Logprobs | None] | None = None
+) -> list[Token]:
+    """The text of tokens that are all known already, special ones included."""
+    options = TextOptions(skip_special_tokens=False, spell_tokens=logprobs is not None)
+    tokens: list[Token] = []
+    state = b""
+    for first in range(0, len(token_ids), MAX_JOB_TOKENS):
+        last = first + MAX_JOB_TOKENS
+        scored = logprobs[first:last] if logprobs else None
+        top_ids = [each.top_ids if each else [] for each in scored or ()]
+        job = Job(options, token_ids[first:last], state, final=last >= len(token_ids), top_ids=top_ids)
+        result = await detok.run(job)
+        state = result.state
+        tokens += _tokens(choice, job.token_ids, result.pieces, scored)
+    return tokens
+
+
+def _tokens(
+    choice: int, token_ids: list[int], pieces: list[Piece], logprobs: Listed[Logprobs | None] | None
+) -> list[Token]:
+    """The pieces end early at a stop string, and so do the tokens."""
+    if logprobs is None:
+        return [Token(choice, token_id, piece.text) for token_id, piece in zip(token_ids, pieces, strict=False)]
+    return [
+        Token(choice, token_id, piece.text, _scores(token_id, piece, scored))
+        for token_id, piece, scored in zip(token_ids, pieces, logprobs, strict=False)
+    ]
+
+
+def _scores(token_id: int, piece: Piece, logprobs: Logprobs | None) -> Scores:
+    own, *others = piece.spellings
+    if logprobs is None:
+        return Scores(Candidate(token_id, own.utf8, own.special, None, None), [])
+    ranked = enumerate(zip(logprobs.top_ids, others, logprobs.top_logprobs, strict=True), 1)
+    top = [Candidate(top_id, spelt.utf8, spelt.special, logprob, rank) for rank, (top_id, spelt, logprob) in ranked]
+    return Scores(Candidate(token_id, own.utf8, own.special, logprobs.logprob, logprobs.rank), top)
+
+
+def _silence_error() -> RequestError:
+    return RequestError(
+        f"The model generated {MAX_SILENT_TOKENS} tokens in a row with no text, so it was stopped. Its weights,"
+        " tokenizer and chat template may not belong together; skip_special_tokens=false shows what it generates.",
+        status=500,
+        code="no_text",
+    )

@@ -1,0 +1,80 @@
+"""The one stream of events that every dialect translates from, and its fold, which is an unstreamed answer.
+
+Each choice yields a `Start`, a `Token` for each token and an `End`. Its last token and its `End` come in one batch.
+"""
+
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from msgspec import Struct
+
+from baton_shared.messages.engine import FinishReason
+
+
+class Candidate(Struct, gc=False):
+    """One token that could stand at a position."""
+
+    id: int
+    utf8: bytes  # exact, so possibly part of a character
+    special: bool
+    logprob: float | None  # None only for a prompt's first token
+    rank: int | None
+
+
+class Scores(Struct, gc=False):
+    chosen: Candidate
+    top: list[Candidate]  # the best first
+
+
+class Token(Struct, gc=False):
+    choice: int
+    id: int
+    text: str  # what this token released: none while a character or a stop string is incomplete
+    scores: Scores | None = None
+
+
+class Echo(Struct):
+    """The prompt, read back."""
+
+    text: str  # as the client sent it; the tokens' text may start with more, such as a BOS
+    tokens: list[Token]  # with scores if prompt logprobs were asked for
+
+
+class Start(Struct):
+    choice: int
+    prompt_token_ids: list[int]
+    cached_tokens: int
+    seed: int
+    echo: Echo | None
+
+
+class End(Struct, gc=False):
+    choice: int
+    reason: FinishReason
+    stop: str | int | None = None  # the request's stop string or stop token; None for the model's own end token
+
+
+Event: TypeAlias = Start | Token | End
+
+
+@dataclass
+class Answer:
+    """All of one choice."""
+
+    start: Start
+    tokens: list[Token] = field(default_factory=list)
+    end: End = field(init=False)
+
+    @property
+    def text(self) -> str:
+        return "".join(token.text for token in self.tokens)
+
+
+def fold(answers: dict[int, Answer], events: list[Event]) -> None:
+    for event in events:
+        if isinstance(event, Token):
+            answers[event.choice].tokens.append(event)
+        elif isinstance(event, Start):
+            answers[event.choice] = Answer(event)
+        else:
+            answers[event.choice].end = event

@@ -1,0 +1,130 @@
+"""The life of one request: admit it, prepare each prompt, run every choice, and account for it."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from baton_api.core import Core
+from baton_api.generation.admission import Ticket
+from baton_api.generation.choice import Choice
+from baton_api.generation.events import Answer, Event, fold
+from baton_api.generation.prompts import ReadyPrompt, prepare
+from baton_api.generation.record import Record
+from baton_api.generation.request import Request
+from baton_api.generation.sampling import check_option_ids
+from baton_api.generation.sequence import Sequence
+from baton_shared.errors import RequestError
+from baton_shared.messages.engine import EngineInfo
+
+# Roughly what Python takes to hold a prompt's token id, and an answer's token or one of its candidates.
+ID_BYTES = 40
+TOKEN_BYTES = 200
+
+
+class Generation:
+    """Read it once, through `events` or `answers`. Its work is freed as soon as the reader leaves."""
+
+    def __init__(self, core: Core, request: Request, request_id: str, ticket: Ticket) -> None:
+        ticket.take(core.admission.sequences, len(request.inputs) * request.n)
+        self.request = request
+        self.record = Record(request_id, request)
+        self.preparing = False  # the inputs are with preprocess, so a refusal may be on its way
+        self._core = core
+        self._ticket = ticket
+
+    async def events(self) -> AsyncGenerator[list[Event]]:
+        """The events that are ready, in batches. Whatever can be known to be wrong is raised before the first."""
+        outcome = "abort"
+        try:
+            choices = self.record.choices = await self._plan()
+            streams = [choice.events() for choice in choices]
+            async with aclosing(streams[0] if len(streams) == 1 else _merge(streams)) as stream:
+                async for events in stream:
+                    yield events
+            outcome = "done"
+        except Exception as error:
+            outcome = f"error {error.status if isinstance(error, RequestError) else 500}"
+            raise
+        finally:
+            self.record.close(outcome, self._core.metrics, log_it=not self._core.settings.disable_log_requests)
+
+    async def answers(self) -> list[Answer]:
+        answers: dict[int, Answer] = {}
+        async with aclosing(self.events()) as stream:
+            async for events in stream:
+                self._hold_tokens(len(events), self.request.logprobs)
+                fold(answers, events)
+        return [answers[index] for index in sorted(answers)]
+
+    async def _plan(self) -> list[Choice]:
+        core, request = self._core, self.request
+        limits = await core.fleet.engines.limits()
+        check_option_ids(request.sampling, limits)
+        since = time.monotonic()
+        self.preparing = True
+        try:
+            prompts = await self._prepare_all(limits)
+        finally:
+            self.preparing = False
+            self.record.preprocess_seconds = time.monotonic() - since
+        choices: list[Choice] = []
+        for ready in prompts:
+            sampling = core.sampling_defaults.apply(request, len(ready.prompt.token_ids), limits)
+            for number in range(request.n):
+                sequence = Sequence(core.fleet.engines, core.metrics, ready, sampling, number)
+                choices.append(Choice(len(choices), sequence, core.fleet.detok))
+        return choices
+
+    async def _prepare_all(self, limits: EngineInfo) -> list[ReadyPrompt]:
+        if len(self.request.inputs) == 1:
+            return [await self._prepare(0, limits)]
+        tasks = [asyncio.create_task(self._prepare(index, limits)) for index in range(len(self.request.inputs))]
+        try:
+            return await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _prepare(self, index: int, limits: EngineInfo) -> ReadyPrompt:
+        request = self.request
+        ready = await prepare(self._core.fleet, request, request.inputs[index], limits)
+        tokens = len(ready.prompt.token_ids)
+        self._ticket.take(self._core.admission.bytes, ID_BYTES * tokens + sum(map(len, ready.frames)))
+        if request.echo or request.sampling.prompt_logprobs is not None:
+            self._hold_tokens(request.n * tokens, request.sampling.prompt_logprobs)
+        return ready
+
+    def _hold_tokens(self, count: int, logprobs: int | None) -> None:
+        each = 1 if logprobs is None else 2 + logprobs
+        self._ticket.take(self._core.admission.bytes, TOKEN_BYTES * each * count)
+
+
+async def _merge(streams: list[AsyncGenerator[list[Event]]]) -> AsyncGenerator[list[Event]]:
+    """Run the streams side by side, none far ahead of the reader. The first error ends them all."""
+    queue: asyncio.Queue[list[Event] | Exception | None] = asyncio.Queue(len(streams))
+
+    async def pump(stream: AsyncGenerator[list[Event]]) -> None:
+        try:
+            async with aclosing(stream):
+                async for events in stream:
+                    await queue.put(events)
+        except Exception as error:
+            await queue.put(error)
+        else:
+            await queue.put(None)
+
+    tasks = [asyncio.create_task(pump(stream)) for stream in streams]
+    running = len(tasks)
+    try:
+        while running:
+            items = [await queue.get(), *(queue.get_nowait() for _ in range(queue.qsize()))]
+            running -= items.count(None)
+            if events := [event for item in items if isinstance(item, list) for event in item]:
+                yield events
+            for item in items:
+                if isinstance(item, Exception):
+                    raise item
+    finally:
+        for task in tasks:
+            task.cancel()

@@ -1,0 +1,74 @@
+"""Turns one of a request's inputs into a prompt that fits the model."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from baton_api.generation.request import Input, Request
+from baton_api.generation.sampling import check_token_ids
+from baton_api.replicas.fleet import Fleet
+from baton_shared.errors import RequestError
+from baton_shared.messages.detok import CONTEXT_TOKENS
+from baton_shared.messages.engine import EngineInfo
+from baton_shared.messages.preprocess import Chat, Prepare, Prepared, Text
+from baton_shared.messages.prompt import Prompt
+from baton_shared.prefix import PrefixChain
+
+
+@dataclass
+class ReadyPrompt:
+    """Shared by a prompt's choices and kept until they end, as a URL may serve other bytes next time."""
+
+    request: Request
+    prompt: Prompt
+    frames: list[bytes]
+    text: str | None  # as the client sent it, if the prompt is just that
+    continued: bool  # whether the answer goes on from the prompt's text, rather than start a new turn
+
+    @property
+    def context_ids(self) -> list[int]:
+        return self.prompt.token_ids[-CONTEXT_TOKENS:] if self.continued else []
+
+    @cached_property
+    def digests(self) -> list[bytes]:
+        adapter = self.request.adapter
+        chain = PrefixChain(self.prompt.media, adapter.digest if adapter else "", self.request.cache_salt)
+        return chain.extend(self.prompt.token_ids)
+
+
+async def preprocess(fleet: Fleet, given: Chat | Text, describe_tokens: bool = False) -> tuple[Prepared, list[bytes]]:
+    return await fleet.preprocess.call(lambda call_id, isolate: Prepare(call_id, given, describe_tokens, isolate))
+
+
+async def prepare(fleet: Fleet, request: Request, given: Input, limits: EngineInfo) -> ReadyPrompt:
+    if isinstance(given, list):
+        check_token_ids(given, limits, request.input_param)
+        ready = ReadyPrompt(request, Prompt(given), [], None, continued=True)
+    else:
+        prepared, frames = await preprocess(fleet, given)
+        if isinstance(given, Text):
+            ready = ReadyPrompt(request, prepared.prompt, frames, given.text, continued=True)
+        else:
+            ready = ReadyPrompt(request, prepared.prompt, frames, None, given.continue_final_message)
+    _fit(ready, limits.max_model_len)
+    return ready
+
+
+def _fit(ready: ReadyPrompt, context: int) -> None:
+    request, token_ids = ready.request, ready.prompt.token_ids
+    param = request.input_param
+    room = context if request.sampling.max_tokens == 0 else context - 1
+    if not token_ids:
+        raise RequestError(f"{param} is empty: the model needs at least one token to go on from.", param=param)
+    keep = room if request.truncate_prompt_tokens == -1 else request.truncate_prompt_tokens
+    if keep is not None and keep < len(token_ids):
+        if ready.prompt.media:
+            raise RequestError("A prompt with images or audio cannot be truncated.", param="truncate_prompt_tokens")
+        token_ids = token_ids[-keep:]
+        ready.prompt, ready.text = Prompt(token_ids), None
+    if len(token_ids) > room:
+        raise RequestError(
+            f"This model's maximum context length is {context} tokens. However, your {param} resulted in"
+            f" {len(token_ids)} tokens, which leaves no room for an answer. Please reduce the length of the {param}.",
+            param=param,
+            code="context_length_exceeded",
+        )

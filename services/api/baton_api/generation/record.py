@@ -1,0 +1,100 @@
+"""What one request used and where its time went: for its response, the metrics and its one log line."""
+
+import logging
+import time
+from dataclasses import asdict, dataclass
+
+from baton_api.generation.choice import Choice
+from baton_api.generation.request import Request
+from baton_api.metrics import Metrics
+
+log = logging.getLogger(__name__)
+
+LINE = (
+    "Request %(request_id)s %(outcome)s: %(prompt_tokens)d tokens in (%(cached_tokens)d cached),"
+    " %(completion_tokens)d out; preprocess %(preprocess_seconds).3f s, queue %(queue_seconds).3f s,"
+    " prefill %(prefill_seconds).3f s, decode %(decode_seconds).3f s; %(resumes)d resumes"
+)
+
+
+@dataclass(frozen=True)
+class Usage:
+    """A prompt counts once, however many choices it has."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+
+
+@dataclass(frozen=True)
+class Stages:
+    """Seconds. The engine's stages run from the first choice's first token to the last choice's last."""
+
+    preprocess: float
+    queue: float = 0.0
+    prefill: float = 0.0
+    decode: float = 0.0
+
+
+class Record:
+    def __init__(self, request_id: str, request: Request) -> None:
+        self.id = request_id
+        self.choices: list[Choice] = []
+        self.preprocess_seconds = 0.0
+        self._request = request
+        self._arrived_at = time.monotonic()
+
+    @property
+    def usage(self) -> Usage:
+        firsts = [choice.sequence for choice in self.choices[:: self._request.n]]
+        return Usage(
+            prompt_tokens=sum(len(sequence.ready.prompt.token_ids) for sequence in firsts),
+            cached_tokens=sum(sequence.started.cached_tokens for sequence in firsts if sequence.started),
+            completion_tokens=sum(choice.tokens for choice in self.choices),
+        )
+
+    @property
+    def stages(self) -> Stages:
+        sequences = [choice.sequence for choice in self.choices]
+        first = min((each for each in sequences if each.started), key=lambda each: each.first_token_at, default=None)
+        if first is None or first.started is None:
+            return Stages(self.preprocess_seconds, time.monotonic() - sequences[0].created_at if sequences else 0.0)
+        queue = first.started.queue_seconds
+        prefill = max(0.0, first.first_token_at - first.created_at - queue)
+        decode = max(each.last_token_at for each in sequences) - first.first_token_at
+        return Stages(self.preprocess_seconds, queue, prefill, decode)
+
+    def close(self, outcome: str, metrics: Metrics, log_it: bool) -> None:
+        """`outcome` is "done", "abort" or "error STATUS"."""
+        usage, stages = self.usage, self.stages
+        self._count(outcome.split()[0], usage, stages, metrics)
+        if log_it:
+            if outcome == "done":
+                outcome = "/".join(sorted({choice.end.reason for choice in self.choices if choice.end}))
+            fields = {"request_id": self.id, "outcome": outcome, **asdict(usage)}
+            fields |= {f"{stage}_seconds": seconds for stage, seconds in asdict(stages).items()}
+            fields["resumes"] = sum(choice.sequence.resumes for choice in self.choices)
+            log.info(LINE, fields, extra={"fields": fields})
+
+    def _count(self, outcome: str, usage: Usage, stages: Stages, metrics: Metrics) -> None:
+        for choice in self.choices:
+            metrics.count_finished(choice.end.reason if choice.end else outcome)
+        started = [choice.sequence.first_token_at for choice in self.choices if choice.sequence.started]
+        if started:
+            metrics.time_to_first_token.observe(min(started) - self._arrived_at)
+        if outcome != "done":
+            return
+        longest = max(choice.tokens for choice in self.choices)
+        metrics.e2e_latency.observe(time.monotonic() - self._arrived_at)
+        metrics.preprocess_time.observe(stages.preprocess)
+        metrics.queue_time.observe(stages.queue)
+        metrics.prefill_time.observe(stages.prefill)
+        metrics.decode_time.observe(stages.decode)
+        metrics.inference_time.observe(stages.prefill + stages.decode)
+        metrics.request_prompt_tokens.observe(usage.prompt_tokens)
+        metrics.request_generation_tokens.observe(usage.completion_tokens)
+        metrics.request_longest_choice.observe(longest)
+        metrics.request_n.observe(self._request.n)
+        metrics.request_max_tokens.observe(self.choices[0].sequence.sampling.max_tokens)
+        if longest > 1:
+            metrics.time_per_output_token.observe(stages.decode / (longest - 1))

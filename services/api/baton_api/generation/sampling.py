@@ -1,0 +1,72 @@
+"""Completes a client's sampling options from the model's generation config, and fits them to the engine."""
+
+import logging
+import secrets
+from collections.abc import Iterable
+from typing import Any
+
+from baton_api.generation.request import Request, SamplingOptions
+from baton_api.validation import convert
+from baton_shared.errors import RequestError
+from baton_shared.messages.engine import EngineInfo, Sampling
+from baton_shared.model.folder import ModelFolder
+
+log = logging.getLogger(__name__)
+
+# Each option that a generation config may set, by its name there.
+CONFIG_KEYS = {name: name for name in ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")}
+CONFIG_KEYS["max_new_tokens"] = "max_tokens"
+
+
+class SamplingDefaults:
+    def __init__(self, model: ModelFolder) -> None:
+        self._end_token_ids = model.end_token_ids
+        self._values: dict[str, Any] = {}
+        for key, name in CONFIG_KEYS.items():
+            if (value := model.generation_config.get(key)) is not None:
+                try:
+                    self._values[name] = getattr(convert({name: value}, SamplingOptions), name)
+                except RequestError as error:
+                    log.warning("Not using %s from the model's generation config (%s)", key, error.message)
+
+    def apply(self, request: Request, prompt_tokens: int, limits: EngineInfo) -> Sampling:
+        """For one prompt: with no seed given, each prompt of a batch draws its own."""
+        options = request.sampling
+        given = {name: value for name in CONFIG_KEYS.values() if (value := getattr(options, name)) is not None}
+        values = self._values | given
+        room = limits.max_model_len - prompt_tokens
+        max_tokens = min(max(values.pop("max_tokens", room), options.min_tokens), room)
+        top_k = values.pop("top_k", 0)
+        stop_token_ids = {*options.stop_token_ids, *(() if options.ignore_eos else self._end_token_ids)}
+        if options.min_tokens and options.allowed_token_ids and stop_token_ids.issuperset(options.allowed_token_ids):
+            raise RequestError(
+                "allowed_token_ids holds only stop tokens, which min_tokens forbids.", param="allowed_token_ids"
+            )
+        return Sampling(
+            seed=secrets.randbits(64) if options.seed is None or options.seed == -1 else options.seed % 2**64,
+            max_tokens=max_tokens,
+            min_tokens=min(options.min_tokens, max_tokens),
+            top_k=top_k if 0 < top_k < limits.vocab_size else 0,
+            presence_penalty=options.presence_penalty,
+            frequency_penalty=options.frequency_penalty,
+            logit_bias=options.logit_bias,
+            stop_token_ids=sorted(token for token in stop_token_ids if token < limits.vocab_size),
+            allowed_token_ids=options.allowed_token_ids,
+            logprobs=request.logprobs,
+            prompt_logprobs=options.prompt_logprobs,
+            **values,
+        )
+
+
+def check_option_ids(options: SamplingOptions, limits: EngineInfo) -> None:
+    for param in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
+        check_token_ids(getattr(options, param) or (), limits, param)
+
+
+def check_token_ids(token_ids: Iterable[int], limits: EngineInfo, param: str) -> None:
+    """`TokenId` has already ruled out negative ones."""
+    if (largest := max(token_ids, default=0)) >= limits.vocab_size:
+        raise RequestError(
+            f"{param} holds the token id {largest}, but this model's ids run from 0 to {limits.vocab_size - 1}.",
+            param=param,
+        )

@@ -1,0 +1,105 @@
+"""One choice's tokens, gathered from one engine after another until it is finished."""
+
+import asyncio
+import time
+
+import msgspec
+
+from baton_api.generation.prompts import ReadyPrompt
+from baton_api.metrics import Metrics
+from baton_api.replicas.attempts import Attempts, Lost
+from baton_api.replicas.engines import EnginePool
+from baton_api.replicas.replica import Replica
+from baton_shared.errors import RequestError
+from baton_shared.messages.engine import FinishReason, Generate, Logprobs, Output, Sampling, Started
+
+
+class Sequence:
+    """It takes outputs whether or not anyone reads them, so a slow client holds up no engine."""
+
+    def __init__(
+        self, engines: EnginePool, metrics: Metrics, ready: ReadyPrompt, sampling: Sampling, choice: int
+    ) -> None:
+        self.ready = ready
+        self.sampling = sampling
+        self.token_ids: list[int] = []
+        self.logprobs: dict[int, Logprobs] = {}  # by position; the reader takes them out
+        self.started: Started | None = None  # from the first engine that answered
+        self.finish_reason: FinishReason | None = None
+        self.resumes = 0
+        self.created_at = self.first_token_at = self.last_token_at = time.monotonic()
+        self._engines = engines
+        self._observe_gap = metrics.inter_token_latency.observe
+        self._choice = choice
+        self._attempts = Attempts()
+        self._placement: tuple[Replica, int] | None = None
+        self._error: Lost | RequestError | None = None
+        self._wanted = 0
+        self._loop = asyncio.get_running_loop()
+        self._waiter: asyncio.Future[None] | None = None
+
+    async def until(self, count: int) -> None:
+        """Wait until there are `count` tokens, or no more will come."""
+        while len(self.token_ids) < count and not self.finish_reason:
+            if error := self._error:
+                if isinstance(error, RequestError):
+                    raise error
+                self._error = None
+                self._engines.note_loss(self._attempts, error)
+                self.resumes += 1
+            if self._placement is None:
+                await self._submit()
+            self._wanted, self._waiter = count, self._loop.create_future()
+            await self._waiter
+
+    def cancel(self) -> None:
+        if self._placement:
+            replica, generate_id = self._placement
+            replica.cancel(generate_id)
+            self._placement = None
+
+    def deliver(self, output: Output, frames: list[bytes]) -> None:
+        if output.index != len(self.token_ids):
+            self.cancel()
+            self.fail(RequestError(f"An engine sent token {output.index} after {len(self.token_ids)}.", status=500))
+            return
+        now = time.monotonic()
+        if self.started is None:
+            self.started, self.first_token_at = output.started, now
+            if not self._choice:
+                self._engines.prompt_tokens += len(self.ready.prompt.token_ids)
+        else:
+            self._observe_gap(now - self.last_token_at)
+        self.last_token_at = now
+        if output.token_ids:
+            self._attempts.note_progress()
+            self.token_ids += output.token_ids
+        if output.logprobs:
+            self.logprobs.update(enumerate(output.logprobs, output.index))
+        self.finish_reason = output.finish_reason
+        if output.finish_reason or len(self.token_ids) >= self._wanted:
+            self._wake()
+
+    def fail(self, error: Lost | RequestError) -> None:
+        self._placement, self._error = None, error
+        self._wake()
+
+    async def _submit(self) -> None:
+        await self._engines.until_ready(self._attempts)
+        ready = self.ready
+        message = Generate(
+            id=-1,
+            prompt=ready.prompt,
+            sampling=msgspec.structs.replace(self.sampling, prompt_logprobs=None) if self.started else self.sampling,
+            choice=self._choice,
+            output_ids=self.token_ids,
+            adapter=ready.request.adapter,
+            cache_salt=ready.request.cache_salt,
+            isolate=self._attempts.isolate,
+        )
+        replica = self._engines.submit(self, message, ready.frames, lambda: ready.digests)
+        self._placement = (replica, message.id)
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)

@@ -1,0 +1,1 @@
+"""The HTTP plumbing that every dialect shares: routes, bodies, errors and server-sent events."""

@@ -1,0 +1,86 @@
+"""One HTTP request as a dialect's handler sees it, and the way that a dialect declares its routes."""
+
+import asyncio
+import logging
+import uuid
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from baton_api.core import Core
+from baton_api.generation.admission import Ticket
+from baton_api.generation.generation import Generation
+from baton_api.generation.request import Request
+from baton_api.http.body import Body, parse_fields, parse_json
+from baton_shared.errors import RequestError
+
+log = logging.getLogger(__name__)
+
+UPLOAD_SILENCE_SECONDS = 60.0
+
+
+class Exchange:
+    def __init__(self, core: Core, http: web.Request, ticket: Ticket) -> None:
+        self.core = core
+        self.http = http
+        self.ticket = ticket
+        self.id = uuid.uuid4().hex
+
+    async def read(self, kind: type[Body]) -> Body:
+        return parse_fields(parse_json(await self.read_bytes()), kind)
+
+    async def read_bytes(self) -> bytes:
+        """Read the body and admit the request. Until it has all come, only its bytes count against the limits."""
+        admission, limit = self.core.admission, self.core.settings.max_body_bytes
+        chunks, size = [], 0
+        while max(size, self.http.content_length or 0) <= limit:
+            if not (chunk := await self._read_chunk()):
+                self.ticket.take(admission.requests, 1)
+                return b"".join(chunks)
+            self.ticket.take(admission.bytes, len(chunk))
+            chunks.append(chunk)
+            size += len(chunk)
+        raise RequestError(f"The body is larger than {limit} bytes (--max-body-bytes).", status=413)
+
+    def generate(self, request: Request) -> Generation:
+        return Generation(self.core, request, self.id, self.ticket)
+
+    def explain(self, error: Exception) -> RequestError:
+        """Count and log a failure, and give what the client is to be told."""
+        if not isinstance(error, RequestError):
+            log.error("Request %s met a fault in the server", self.id, exc_info=error)
+            error = RequestError(f"The server met a fault of its own; its log has it under {self.id}.", status=500)
+        elif error.status == 500:
+            log.warning("Request %s failed: %s", self.id, error.message)
+        self.core.metrics.count_error(error.status)
+        return error
+
+    async def _read_chunk(self) -> bytes:
+        try:
+            async with asyncio.timeout(UPLOAD_SILENCE_SECONDS):
+                return await self.http.content.readany()
+        except TimeoutError:
+            raise RequestError(f"The body stopped coming for {UPLOAD_SILENCE_SECONDS:g} s.", status=408) from None
+        except (web.RequestPayloadError, ConnectionError):
+            raise RequestError("The body is cut short, or is not encoded as its headers say.") from None
+
+
+@dataclass(frozen=True)
+class Route:
+    method: str
+    path: str
+    handler: Callable[[Exchange], Awaitable[web.StreamResponse]]  # its docstring describes the route
+    body: type[msgspec.Struct] | None = None  # what the handler reads
+
+
+@dataclass(frozen=True)
+class Dialect:
+    routes: Sequence[Route]
+    error_response: Callable[[RequestError], web.Response]
+
+
+def json_response(value: Any, status: int = 200) -> web.Response:
+    return web.Response(body=msgspec.json.encode(value), status=status, content_type="application/json")

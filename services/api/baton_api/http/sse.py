@@ -1,0 +1,92 @@
+"""Sends a generation as server-sent events, in the words of a dialect's encoder."""
+
+import asyncio
+from contextlib import aclosing, suppress
+from typing import Any, Protocol
+
+import msgspec
+from aiohttp import web
+
+from baton_api.generation.events import Event
+from baton_api.generation.generation import Generation
+from baton_api.http.exchange import Exchange
+from baton_shared.errors import RequestError
+
+HEADERS = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+KEEP_ALIVE = b": keep-alive\n\n"
+
+_encode = msgspec.json.Encoder().encode
+
+
+class Encoder(Protocol):
+    """Each method gives any number of whole events, made by `frame`."""
+
+    def encode(self, events: list[Event]) -> bytes: ...
+
+    def finish(self) -> bytes: ...
+
+    def fail(self, error: RequestError) -> bytes:
+        """Only for an error that comes after the status line has gone."""
+
+
+def frame(data: Any, name: bytes = b"") -> bytes:
+    return b"event: %b\ndata: %b\n\n" % (name, _encode(data)) if name else b"data: %b\n\n" % _encode(data)
+
+
+class EventStream:
+    """The response begins with the first thing written, so an error before that still gets its own HTTP status."""
+
+    def __init__(self, exchange: Exchange, generation: Generation, encoder: Encoder) -> None:
+        self.response = web.StreamResponse(headers=HEADERS | {"X-Request-Id": exchange.id})
+        self._exchange = exchange
+        self._generation = generation
+        self._encoder = encoder
+        self._begun = False
+        self._writes_begun = self._writes_ended = 0
+
+    async def send(self) -> web.StreamResponse:
+        watcher = asyncio.create_task(self._watch())
+        try:
+            with suppress(ConnectionError):  # The client has left.
+                await self._write(await self._send_events())
+        finally:
+            watcher.cancel()
+        return self.response
+
+    async def _send_events(self) -> bytes:
+        """Gives the stream's last words."""
+        try:
+            async with aclosing(self._generation.events()) as stream:
+                async for events in stream:
+                    if data := self._encoder.encode(events):
+                        await self._write(data)
+            return self._encoder.finish()
+        except Exception as error:
+            if not self._begun or isinstance(error, ConnectionError):
+                raise
+            return self._encoder.fail(self._exchange.explain(error))
+
+    async def _write(self, data: bytes) -> None:
+        if not self._begun:
+            self._begun = True
+            await self.response.prepare(self._exchange.http)
+        self._writes_begun += 1
+        await self.response.write(data)
+        self._writes_ended += 1
+
+    async def _watch(self) -> None:
+        """Fill silences with comments, and hang up on a client that has stopped reading for good."""
+        settings = self._exchange.core.settings
+        unread_seconds = 0.0
+        while True:
+            before = self._writes_ended
+            await asyncio.sleep(settings.keep_alive_interval)
+            if self._writes_ended > before:
+                unread_seconds = 0.0
+            elif self._writes_begun > self._writes_ended:
+                unread_seconds += settings.keep_alive_interval
+                if unread_seconds >= settings.send_timeout and (transport := self._exchange.http.transport):
+                    transport.abort()
+            elif not (self._generation.preparing and self._exchange.core.fleet.preprocess.ready):
+                with suppress(ConnectionError):
+                    await self._write(KEEP_ALIVE)

@@ -1,0 +1,62 @@
+"""`baton api`: reads the settings, takes the port and runs the server until a signal ends it."""
+
+import asyncio
+import errno
+import gc
+import resource
+import signal
+import socket
+from contextlib import suppress
+
+import uvloop
+
+from baton_api.core import Core
+from baton_api.replicas.fleet import Fleet
+from baton_api.server import BACKLOG, Server
+from baton_shared.errors import StartupError
+from baton_shared.model.folder import open_model
+from baton_shared.settings.api import ApiSettings, WorkerAddresses
+from baton_shared.settings.declare import read
+from baton_shared.settings.links import LinkSettings
+from baton_shared.settings.model import ModelSettings
+
+OPEN_FILES = 65_536
+
+
+def run() -> None:
+    settings, links = read(ApiSettings), read(LinkSettings)
+    _allow_many_connections()
+    # The port comes first, since finding the model may take a while.
+    with listen(settings.host, settings.port) as listener:
+        model = open_model(read(ModelSettings))
+        fleet = Fleet(read(WorkerAddresses), model, links, settings.failover_timeout)
+        uvloop.run(_serve(Server(Core(settings, model, fleet), listener, links.shutdown_grace)))
+
+
+def listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=BACKLOG, dualstack_ipv6=host == "::")
+    except (OSError, ValueError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise StartupError(
+                f"Port {port} on {host} is in use: stop what holds it, or pass another --port."
+            ) from None
+        raise StartupError(f"Cannot listen on {host} port {port} ({error}): check --host and --port.") from None
+
+
+async def _serve(server: Server) -> None:
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGTERM, server.drain)
+    loop.add_signal_handler(signal.SIGINT, server.stop)
+    gc.freeze()  # A full collection would otherwise walk every imported module while streams wait.
+    await server.run()
+
+
+def _allow_many_connections() -> None:
+    """The usual limit of 1,024 open files, or 256 on macOS, is below what admission allows."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
+    if 0 <= soft < wanted:
+        with suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -1,0 +1,73 @@
+"""Sends the detok jobs that come up together, as those of one engine step do, in one call."""
+
+import asyncio
+from functools import cached_property
+
+from baton_api.replicas.attempts import Attempts, Lost
+from baton_api.replicas.pool import Pool
+from baton_shared.errors import RequestError
+from baton_shared.messages.detok import Detokenize, Detokenized, FromDetok, Job, Result
+
+
+class Batch:
+    """The jobs of one call, each with the future that its choice waits on."""
+
+    def __init__(self) -> None:
+        self.waiting: list[tuple[Job, asyncio.Future[Result]]] = []
+
+    def deliver(self, message: Detokenized, frames: list[bytes]) -> None:
+        for (_, future), result in zip(self.waiting, message.results, strict=True):
+            if not future.done():
+                future.set_result(result)
+
+    def fail(self, error: Lost | RequestError) -> None:
+        for _, future in self.waiting:
+            if not future.done():
+                future.set_exception(error)
+
+
+class DetokPool(Pool):
+    service = "detok"
+    inbound = FromDetok
+
+    _gathering: Batch | None = None
+
+    @cached_property
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        return asyncio.get_running_loop()
+
+    async def run(self, job: Job) -> Result:
+        attempts = Attempts()
+        while True:
+            if not self.ready:
+                await self.until_ready(attempts)
+            try:
+                result = await self._submit(job, attempts.isolate)
+            except Lost as lost:
+                self.note_loss(attempts, lost)
+                continue
+            if result.error is not None:
+                raise RequestError(f"The tokens could not be turned into text: {result.error}", status=500)
+            return result
+
+    def _submit(self, job: Job, isolate: bool) -> asyncio.Future[Result]:
+        batch = None if isolate else self._gathering
+        if batch is None:
+            # Every choice that one message woke runs before this callback does, and so joins the batch.
+            batch = Batch()
+            self._loop.call_soon(self._send, batch, isolate)
+            if not isolate:
+                self._gathering = batch
+        future = self._loop.create_future()
+        batch.waiting.append((job, future))
+        return future
+
+    def _send(self, batch: Batch, isolate: bool) -> None:
+        if batch is self._gathering:
+            self._gathering = None
+        batch.waiting = [entry for entry in batch.waiting if not entry[1].cancelled()]
+        if not self.ready:
+            batch.fail(Lost(died=False))
+        elif batch.waiting:
+            replica = self.least_busy()
+            replica.send(Detokenize(replica.add(batch), [job for job, _ in batch.waiting], isolate))

@@ -1,0 +1,98 @@
+"""The engines: what each has said of itself, which one gets a sequence, and whose output is whose."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+
+from baton_api.replicas.attempts import Attempts
+from baton_api.replicas.pool import Pool
+from baton_api.replicas.replica import Replica, Work
+from baton_api.replicas.router import Router
+from baton_shared.messages.engine import EngineInfo, EngineLoad, FromEngine, Generate, Step
+from baton_shared.model.folder import ModelFolder
+from baton_shared.settings.links import LinkSettings
+
+
+class EnginePool(Pool):
+    service = "engine"
+    inbound = FromEngine
+
+    def __init__(
+        self, addresses: Sequence[str], model: ModelFolder, links: LinkSettings, failover_timeout: float
+    ) -> None:
+        super().__init__(addresses, model, links, failover_timeout)
+        self.infos: dict[Replica, EngineInfo] = {}
+        self.loads: dict[Replica, EngineLoad] = {}
+        self.tightest: EngineInfo | None = None  # of the ready engine with the shortest context; it outlives them
+        self.prompt_tokens = self.generated_tokens = 0  # for this API's requests
+        self._router = Router()
+
+    async def limits(self) -> EngineInfo:
+        """What every engine can take, so that a sequence can move to any. Waits only for the very first engine."""
+        while self.tightest is None:
+            await self.until_ready(Attempts())
+        return self.tightest
+
+    def submit(
+        self, work: Work, message: Generate, frames: Sequence[bytes], hash_prompt: Callable[[], list[bytes]]
+    ) -> Replica:
+        """Set `message.id`, and send the message to the best of the ready engines, of which there must be one."""
+        ready = {replica.address: replica for replica in self.ready}
+        digests = hash_prompt() if len(ready) > 1 else []
+        tokens = len(message.prompt.token_ids) + len(message.output_ids)
+        replica = ready[self._router.choose(list(ready), digests, tokens)]
+        message.id = replica.add(work)
+        self._router.note_sent(replica.address, message.id, digests, tokens)
+        replica.send(message, frames)
+        return replica
+
+    def kv_usage(self, replica: Replica) -> float:
+        info = self.infos.get(replica)
+        return self.loads[replica].used_blocks / max(1, info.num_blocks) if info else 0.0
+
+    def describe(self, replica: Replica) -> dict[str, Any]:
+        info = self.infos.get(replica)
+        return (
+            super().describe(replica)
+            | (msgspec.structs.asdict(info) if info else {"backend": None, "fallbacks": []})
+            | msgspec.structs.asdict(self.loads.get(replica, EngineLoad()))
+            | {"kv_cache_usage": self.kv_usage(replica)}
+        )
+
+    def on_message(self, replica: Replica, message: Any, frames: list[bytes]) -> None:
+        if isinstance(message, Step):
+            self._on_step(replica, message, frames)
+        elif isinstance(message, EngineInfo):
+            self.infos[replica] = message
+        else:
+            super().on_message(replica, message, frames)
+
+    def on_state_change(self, replica: Replica) -> None:
+        super().on_state_change(replica)
+        if replica.state == "loading":
+            self._router.add(replica.address)
+            self.loads[replica] = EngineLoad()
+        elif replica.state == "draining":
+            replica.hand_back()
+        elif replica.state == "down":
+            self._router.remove(replica.address)
+            self.infos.pop(replica, None)
+            # Its counters stay as they were until the next boot starts them again.
+            idle = {"running": 0, "waiting": 0, "queued_tokens": 0, "used_blocks": 0}
+            self.loads[replica] = msgspec.structs.replace(self.loads[replica], **idle)
+        infos = (self.infos[each] for each in self.ready)
+        self.tightest = min(infos, key=lambda info: info.max_model_len, default=self.tightest)
+
+    def _on_step(self, replica: Replica, step: Step, frames: list[bytes]) -> None:
+        self.loads[replica] = step.load
+        self._router.observe(replica.address, step)
+        work = replica.work
+        for output in step.outputs:
+            if sequence := work.pop(output.id, None) if output.finish_reason else work.get(output.id):
+                self.generated_tokens += len(output.token_ids)
+                sequence.deliver(output, frames)
+
+    def _forget(self, replica: Replica) -> None:
+        super()._forget(replica)
+        self.loads.pop(replica, None)

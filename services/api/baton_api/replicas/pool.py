@@ -1,0 +1,163 @@
+"""All replicas of one service, and calls to them that outlive a worker's death."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, NoReturn
+
+from baton_api.replicas.attempts import Attempts, Lost
+from baton_api.replicas.discovery import Resolver, follow, resolve
+from baton_api.replicas.replica import Replica
+from baton_shared.errors import RequestError
+from baton_shared.links.sockets import tcp_host_and_port
+from baton_shared.messages.preprocess import FromPreprocess
+from baton_shared.messages.session import Message, Service
+from baton_shared.model.folder import ModelFolder
+from baton_shared.settings.links import LinkSettings
+
+
+class Call:
+    """Work that has one answer."""
+
+    def __init__(self) -> None:
+        self.answer: asyncio.Future[tuple[Any, list[bytes]]] = asyncio.get_running_loop().create_future()
+
+    def deliver(self, message: Any, frames: list[bytes]) -> None:
+        if not self.answer.done():
+            self.answer.set_result((message, frames))
+
+    def fail(self, error: Lost | RequestError) -> None:
+        if not self.answer.done():
+            self.answer.set_exception(error)
+
+
+class Pool:
+    service: Service
+    inbound: Any  # the union of the messages that the service sends
+
+    def __init__(
+        self, addresses: Sequence[str], model: ModelFolder, links: LinkSettings, failover_timeout: float
+    ) -> None:
+        self.model = model
+        self.links = links
+        self.replicas: dict[str, Replica] = {}  # by address
+        self.ready: list[Replica] = []
+        self.restarts = self.losses = self.resumes = 0
+        for address in addresses:
+            tcp_host_and_port(address)  # refuses a malformed one now, not in a background task
+        self._listed: dict[str, set[str]] = {address: set() for address in addresses}  # what each last stood for
+        self._failover_timeout = failover_timeout
+        self._available = asyncio.Event()  # set while some replica is ready, and once closed
+        self._closed: RequestError | None = None
+
+    @property
+    def ready_count(self) -> int:
+        return len(self.ready)
+
+    async def watch(self, resolver: Resolver = resolve) -> NoReturn:
+        """Find replicas as they come and go, and give up the ones that stall."""
+        tick = min(1.0, self.links.stall_timeout / 4)
+        async with asyncio.TaskGroup() as tasks:
+            for address in self._listed:
+                tasks.create_task(follow(address, resolver, partial(self._on_found, address)))
+            while True:
+                await asyncio.sleep(tick)
+                for replica in list(self.replicas.values()):
+                    replica.check_progress(tick)
+
+    def close(self, error: RequestError) -> None:
+        """End all work, present and future, with `error`."""
+        self._closed, self.ready = error, []
+        self._available.set()
+        for replica in self.replicas.values():
+            replica.close(error)
+
+    async def until_ready(self, attempts: Attempts | None = None) -> None:
+        """With `attempts`, the wait counts towards `--failover-timeout`."""
+        while not self.ready:
+            if self._closed:
+                raise RequestError(self._closed.message, status=self._closed.status, code=self._closed.code)
+            if attempts is None:
+                await self._available.wait()
+                continue
+            if attempts.waited >= self._failover_timeout:
+                raise RequestError(
+                    f"No {self.service} worker was ready within {self._failover_timeout:g} s (--failover-timeout)."
+                    " GET /status shows the state of each.",
+                    status=503,
+                    code="no_worker",
+                )
+            since = time.monotonic()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._available.wait(), self._failover_timeout - attempts.waited)
+            attempts.waited += time.monotonic() - since
+
+    def note_loss(self, attempts: Attempts, lost: Lost) -> None:
+        """Raises if the work is not to be tried again."""
+        attempts.note_loss(lost, self.service)
+        self.resumes += 1
+
+    def least_busy(self) -> Replica:
+        return min(self.ready, key=lambda replica: len(replica.work))
+
+    async def call(self, message: Callable[[int, bool], Message]) -> tuple[Any, list[bytes]]:
+        """Send `message(id, isolate)` to one replica after another, until one answers."""
+        attempts = Attempts()
+        while True:
+            await self.until_ready(attempts)
+            replica, call = self.least_busy(), Call()
+            call_id = replica.add(call)
+            try:
+                replica.send(message(call_id, attempts.isolate))
+                return await call.answer
+            except Lost as lost:
+                self.note_loss(attempts, lost)
+            finally:
+                replica.cancel(call_id)
+
+    def describe(self, replica: Replica) -> dict[str, Any]:
+        """The replica's entry in /status."""
+        return {
+            "service": self.service,
+            "state": replica.state,
+            "host": replica.hello.host if replica.hello else None,
+            "pid": replica.hello.pid if replica.hello else None,
+            "name": replica.name,
+            "address": replica.address,
+            "restarts": replica.restarts,
+            "pending": replica.report.pending if replica.report else 0,
+            "problem": replica.problem,
+        }
+
+    def on_message(self, replica: Replica, message: Any, frames: list[bytes]) -> None:
+        if work := replica.work.pop(message.id, None):
+            work.deliver(message, frames)
+
+    def on_state_change(self, replica: Replica) -> None:
+        self.ready = [each for each in self.replicas.values() if each.state == "ready"]
+        if self.ready:
+            self._available.set()
+        else:
+            self._available.clear()
+
+    def _on_found(self, address: str, found: set[str]) -> None:
+        if self._closed:
+            return
+        self._listed[address] = found
+        for new in sorted(found - self.replicas.keys()):
+            name = new.removeprefix("tcp://") if new.startswith("tcp://") else str(list(self._listed).index(address))
+            self.replicas[new] = Replica(self, new, name)
+        # A replica that DNS no longer lists is used for as long as its session lives.
+        for unlisted in self.replicas.keys() - set().union(*self._listed.values()):
+            if self.replicas[unlisted].state == "down":
+                self._forget(self.replicas.pop(unlisted))
+
+    def _forget(self, replica: Replica) -> None:
+        replica.close()
+
+
+class PreprocessPool(Pool):
+    service = "preprocess"
+    inbound = FromPreprocess
