@@ -33,6 +33,15 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     prompt_logprobs: int | None = None
     grammar: str | None = None  # for llguidance, and already checked by preprocess
 
+    @property
+    def has_penalties(self) -> bool:
+        return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
+
+    @property
+    def depends_on_history(self) -> bool:
+        """Whether a draw cannot be set up before the token before it is known."""
+        return self.has_penalties or self.grammar is not None
+
 
 class Adapter(Struct, frozen=True):
     """A LoRA adapter. Each request names its folder, so a new or restarted engine needs to be told nothing."""

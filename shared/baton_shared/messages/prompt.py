@@ -25,6 +25,11 @@ class MediaUnit(Struct, omit_defaults=True):
     cross_keys: int = 0  # the tower's output rows, if they are read through cross-attention
     options: dict[str, Any] = {}  # whatever else the family's tower needs, such as a grid size
 
+    @property
+    def rows(self) -> int:
+        """How many rows the tower gives."""
+        return self.cross_keys or sum(stop - start for start, stop in self.spans)
+
 
 class Prompt(Struct, omit_defaults=True):
     token_ids: list[int]

@@ -27,6 +27,11 @@ class EngineSettings:
         minimum=1,
         flags=("--max-batch-prefill-tokens",),
     )
+    interleaved_prefill_tokens: int | None = setting(
+        None,
+        "The most prompt tokens in a step that streams wait for; by default 128 on a CPU and 2048 elsewhere.",
+        minimum=1,
+    )
     kv_cache_tokens: int | None = setting(
         None,
         "The size of the KV pool; by default it follows free memory.",

@@ -1,0 +1,67 @@
+"""The step loop, without its sockets: plan a step, hand it to the executor, and take in what comes back."""
+
+import logging
+from collections import deque
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+
+from baton_engine.scheduling.plan import Executor, OutOfMemory, PendingStep, SequenceFailed
+from baton_engine.scheduling.scheduler import Event, Scheduler
+from baton_engine.scheduling.sequence import Sequence
+from baton_engine.scheduling.step import Step
+
+log = logging.getLogger(__name__)
+
+
+class Core:
+    """With `max_in_flight` above 1, a step is planned and launched while the one before it still runs."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        executor: Executor,
+        max_in_flight: int = 1,
+        announce: Callable[[Sequence], AbstractContextManager[None]] = lambda _: nullcontext(),
+    ) -> None:
+        self.scheduler = scheduler
+        self.executor = executor
+        self.announce = announce  # wraps each step that a suspect has to itself
+        self._max_in_flight = max_in_flight
+        self._in_flight: deque[tuple[Step, PendingStep]] = deque()
+
+    @property
+    def has_steps_in_flight(self) -> bool:
+        return bool(self._in_flight)
+
+    def turn(self) -> list[Event]:
+        """Launch what can be launched, and finish the oldest step."""
+        # A death can be pinned on a suspect only if no other step was in flight.
+        while len(self._in_flight) < (1 if self.scheduler.has_suspects else self._max_in_flight):
+            step = self.scheduler.schedule()
+            if step is None:
+                break
+            if step.alone and step.alone.request.isolate:
+                with self.announce(step.alone):
+                    return self._launch_or_undo(step) or self._finish()
+            if (events := self._launch_or_undo(step)) is not None:
+                return events
+        return self._finish()
+
+    def _launch_or_undo(self, step: Step) -> list[Event] | None:
+        """None if the step is now in flight."""
+        try:
+            self._in_flight.append((step, self.executor.submit(step.plan)))
+        except (OutOfMemory, SequenceFailed) as cause:
+            if isinstance(cause, OutOfMemory):
+                log.warning("A step of %d tokens ran out of memory; going on with less", len(step.plan.token_ids))
+            events = self.scheduler.undo(step, cause)
+            while self._in_flight:
+                events += self._finish()
+            return events
+        return None
+
+    def _finish(self) -> list[Event]:
+        if not self._in_flight:
+            return []
+        step, pending = self._in_flight.popleft()
+        return self.scheduler.update(step, pending.result())

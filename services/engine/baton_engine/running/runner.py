@@ -1,0 +1,198 @@
+"""The executor for one device: stage a plan, run the model, and draw."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from baton_engine.kernels.interface import Kernels, Scores
+from baton_engine.models.interface import Batch, Model
+from baton_engine.running.grammars import Grammars
+from baton_engine.running.inputs import Inputs, Shape
+from baton_engine.running.launched import LaunchedStep
+from baton_engine.running.sampler import Sampler
+from baton_engine.running.staging import HOST_COPIES, to_device
+from baton_engine.scheduling.plan import LAST_SAMPLED, OutOfMemory, Scoring, SequenceFailed, StepPlan
+from baton_shared.errors import RequestError
+from baton_shared.links.tensors import detach
+from baton_shared.messages.engine import Sampling
+
+SCORED_ROWS = 64  # prompt logprobs are made this many rows at a time, which bounds their logits
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The largest step and context that a runner's buffers hold."""
+
+    max_rows: int
+    max_sample_rows: int
+    num_slots: int
+    max_model_len: int
+
+
+class Runner:
+    def __init__(
+        self,
+        model: Model,
+        kernels: Kernels,
+        capacity: Capacity,
+        grammars: Grammars,
+        advance: Callable[[], None] = lambda: None,
+        capture: bool = True,
+    ) -> None:
+        device, logit_rows = kernels.device, min(capacity.max_rows, max(capacity.max_sample_rows, SCORED_ROWS))
+        model.allocate_buffers(capacity.max_rows)
+        self._model = model
+        self._kernels = kernels
+        self._grammars = grammars
+        self._advance = advance
+        self._inputs = Inputs(capacity.max_rows, capacity.num_slots, capacity.max_model_len, device)
+        self._sampler = Sampler(kernels, capacity.num_slots, logit_rows, model.vocab_size, grammars)
+        self._sampled_hidden = torch.empty(logit_rows, model.hidden_size, dtype=kernels.activation_dtype, device=device)
+        self._logits = torch.empty(logit_rows, model.vocab_size, dtype=torch.float32, device=device)
+        self._token_ids = list(torch.zeros(HOST_COPIES, logit_rows, dtype=torch.int32, device=device))
+        self._tower_outputs: dict[bytes, Tensor] = {}
+        self._captured: dict[Shape, Callable[[], None]] = {}
+        self._previous: LaunchedStep | None = None
+        self.buckets = kernels.buckets(min(logit_rows, capacity.max_sample_rows)) if capture else []
+
+    def prepare(self, sampling: Sampling) -> None:
+        if sampling.grammar is not None:
+            self._grammars.start(sampling.grammar)
+
+    def check_adapter(self, path: str) -> None:
+        self._model.check_adapter(path)
+
+    def submit(self, plan: StepPlan) -> LaunchedStep:
+        self._inputs.admit(plan)
+        for digest in plan.dropped_outputs:
+            self._tower_outputs.pop(digest, None)
+        try:
+            self._previous = self._launch(plan)
+        except (MemoryError, RuntimeError) as error:
+            if not _is_out_of_memory(error):
+                raise
+            raise OutOfMemory from None
+        self._token_ids.append(self._token_ids.pop(0))
+        return self._previous
+
+    def _launch(self, plan: StepPlan) -> LaunchedStep:
+        self._provide(plan)
+        draws = self._sampler.draws(plan)
+        count = len(draws.slots)
+        prompt_scores = self._run_model(plan, count)
+        token_ids, logits, scores = self._token_ids[0][:count], self._logits[:count], None
+        if count:
+            # The device is busy with this step's layers while the last step's tokens arrive and masks are filled.
+            if self._previous and draws.depend_on_history:
+                self._previous.result()
+            self._sampler.sample(token_ids, logits, draws)
+            if draws.top >= 0:
+                scores = self._score(logits, token_ids, draws.top)
+        return LaunchedStep(draws, token_ids, scores, prompt_scores)
+
+    def _provide(self, plan: StepPlan) -> None:
+        """Do what must come before the layers: admissions, adapters, towers and cross-attention keys."""
+        device = self._kernels.device
+        for admission in plan.admissions:
+            with _blaming(admission.slot):
+                self._sampler.admit(admission)
+        for load in plan.adapter_loads:
+            with _blaming(load.slot):
+                self._model.load_adapter(load.adapter_slot, load.path)
+            self._advance()
+        for encoding in plan.encodings:
+            unit = encoding.unit
+            tensors = {name: to_device(detach(plan.frames, ref), device) for name, ref in unit.tensors.items()}
+            with _blaming(encoding.slot):
+                output = self._model.encode(tensors, unit.options, self._advance)
+                if len(output) != unit.rows:
+                    raise RequestError(f"The tower gave {len(output)} rows for a part that has {unit.rows} tokens.")
+            self._tower_outputs[unit.digest] = output
+        for store in plan.cross_stores:
+            states = self._tower_outputs[store.digest]
+            places = self._inputs.cross_table.cache_indices(store.slot, store.key_start + np.arange(len(states)))
+            self._model.store_cross(states, to_device(places.astype(np.int32), device))
+
+    def _run_model(self, plan: StepPlan, num_samples: int) -> list[tuple[int, Scores]]:
+        """Leave the sampled rows' logits in `_logits`, and return the prompt logprobs."""
+        bucket = self._bucket(plan, num_samples)
+        shape = self._inputs.stage(plan, bucket or len(plan.token_ids))
+        if LAST_SAMPLED in plan.token_ids:
+            self._fill_last_sampled(plan)
+        if bucket:
+            self._replay(shape._replace(max_keys=self._inputs.table.max_keys))
+            return []
+        outputs = self._tower_outputs
+        embeddings = [(x.row, outputs[x.digest][x.offset : x.offset + x.count]) for x in plan.embeddings]
+        hidden = self._model.forward(replace(self._inputs.batch(shape), embeddings=embeddings), self._advance)
+        prompt_scores = [run for scoring in plan.scorings for run in self._score_prompt(hidden, scoring)]
+        if 0 < num_samples < shape.rows:
+            sampled = self._sampled_hidden[:num_samples]
+            self._kernels.gather_rows(sampled, hidden, self._inputs.sample_rows[:num_samples])
+            hidden = sampled
+        if num_samples:
+            self._model.logits(self._logits[:num_samples], hidden)
+        return prompt_scores
+
+    def _bucket(self, plan: StepPlan, num_samples: int) -> int | None:
+        """The padded size of a step that can be replayed: one that draws from every row."""
+        rows = len(plan.token_ids)
+        if num_samples < rows or plan.embeddings or not self.buckets or rows > self.buckets[-1]:
+            return None
+        # Drafts come in many shapes, and only on a CPU is a capture cheap enough to make for each.
+        if rows > len(plan.slots) and self._kernels.device.type != "cpu":
+            return None
+        return self.buckets[bisect_left(self.buckets, rows)]
+
+    def _replay(self, shape: Shape) -> None:
+        if shape not in self._captured:
+            batch = self._inputs.batch(shape)
+            self._captured[shape] = self._kernels.capture(lambda: self._decode(batch, shape.rows))
+        self._captured[shape]()
+
+    def _decode(self, batch: Batch, rows: int) -> None:
+        self._model.logits(self._logits[:rows], self._model.forward(batch, self._advance))
+
+    def _fill_last_sampled(self, plan: StepPlan) -> None:
+        """Copy the tokens that the last step is drawing into this one's input, without leaving the device."""
+        assert self._previous is not None
+        source_of = {slot: row for row, slot in enumerate(self._previous.draws.slots.tolist())}
+        rows = np.flatnonzero(np.array(plan.token_ids) == LAST_SAMPLED)
+        sources = [source_of[slot] for slot in np.repeat(plan.slots, plan.counts)[rows].tolist()]
+        targets, origins = to_device(np.stack([rows, np.array(sources)]), self._kernels.device)
+        self._inputs.token_ids.index_copy_(0, targets, self._previous.token_ids.index_select(0, origins))
+
+    def _score_prompt(self, hidden: Tensor, scoring: Scoring) -> Iterator[tuple[int, Scores]]:
+        targets = to_device(np.array(scoring.token_ids, np.int32), self._kernels.device)
+        for start in range(0, len(targets), SCORED_ROWS):
+            ids = targets[start : start + SCORED_ROWS]
+            logits, row = self._logits[: len(ids)], scoring.row + start
+            self._model.logits(logits, hidden[row : row + len(ids)])
+            # A media token may lie beyond the vocabulary.
+            yield scoring.slot, self._score(logits, ids.clamp(max=logits.shape[1] - 1), scoring.top)
+            self._advance()
+
+    def _score(self, logits: Tensor, ids: Tensor, top: int) -> Scores:
+        rows, top = len(ids), min(top, logits.shape[1])
+        scores = Scores(logits.new_empty(rows), ids.new_empty(rows), ids.new_empty(rows, top), logits.new_empty(rows, top))
+        self._kernels.score(scores, logits, ids)
+        return scores
+
+
+@contextmanager
+def _blaming(slot: int) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        raise SequenceFailed(slot, error) from None
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    """Only an allocator's refusal counts. Other errors may have left the device unusable, so they end the process."""
+    refusals = ("can't allocate memory", "MPS backend out of memory")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(text in str(error) for text in refusals)

@@ -1,0 +1,38 @@
+"""Guesses a sequence's next tokens by finding its last few earlier in its own text."""
+
+NGRAM_SIZES = (3, 2)
+MIN_STREAK = 2
+
+
+class PromptLookup:
+    """Follows a passage for free, and spends rows on guesses only while the text keeps to that passage.
+
+    The guesses grow with the streak, so one miss ends them and the waste stays in proportion to the gain.
+    """
+
+    def __init__(self) -> None:
+        self._after: dict[tuple[int, ...], int] = {}  # n-gram -> the index after its latest occurrence
+        self._num_seen = 0
+        self._source: int | None = None  # where the next token is expected to be copied from
+        self._streak = 0
+
+    def guess(self, token_ids: list[int], limit: int) -> list[int]:
+        for index in range(self._num_seen, len(token_ids)):
+            self._follow(token_ids, index)
+        self._num_seen = len(token_ids)
+        if self._source is None or self._streak < MIN_STREAK:
+            return []
+        return token_ids[self._source : self._source + min(limit, self._streak)]
+
+    def _follow(self, token_ids: list[int], index: int) -> None:
+        if self._source is not None and token_ids[self._source] == token_ids[index]:
+            self._source += 1
+            self._streak += 1
+        else:
+            self._source, self._streak = None, 0
+        for size in NGRAM_SIZES:
+            if index + 1 >= size:
+                ngram = tuple(token_ids[index + 1 - size : index + 1])
+                if self._source is None and ngram in self._after:
+                    self._source, self._streak = self._after[ngram], size - NGRAM_SIZES[-1]
+                self._after[ngram] = index + 1

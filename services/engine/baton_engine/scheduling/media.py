@@ -1,0 +1,90 @@
+"""Plans the towers' work: what a chunk of a prompt needs encoded, within the step's budget, and what stays cached."""
+
+from collections import OrderedDict
+
+from msgspec.structs import replace
+
+from baton_engine.scheduling.plan import CrossStore, Embedding, Encoding
+from baton_engine.scheduling.sequence import FOR_EVER, Sequence
+from baton_engine.scheduling.step import Step
+from baton_shared.messages.prompt import MediaUnit
+
+
+class MediaPlanner:
+    """Mirrors the executor's cache of tower outputs, which holds `max_rows` besides those that a step reads."""
+
+    def __init__(self, max_rows: int) -> None:
+        self._max_rows = max_rows
+        self._rows_of: OrderedDict[bytes, int] = OrderedDict()  # least recently used first
+        self._rows = 0
+        self._undone: list[bytes] = []
+
+    def plan(self, step: Step, sequence: Sequence, count: int) -> int:
+        """Provide for the sequence's next `count` tokens, as the step's next rows. Returns how many can run."""
+        start = sequence.num_computed
+        stop = start + count
+        needed = []
+        for index, unit in enumerate(sequence.request.prompt.media):
+            first = _first_use(unit, start)
+            if first >= stop or index in sequence.stored_cross_units:
+                continue
+            if self._provide(step, sequence, unit):
+                needed.append((index, unit))
+            else:
+                stop = first
+        for index, unit in needed:
+            if unit.cross_keys:
+                step.plan.cross_stores.append(CrossStore(sequence.slot, unit.digest, sequence.cross_starts[index]))
+                sequence.stored_cross_units.add(index)
+            else:
+                _embed(step, unit, start, stop)
+        return stop - start
+
+    def _provide(self, step: Step, sequence: Sequence, unit: MediaUnit) -> bool:
+        if unit.digest not in self._rows_of:
+            # A unit cannot be split, so the first of a step runs whatever it costs.
+            if step.plan.encodings and unit.cost > step.encoder_tokens:
+                return False
+            step.encoder_tokens -= unit.cost
+            tensors = {name: step.attach(sequence, ref) for name, ref in unit.tensors.items()}
+            step.plan.encodings.append(Encoding(sequence.slot, replace(unit, tensors=tensors)))
+            self._rows_of[unit.digest] = unit.rows
+            self._rows += unit.rows
+        self._rows_of.move_to_end(unit.digest)
+        return True
+
+    def trim(self, step: Step) -> None:
+        """Once a step is planned, have it drop the oldest outputs that it does not read."""
+        plan = step.plan
+        plan.dropped_outputs, self._undone = self._undone, []
+        if not plan.encodings:
+            return
+        read = {x.digest for x in plan.embeddings} | {x.digest for x in plan.cross_stores}
+        read |= {x.unit.digest for x in plan.encodings}
+        for digest in [digest for digest in self._rows_of if digest not in read]:
+            if self._rows <= self._max_rows:
+                break
+            self._rows -= self._rows_of.pop(digest)
+            plan.dropped_outputs.append(digest)
+
+    def undo(self, step: Step) -> None:
+        for encoding in step.plan.encodings:
+            self._rows -= self._rows_of.pop(encoding.unit.digest)
+            self._undone.append(encoding.unit.digest)
+        for sequence in step.sequences:
+            sequence.stored_cross_units.clear()
+
+
+def _first_use(unit: MediaUnit, start: int) -> int:
+    """The first token from `start` on that needs the unit."""
+    return next((max(start, first) for first, stop in unit.spans if stop > start or stop < 0), FOR_EVER)
+
+
+def _embed(step: Step, unit: MediaUnit, start: int, stop: int) -> None:
+    offset = 0
+    for span_start, span_stop in unit.spans:
+        first, last = max(start, span_start), min(stop, span_stop)
+        if first < last:
+            row = len(step.plan.token_ids) + first - start
+            step.plan.embeddings.append(Embedding(row, unit.digest, offset + first - span_start, last - first))
+        offset += span_stop - span_start

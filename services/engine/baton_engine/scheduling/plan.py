@@ -1,0 +1,130 @@
+"""What the scheduler asks of an executor for one step, and what comes back. Plain data, so it can cross processes."""
+
+from typing import Protocol
+
+from msgspec import Struct
+
+from baton_shared.errors import RequestError
+from baton_shared.messages.engine import Logprobs, Sampling
+from baton_shared.messages.prompt import MediaUnit, TensorRef
+
+LAST_SAMPLED = -1  # in place of a token that the step before is still drawing
+
+
+class CrossSpan(Struct, array_like=True):
+    """The tokens from `start` to `stop` attend to the cross-attention keys from `key_start` to `key_stop`."""
+
+    start: int
+    stop: int
+    key_start: int
+    key_stop: int
+
+
+class Admission(Struct):
+    """A sequence takes a slot. The executor keeps this until another sequence takes it."""
+
+    slot: int
+    token_ids: list[int]  # the prompt, then the answer so far
+    prompt_length: int
+    sampling: Sampling
+    choice: int
+    adapter_slot: int = -1
+    positions: TensorRef | None = None
+    cross_blocks: list[int] = []
+    cross_spans: list[CrossSpan] = []
+
+
+class Encoding(Struct):
+    """Run the tower, and keep its output under the unit's digest."""
+
+    slot: int
+    unit: MediaUnit
+
+
+class Embedding(Struct, array_like=True):
+    """`count` rows of a kept output, from `offset` on, stand in for the step's tokens from `row` on."""
+
+    row: int
+    digest: bytes
+    offset: int
+    count: int
+
+
+class CrossStore(Struct, array_like=True):
+    """A kept output becomes a slot's cross-attention keys from `key_start` on."""
+
+    slot: int
+    digest: bytes
+    key_start: int
+
+
+class AdapterLoad(Struct, array_like=True):
+    slot: int  # of the sequence that needs it
+    adapter_slot: int
+    path: str
+
+
+class Scoring(Struct, array_like=True):
+    """Give the log-probability of `token_ids` under the step's rows from `row` on."""
+
+    slot: int
+    row: int
+    token_ids: list[int]
+    top: int
+
+
+class StepPlan(Struct):
+    # One entry for each sequence: it computes `counts` tokens from index `starts` on, and draws from its last
+    # `samples` rows. That is more than one row only with draft tokens.
+    slots: list[int] = []
+    starts: list[int] = []
+    counts: list[int] = []
+    samples: list[int] = []
+    token_ids: list[int] = []  # one for each row
+    admissions: list[Admission] = []
+    new_blocks: list[tuple[int, int, list[int]]] = []  # (slot, index in its block table, block ids)
+    adapter_loads: list[AdapterLoad] = []
+    dropped_outputs: list[bytes] = []
+    encodings: list[Encoding] = []
+    embeddings: list[Embedding] = []
+    cross_stores: list[CrossStore] = []
+    scorings: list[Scoring] = []
+    frames: list[bytes] = []  # what the plan's `TensorRef`s point into
+
+
+class StepResult(Struct):
+    token_ids: list[int]  # one for each sampled row; -1 if nothing could be drawn
+    logprobs: list[Logprobs] = []  # one for each sampled row, if any of them asked
+    prompt_logprobs: dict[int, list[Logprobs]] = {}  # by slot
+    errors: dict[int, str] = {}  # by slot: why its row has -1, if that was not NaN
+
+
+class OutOfMemory(Exception):
+    """The step did not fit."""
+
+
+class SequenceFailed(Exception):
+    """The step cannot run because of one sequence."""
+
+    def __init__(self, slot: int, error: RequestError) -> None:
+        super().__init__(error.message)
+        self.slot = slot
+        self.error = error
+
+
+class PendingStep(Protocol):
+    def result(self) -> StepResult:
+        """Wait for the step."""
+
+
+class Executor(Protocol):
+    """Runs steps in the order of their submission."""
+
+    def submit(self, plan: StepPlan) -> PendingStep:
+        """After `OutOfMemory` or `SequenceFailed`, the plan's blocks and drops are applied and nothing is drawn."""
+
+    def prepare(self, sampling: Sampling) -> None:
+        """Compile a request's grammar ahead of its admission. For another thread; may raise `RequestError`."""
+
+    def check_adapter(self, path: str) -> None:
+        """For another thread; may raise `RequestError`."""
