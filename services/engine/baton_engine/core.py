@@ -30,8 +30,8 @@ class Core:
         self._in_flight: deque[tuple[Step, PendingStep]] = deque()
 
     @property
-    def has_steps_in_flight(self) -> bool:
-        return bool(self._in_flight)
+    def has_work(self) -> bool:
+        return bool(self._in_flight) or self.scheduler.has_sequences
 
     def turn(self) -> list[Event]:
         """Launch what can be launched, and finish the oldest step."""

@@ -73,6 +73,10 @@ class Scheduler:
         )
 
     @property
+    def has_sequences(self) -> bool:
+        return bool(self._running or self._waiting)
+
+    @property
     def has_suspects(self) -> bool:
         return bool(self._suspects)
 

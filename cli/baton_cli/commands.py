@@ -1,0 +1,40 @@
+"""The table of commands, and of the settings that each takes."""
+
+from dataclasses import dataclass
+
+from baton_shared.settings.adapters import AdapterSettings
+from baton_shared.settings.api import ApiSettings, WorkerAddresses
+from baton_shared.settings.engine import EngineSettings
+from baton_shared.settings.links import LinkSettings, WorkerSettings
+from baton_shared.settings.logs import LogSettings
+from baton_shared.settings.model import ModelSettings
+from baton_shared.settings.supervisor import ReplicaCounts
+
+EVERY_SERVICE = (ModelSettings, LinkSettings, LogSettings)
+API = (ApiSettings, AdapterSettings)
+PREPROCESS = ()
+ENGINE = (EngineSettings, AdapterSettings)
+DETOK = ()
+
+
+@dataclass(frozen=True)
+class Command:
+    help: str
+    module: str  # has `run()`, which reads the settings from the environment; imported only when it is run
+    groups: tuple[type, ...]
+    positional: str | None = "model"  # the setting that may be given without its flag
+
+
+COMMANDS = {
+    "serve": Command(
+        "Serve a model: start all four services and keep them running.",
+        "baton_cli.serve",
+        (ModelSettings, *API, *ENGINE, *PREPROCESS, *DETOK, ReplicaCounts, *EVERY_SERVICE),
+    ),
+    "api": Command("Run one API replica.", "baton_api.main", (*EVERY_SERVICE, *API, WorkerAddresses)),
+    "preprocess": Command(
+        "Run one preprocess replica.", "baton_preprocess.main", (*EVERY_SERVICE, *PREPROCESS, WorkerSettings)
+    ),
+    "engine": Command("Run one engine replica.", "baton_engine.main", (*EVERY_SERVICE, *ENGINE, WorkerSettings)),
+    "detok": Command("Run one detok replica.", "baton_detok.main", (*EVERY_SERVICE, *DETOK, WorkerSettings)),
+}

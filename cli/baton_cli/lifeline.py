@@ -1,0 +1,36 @@
+"""A supervised service's socket to its supervisor. When it closes, however the supervisor went, the service ends."""
+
+import os
+import shutil
+import socket
+import threading
+from contextlib import suppress
+
+DESCRIPTOR = "BATON_LIFELINE"
+FOLDER = "BATON_LIFELINE_FOLDER"  # the private folder of the links' socket files
+
+_line: socket.socket | None = None
+
+
+def hold() -> None:
+    global _line
+    if descriptor := os.environ.pop(DESCRIPTOR, None):
+        _line = socket.socket(fileno=int(descriptor))
+        _line.set_inheritable(False)
+        threading.Thread(target=_follow, args=(_line, os.environ.pop(FOLDER)), name="lifeline", daemon=True).start()
+
+
+def _follow(line: socket.socket, folder: str) -> None:
+    with suppress(OSError):
+        line.recv(1)
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(1)
+
+
+def tell_supervisor(reason: str) -> bool:
+    """Hand over why the service cannot start, so that several that fail alike are reported once."""
+    if _line is None:
+        return False
+    with suppress(OSError):
+        _line.sendall(reason.encode(errors="replace")[:4000])
+    return True

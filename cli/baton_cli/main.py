@@ -1,0 +1,40 @@
+"""The `baton` command: read the flags, run the command, and report a failed start in one sentence."""
+
+import os
+import sys
+from importlib import import_module
+
+from baton_cli import lifeline
+from baton_cli.commands import COMMANDS
+from baton_cli.flags import parse
+from baton_shared.errors import STARTUP_EXIT_CODE, StartupError
+from baton_shared.logs import set_up_logs
+from baton_shared.settings.declare import read
+from baton_shared.settings.logs import LogSettings
+from baton_shared.settings.model import ModelSettings
+
+INTERRUPTED_EXIT_CODE = 130
+
+
+def main() -> None:
+    try:
+        _run(sys.argv[1:])
+    except StartupError as error:
+        if not lifeline.tell_supervisor(str(error)):
+            print(f"baton: {error}", file=sys.stderr)
+        sys.exit(STARTUP_EXIT_CODE)
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED_EXIT_CODE)
+
+
+def _run(arguments: list[str]) -> None:
+    lifeline.hold()
+    name, variables = parse(arguments)
+    os.environ.update(variables)
+    command = COMMANDS[name]
+    for group in command.groups:
+        read(group)  # A bad value is refused now, and not by a worker that has already loaded its weights.
+    if ModelSettings in command.groups and not read(ModelSettings).model:
+        raise StartupError(f"Name a model, as in `baton {name} HuggingFaceTB/SmolLM2-360M-Instruct`.")
+    set_up_logs(name, read(LogSettings))
+    import_module(command.module).run()

@@ -1,0 +1,160 @@
+"""Connects the step loop to the links: requests come in between steps, and one message a step goes to each API."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from queue import Empty, SimpleQueue
+
+from baton_engine.core import Core
+from baton_engine.intake import accept
+from baton_engine.scheduling.scheduler import Event
+from baton_engine.scheduling.sequence import Sequence
+from baton_shared.errors import RequestError
+from baton_shared.messages.engine import AdapterFits, CheckAdapter, EngineInfo, Generate, Output, Step
+from baton_shared.messages.session import Cancel, Failure
+from baton_shared.worker import Session, Worker
+
+IDLE_SECONDS = 0.25  # how often an idle loop looks whether it should exit
+
+
+@dataclass
+class Client:
+    """What the engine holds for one API replica."""
+
+    sequences: dict[int, Sequence] = field(default_factory=dict)
+    outputs: list[Output] = field(default_factory=list)
+    last_id: int = -1
+
+
+class EngineServer:
+    """The `on_` methods run on the link thread and only post errands; all else belongs to the thread in `run`."""
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._errands: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._aside = ThreadPoolExecutor(2, "aside")  # for work that must not hold up the steps
+        self._clients: dict[Session, Client] = {}
+        self._num_sequences = 0
+        self._greeting = threading.Lock()
+        self._ungreeted: list[Session] | None = []  # None once the engine has loaded
+
+    @property
+    def pending(self) -> int:
+        return self._num_sequences + self._errands.qsize()
+
+    def on_session_start(self, session: Session) -> None:
+        with self._greeting:
+            if self._ungreeted is None:
+                self._worker.send(session, self._info)
+            else:
+                self._ungreeted.append(session)
+        self._errands.put(partial(self._open, session))
+
+    def on_message(self, session: Session, message: Generate | Cancel | CheckAdapter, frames: list[bytes]) -> None:
+        if isinstance(message, Generate):
+            self._errands.put(partial(self._add, session, message, frames))
+        elif isinstance(message, Cancel):
+            self._errands.put(partial(self._cancel, session, message.ids))
+        else:
+            self._errands.put(partial(self._check_adapter, session, message))
+
+    def on_session_end(self, session: Session) -> None:
+        self._errands.put(partial(self._close, session))
+
+    def run(self, core: Core, info: EngineInfo) -> None:
+        """Serve until the worker has drained."""
+        self._core, self._info = core, info
+        core.announce = lambda sequence: self._worker.isolating(sequence.session, sequence.request.id)
+        with self._greeting:
+            for session in self._ungreeted or ():
+                self._worker.send(session, info)
+            self._ungreeted = None
+        self._worker.ready()
+        while not self._worker.drained.is_set():
+            if self._run_errands(wait=not core.has_work):
+                self._deliver(core.turn())
+                self._worker.advance()
+        self._aside.shutdown(wait=False, cancel_futures=True)
+
+    def _run_errands(self, wait: bool) -> bool:
+        if wait:
+            try:
+                self._errands.get(timeout=IDLE_SECONDS)()
+            except Empty:
+                return False
+        for _ in range(self._errands.qsize()):
+            self._errands.get()()
+        return True
+
+    def _open(self, session: Session) -> None:
+        self._clients[session] = Client()
+        scheduler = self._core.scheduler
+        self._worker.send(session, Step(scheduler.load, stored=scheduler.pool.digests()))
+
+    def _close(self, session: Session) -> None:
+        self._cancel(session, list(self._clients[session].sequences))
+        del self._clients[session]
+
+    def _add(self, session: Session, request: Generate, frames: list[bytes]) -> None:
+        self._cancel(session, [request.id])
+        client = self._clients[session]
+        client.last_id = request.id
+        try:
+            sequence = client.sequences[request.id] = accept(request, self._info, frames, session)
+        except Exception as error:
+            self._fail(session, request.id, error)
+            return
+        self._num_sequences += 1
+        if request.sampling.grammar is None:
+            self._core.scheduler.add(sequence)
+        else:
+            compiling = self._aside.submit(self._core.executor.prepare, request.sampling)
+            compiling.add_done_callback(lambda done: self._errands.put(partial(self._compiled, sequence, done)))
+
+    def _compiled(self, sequence: Sequence, done: Future[None]) -> None:
+        client = self._clients.get(sequence.session)
+        if client is None or client.sequences.get(sequence.request.id) is not sequence:
+            return
+        if error := done.exception():
+            self._fail(sequence.session, sequence.request.id, error)
+        else:
+            self._core.scheduler.add(sequence)
+
+    def _check_adapter(self, session: Session, check: CheckAdapter) -> None:
+        def answer(done: Future[None]) -> None:
+            error = done.exception()
+            self._worker.send(session, Failure.of(check.id, error) if error else AdapterFits(check.id))
+
+        self._aside.submit(self._core.executor.check_adapter, check.adapter.path).add_done_callback(answer)
+
+    def _fail(self, session: Session, number: int, error: BaseException) -> None:
+        self._cancel(session, [number])
+        self._worker.send(session, Failure.of(number, error))
+
+    def _cancel(self, session: Session, ids: list[int]) -> None:
+        for number in ids:
+            if sequence := self._clients[session].sequences.pop(number, None):
+                self._num_sequences -= 1
+                self._core.scheduler.remove(sequence)
+
+    def _deliver(self, events: list[Event]) -> None:
+        for sequence, outcome in events:
+            if isinstance(outcome, RequestError):
+                self._fail(sequence.session, sequence.request.id, outcome)
+                continue
+            self._clients[sequence.session].outputs.append(outcome)
+            if outcome.finish_reason:
+                self._cancel(sequence.session, [outcome.id])
+        scheduler = self._core.scheduler
+        load, (stored, evicted) = scheduler.load, scheduler.pool.take_changes()
+        for session, client in self._clients.items():
+            self._worker.send(session, Step(load, client.outputs, stored, evicted, client.last_id))
+            client.outputs = []
+        self._worker.gauges = {
+            "running": load.running,
+            "waiting": load.waiting,
+            "queued_tokens": load.queued_tokens,
+            "kv_cache_usage": load.used_blocks / self._info.num_blocks,
+        }
