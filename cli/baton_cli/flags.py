@@ -38,7 +38,9 @@ def parse(arguments: list[str]) -> tuple[str, dict[str, str]]:
     if (positional := variables.pop("positional", None)) is not None:
         variable = f"BATON_{COMMANDS[name].positional}".upper()
         if variables.setdefault(variable, positional) != positional:
-            raise StartupError(f"Both {positional} and {variables[variable]} were given as the {COMMANDS[name].positional}.")
+            raise StartupError(
+                f"Both {positional} and {variables[variable]} were given as the {COMMANDS[name].positional}."
+            )
     return name, variables
 
 

@@ -4,9 +4,9 @@ import os
 import sys
 from importlib import import_module
 
-from baton_cli import lifeline
 from baton_cli.commands import COMMANDS
 from baton_cli.flags import parse
+from baton_shared import lifeline
 from baton_shared.errors import STARTUP_EXIT_CODE, StartupError
 from baton_shared.logs import set_up_logs
 from baton_shared.settings.declare import read
@@ -20,7 +20,7 @@ def main() -> None:
     try:
         _run(sys.argv[1:])
     except StartupError as error:
-        if not lifeline.tell_supervisor(str(error)):
+        if not lifeline.tell_refusal(str(error)):
             print(f"baton: {error}", file=sys.stderr)
         sys.exit(STARTUP_EXIT_CODE)
     except KeyboardInterrupt:

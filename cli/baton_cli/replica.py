@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from baton_cli import lifeline
+from baton_shared import lifeline
 from baton_shared.errors import STARTUP_EXIT_CODE, StartupError
 
 log = logging.getLogger(__name__)

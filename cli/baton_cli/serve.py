@@ -13,8 +13,7 @@ from pathlib import Path
 from baton_cli.replica import Replica
 from baton_shared.errors import StartupError
 from baton_shared.links.sockets import SILENCE_SECONDS
-from baton_shared.model.folder import open_model
-from baton_shared.model.weights import fetch_weights
+from baton_shared.model.folder import fetch_weights, open_model
 from baton_shared.settings.declare import read
 from baton_shared.settings.links import LinkSettings
 from baton_shared.settings.model import ModelSettings
@@ -84,8 +83,14 @@ def _replicas(folder: Path, counts: ReplicaCounts, frozen_seconds: float) -> lis
     environment = dict(os.environ)
     environment.setdefault("BATON_LOCAL_ENGINES", str(counts.engines))
     workers, addresses = [], {}
-    for service, count in {"engine": counts.engines, "preprocess": counts.preprocessors, "detok": counts.detokenizers}.items():
+    for service, count in {
+        "engine": counts.engines,
+        "preprocess": counts.preprocessors,
+        "detok": counts.detokenizers,
+    }.items():
         own = [f"ipc://{folder}/{service}-{index}" for index in range(count)]
         addresses[f"BATON_{service.upper()}_ADDRESSES"] = json.dumps(own)
-        workers += [Replica(service, environment | {"BATON_LISTEN": address}, folder, frozen_seconds) for address in own]
+        workers += [
+            Replica(service, environment | {"BATON_LISTEN": address}, folder, frozen_seconds) for address in own
+        ]
     return [Replica("api", environment | addresses, folder, frozen_seconds), *workers]

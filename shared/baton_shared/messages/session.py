@@ -1,8 +1,13 @@
 """The messages that open a session and keep it informed, the same for every kind of worker."""
 
+import logging
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
+
+from baton_shared.errors import RequestError
+
+log = logging.getLogger(__name__)
 
 PROTOCOL_VERSION = 1
 
@@ -75,6 +80,14 @@ class Failure(Message):
     param: str | None = None
     status: int = 400
     code: str | None = None
+
+    @classmethod
+    def of(cls, id: int, error: BaseException) -> "Failure":
+        """Any error but a `RequestError` is Baton's own fault, and its details go to the log alone."""
+        if isinstance(error, RequestError):
+            return cls(id, error.message, error.param, error.status, error.code)
+        log.error("A request failed unexpectedly", exc_info=error)
+        return cls(id, f"A worker failed on this request ({type(error).__name__}); its log has more.", status=500)
 
 
 AlwaysToWorker: TypeAlias = Connect | GiveUp | Noted | Cancel

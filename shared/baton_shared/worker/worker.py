@@ -13,6 +13,7 @@ from typing import Any, Protocol, TypeAlias
 
 import msgspec
 
+from baton_shared import lifeline
 from baton_shared.links.listener import Listener
 from baton_shared.links.sockets import tcp_host_and_port
 from baton_shared.messages.session import (
@@ -113,6 +114,7 @@ class Worker:
 
     def ready(self) -> None:
         if self.state == "loading":
+            lifeline.tell_ready()
             self._change_state("ready")
 
     def drain(self) -> None:

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
+from baton_engine.kernels.interface import Scores
 from baton_engine.running.sampler import Draws
 from baton_engine.running.staging import Download
-from baton_engine.kernels.interface import Scores
 from baton_engine.scheduling.plan import StepResult
 from baton_shared.messages.engine import Logprobs
 

@@ -179,7 +179,9 @@ class Runner:
 
     def _score(self, logits: Tensor, ids: Tensor, top: int) -> Scores:
         rows, top = len(ids), min(top, logits.shape[1])
-        scores = Scores(logits.new_empty(rows), ids.new_empty(rows), ids.new_empty(rows, top), logits.new_empty(rows, top))
+        scores = Scores(
+            logits.new_empty(rows), ids.new_empty(rows), ids.new_empty(rows, top), logits.new_empty(rows, top)
+        )
         self._kernels.score(scores, logits, ids)
         return scores
 

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 DESCRIPTOR = "BATON_LIFELINE"
 FOLDER = "BATON_LIFELINE_FOLDER"  # the private folder of the links' socket files
+READY = b"\0"
 
 _line: socket.socket | None = None
 
@@ -27,10 +28,18 @@ def _follow(line: socket.socket, folder: str) -> None:
     os._exit(1)
 
 
-def tell_supervisor(reason: str) -> bool:
+def tell_ready() -> None:
+    """From here on, a death is a reason to restart the service and not a failed start."""
+    _tell(READY)
+
+
+def tell_refusal(reason: str) -> bool:
     """Hand over why the service cannot start, so that several that fail alike are reported once."""
-    if _line is None:
-        return False
-    with suppress(OSError):
-        _line.sendall(reason.encode(errors="replace")[:4000])
-    return True
+    _tell(reason.encode(errors="replace")[:4000])
+    return _line is not None
+
+
+def _tell(words: bytes) -> None:
+    if _line is not None:
+        with suppress(OSError):
+            _line.sendall(words)

@@ -1,0 +1,46 @@
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+PYTHON ?= python3
+VENV ?= .venv
+# Another torch build, such as https://download.pytorch.org/whl/cpu
+TORCH_INDEX ?=
+# More flags for `baton serve` or for pytest
+ARGS ?=
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
+# Named for the index, so that asking for another one installs torch again.
+TORCH := $(VENV)/.torch-$(firstword $(shell printf %s '$(TORCH_INDEX)' | cksum))
+
+.PHONY: serve test test-all lint
+
+serve: $(VENV)/.installed
+	@exec $(BIN)/baton serve '$(MODEL)' $(ARGS)
+
+test: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -m 'not full' $(ARGS)
+
+test-all: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Baton needs Python 3.11 or newer: set PYTHON=")'
+	$(PYTHON) -m venv $(VENV)
+
+$(TORCH): | $(BIN)/python
+	$(if $(TORCH_INDEX),$(BIN)/python -m pip uninstall --quiet --yes torch)
+	$(if $(TORCH_INDEX),$(BIN)/python -m pip install --index-url '$(TORCH_INDEX)' $$(grep '^torch==' constraints.txt))
+	@touch $@
+
+$(VENV)/.installed: pyproject.toml constraints.txt $(TORCH)
+	$(INSTALL) --editable .
+	@touch $@
+
+$(VENV)/.installed-dev: pyproject.toml constraints.txt $(TORCH)
+	$(INSTALL) --editable '.[dev]'
+	@touch $@ $(VENV)/.installed

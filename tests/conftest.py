@@ -1,0 +1,32 @@
+"""The servers that tests share, and the settings that keep property tests seeded and quick."""
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.stack import Stack
+
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tests.support.checkpoints import tiny_checkpoint
+
+    return tiny_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_stack(tiny_model):
+    """A random Llama with default flags. Tests leave it as they found it."""
+    with Stack(tiny_model) as stack:
+        yield stack
+
+
+@pytest.fixture(scope="session")
+def smol_stack():
+    """The real SmolLM2-135M-Instruct with default flags. Tests leave it as they found it."""
+    from tests.support.checkpoints import SMOL
+
+    with Stack(SMOL) as stack:
+        yield stack

@@ -1,0 +1,243 @@
+import random
+from collections import defaultdict
+from contextlib import contextmanager
+
+import pytest
+
+from baton_engine.core import Core
+from baton_engine.scheduling.plan import OutOfMemory, SequenceFailed
+from baton_engine.scheduling.scheduler import Limits, Scheduler
+from baton_engine.scheduling.sequence import Sequence
+from baton_shared.errors import RequestError
+from baton_shared.messages.engine import Adapter, Generate, Sampling
+from baton_shared.messages.prompt import MediaUnit, Prompt
+from tests.support.paper_executor import VOCAB_SIZE, PaperExecutor, expected_answer
+
+CONTEXT = 128
+
+
+class Rig:
+    def __init__(self, num_blocks=64, max_num_seqs=8, step=64, interleaved=None, in_flight=1, **limits):
+        self.scheduler = Scheduler(Limits(num_blocks, max_num_seqs, step, interleaved or step, **limits))
+        self.executor = PaperExecutor()
+        self.core = Core(self.scheduler, self.executor, in_flight)
+        self.answers, self.started, self.errors, self.finished = defaultdict(list), {}, {}, {}
+
+    def add(self, request):
+        self.answers[request.id] = list(request.output_ids)
+        self.scheduler.add(sequence := Sequence(request, CONTEXT))
+        return sequence
+
+    def turn(self):
+        for sequence, outcome in self.core.turn():
+            number = sequence.request.id
+            assert number not in self.finished and number not in self.errors
+            if isinstance(outcome, RequestError):
+                self.errors[number] = outcome
+                continue
+            assert outcome.index == len(self.answers[number])
+            assert (outcome.started is None) == (number in self.started)
+            self.started.setdefault(number, outcome.started)
+            self.answers[number] += outcome.token_ids
+            if outcome.finish_reason:
+                self.finished[number] = outcome.finish_reason
+
+    def finish(self):
+        for _ in range(20_000):
+            if not self.core.has_work:
+                break
+            self.turn()
+        load = self.scheduler.load
+        assert (load.running, load.waiting, load.used_blocks, load.queued_tokens) == (0, 0, 0, 0)
+
+
+def ask(number, prompt, max_tokens=8, media=(), **fields):
+    return Generate(number, Prompt(list(prompt), list(media)), Sampling(seed=number, max_tokens=max_tokens), **fields)
+
+
+def random_request(rng, number, stems):
+    prompt = rng.choice(stems)[: rng.randint(0, 80)] + rng.choices(range(VOCAB_SIZE), k=rng.randint(1, 20))
+    sampling = Sampling(
+        seed=number,
+        max_tokens=rng.choice([0, 1, 5, 40, 500]),
+        stop_token_ids=rng.choice([[], [], [3]]),
+        prompt_logprobs=rng.choice([None, None, 0]),
+    )
+    adapter = rng.choice([None, None, *(Adapter(name, name) for name in "abc")])
+    request = Generate(number, Prompt(prompt), sampling, adapter=adapter, isolate=rng.random() < 0.1)
+    if rng.random() < 0.2:
+        answer = expected_answer(request, CONTEXT)
+        request.output_ids = answer[: len(answer) // 2]
+    return request
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_any_mix_of_limits_aborts_and_failed_steps_keeps_the_answers_and_frees_every_block(seed):
+    rng = random.Random(seed)
+    in_flight = rng.choice([1, 2, 3])
+    rig = Rig(
+        num_blocks=rng.choice([8, 9, 14, 64]),
+        max_num_seqs=rng.choice([1, 3, 16]),
+        step=rng.choice([1, 7, 16, 200]),
+        interleaved=rng.choice([1, 5, 200]),
+        in_flight=in_flight,
+        lookahead=in_flight == 2,
+        max_drafts=rng.choice([0, 4]) * (in_flight != 2),
+        max_loras=rng.choice([1, 2]),
+        prefix_caching=rng.random() < 0.9,
+    )
+    failure_rate = rng.choice([0, 0.1])
+
+    def fault(plan):
+        if len(plan.token_ids) > 1 and rng.random() < failure_rate:
+            raise OutOfMemory
+
+    rig.executor.fault = fault
+    stems = [rng.choices(range(VOCAB_SIZE), k=80) for _ in range(2)]
+    live = []
+    for number in range(14):
+        live.append(rig.add(random_request(rng, number, stems)))
+        for _ in range(rng.choice([0, 0, 1, 9])):
+            rig.turn()
+        if rng.random() < 0.15:
+            rig.scheduler.remove(live.pop(rng.randrange(len(live))))
+    rig.finish()
+    assert not rig.errors
+    for request in (sequence.request for sequence in live):
+        assert request.id in rig.finished
+        assert rig.answers[request.id] == expected_answer(request, CONTEXT)
+        if request.sampling.prompt_logprobs is not None:
+            assert [-x.logprob for x in rig.started[request.id].prompt_logprobs] == request.prompt.token_ids[1:]
+
+
+def test_requests_that_arrive_together_compute_their_common_prefix_once():
+    rig = Rig(step=40)
+    for number in range(4):
+        rig.add(ask(number, [1] * 96 + [number], max_tokens=1))
+    rig.finish()
+    assert sum(len(plan.token_ids) for plan in rig.executor.plans) == 96 + 4
+    assert [rig.started[number].cached_tokens for number in range(4)] == [0, 96, 96, 96]
+
+
+def test_a_cache_salt_keeps_prefixes_apart():
+    rig = Rig()
+    for number, salt in enumerate(["a", "b", "a"]):
+        rig.add(ask(number, [1] * 40, cache_salt=salt))
+    rig.finish()
+    assert [rig.started[number].cached_tokens for number in range(3)] == [0, 0, 32]
+
+
+def test_a_stream_gets_a_token_in_every_step_while_a_long_prompt_is_read():
+    rig = Rig(interleaved=10)
+    rig.add(ask(0, [1], max_tokens=50))
+    rig.turn()
+    rig.add(ask(1, [2] * 100))
+    for count in range(2, 12):
+        rig.turn()
+        assert len(rig.answers[0]) == count and rig.executor.plans[-1].counts == [1, 10]
+
+
+def test_a_preempted_sequence_resumes_with_the_same_tokens():
+    rig = Rig(num_blocks=8)
+    requests = [rig.add(ask(number, [number] * 20, max_tokens=100)).request for number in range(3)]
+    rig.finish()
+    assert rig.scheduler.load.preemptions > 0
+    assert all(rig.answers[request.id] == expected_answer(request, CONTEXT) for request in requests)
+
+
+def test_a_step_shrinks_when_memory_runs_out_and_grows_back():
+    rig = Rig(step=64)
+
+    def fault(plan):
+        if len(plan.token_ids) > 10:
+            raise OutOfMemory
+
+    rig.executor.fault = fault
+    rig.add(ask(0, [1] * 60, max_tokens=60))
+    rig.finish()
+    rig.executor.fault = lambda plan: None
+    rig.add(ask(1, [2] * 60))
+    rig.finish()
+    assert not rig.errors and [60] in [plan.counts for plan in rig.executor.plans]
+
+
+def test_only_the_request_that_cannot_fit_alone_fails():
+    rig = Rig()
+
+    def fault(plan):
+        if 99 in plan.token_ids:
+            raise OutOfMemory
+
+    rig.executor.fault = fault
+    mates = [rig.add(ask(number, [number] * 30, max_tokens=40)).request for number in (0, 1)]
+    rig.add(ask(2, [1] * 37 + [99, 1]))
+    mates.append(rig.add(ask(3, [3] * 30, max_tokens=40)).request)
+    rig.finish()
+    assert list(rig.errors) == [2] and "out of memory" in rig.errors[2].message
+    assert all(rig.answers[mate.id] == expected_answer(mate, CONTEXT) for mate in mates)
+
+
+def test_an_adapter_that_does_not_load_fails_only_its_own_requests():
+    rig = Rig(max_loras=2)
+
+    def fault(plan):
+        for load in plan.adapter_loads:
+            if load.path == "bad":
+                raise SequenceFailed(load.slot, RequestError("no such adapter"))
+
+    rig.executor.fault = fault
+    for number, name in enumerate(["good", "bad", "bad", "good"]):
+        rig.add(ask(number, [1] * 5, adapter=Adapter(name, name)))
+    rig.finish()
+    assert sorted(rig.errors) == [1, 2] and sorted(rig.finished) == [0, 3]
+
+
+def test_a_suspect_runs_in_announced_steps_of_its_own_while_the_others_go_on():
+    rig, announced = Rig(in_flight=2, lookahead=True), []
+
+    @contextmanager
+    def announce(sequence):
+        before = len(rig.executor.plans)
+        yield
+        announced.extend((sequence.request.id, plan.slots) for plan in rig.executor.plans[before:])
+
+    rig.core.announce = announce
+    rig.add(ask(0, [1] * 5, max_tokens=30))
+    rig.turn()
+    rig.add(ask(1, [2] * 5, max_tokens=30, isolate=True))
+    rig.finish()
+    assert announced == [(1, [1])] * 4
+    assert [plan.slots for plan in rig.executor.plans[2:10]] == [[1], [0]] * 3 + [[1], [0, 1]]
+
+
+def test_drafts_save_steps_on_text_that_repeats():
+    rig = Rig(max_drafts=8)
+    request = rig.add(ask(0, list(range(VOCAB_SIZE)) * 4, max_tokens=100)).request
+    rig.finish()
+    assert rig.answers[0] == expected_answer(request, CONTEXT)
+    assert len(rig.executor.plans) < 80 and rig.scheduler.load.accepted_tokens > 20
+
+
+def tiles(*names):
+    return [MediaUnit(name, [(2 + 20 * at, 20 + 20 * at)], cost=60, tensors={}) for at, name in enumerate(names)]
+
+
+def test_a_step_encodes_one_costly_tile_and_a_later_request_encodes_none_again():
+    rig = Rig()
+    rig.add(ask(0, [1] * 70, media=tiles(b"a", b"b", b"c")))
+    rig.finish()
+    assert [[x.unit.digest for x in plan.encodings] for plan in rig.executor.plans[:3]] == [[b"a"], [b"b"], [b"c"]]
+    rig.executor.plans.clear()
+    rig.add(ask(1, [1] * 70, media=tiles(b"a", b"c", b"b")))
+    rig.finish()
+    assert rig.started[1].cached_tokens == 16
+    assert not any(plan.encodings for plan in rig.executor.plans)
+    embedded = [(x.row, x.digest, x.offset, x.count) for x in rig.executor.plans[0].embeddings]
+    assert embedded == [(0, b"a", 14, 4), (6, b"c", 0, 18), (26, b"b", 0, 18)]
+
+
+def test_tower_outputs_are_dropped_oldest_first_beyond_their_limit():
+    rig = Rig(cached_media_rows=40)
+    rig.add(ask(0, [1] * 70, media=tiles(b"a", b"b", b"c")))
+    rig.finish()
+    assert [digest for plan in rig.executor.plans for digest in plan.dropped_outputs] == [b"a"]

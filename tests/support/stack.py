@@ -1,0 +1,116 @@
+"""Runs a real `baton serve` for tests, and asks it things."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import openai
+import psutil
+
+from tests.support.ports import free_port
+
+BATON = [sys.executable, "-m", "baton_cli"]
+PATIENCE = 240  # seconds; a first start compiles the kernels, and the machine may be busy
+
+
+def clean_environment(**variables):
+    """Without the settings of whoever runs the tests."""
+    kept = {k: v for k, v in os.environ.items() if not k.startswith("BATON_") and k not in ("PORT", "MODEL_ID")}
+    return kept | variables
+
+
+def wait_for(condition, what, seconds=PATIENCE):
+    """Returns the condition's first true value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.05)
+    return value
+
+
+class Stack:
+    """`with Stack(model, "--engines", "2") as stack:` waits until it is healthy, and stops it afterwards."""
+
+    def __init__(self, model, *flags, env=None):
+        self.model = str(model)
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self._folder = tempfile.TemporaryDirectory(prefix="stack-")
+        self._log = Path(self._folder.name, "log")
+        with self._log.open("wb") as log:
+            self.process = subprocess.Popen(
+                [*BATON, "serve", self.model, "--port", str(self.port), *map(str, flags)],
+                env=clean_environment(**(env or {})),
+                stdout=log,
+                stderr=log,
+            )
+
+    def __enter__(self):
+        try:
+            self.wait_until_healthy()
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+    def stop(self):
+        self.process.send_signal(signal.SIGINT)
+        try:
+            self.process.wait(30)
+        finally:
+            self.process.kill()
+            print(self.log[-20_000:])  # pytest shows it if the test fails
+            self._folder.cleanup()
+
+    @property
+    def log(self):
+        return self._log.read_text(errors="replace")
+
+    def wait_until_healthy(self):
+        def healthy():
+            assert self.process.poll() is None, f"baton serve ended:\n{self.log}"
+            try:
+                return self.request("/health")[0] == 200
+            except OSError:
+                return False
+
+        wait_for(healthy, "/health")
+
+    def request(self, path, body=None, headers=None):
+        """(status, the JSON or else the text). A body makes it a POST, and is sent as JSON unless it is bytes."""
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"} | (headers or {}))
+        try:
+            response = urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=PATIENCE)
+        except urllib.error.HTTPError as error:
+            response = error
+        with response:
+            text = response.read().decode()
+            return response.status, json.loads(text) if "json" in response.headers.get_content_type() else text
+
+    def client(self, **options):
+        return openai.OpenAI(**self._client_options | options)
+
+    def async_client(self, **options):
+        return openai.AsyncOpenAI(**self._client_options | options)
+
+    @property
+    def _client_options(self):
+        return {"base_url": f"{self.url}/v1", "api_key": "unused", "max_retries": 0, "timeout": PATIENCE}
+
+    def replicas(self, service, state="ready"):
+        replicas = self.request("/status")[1]["replicas"]
+        return [replica for replica in replicas if replica["service"] == service and replica["state"] == state]
+
+    def children(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
