@@ -1,0 +1,64 @@
+"""Works out what a checkpoint is from its config and headers alone. Loading and `baton check` share this."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from baton_engine.loading.accounting import TensorError, account_for
+from baton_engine.loading.fp8 import Fp8, read_quantization
+from baton_engine.models.families import family_of
+from baton_engine.models.families.family import UNIMPLEMENTED, ConfigError, Family, refuse
+from baton_engine.models.layout import Layout, recognise
+from baton_engine.models.spec import DecoderSpec
+from baton_shared.errors import StartupError
+from baton_shared.model.folder import ModelFolder
+from baton_shared.model.headers import TensorInfo
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """What the config says."""
+
+    family: Family
+    spec: DecoderSpec
+    fp8: Fp8
+
+    def context(self, max_model_len: int | None) -> int:
+        if max_model_len and max_model_len > self.spec.max_positions:
+            raise StartupError(
+                f"--max-model-len is {max_model_len}, but the model was made for {self.spec.max_positions} tokens. "
+                "Lower it, or give the model a longer context with --hf-overrides if it can take one."
+            )
+        return max_model_len or self.spec.max_positions
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What the headers add."""
+
+    layout: Layout
+    spec: DecoderSpec  # not tied if the files hold a head, whatever the config says
+
+
+def read_architecture(folder: ModelFolder) -> Architecture:
+    try:
+        fp8, family = read_quantization(folder.config), family_of(folder.config)
+        refuse(folder.config, UNIMPLEMENTED)
+        return Architecture(family, family.translate(folder.config), fp8)
+    except ConfigError as error:
+        raise StartupError(f"{folder.name} cannot be loaded: in its {folder.config_file}, {error}.") from None
+
+
+def match_tensors(folder: ModelFolder, architecture: Architecture, tensors: Mapping[str, TensorInfo]) -> Contents:
+    spec = architecture.spec
+    layout = recognise(architecture.family.layouts, spec.modules(), {name.rpartition(".")[0] for name in tensors})
+    if f"{layout.names['head']}.weight" in tensors:
+        if spec.tied and f"{layout.names['embed']}.weight" not in tensors:
+            # safetensors keeps one name of a shared tensor, and it may be this one.
+            layout = replace(layout, names={**layout.names, "embed": layout.names["head"]})
+        else:
+            spec = replace(spec, tied=False)
+    try:
+        account_for(tensors, layout.store(spec.modules()), architecture.fp8, layout.unused)
+    except TensorError as error:
+        raise StartupError(f"{folder.name} cannot be loaded: {error}.") from None
+    return Contents(layout, spec)

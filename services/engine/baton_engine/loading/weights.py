@@ -1,0 +1,70 @@
+"""Hands the decoder each of a checkpoint's weights, in the decoder's row order and the type that was asked for."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from baton_engine.kernels.quantize import quantize_int8
+from baton_engine.kernels.weight import Weight
+from baton_engine.loading.accounting import scale_name
+from baton_engine.loading.files import TensorFiles
+from baton_engine.loading.fp8 import Fp8
+from baton_engine.models.layout import Stored
+from baton_engine.models.spec import Module
+from baton_shared.errors import StartupError
+
+
+class CheckpointWeights:
+    """Implements `WeightSource`."""
+
+    def __init__(
+        self,
+        files: TensorFiles,
+        modules: Sequence[Stored],
+        fp8: Fp8,
+        dtype: torch.dtype,
+        int8: bool,
+        on_read: Callable[[Module], None],
+    ) -> None:
+        self._files, self._fp8, self._dtype, self._int8, self._on_read = files, fp8, dtype, int8, on_read
+        self._stored = {part: stored for stored in modules for part in stored.parts}
+        self._stacked: dict[str, Weight] = {}  # read once, and held until its last part has been taken
+
+    def matrix(self, module: Module) -> Weight:
+        stored = self._stored[module]
+        whole = self._stacked.pop(stored.name, None) or self._read(stored)
+        if module != stored.parts[-1]:
+            self._stacked[stored.name] = whole
+        weight = stored.cut(whole, module)
+        self._on_read(module)
+        if weight.scales is not None:
+            return weight
+        if self._int8 and module.role != "positions":
+            return quantize_int8(weight)
+        return replace(weight, values=weight.values.to(self._dtype).contiguous())
+
+    def vector(self, module: Module) -> tuple[Tensor, Tensor | None]:
+        stored = self._stored[module]
+        self._on_read(module)
+        return self._finite(f"{stored.name}.weight"), self._bias(stored)
+
+    def _read(self, stored: Stored) -> Weight:
+        values = self._files.read(f"{stored.name}.weight")
+        if scale := scale_name(stored, self._files.tensors):
+            return self._fp8.weight(values, self._bias(stored), self._finite(scale))
+        return Weight(values.T if stored.transposed else values, self._bias(stored))
+
+    def _bias(self, stored: Stored) -> Tensor | None:
+        return self._finite(f"{stored.name}.bias") if stored.bias else None
+
+    def _finite(self, name: str) -> Tensor:
+        """Only small tensors are checked, which is enough to catch a training run that diverged."""
+        values = self._files.read_floats(name)
+        if not values.isfinite().all():
+            raise StartupError(
+                f"{name} in {self._files.tensors[name].file} holds NaN or infinity. "
+                "The file is damaged, or the training run that saved it had diverged."
+            )
+        return values

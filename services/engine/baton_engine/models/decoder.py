@@ -1,0 +1,104 @@
+"""The one decoder: an embedding, the pre-norm blocks that its spec lists, and a head."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from baton_engine.kernels.interface import Kernels
+from baton_engine.models.blocks import BLOCKS
+from baton_engine.models.buffers import Buffers, Rows
+from baton_engine.models.interface import Batch
+from baton_engine.models.parts import AdapterSource, Parts, WeightSource
+from baton_engine.models.spec import DecoderSpec
+from baton_shared.errors import RequestError
+
+TEXT_ONLY = "This model reads only text. Serve a vision or audio model to send it images or sound."
+
+
+class Decoder:
+    """Implements `Model`. No position may reach `context`."""
+
+    def __init__(
+        self, spec: DecoderSpec, kernels: Kernels, source: WeightSource, adapters: AdapterSource, context: int
+    ) -> None:
+        self.vocab_size, self.hidden_size, self.max_positions = spec.vocab_size, spec.hidden_size, spec.max_positions
+        self._spec, self._kernels, self._adapters = spec, kernels, adapters
+        # The largest weights go first, while there is still room for a second copy of one.
+        outer = spec.outer_modules()
+        self._embedding = kernels.pack(source.matrix(outer["embed"]))
+        self._head = self._embedding if spec.tied else kernels.pack(source.matrix(outer["head"]))
+        self._positions = kernels.pack(source.matrix(outer["positions"])) if spec.learned_positions else None
+
+        parts = Parts(kernels, source, spec.norm, spec.rotary.build(context, kernels.device) if spec.rotary else None)
+        self._layers = [
+            [BLOCKS[type(block)](block, spec.block_modules(block, index), parts) for block in layer]
+            for index, layer in enumerate(spec.layers)
+        ]
+        self._final_norm = parts.norm(outer["final_norm"])
+        self._blocks = [block for layer in self._layers for block in layer]
+        self._linears = parts.linears
+        self.block_bytes = sum(block.block_bytes for block in self._blocks)
+        self.adapter_bytes = sum(linear.adapter_bytes(adapters.slots, adapters.max_rank) for linear in self._linears)
+
+    def allocate_buffers(self, max_rows: int) -> None:
+        projected = max(sum(block.projected_widths) for block in self._blocks)
+        mixed = max(sum(block.mixed_widths) for block in self._blocks)
+        self._buffers = Buffers(self._kernels, max_rows, self.hidden_size, projected, mixed)
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        for block in self._blocks:
+            block.allocate_cache(num_blocks)
+
+    def forward(self, batch: Batch, advance: Callable[[], None]) -> Tensor:
+        rows = self._buffers.cut(batch.token_ids.shape[0])
+        self._embed(batch, rows)
+        self._run_layers(batch, rows, advance)
+        self._final_norm.run(rows.normed, rows.update.whole, rows.residual)
+        return rows.normed
+
+    def _embed(self, batch: Batch, rows: Rows) -> None:
+        self._kernels.embed(rows.residual, self._embedding, batch.token_ids)
+        for first, states in batch.embeddings:
+            rows.residual[first : first + len(states)] = states
+        if self._positions is not None:
+            self._kernels.embed(rows.residual, self._positions, batch.positions[0], add=True)
+
+    def _run_layers(self, batch: Batch, rows: Rows, advance: Callable[[], None]) -> None:
+        """Starts from `rows.residual`, and leaves the last block's update still to be added to it."""
+        x, residual = rows.residual, None
+        for layer in self._layers:
+            for block in layer:
+                block.norm.run(rows.normed, x, residual)
+                block.run(batch, rows)
+                x, residual = rows.update.whole, rows.residual
+            advance()
+
+    def logits(self, out: Tensor, hidden: Tensor) -> None:
+        self._kernels.linear(out, hidden, self._head)
+        if self._spec.logit_scale != 1:
+            self._kernels.scale(out, self._spec.logit_scale)
+
+    def encode(self, tensors: dict[str, Tensor], options: dict[str, Any], advance: Callable[[], None]) -> Tensor:
+        raise RequestError(TEXT_ONLY)
+
+    def store_cross(self, states: Tensor, cache_indices: Tensor) -> None:
+        raise RequestError(TEXT_ONLY)
+
+    def check_adapter(self, path: str) -> None:
+        self._adapters.check(path)
+
+    def load_adapter(self, slot: int, path: str) -> None:
+        """An adapter that is refused leaves the slot as it was."""
+        changes = self._adapters.read(path)
+        try:
+            for linear in self._linears:
+                linear.reserve_adapters(self._adapters.slots, self._adapters.max_rank)
+        except torch.OutOfMemoryError:
+            raise RequestError(
+                f"Adapters need {self.adapter_bytes / 1e9:.1f} GB of device memory, which is not free. "
+                "Start the server with a lower --max-loras, --max-lora-rank or --kv-cache-tokens."
+            ) from None
+        for linear in self._linears:
+            linear.set_adapter(slot, changes)

@@ -1,0 +1,64 @@
+"""The one linear layer: several projections of one input as one product, 8-bit or not, with any adapters added."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from baton_engine.kernels.interface import Kernels, LoraWeights
+from baton_engine.kernels.weight import Weight
+from baton_engine.models.buffers import Columns
+from baton_engine.models.spec import Module
+
+
+class LowRank(NamedTuple):
+    """An adapter's change to one projection: x @ a.T @ b."""
+
+    a: Tensor  # [rank, inputs]
+    b: Tensor  # [rank, outputs], with the scaling folded in
+
+
+class Linear:
+    def __init__(self, kernels: Kernels, weights: Mapping[Module, Weight]) -> None:
+        parts = list(weights.values())
+        self.widths = tuple(part.outputs for part in parts)
+        self._kernels, self._modules, self._inputs = kernels, list(weights), parts[0].inputs
+        # A checkpoint may have quantized only some of them.
+        joined = all(parts[0].can_join(part) for part in parts)
+        self._packed = [kernels.pack(weight) for weight in ([Weight.join(parts)] if joined else parts)]
+        self._adapters: Sequence[LoraWeights] = ()
+
+    def run(self, out: Columns, x: Tensor, adapter_slots: Tensor | None) -> None:
+        if len(self._packed) == 1:
+            self._kernels.linear(out.whole, x, self._packed[0])
+        else:
+            for part, packed in zip(out.parts, self._packed, strict=True):
+                self._kernels.linear(part, x, packed)
+        if adapter_slots is not None:
+            for part, lora in zip(out.parts, self._adapters, strict=False):
+                self._kernels.add_lora(part, x, lora, adapter_slots)
+
+    def adapter_bytes(self, slots: int, max_rank: int) -> int:
+        elements = sum(self._inputs + width for width in self.widths)
+        return slots * max_rank * elements * self._kernels.activation_dtype.itemsize
+
+    def reserve_adapters(self, slots: int, max_rank: int) -> None:
+        """Once, so that captured steps stay valid. In host memory only the ranks that get loaded are ever touched."""
+        device, dtype = self._kernels.device, self._kernels.activation_dtype
+        self._adapters = self._adapters or [
+            LoraWeights(
+                a=torch.empty(slots, max_rank, self._inputs, dtype=dtype, device=device),
+                b=torch.empty(slots, max_rank, width, dtype=dtype, device=device),
+                ranks=torch.zeros(slots, dtype=torch.int32, device=device),
+            )
+            for width in self.widths
+        ]
+
+    def set_adapter(self, slot: int, changes: Mapping[Module, LowRank]) -> None:
+        for module, lora in zip(self._modules, self._adapters, strict=True):
+            rank = 0
+            if change := changes.get(module):
+                rank = len(change.a)
+                lora.a[slot, :rank], lora.b[slot, :rank] = change
+            lora.ranks[slot] = rank

@@ -1,0 +1,73 @@
+"""Translates a Mistral-native params.json into the terms of a Hugging Face config.json."""
+
+import logging
+from typing import Any
+
+from baton_shared.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+REQUIRED = {
+    "dim": "hidden_size",
+    "n_layers": "num_hidden_layers",
+    "n_heads": "num_attention_heads",
+    "hidden_dim": "intermediate_size",
+    "norm_eps": "rms_norm_eps",
+    "vocab_size": "vocab_size",
+}
+OPTIONAL = {
+    "n_kv_heads": "num_key_value_heads",
+    "head_dim": "head_dim",
+    "rope_theta": "rope_theta",
+    "max_seq_len": "max_position_embeddings",
+    "max_position_embeddings": "max_position_embeddings",
+    "tied_embeddings": "tie_word_embeddings",
+    "activation": "hidden_act",
+    "quantization": "quantization_config",
+    "quantization_config": "quantization_config",
+}
+YARN = {"alpha": "beta_slow", "beta": "beta_fast"}
+# A merged fine-tune keeps its `lora` block.
+HARMLESS = {"lora", "max_batch_size", "dropout", "model_parallel"}
+USUAL = {"model_type": "transformer", "causal": True}
+DEFAULTS = {"num_key_value_heads": None, "rope_theta": 10000.0, "max_position_embeddings": 128000}
+
+
+def translate_params(params: dict[str, Any], where: str) -> dict[str, Any]:
+    """Nearly every key of this format changes the maths, so one that is not known is refused."""
+    params = {key: value for key, value in params.items() if value is not None and value is not False}
+    known = {*REQUIRED, *OPTIONAL, *HARMLESS, "sliding_window", "yarn"}
+    if unknown := [key for key, value in params.items() if key not in known and value != USUAL.get(key)]:
+        raise StartupError(
+            f"{where} sets {', '.join(unknown)}, which Baton does not implement for this layout. "
+            "If the model also comes in Hugging Face's layout, try that."
+        )
+    if missing := [key for key in REQUIRED if key not in params]:
+        raise StartupError(f"{where} lacks {', '.join(missing)}.")
+    if "rope_theta" not in params:
+        log.warning("%s has no rope_theta, so 10000 is assumed; Mistral's models since v0.2 need 1000000.", where)
+    config: dict[str, Any] = {"model_type": "mistral", "architectures": ["MistralForCausalLM"], **DEFAULTS}
+    config |= {theirs: params[key] for key, theirs in (REQUIRED | OPTIONAL).items() if key in params}
+    config |= _windows(params.get("sliding_window"), params["n_layers"], where)
+    if "yarn" in params:
+        config["rope_scaling"] = _yarn(params["yarn"], where)
+    return config
+
+
+def _windows(window: Any, layers: Any, where: str) -> dict[str, Any]:
+    if not isinstance(window, list):
+        return {"sliding_window": window}
+    sizes = [size for size in window if size is not None]
+    if not window or not isinstance(layers, int) or layers % len(window) or any(size != sizes[0] for size in sizes):
+        raise StartupError(f"{where}: sliding_window must repeat evenly over n_layers, with one size or null for each.")
+    kinds = ["full_attention" if size is None else "sliding_attention" for size in window]
+    return {"sliding_window": sizes[0] if sizes else None, "layer_types": kinds * (layers // len(window))}
+
+
+def _yarn(yarn: Any, where: str) -> dict[str, Any]:
+    if not isinstance(yarn, dict):
+        raise StartupError(f"{where}: yarn must be an object.")
+    scaling = {YARN.get(key, key): value for key, value in yarn.items()} | {"rope_type": "yarn"}
+    if not scaling.pop("apply_scale", True):
+        scaling["attention_factor"] = 1.0
+    return scaling

@@ -1,0 +1,128 @@
+"""The configurations that every back end must get right, and an independent reference for each."""
+
+import json
+import math
+
+import torch
+from safetensors.torch import load_file
+from torch.nn import functional
+
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.models import logits_of, transformers_model
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+# Each is a family, and what it changes in that family's tiny config.
+TRANSFORMERS_CASES = {
+    "llama": ("llama", {}),
+    "llama-tied-biases": ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
+    "llama-odd-sizes": (
+        "llama",
+        {
+            "hidden_size": 51,
+            "num_attention_heads": 3,
+            "num_key_value_heads": 1,
+            "head_dim": 10,
+            "intermediate_size": 37,
+        },
+    ),
+    "rotary-linear": ("llama", {"rope_scaling": {"type": "linear", "factor": 4.0}}),
+    "rotary-llama3": ("llama", {"rope_scaling": LLAMA3 | {"original_max_position_embeddings": 64}}),
+    "rotary-yarn": ("qwen2", {"rope_scaling": YARN}),
+    "rotary-yarn-tuned": (
+        "llama",
+        {
+            "rope_parameters": YARN
+            | {
+                "rope_theta": 300.0,
+                "beta_fast": 16,
+                "beta_slow": 2,
+                "truncate": False,
+                "mscale": 2.0,
+                "mscale_all_dim": 0.5,
+            }
+        },
+    ),
+    "mistral": ("mistral", {}),
+    "ministral": (
+        "mistral",
+        {"model_type": "ministral", "head_dim": 16, "layer_types": ["full_attention", "sliding_attention"]},
+    ),
+    "qwen2": ("qwen2", {"sliding_window": 8, "max_window_layers": 0}),
+    "qwen2-window": ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {}),
+    "gpt2": ("gpt2", {}),
+    "gpt2-scaled-by-layer": (
+        "gpt2",
+        {"scale_attn_by_inverse_layer_idx": True, "n_inner": 80, "activation_function": "relu"},
+    ),
+    "mpt": ("mpt", {}),
+    "mpt-clipped": ("mpt", {"attn_config": {"alibi": True, "clip_qkv": 1.5, "softmax_scale": 0.2}}),
+}
+# transformers ignores these options.
+MPT_CASES = {
+    "mpt-storywriter": ("mpt", {"n_heads": 4, "attn_config": {"alibi": True, "alibi_bias_max": 16, "clip_qkv": 2}}),
+    "mpt-grouped-normed": (
+        "mpt",
+        {
+            "no_bias": False,
+            "expansion_ratio": 2,
+            "logit_scale": 0.7,
+            "attn_config": {
+                "alibi": True,
+                "qk_ln": True,
+                "clip_qkv": 2,
+                "attn_type": "grouped_query_attention",
+                "kv_n_heads": 2,
+            },
+        },
+    ),
+    "mpt-learned-positions": (
+        "mpt",
+        {"logit_scale": "inv_sqrt_d_model", "attn_config": {"alibi": False, "attn_type": "multiquery_attention"}},
+    ),
+}
+CASES = TRANSFORMERS_CASES | MPT_CASES
+
+
+def build_case(path, case, ids):
+    """Write the checkpoint, and return the logits that it should give."""
+    family, config = CASES[case]
+    tiny_checkpoint(path, family, **config)
+    return mpt_logits(path, ids) if case in MPT_CASES else logits_of(transformers_model(path), ids)
+
+
+def mpt_logits(path, ids):
+    """MPT in plain torch, with no cache."""
+    config, count = json.loads((path / "config.json").read_text()), len(ids)
+    tensors = {name.removeprefix("transformer."): each for name, each in load_file(path / "model.safetensors").items()}
+    options, hidden, heads = config["attn_config"], config["d_model"], config["n_heads"]
+
+    def linear(x, name):
+        return functional.linear(x, tensors[f"{name}.weight"], tensors.get(f"{name}.bias"))
+
+    def norm(x, name):
+        return functional.layer_norm(x, x.shape[-1:], tensors[f"{name}.weight"], tensors.get(f"{name}.bias"))
+
+    x = tensors["wte.weight"][ids]
+    offsets = torch.arange(count) - torch.arange(count)[:, None]
+    bias = torch.zeros(heads, count, count).masked_fill(offsets > 0, -math.inf)
+    if options["alibi"]:
+        exponents = {4: [2, 4, 6, 8], 6: [2, 4, 6, 8, 1, 3]}[heads]
+        bias += 2 ** (torch.tensor(exponents) * -options.get("alibi_bias_max", 8) / 8)[:, None, None] * offsets
+    else:
+        x = x + tensors["wpe.weight"][:count]
+    for block in (f"blocks.{index}" for index in range(config["n_layers"])):
+        limit = options.get("clip_qkv", math.inf)
+        qkv = linear(norm(x, f"{block}.norm_1"), f"{block}.attn.Wqkv").clamp(-limit, limit)
+        q, (k, v) = qkv[:, :hidden], qkv[:, hidden:].chunk(2, dim=1)
+        if options.get("qk_ln"):
+            q, k = norm(q, f"{block}.attn.q_ln"), norm(k, f"{block}.attn.k_ln")
+        q, k, v = (each.view(1, count, -1, hidden // heads).transpose(1, 2) for each in (q, k, v))
+        attended = functional.scaled_dot_product_attention(q, k, v, bias[None], enable_gqa=True)
+        x = x + linear(attended[0].transpose(0, 1).flatten(1), f"{block}.attn.out_proj")
+        up = linear(norm(x, f"{block}.norm_2"), f"{block}.ffn.up_proj")
+        x = x + linear(functional.gelu(up), f"{block}.ffn.down_proj")
+    scale = config.get("logit_scale", 1)
+    return linear(norm(x, "norm_f"), "wte") * (hidden**-0.5 if scale == "inv_sqrt_d_model" else scale)
