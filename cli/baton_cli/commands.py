@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from baton_shared.settings.adapters import AdapterSettings
 from baton_shared.settings.api import ApiSettings, WorkerAddresses
+from baton_shared.settings.client import BenchSettings
 from baton_shared.settings.engine import EngineSettings
 from baton_shared.settings.links import LinkSettings, WorkerSettings
 from baton_shared.settings.logs import LogSettings
@@ -37,4 +38,7 @@ COMMANDS = {
     ),
     "engine": Command("Run one engine replica.", "baton_engine.main", (*EVERY_SERVICE, *ENGINE, WorkerSettings)),
     "detok": Command("Run one detok replica.", "baton_detok.main", (*EVERY_SERVICE, *DETOK, WorkerSettings)),
+    "bench": Command(
+        "Measure any OpenAI-compatible server under load.", "baton_cli.bench.main", (BenchSettings,), "urls"
+    ),
 }

@@ -35,7 +35,7 @@ def parse(arguments: list[str]) -> tuple[str, dict[str, str]]:
     if unknown:
         _refuse(unknown[0].partition("=")[0], name, flags.get(name, []))
     variables = {key: json.dumps(value) if isinstance(value, list) else value for key, value in values.items()}
-    if (positional := variables.pop("positional", None)) is not None:
+    if (positional := variables.pop("positional", None)) not in (None, "[]"):
         variable = f"BATON_{COMMANDS[name].positional}".upper()
         if variables.setdefault(variable, positional) != positional:
             raise StartupError(
@@ -68,7 +68,9 @@ def _declare(parser: argparse.ArgumentParser, command: Command) -> list[str]:
     flags = []
     if command.positional:
         metavar = command.positional.upper()
-        parser.add_argument("positional", nargs="?", metavar=metavar, help=f"The same as --{command.positional}.")
+        is_list = any(x.name == command.positional and x.is_list for g in command.groups for x in settings_of(g))
+        same = f"The same as --{command.positional}."
+        parser.add_argument("positional", nargs="*" if is_list else "?", metavar=metavar, help=same)
         parser.usage = f"%(prog)s {metavar} [flags]"
     for group in dict.fromkeys(command.groups):
         section = parser.add_argument_group(group.__doc__)
