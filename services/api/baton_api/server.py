@@ -11,6 +11,7 @@ from baton_api.announcements import log_stats, print_ready_line
 from baton_api.core import Core
 from baton_api.http.app import build_app
 from baton_api.replicas.discovery import Resolver, resolve
+from baton_shared import lifeline
 from baton_shared.errors import RequestError
 
 log = logging.getLogger(__name__)
@@ -48,6 +49,7 @@ class Server:
         await runner.setup()
         site = web.SockSite(runner, self._listener, backlog=BACKLOG)
         await site.start()
+        lifeline.tell_ready()
         jobs = [self._serve(site), self._hurrying.wait(), *(pool.watch(resolver) for pool in core.fleet)]
         if not core.settings.disable_log_stats:
             jobs.append(log_stats(core))
