@@ -1,0 +1,64 @@
+"""Expands the placeholder that a chat template writes for each part, while one that a user typed stays plain text."""
+
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from baton_preprocess.chat.template import TemplateEncoder
+from baton_preprocess.media.processors.interface import Cut, Model
+from baton_shared.errors import RequestError, StartupError
+from baton_shared.messages.preprocess import Chat
+from baton_shared.messages.prompt import MediaUnit
+
+# Put inside a typed placeholder. The text on either side is tokenized separately, so no special token forms.
+BREAK = secrets.token_hex(16)
+
+
+class Placeholders:
+    def __init__(self, model: Model, name: str) -> None:
+        self.name = name
+        self._tokenizer, self._chats = model.tokenizer, model.chats
+        ids = model.tokenizer.encode_rendered(name, False)
+        if len(ids) != 1:
+            raise StartupError(f"The tokenizer of {model.folder.name} has no {name} token, so it is not this model's.")
+        self.id = ids[0]
+
+    def encode(self, chat: Chat, cuts: Sequence[Cut]) -> list[int]:
+        if not isinstance(self._chats, TemplateEncoder):
+            return self._chats.encode(chat)  # which explains that there is no template
+        first, *rest = self._chats.render(self._broken(chat)).split(self.name)
+        if len(rest) != len(cuts):
+            raise RequestError(
+                f"The messages have {len(cuts)} images, but the model's chat template wrote {self.name}"
+                f" {len(rest)} times. Put images in user messages.",
+                param="messages",
+            )
+        text = first + "".join(cut.text + after for cut, after in zip(cuts, rest, strict=True))
+        ids: list[int] = []
+        for index, stretch in enumerate(text.split(BREAK)):
+            ids += self._tokenizer.encode_rendered(stretch, chat.add_special_tokens and not index)
+        return ids
+
+    def _broken(self, value: Any) -> Any:
+        """A copy, with a break in every placeholder: a template may print any string of a chat."""
+        if isinstance(value, str):
+            return value.replace(self.name, self.name[0] + BREAK + self.name[1:])
+        if isinstance(value, list):
+            return [self._broken(each) for each in value]
+        if isinstance(value, dict):
+            return {self._broken(key): self._broken(each) for key, each in value.items()}
+        if isinstance(value, msgspec.Struct):
+            return type(value)(*map(self._broken, msgspec.structs.astuple(value)))
+        return value
+
+
+def place_in_order(ids: list[int], placeholder_id: int, cuts: Sequence[Cut], frames: list[bytes]) -> list[MediaUnit]:
+    """Give each piece the next run of placeholders."""
+    units, start = [], 0
+    for piece in (piece for cut in cuts for piece in cut.pieces):
+        start = ids.index(placeholder_id, start)
+        units.append(piece.place(frames, start))
+        start += piece.rows
+    return units
