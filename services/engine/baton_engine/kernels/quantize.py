@@ -5,7 +5,7 @@ from torch.nn import functional
 
 from baton_engine.kernels.weight import Weight
 
-GROUP_SIZE = 64
+GROUP_SIZE = 256  # 64 is barely more exact and costs a tenth of the speed; whole rows double the error
 CHUNK = 1 << 20  # elements that are held as float32 at once
 
 

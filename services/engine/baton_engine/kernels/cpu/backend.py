@@ -96,6 +96,7 @@ class CpuKernels(Kernels):
         element, outputs, inputs = _element(weight.values.dtype), weight.outputs, weight.inputs
         address_of(linear.linear, element)
         address_of(weights.embed, element)
+        self._team.need_scratch(linear.scratch_floats(inputs))
         bias = self._arena.take(outputs + -outputs % PAIR, torch.float32)
         if weight.bias is not None:
             bias[:outputs] = weight.bias
@@ -114,7 +115,7 @@ class CpuKernels(Kernels):
         return panels
 
     def new_cache(self, num_blocks: int, kv_heads: int, head_size: int) -> Pool:
-        return Pool(reserve(num_blocks * self.block_bytes(kv_heads, head_size)), kv_heads, head_size)
+        return Pool(reserve(num_blocks * self.block_bytes(kv_heads, head_size)), num_blocks, kv_heads, head_size)
 
     def block_bytes(self, kv_heads: int, head_size: int) -> int:
         return 2 * BLOCK_SIZE * kv_heads * padded(head_size) * self.kv_dtype.itemsize
@@ -177,7 +178,8 @@ class CpuKernels(Kernels):
         positions: Tensor | None = None,
     ) -> None:
         table, axes, half = (rotary.table, rotary.axes, rotary.axes.shape[0]) if rotary else (None, None, 0)
-        shape = half, 0 if q is None else q.shape[1] // cache.head_size, cache.kv_heads, cache.head_size
+        heads = 0 if q is None else q.shape[1] // cache.head_size
+        shape = half, heads, cache.blocks, cache.kv_heads, cache.head_size
         arguments = pool.Store(q, k, v, cache.data, cache_indices, table, axes, positions, *shape)
         self._run(pool.rotate_and_store, k.shape[0], arguments, self._kv_element)
 
@@ -195,7 +197,7 @@ class CpuKernels(Kernels):
         group, sequences = width // (cache.head_size * cache.kv_heads), view.query_starts.shape[0] - 1
         self._team.need_scratch(attention.scratch_floats(group, cache.head_size))
         keys = view.query_starts, view.table_rows, view.block_table, view.key_starts, view.key_ends
-        shape = sequences, rows, attention.rows_per_item(group), cache.kv_heads, group, cache.head_size
+        shape = sequences, rows, attention.rows_per_item(group), cache.blocks, group, cache.head_size
         arguments = attention.Attention(out, q, cache.data, *keys, slopes, slopes is not None, *shape, window, scale)
         self._run(attention.attention, rows * cache.kv_heads if sequences else 0, arguments, self._kv_element)
 

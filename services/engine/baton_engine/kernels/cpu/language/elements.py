@@ -24,9 +24,10 @@ def widen(source: Address) -> Value:
         case "float16":
             return _from_float16(stored)
         case "float8_e4m3fn":
-            # Moved into a float16's fields, the bits mean 1/256 of the value. Only NaN needs another exponent.
-            bits = (stored.convert("sext", I16) << 7) & 0xBFFF
-            return _from_float16(bits | (((bits & 0x3FFF) + 0x80) & 0x4000)) * 256.0
+            # Moved into a float16's fields, the bits mean 1/256 of the value. Bit 14 is then a copy of the sign, and
+            # must be set for NaN alone: the one value that carries into that bit when 1 is added.
+            bits = stored.convert("sext", I16) << 7
+            return _from_float16(bits ^ ((bits + 0x80) & 0x4000)) * 256.0
         case "int8":
             return stored.convert("sitofp", F32)
     return stored
@@ -37,7 +38,9 @@ def _from_bfloat16(pairs: Value) -> Value:
     if PROCESSOR.register_lanes == LANES:
         twice = pairs.shuffle([*range(HALF)] * 2)
         return ((twice << pairs.vector([16] * HALF + [0] * HALF, I32)) & -65536).convert("bitcast", F32)
-    return (pairs << 16).shuffle(range(LANES), pairs & -65536).convert("bitcast", F32)
+    # Seeing the mask, LLVM would use a blend, which competes with multiplications for their ports.
+    high = pairs & pairs.new(I32(-65536)).opaque().splat().shuffle(range(HALF))
+    return (pairs << 16).shuffle(range(LANES), high).convert("bitcast", F32)
 
 
 def _from_float16(bits: Value) -> Value:

@@ -109,7 +109,8 @@ def subroutine(emit: Callable[..., None]) -> Callable[..., None]:
 
     @wraps(emit)
     def call(*arguments: Value) -> None:
-        builder, name = arguments[0].builder, emit.__name__
+        builder = arguments[0].builder
+        name = ".".join([emit.__name__, *(x.element for x in arguments if isinstance(x, Address))])
         if name not in builder.module.globals:
             function = ir.Function(
                 builder.module, ir.FunctionType(ir.VoidType(), [x.raw.type for x in arguments]), name

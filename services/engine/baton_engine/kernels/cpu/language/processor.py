@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from llvmlite import binding as llvm
 
+CACHE_LINE = 64
 LANES = 16  # floats in a vector on every processor; LLVM spreads one over as many registers as it takes
 
 
@@ -38,10 +39,13 @@ class Processor:
         return 16 if self.has("avx512f") else 8 if self.has("avx") else 4
 
     @property
+    def registers(self) -> int:
+        return 32 if self.is_arm or self.has("avx512f") else 16
+
+    @property
     def tile_vectors(self) -> int:
         """How many vectors of sums fit in three quarters of the registers, which leaves the rest for operands."""
-        registers = 32 if self.is_arm or self.has("avx512f") else 16
-        return registers * 3 // 4 * self.register_lanes // LANES
+        return self.registers * 3 // 4 * self.register_lanes // LANES
 
 
 def _detect() -> Processor:

@@ -7,20 +7,20 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from baton_engine.kernels.cpu.language.elements import widen
-from baton_engine.kernels.cpu.language.processor import LANES, PROCESSOR
-from baton_engine.kernels.cpu.language.values import I64, Address, Value, Variable, element_size, loop
+from baton_engine.kernels.cpu.language.processor import CACHE_LINE, LANES, PROCESSOR
+from baton_engine.kernels.cpu.language.values import I64, Address, Value, Variable, element_size, finish_now, loop
 
 TILE_ROWS = min(12, PROCESSOR.tile_vectors)
 UNROLL = 4
-CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
 class Lookahead:
-    """What to prefetch while a panel is read: from `distance` elements past it, `pace` bytes for each line read."""
+    """What to prefetch while panels are read. Column 1 starts `gap` elements after column 0."""
 
-    distance: Value
-    pace: Value
+    start: Address
+    gap: Value
+    pace: Value  # bytes from one prefetch to the next; CACHE_LINE keeps step with the reads
 
 
 class Tile:
@@ -52,22 +52,21 @@ class Tile:
         """Add x[rows, depth] @ panel[depth, LANES]. Column 1 has its panel `gap` elements after that of column 0."""
         inputs = [x + stride * row for row in range(self.rows)]
         panels = [panel + gap * column for column in self.columns]
-        lines = UNROLL * LANES * element_size(panel.element) // CACHE_LINE
+        lines = UNROLL * LANES * element_size(ahead.start.element) // CACHE_LINE
 
         def step(k: Value) -> None:
-            factors = [(row + k).read().splat() for row in inputs] if len(panels) > 1 else None
             for index, source in enumerate(panels):
                 weights = widen(source + k * LANES)
-                for row, sums in enumerate(self._sums):
-                    factor = factors[row] if factors else (inputs[row] + k).read()
-                    sums[index].value = weights.multiply_add(factor, sums[index].value)
+                for row, sums in zip(inputs, self._sums, strict=True):
+                    sums[index].value = weights.multiply_add((row + k).read(), sums[index].value)
+                    finish_now(sums[index].value)
 
         unrolled, fetched = depth & -UNROLL, Variable(depth.integer(0))
         with loop(depth.integer(0), unrolled, UNROLL) as k:
             for offset in range(UNROLL):
                 if offset % (UNROLL // lines) == 0:
-                    for source in panels:
-                        (source + ahead.distance).plus_bytes(fetched.value).prefetch()
+                    for column in self.columns:
+                        (ahead.start + ahead.gap * column).plus_bytes(fetched.value).prefetch()
                     fetched.value += ahead.pace
                 step(k + offset)
         with loop(unrolled, depth) as k:

@@ -134,6 +134,13 @@ class Value:
     def at_most(self, other: Operand) -> "Value":
         return self.unless(self > other, other)
 
+    def opaque(self) -> "Value":
+        """The same integer, with its value hidden from LLVM."""
+        signature = ir.FunctionType(self.raw.type, [self.raw.type])
+        return self.new(
+            self.builder.call(ir.InlineAsm(signature, "", "=r,0"), [self.raw], attrs=("readnone", "nounwind"))
+        )
+
     def multiply_add(self, factor: Operand, addend: Operand) -> "Value":
         """LLVM is never left to choose whether to fuse, since it might choose differently in two tiles."""
         if not PROCESSOR.has_fma:
@@ -171,6 +178,15 @@ class Address(Value):
     def prefetch(self) -> None:
         """Any address will do: a prefetch cannot fault."""
         call(self.builder, "llvm.prefetch.p0", ir.VoidType(), self.raw, I32(0), I32(3), I32(1))
+
+
+def finish_now(vector: Value) -> None:
+    """Make LLVM compute a vector before any later load. With only 16 registers, its own order spills sums to memory."""
+    if PROCESSOR.is_x86 and PROCESSOR.registers == 16:
+        step = PROCESSOR.register_lanes
+        parts = [vector.shuffle(range(at, at + step)).raw for at in range(0, LANES, step)]
+        signature = ir.FunctionType(ir.VoidType(), [part.type for part in parts])
+        vector.builder.asm(signature, "", "x," * len(parts) + "~{memory}", parts, side_effect=True)
 
 
 class Variable:

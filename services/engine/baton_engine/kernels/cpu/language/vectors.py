@@ -9,7 +9,7 @@ from numba import types
 
 from baton_engine.kernels.cpu.language.elements import narrow, slot_of, widen
 from baton_engine.kernels.cpu.language.extension import MASK, VECTOR, KernelType, primitive
-from baton_engine.kernels.cpu.language.processor import LANES
+from baton_engine.kernels.cpu.language.processor import CACHE_LINE, LANES
 from baton_engine.kernels.cpu.language.values import (
     F32,
     FLOATS,
@@ -21,6 +21,7 @@ from baton_engine.kernels.cpu.language.values import (
     Value,
     Variable,
     call,
+    element_size,
     loop,
 )
 
@@ -89,13 +90,16 @@ def slot(vector: Address, index: Value) -> Value:
     return slot_of(vector.element, index)
 
 
+@primitive(types.int64)
+def size_of(pointer: Address) -> Value:
+    """The bytes in one element."""
+    return pointer.integer(element_size(pointer.element))
+
+
 @primitive()
 def prefetch(start: Address, count: Value) -> None:
-    size = count.new(start.builder.ptrtoint((start + count).raw, I64)) - count.new(
-        start.builder.ptrtoint(start.raw, I64)
-    )
-    with loop(count.integer(0), size, 64) as offset:
-        start.plus_bytes(offset).prefetch()
+    with loop(count.integer(0), count, CACHE_LINE // element_size(start.element)) as offset:
+        (start + offset).prefetch()
 
 
 @primitive(KernelType("pointer", "int32"))

@@ -17,8 +17,8 @@ from baton_engine.kernels.cpu.language.extension import (
     inline,
     subroutine,
 )
-from baton_engine.kernels.cpu.language.processor import LANES
-from baton_engine.kernels.cpu.language.tile import CACHE_LINE, TILE_ROWS, Lookahead, Tile, for_tiles
+from baton_engine.kernels.cpu.language.processor import CACHE_LINE, LANES
+from baton_engine.kernels.cpu.language.tile import TILE_ROWS, Lookahead, Tile, for_tiles
 from baton_engine.kernels.cpu.language.values import Address, Value, loop
 from baton_engine.kernels.cpu.language.vectors import (
     LOG2_E,
@@ -58,7 +58,7 @@ class Attention(NamedTuple):
     sequences: int
     rows: int
     item_rows: int
-    kv_heads: int
+    blocks: int
     group: int  # query heads for each KV head
     head_size: int
     window: int
@@ -75,12 +75,20 @@ def scratch_floats(group: int, head_size: int) -> int:
 
 @subroutine
 def _score(
-    count: Value, scores: Address, queries: Address, width: Value, keys: Address, gap: Value, head_size: Value
+    count: Value,
+    scores: Address,
+    queries: Address,
+    width: Value,
+    keys: Address,
+    gap: Value,
+    head_size: Value,
+    to_values: Value,
 ) -> None:
     """The scores for two blocks of keys. Meanwhile their values are fetched."""
 
     def emit(tile: Tile) -> None:
-        tile.accumulate(queries, width, keys, gap, head_size, Lookahead(width * BLOCK_SIZE, count.integer(CACHE_LINE)))
+        ahead = Lookahead(keys + to_values, gap, count.integer(CACHE_LINE))
+        tile.accumulate(queries, width, keys, gap, head_size, ahead)
         tile.store(scores, count.integer(SCORES))
 
     for_tiles(count, emit)
@@ -95,16 +103,16 @@ def _weigh(
     values: Address,
     gap: Value,
     table: Address,
-    block_stride: Value,
+    area: Value,
     start: Value,
     end: Value,
     last_block: Value,
-    area: Value,
+    to_values: Value,
 ) -> None:
     """Add the weighted values of keys `start` to `end`, for two vectors of columns, and fetch later keys."""
 
     def offset_of(block: Value) -> Value:
-        return (table + block).read().convert("sext", block.raw.type) * block_stride
+        return (table + block).read().convert("sext", block.raw.type) * area
 
     def emit(tile: Tile) -> None:
         tile.load(sums, sums_stride)
@@ -112,7 +120,7 @@ def _weigh(
             first, block = edge.at_least(start), edge // BLOCK_SIZE
             here, later = offset_of(block), offset_of((block + AHEAD).at_most(last_block))
             panel, depth = values + here + (first - edge) * LANES, (edge + BLOCK_SIZE).at_most(end) - first
-            ahead = Lookahead(later - here - area, count.integer(CACHE_LINE))
+            ahead = Lookahead(panel + (later - here - to_values), gap, count.integer(CACHE_LINE))
             tile.accumulate(weights + first, count.integer(SCORES), panel, gap, depth, ahead)
         tile.store(sums, sums_stride)
 
@@ -162,8 +170,8 @@ def attention(op: Attention, item: int, scratch: Floats) -> None:
         return
     group, size, width = op.group, op.head_size, padded(op.head_size)
     count, sums_stride, area = rows * group, width + LANES, width * BLOCK_SIZE
-    table, block_stride = op.block_table[op.table_rows[sequence]], op.kv_heads * 2 * area
-    keys = op.pool + kv_head * 2 * area
+    table, to_values = op.block_table[op.table_rows[sequence]], op.blocks * area
+    keys = op.pool + 2 * kv_head * to_values
 
     queries = scratch
     sums = queries + count * width
@@ -178,8 +186,8 @@ def attention(op: Attention, item: int, scratch: Floats) -> None:
         if starts[row] < ends[row]:
             lowest, highest = min(lowest, starts[row]), max(highest, ends[row])
     last_block = (highest - 1) // BLOCK_SIZE
-    for block in range(lowest // BLOCK_SIZE, min(lowest // BLOCK_SIZE + 2, last_block + 1)):
-        prefetch(keys + table[block] * block_stride, area)
+    for block in range(lowest // BLOCK_SIZE, min(lowest // BLOCK_SIZE + AHEAD, last_block + 1)):
+        prefetch(keys + table[block] * area, area)
     for query in range(count):
         q = op.q[first_row + query // group] + (kv_head * group + query % group) * size
         for at in range(0, width, LANES):
@@ -192,11 +200,20 @@ def attention(op: Attention, item: int, scratch: Floats) -> None:
     for span in range(lowest & -SPAN, highest, SPAN):
         low, high, scores = max(span, lowest), min(span + SPAN, highest), span_scores + -span
         for key in range(low & -BLOCK_SIZE, high, 2 * BLOCK_SIZE):
-            here = table[key // BLOCK_SIZE] * block_stride
-            gap = table[min(key // BLOCK_SIZE + 1, last_block)] * block_stride - here
+            here = table[key // BLOCK_SIZE] * area
+            gap = table[min(key // BLOCK_SIZE + 1, last_block)] * area - here
             for query in range(0, count, TILE_ROWS):
                 tile = min(TILE_ROWS, count - query)
-                _score(tile, scores + query * SCORES + key, queries + query * width, width, keys + here, gap, size)
+                _score(
+                    tile,
+                    scores + query * SCORES + key,
+                    queries + query * width,
+                    width,
+                    keys + here,
+                    gap,
+                    size,
+                    to_values,
+                )
 
         for row in range(rows):
             start, end = max(low, starts[row]), min(high, ends[row])
@@ -221,12 +238,12 @@ def attention(op: Attention, item: int, scratch: Floats) -> None:
                 start = max(starts[row], low if part < 0 else shared_high)
                 end = min(ends[row], shared_low if part < 0 else high)
             for column in range(0, width if start < end else 0, 2 * LANES):
-                values = keys + area + column * BLOCK_SIZE
+                values = keys + to_values + column * BLOCK_SIZE
                 gap = LANES * BLOCK_SIZE if column + LANES < width else 0  # an odd vector goes twice, once to padding
                 for query in range(first, stop, TILE_ROWS):
                     _weigh(
                         min(TILE_ROWS, stop - query), sums + query * sums_stride + column, sums_stride,
-                        scores + query * SCORES, values, gap, table, block_stride, start, end, last_block, area,
+                        scores + query * SCORES, values, gap, table, area, start, end, last_block, to_values,
                     )  # fmt: skip
 
     for query in range(count):

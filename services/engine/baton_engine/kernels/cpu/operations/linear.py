@@ -2,14 +2,19 @@
 
 from typing import NamedTuple
 
-from baton_engine.kernels.cpu.language.extension import FloatMatrix, Floats, Stored, stride, subroutine
-from baton_engine.kernels.cpu.language.processor import LANES
-from baton_engine.kernels.cpu.language.tile import CACHE_LINE, TILE_ROWS, Lookahead, Tile, for_tiles
+from numba import types
+
+from baton_engine.kernels.cpu.language.extension import FloatMatrix, Floats, Stored, primitive, stride, subroutine
+from baton_engine.kernels.cpu.language.processor import CACHE_LINE, LANES
+from baton_engine.kernels.cpu.language.tile import TILE_ROWS, Lookahead, Tile, for_tiles
 from baton_engine.kernels.cpu.language.values import Address, Value, element_size, loop
+from baton_engine.kernels.cpu.language.vectors import load, prefetch, size_of, store
 from baton_engine.kernels.cpu.operations.weights import PAIR
 
 BLOCK_BYTES = 256 << 10
-NEAR = 1024  # elements
+NEAR_BYTES = 512
+# A tile widens weights as it reads them. From this many tiles on, it is quicker to widen them once, into scratch.
+TILES_WORTH_WIDENING = {"float16": 8, "int8": 8, "float8_e4m3fn": 2}
 
 
 class Linear(NamedTuple):
@@ -33,6 +38,15 @@ def rows_per_block(rows: int, inputs: int) -> int:
     return -(-tiles // blocks) * TILE_ROWS
 
 
+def scratch_floats(inputs: int) -> int:
+    return PAIR * (TILE_ROWS + inputs)
+
+
+@primitive(types.int64)
+def _tiles_worth_widening(panels: Address) -> Value:
+    return panels.integer(TILES_WORTH_WIDENING.get(panels.element, 1 << 30))
+
+
 @subroutine
 def _multiply(
     rows: Value,
@@ -46,14 +60,15 @@ def _multiply(
     scales: Address,
     group_size: Value,
     groups: Value,
-    distance: Value,
+    upcoming: Address,
     pace: Value,
 ) -> None:
-    zero, gap, size = rows.integer(0), depth * LANES, element_size(panels.element)
+    """`panels` is the weight as stored or widened, and `upcoming` is the part of the stored weight to prefetch."""
+    zero, gap = rows.integer(0), depth * LANES
 
     def plain(tile: Tile) -> None:
         tile.load(bias, zero)
-        tile.accumulate(x, x_stride, panels, gap, depth, Lookahead(distance, pace))
+        tile.accumulate(x, x_stride, panels, gap, depth, Lookahead(upcoming, gap, pace))
         tile.store(out, out_stride)
 
     def scaled(tile: Tile) -> None:
@@ -62,34 +77,40 @@ def _multiply(
         tile.store(out, out_stride)
         with loop(zero, groups) as group:
             start = group * group_size
-            ahead = Lookahead(distance + start * LANES * pace // CACHE_LINE - start * LANES, pace)
+            fetched = start * (LANES * element_size(upcoming.element)) * pace // CACHE_LINE
+            ahead, size = Lookahead(upcoming.plus_bytes(fetched), gap, pace), (depth - start).at_most(group_size)
             tile.clear()
-            tile.accumulate(
-                x + start, x_stride, panels + start * LANES, gap, (depth - start).at_most(group_size), ahead
-            )
+            tile.accumulate(x + start, x_stride, panels + start * LANES, gap, size, ahead)
             for row, column, cell in tile.cells():
                 target, scale = out + out_stride * row + column * LANES, scales + (column * groups + group) * LANES
                 target.write(cell.value.multiply_add(scale.read(LANES), target.read(LANES)))
 
-    for_tiles(rows, scaled if size == 1 else plain)
+    for_tiles(rows, scaled if element_size(upcoming.element) == 1 else plain)
 
 
 def linear(op: Linear, item: int, scratch: Floats) -> None:
     block, pair = divmod(item, (op.outputs + PAIR - 1) // PAIR)
-    row, column = block * op.block_rows, pair * PAIR
+    row, column, depth = block * op.block_rows, pair * PAIR, op.inputs
     rows, width = min(op.block_rows, op.rows - row), min(PAIR, op.outputs - column)
-    panels, scales = op.values + column * op.inputs, op.scales + column * op.groups
-    tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
+    panels, scales, bias = op.values + column * depth, op.scales + column * op.groups, op.bias + column
+    tiles, widened = (rows + TILE_ROWS - 1) // TILE_ROWS, scratch + TILE_ROWS * PAIR
+    widen_first = tiles >= _tiles_worth_widening(panels)
+    if widen_first:
+        for at in range(0, PAIR * depth, LANES):
+            store(widened + at, load(panels + at))
+    if size_of(panels) == 1:
+        prefetch(scales + PAIR * op.groups, PAIR * op.groups)
     pace = (CACHE_LINE + tiles - 1) // tiles
     for tile in range(tiles):
         count = (rows + tiles - tile - 1) // (tiles - tile)  # 13 rows go as 5, 4 and 4: a tile of 1 would be slow
         # One tile reads at the speed of memory. Several share the fetching of the next pair, so that none waits.
-        distance = NEAR if tiles == 1 else PAIR * op.inputs + tile * op.inputs * LANES // tiles
+        ahead = NEAR_BYTES // size_of(panels) if tiles == 1 else PAIR * depth + tile * depth * LANES // tiles
         out, out_stride = (op.out[row] + column, stride(op.out)) if width == PAIR else (scratch, PAIR)
-        _multiply(
-            count, out, out_stride, op.x[row], stride(op.x), panels, op.inputs,
-            op.bias + column, scales, op.group_size, op.groups, distance, pace,
-        )  # fmt: skip
+        x, x_stride, size, groups, upcoming = op.x[row], stride(op.x), op.group_size, op.groups, panels + ahead
+        if widen_first:
+            _multiply(count, out, out_stride, x, x_stride, widened, depth, bias, scales, size, groups, upcoming, pace)
+        else:
+            _multiply(count, out, out_stride, x, x_stride, panels, depth, bias, scales, size, groups, upcoming, pace)
         if width < PAIR:
             for at in range(count * width):
                 op.out[row + at // width][column + at % width] = scratch[at // width * PAIR + at % width]

@@ -15,13 +15,14 @@ assert BLOCK_SIZE == LANES, "a block's keys are the lanes of one vector"
 
 @dataclass(frozen=True)
 class Pool:
-    """[blocks, KV heads, 2, width * BLOCK_SIZE], where width is the head size padded to whole vectors.
+    """[KV heads, keys or values, blocks, area], so that a run of blocks is a run of memory.
 
-    Both halves are panels for the register tile: keys as [width, BLOCK_SIZE], then values as
-    [width / LANES, BLOCK_SIZE, LANES].
+    An area holds panels for the register tile: keys as [width, BLOCK_SIZE], or values as
+    [width / LANES, BLOCK_SIZE, LANES], where width is the head size padded to whole vectors.
     """
 
     data: Tensor
+    blocks: int
     kv_heads: int
     head_size: int
 
@@ -42,6 +43,7 @@ class Store(NamedTuple):
     positions: IntMatrix
     half: int  # of the rotary table's width; 0 without one
     heads: int  # 0 without q
+    blocks: int
     kv_heads: int
     head_size: int
 
@@ -65,7 +67,8 @@ def rotate_and_store(op: Store, row: int, scratch: Floats) -> None:
     block, offset = divmod(index, BLOCK_SIZE)
     for head in range(op.kv_heads):
         k, v = op.k[row] + head * size, op.v[row] + head * size
-        keys = op.pool + (block * op.kv_heads + head) * 2 * area
+        keys = op.pool + (2 * head * op.blocks + block) * area
+        values = keys + op.blocks * area
         for at in range(0, size, LANES):
             store_rounded(keys + at * BLOCK_SIZE + offset, load(k + at, size - at), BLOCK_SIZE)
-            store_rounded(keys + area + at * BLOCK_SIZE + offset * LANES, load(v + at, size - at))
+            store_rounded(values + at * BLOCK_SIZE + offset * LANES, load(v + at, size - at))

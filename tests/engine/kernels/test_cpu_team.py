@@ -1,0 +1,98 @@
+"""The cpu back end's threads, its replay of a step, and the memory that it takes."""
+
+import gc
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import torch
+
+from baton_engine.kernels import create_kernels
+from baton_engine.kernels.interface import Target
+from tests.support.kernel_cases import Rig
+
+
+def cpu_kernels(threads):
+    return create_kernels("cpu", Target(torch.device("cpu"), torch.bfloat16, threads))
+
+
+def kernels_and_helpers(threads):
+    before = set(threading.enumerate())
+    kernels = cpu_kernels(threads)
+    return kernels, set(threading.enumerate()) - before
+
+
+def test_replay_reads_new_contents_and_keeps_its_buffers_alive():
+    rig = Rig(cpu_kernels(2))
+    weight, x, out = rig.weight(70, 40, "bfloat16"), torch.zeros(3, 40), torch.empty(3, 70)
+
+    def step():
+        hidden = torch.empty(3, 70)
+        rig.kernels.linear(hidden, x, packed)
+        rig.kernels.activate(out, hidden, "relu", False)
+
+    packed = rig.kernels.pack(weight)
+    replay = rig.kernels.capture(step)
+    bystanders = [torch.zeros(3, 70) for _ in range(20)]
+    for _ in range(3):
+        x.copy_(rig.random(3, 40))
+        replay()
+        torch.testing.assert_close(out, (x @ weight.widen().T).relu())
+    assert not any(tensor.any() for tensor in bystanders)
+
+
+def test_every_item_runs_once_and_after_the_operation_before_it_with_more_threads_than_cores():
+    kernels = cpu_kernels(8)
+    x, y, rows = torch.arange(37.0)[:, None].repeat(1, 64), torch.empty(37, 64), torch.arange(37).roll(1).int()
+
+    def step():
+        for factor in (2.0, 0.5) * 37:
+            kernels.gather_rows(y, x, rows)
+            kernels.scale(y, factor)
+            kernels.gather_rows(x, y, rows)
+
+    replay, expected = kernels.capture(step), x.clone()
+    for _ in range(100):
+        replay()
+    assert torch.equal(x, expected)
+
+
+def test_two_callers_can_share_one_back_end():
+    kernels, tensors = cpu_kernels(2), torch.ones(2, 50, 500)
+
+    def work(x):
+        for factor in (2.0, 0.5) * 200:
+            kernels.scale(x, factor)
+
+    with ThreadPoolExecutor(2) as callers:
+        list(callers.map(work, tensors))
+    assert (tensors == 1).all()
+
+
+def test_idle_helpers_sleep():
+    kernels, (helper,) = kernels_and_helpers(2)
+    kernels.scale(torch.ones(64, 64), 2.0)
+    deadline, readings = time.monotonic() + 60, []
+    while len(readings) < 3 or readings[-1] != readings[-3]:
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+        readings.append({thread.id: thread[1:] for thread in psutil.Process().threads()}.get(helper.native_id))
+
+
+def test_helpers_end_with_their_back_end():
+    kernels, helpers = kernels_and_helpers(3)
+    kernels.scale(torch.ones(64, 64), 2.0)
+    del kernels
+    gc.collect()
+    for helper in helpers:
+        helper.join(60)
+    assert [helper.is_alive() for helper in helpers] == [False, False]
+
+
+def test_pool_takes_memory_only_where_it_is_written():
+    kernels, rows = cpu_kernels(1), torch.ones(64, 512)
+    before = psutil.Process().memory_info().rss
+    cache = kernels.new_cache((1 << 30) // kernels.block_bytes(4, 128), 4, 128)
+    kernels.rotate_and_store(None, rows, rows, cache, torch.arange(64, dtype=torch.int32) * 8000)
+    assert psutil.Process().memory_info().rss - before < 32 << 20
