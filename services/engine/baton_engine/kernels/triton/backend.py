@@ -103,7 +103,8 @@ class TritonKernels(ReferenceKernels):
         scores.score(self.chip, out, logits, ids)
 
     def buckets(self, max_rows: int) -> list[int]:
-        return graphs.buckets(max_rows)
+        # The interpreter captures nothing, and pads only so that padded steps can be tested.
+        return graphs.buckets(min(max_rows, 4) if self.device.type == "cpu" else max_rows)
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         return self._recorder.capture(step) if self._recorder else step

@@ -26,7 +26,8 @@ class Chip:
         if torch.version.hip:
             return Chip(gpu.multi_processor_count, 64 << 10, False, launch)
         converts_fp8 = (gpu.major, gpu.minor) >= (8, 9)
-        return Chip(gpu.multi_processor_count, gpu.shared_memory_per_block_optin, converts_fp8, launch)
+        shared_memory = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
+        return Chip(gpu.multi_processor_count, shared_memory, converts_fp8, launch)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, warmup: bool = False, **constants: Any) -> Any:

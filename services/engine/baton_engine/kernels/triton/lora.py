@@ -17,19 +17,18 @@ def add_lora(chip: Chip, out: Tensor, x: Tensor, lora: LoraWeights, slots: Tenso
     tiles, low = ceil_div(len(x), ROWS.value), x.new_empty(len(x), max_rank)
     chip.launch(
         _shrink, (tiles, num_slots, ceil_div(max_rank, RANKS.value)),
-        low, x, x.stride(0), lora.a, *lora.a.stride()[:2], lora.ranks, slots, len(x), INPUTS=inputs, MAX_RANK=max_rank,
+        low, x, x.stride(0), lora.a, *lora.a.stride()[:2], lora.ranks, slots, len(x), max_rank, INPUTS=inputs,
     )  # fmt: skip
     chip.launch(
         _expand, (tiles, ceil_div(out.shape[1], COLUMNS.value)),
-        out, out.stride(0), low, lora.b, *lora.b.stride()[:2], lora.ranks, slots, len(x),
-        OUTPUTS=out.shape[1], MAX_RANK=max_rank,
+        out, out.stride(0), low, lora.b, *lora.b.stride()[:2], lora.ranks, slots, len(x), max_rank,
+        OUTPUTS=out.shape[1],
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["ranks", "slots", "rows"])
 def _shrink(
-    low, inputs, input_stride, a, slot_stride, rank_stride, ranks, slots, rows,
-    INPUTS: tl.constexpr, MAX_RANK: tl.constexpr,
+    low, inputs, input_stride, a, slot_stride, rank_stride, ranks, slots, rows, max_rank, INPUTS: tl.constexpr,
 ):  # fmt: skip
     """A program serves the rows of its tile that use one slot. The sum is long, so the slots run side by side."""
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
@@ -45,13 +44,12 @@ def _shrink(
         x = tl.load(inputs + row[:, None] * input_stride + at[None, :], own[:, None] & (at[None, :] < INPUTS), other=0)
         w = tl.load(weight + at[:, None], (column < rank) & (at[:, None] < INPUTS), other=0)
         total = tl.dot(x, w, total, input_precision="ieee")
-    tl.store(low + row[:, None] * MAX_RANK + column, total, own[:, None] & (column < rank))
+    tl.store(low + row[:, None] * max_rank + column, total, own[:, None] & (column < rank))
 
 
 @triton.jit(do_not_specialize=["ranks", "slots", "rows"])
 def _expand(
-    out, out_stride, low, b, slot_stride, rank_stride, ranks, slots, rows,
-    OUTPUTS: tl.constexpr, MAX_RANK: tl.constexpr,
+    out, out_stride, low, b, slot_stride, rank_stride, ranks, slots, rows, max_rank, OUTPUTS: tl.constexpr,
 ):  # fmt: skip
     """A program takes the slots of its tile in turn, from the highest down."""
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
@@ -64,7 +62,7 @@ def _expand(
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for start in range(0, rank, RANKS):
             at = start + tl.arange(0, RANKS)
-            x = tl.load(low + row[:, None] * MAX_RANK + at[None, :], own & (at[None, :] < rank), other=0)
+            x = tl.load(low + row[:, None] * max_rank + at[None, :], own & (at[None, :] < rank), other=0)
             w = tl.load(weight + at[:, None] * rank_stride, (at[:, None] < rank) & (column < OUTPUTS), other=0)
             total = tl.dot(x, w, total, input_precision="ieee")
         if rank > 0:
