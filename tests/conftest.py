@@ -1,5 +1,7 @@
 """The servers that tests share, and the settings that keep property tests seeded and quick."""
 
+import os
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -7,6 +9,9 @@ from tests.support.stack import Stack
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
+
+# The suite means the same on every machine. Tests in tests/gpu name their device.
+os.environ["BATON_DEVICE"] = "cpu"
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from baton_shared.settings.adapters import AdapterSettings
 from baton_shared.settings.api import ApiSettings, WorkerAddresses
 from baton_shared.settings.client import BenchSettings
+from baton_shared.settings.device import DeviceSettings
 from baton_shared.settings.engine import EngineSettings
 from baton_shared.settings.links import LinkSettings, WorkerSettings
 from baton_shared.settings.logs import LogSettings
@@ -14,7 +15,7 @@ from baton_shared.settings.supervisor import ReplicaCounts
 EVERY_SERVICE = (ModelSettings, LinkSettings, LogSettings)
 API = (ApiSettings, AdapterSettings)
 PREPROCESS = ()
-ENGINE = (EngineSettings, AdapterSettings)
+ENGINE = (EngineSettings, DeviceSettings, AdapterSettings)
 DETOK = ()
 
 

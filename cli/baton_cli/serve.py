@@ -15,6 +15,7 @@ from baton_shared.errors import StartupError
 from baton_shared.links.sockets import SILENCE_SECONDS
 from baton_shared.model.folder import fetch_weights, open_model
 from baton_shared.settings.declare import read
+from baton_shared.settings.device import DeviceSettings
 from baton_shared.settings.links import LinkSettings
 from baton_shared.settings.model import ModelSettings
 from baton_shared.settings.supervisor import ReplicaCounts
@@ -90,7 +91,7 @@ def _replicas(folder: Path, counts: ReplicaCounts, frozen_seconds: float) -> lis
     }.items():
         own = [f"ipc://{folder}/{service}-{index}" for index in range(count)]
         addresses[f"BATON_{service.upper()}_ADDRESSES"] = json.dumps(own)
-        workers += [
-            Replica(service, environment | {"BATON_LISTEN": address}, folder, frozen_seconds) for address in own
-        ]
+        for rank, address in enumerate(own, read(DeviceSettings).local_rank):
+            identity = {"BATON_LISTEN": address, "BATON_LOCAL_RANK": str(rank)}
+            workers.append(Replica(service, environment | identity, folder, frozen_seconds))
     return [Replica("api", environment | addresses, folder, frozen_seconds), *workers]

@@ -21,9 +21,9 @@ PATIENCE = 240  # seconds; a first start compiles the kernels, and the machine m
 
 
 def clean_environment(**variables):
-    """Without the settings of whoever runs the tests."""
+    """Without the settings of whoever runs the tests, and on the processor even if there is a GPU."""
     kept = {k: v for k, v in os.environ.items() if not k.startswith("BATON_") and k not in ("PORT", "MODEL_ID")}
-    return kept | variables
+    return kept | {"BATON_DEVICE": "cpu"} | variables
 
 
 def wait_for(condition, what, seconds=PATIENCE):

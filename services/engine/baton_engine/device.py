@@ -26,8 +26,8 @@ INSTALL = "Install the build of torch for this GPU and driver from https://pytor
 OR_CPU = "or pass --device cpu to run on the processor."
 
 
-def choose_device(name: str, backend: str = "auto") -> torch.device:
-    """The device is tried out, and becomes this thread's current one."""
+def choose_device(name: str, backend: str = "auto", local_rank: int = 0) -> torch.device:
+    """A GPU is tried out, and becomes this thread's current one. A machine's engines take its GPUs in turn."""
     if name == "auto":
         name = "cpu" if backend == "cpu" else _find_device()
     kind, colon, index = name.partition(":")
@@ -36,7 +36,7 @@ def choose_device(name: str, backend: str = "auto") -> torch.device:
     if kind == "cpu":
         return torch.device("cpu")
     if kind == "cuda":
-        return _open_cuda(int(index or 0))
+        return _open_cuda(int(index) if index else None, local_rank)
     if not _is_available(kind):
         raise StartupError(f"--device {name}: torch {torch.__version__} finds no such device. {INSTALL}, {OR_CPU}")
     return torch.device(name)
@@ -60,10 +60,10 @@ def choose_target(
     settings: DeviceSettings, device: torch.device, backend: str, dtype: torch.dtype, threads: int
 ) -> Target:
     kv_dtype = KV_DTYPES.get(settings.kv_cache_dtype)
-    if kv_dtype == torch.float8_e4m3fn and (backend == "cpu" or device.type == "mps"):
-        raise StartupError("--kv-cache-dtype fp8 works neither with the cpu back end nor on mps. Leave it out.")
+    if kv_dtype == torch.float8_e4m3fn and device.type == "mps":
+        raise StartupError("--kv-cache-dtype fp8 cannot be used on mps, which has no such type. Leave it out.")
     if settings.deterministic and backend == "reference":
-        raise StartupError("--deterministic needs the triton or cpu back end: torch's own products depend on the batch.")
+        raise StartupError("--deterministic needs the triton or cpu back end, as torch's products depend on the batch.")
     if device.type == "cpu" and settings.gpu_memory_utilization != DeviceSettings.gpu_memory_utilization:
         log.warning("--gpu-memory-utilization has no effect on a CPU, where --kv-cache-tokens sizes the KV pool")
     if device.type != "cpu" and not settings.deterministic:
@@ -77,17 +77,6 @@ def native_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
         log.warning("This GPU has no bfloat16, so the model runs in float16; if it overflows, pass --dtype float32")
         return torch.float16
     return dtype
-
-
-def device_memory(device: torch.device) -> tuple[int, int]:
-    """(free, total) bytes, once the device is idle. What torch's allocator keeps for reuse is not free."""
-    module = torch.get_device_module(device)
-    module.synchronize()
-    if device.type == "mps":
-        total = module.recommended_max_memory()
-        return total - module.driver_allocated_memory(), total
-    free, total = module.mem_get_info(device)
-    return free, total
 
 
 def _find_device() -> str:
@@ -112,12 +101,14 @@ def _is_available(kind: str) -> bool:
     return bool(torch.get_device_module(kind).is_available())
 
 
-def _open_cuda(index: int) -> torch.device:
+def _open_cuda(index: int | None, local_rank: int) -> torch.device:
     if not torch.backends.cuda.is_built():
-        raise StartupError(f"torch {torch.__version__} is built without CUDA, so it can use no GPU. {INSTALL}, {OR_CPU}")
+        raise StartupError(f"torch {torch.__version__} has no CUDA, so it cannot use the GPU. {INSTALL}, {OR_CPU}")
     try:
         torch.cuda.init()  # raises the driver's own reason, which `is_available` hides
-        if index >= (count := torch.cuda.device_count()):
+        count = torch.cuda.device_count()
+        index = local_rank % count if index is None else index
+        if index >= count:
             raise StartupError(f"--device cuda:{index} is not there: torch sees {count} GPUs, counted from cuda:0.")
         torch.cuda.set_device(index)
         _run_a_kernel(index)

@@ -9,12 +9,15 @@ from typing import TYPE_CHECKING
 import torch
 
 from baton_engine.core import Core
+from baton_engine.device import choose_backend, choose_device, choose_target, native_dtype
 from baton_engine.kernels import create_kernels
-from baton_engine.kernels.interface import Target
 from baton_engine.loading import LoadOptions, checkpoint_dtype, load_model
+from baton_engine.running.device_memory import DeviceMemory
 from baton_engine.running.grammars import Grammars
 from baton_engine.running.memory import HOST_SHARE, context_length, pool_blocks
+from baton_engine.running.rehearsal import Rehearsal
 from baton_engine.running.runner import Capacity, Runner
+from baton_engine.scheduling.plan import OutOfMemory
 from baton_engine.scheduling.scheduler import Limits, Scheduler
 from baton_engine.scheduling.sequence import Sequence, blocks_for
 from baton_shared.errors import StartupError
@@ -25,6 +28,7 @@ from baton_shared.model.folder import ModelFolder
 from baton_shared.prefix import BLOCK_SIZE
 from baton_shared.settings.adapters import AdapterSettings
 from baton_shared.settings.declare import read
+from baton_shared.settings.device import DeviceSettings
 from baton_shared.settings.engine import EngineSettings
 from baton_shared.settings.model import ModelSettings
 
@@ -47,13 +51,15 @@ def start_engine(
     settings: EngineSettings,
     adapters: AdapterSettings | None = None,
     advance: Callable[[], None] = lambda: None,
+    devices: DeviceSettings | None = None,
 ) -> tuple[Core, EngineInfo]:
-    adapters = adapters or AdapterSettings()
+    adapters, devices = adapters or AdapterSettings(), devices or read(DeviceSettings)
     threads = settings.threads or max(1, usable_cores() // settings.local_engines)
     torch.set_num_threads(threads)
-    dtype = DTYPES.get(settings.dtype) or checkpoint_dtype(folder)
-    target = Target(torch.device("cpu"), dtype, threads)
-    kernels = create_kernels("cpu" if settings.backend == "auto" else settings.backend, target)
+    device = choose_device(devices.device, settings.backend, devices.local_rank)
+    backend = choose_backend(settings.backend, device)
+    dtype = DTYPES.get(settings.dtype) or native_dtype(checkpoint_dtype(folder), device)
+    kernels = create_kernels(backend, choose_target(devices, device, backend, dtype, threads))
     options = LoadOptions(
         dtype=dtype,
         quantization=settings.quantization,
@@ -61,39 +67,61 @@ def start_engine(
         max_loras=adapters.max_loras,
         max_lora_rank=adapters.max_lora_rank,
     )
-    model = load_model(folder, kernels, options)
-
-    longest = settings.max_model_len or model.max_positions
-    if settings.kv_cache_tokens:
-        num_blocks = blocks_for(settings.kv_cache_tokens)
-        if (needed := num_blocks * model.block_bytes) > (free := free_memory()):
-            raise StartupError(
-                f"--kv-cache-tokens {settings.kv_cache_tokens} needs {needed / 1e9:.1f} GB, but {free / 1e9:.1f} GB is"
-                f" free. At most {free // model.block_bytes * BLOCK_SIZE} tokens fit."
-            )
-    else:
-        room = int(HOST_SHARE * free_memory()) // settings.local_engines
-        num_blocks = pool_blocks(room, model.block_bytes, settings.max_num_seqs, longest)
-    max_model_len = context_length(settings.max_model_len, model.max_positions, num_blocks)
-    model.allocate_cache(num_blocks)
-
-    limits = _limits(settings, adapters, num_blocks, on_cpu=kernels.device.type == "cpu")
-    max_sample_rows = limits.max_num_seqs + limits.max_drafts * limits.max_drafting_seqs
-    capacity = Capacity(limits.max_step_tokens, max_sample_rows, limits.max_num_seqs, max_model_len)
-    grammars = Grammars(partial(_grammar_tokenizer, folder, model.vocab_size), model.vocab_size)
-    runner = Runner(model, kernels, capacity, grammars, advance)
-    _warm_up(runner, limits, max_model_len)
+    try:
+        memory = None if device.type == "cpu" else DeviceMemory(device, devices, settings.local_engines)
+        model = load_model(folder, kernels, options)
+        grammars = Grammars(partial(_grammar_tokenizer, folder, model.vocab_size), model.vocab_size)
+        limits = _limits(settings, adapters, on_cpu=device.type == "cpu")
+        max_sample_rows = limits.max_num_seqs + limits.max_drafts * limits.max_drafting_seqs
+        longest = min(settings.max_model_len or model.max_positions, model.max_positions)
+        capacity = Capacity(limits.max_step_tokens, max_sample_rows, limits.max_num_seqs, longest)
+        runner = Runner(model, kernels, capacity, grammars, advance, capture=not devices.enforce_eager)
+        rehearsal = Rehearsal(runner, model, kernels, capacity)
+        if backend == "triton":
+            rehearsal.check_kernels()
+        num_blocks = _pool_size(settings, model.block_bytes, longest, memory, rehearsal)
+        max_model_len = context_length(settings.max_model_len, model.max_positions, num_blocks)
+        rehearsal.allocate_pool(num_blocks)
+        if backend == "triton":
+            rehearsal.capture_graphs()
+        limits = replace(limits, num_blocks=num_blocks)
+        _warm_up(runner, limits, max_model_len)
+    except (torch.OutOfMemoryError, OutOfMemory):
+        raise StartupError(
+            f"The model and its largest step do not fit in the memory of {device}. Free it of other programs, or try"
+            " --quantization int8, or a lower --max-num-batched-tokens or --max-num-seqs."
+        ) from None
     log.info(
-        "%s back end on %d threads; the context is %d tokens and the KV pool holds %d (%.1f GB)",
-        *(kernels.name, threads, max_model_len, num_blocks * BLOCK_SIZE, num_blocks * model.block_bytes / 1e9),
+        "%s back end on %s; the context is %d tokens and the KV pool holds %d (%.1f GB)",
+        *(kernels.name, device if memory else f"{threads} threads", max_model_len),
+        *(num_blocks * BLOCK_SIZE, num_blocks * model.block_bytes / 1e9),
     )
     info = EngineInfo(kernels.name, kernels.fallbacks, max_model_len, model.vocab_size, num_blocks, limits.max_num_seqs)
     return Core(Scheduler(limits), runner, max_in_flight=2 if limits.lookahead else 1), info
 
 
-def _limits(settings: EngineSettings, adapters: AdapterSettings, num_blocks: int, on_cpu: bool) -> Limits:
+def _pool_size(
+    settings: EngineSettings, block_bytes: int, longest: int, memory: DeviceMemory | None, rehearsal: Rehearsal
+) -> int:
+    if memory:
+        free, room = memory.left_for_pool(rehearsal.reach_peak())
+    else:
+        free = free_memory()
+        room = int(HOST_SHARE * free) // settings.local_engines
+    if not settings.kv_cache_tokens:
+        return pool_blocks(room, block_bytes, settings.max_num_seqs, longest)
+    num_blocks = blocks_for(settings.kv_cache_tokens)
+    if (needed := num_blocks * block_bytes) > free:
+        raise StartupError(
+            f"--kv-cache-tokens {settings.kv_cache_tokens} needs {needed / 1e9:.1f} GB, but {free / 1e9:.1f} GB is"
+            f" free. At most {free // block_bytes * BLOCK_SIZE} tokens fit."
+        )
+    return num_blocks
+
+
+def _limits(settings: EngineSettings, adapters: AdapterSettings, on_cpu: bool) -> Limits:
     return Limits(
-        num_blocks=num_blocks,
+        num_blocks=0,  # known once the largest step that these limits allow has been measured
         max_num_seqs=settings.max_num_seqs,
         max_step_tokens=settings.max_num_batched_tokens or (512 if on_cpu else 8192),
         interleaved_prefill_tokens=settings.interleaved_prefill_tokens or (128 if on_cpu else 2048),

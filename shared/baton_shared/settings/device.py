@@ -25,3 +25,8 @@ class DeviceSettings:
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3", "float16", "bfloat16", "float32"] = setting(
         "auto", "The type of the KV pool; fp8 holds twice the tokens of a 16-bit one, less exactly."
     )
+    local_rank: int = setting(
+        0,
+        "This engine's number among the machine's, which picks its GPU; further --engines count on from it.",
+        minimum=0,
+    )

@@ -10,7 +10,7 @@ from baton_shared.settings.declare import setting
 class EngineSettings:
     """Engine"""
 
-    backend: Literal["auto", "reference", "cpu"] = setting(
+    backend: Literal["auto", "reference", "cpu", "triton"] = setting(
         "auto", "The kernels; auto takes the fastest for the device."
     )
     dtype: Literal["auto", "float32", "float16", "bfloat16", "half", "float"] = setting(

@@ -39,6 +39,7 @@ NOT_CAPTURABLE = {"add_lora", "rotate_and_store", "attention"}
 # A few steps of each type's rounding, as a share of a value's size plus the typical size in its row.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.04, torch.float8_e4m3fn: 0.13}
 TRIAL_RANK = 16
+REPLACED = "the reference takes its place, which is slower and not batch-invariant even with --deterministic"
 
 
 class SelfCheck:
@@ -50,7 +51,7 @@ class SelfCheck:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Meanwhile, the first call of each operation at each shape is made twice. The pool is copied, so keep it small."""
+        """Meanwhile each operation's first call at each shape is made twice. That copies the pool, so keep it small."""
         for name in WRITES:
             setattr(self._kernels, name, partial(self._call, name))
         try:
@@ -69,9 +70,10 @@ class SelfCheck:
         self._seen.add(key)
         expected = {written: _copy(arguments[written]) for written in WRITES[name] if written in arguments}
         fallback(**arguments | expected)
-        pairs = [pair for k, copy in expected.items() for pair in zip(_tensors(arguments[k]), _tensors(copy), strict=True)]
+        outputs = [tensor for written in expected for tensor in _tensors(arguments[written])]
+        pairs = list(zip(outputs, [tensor for copy in expected.values() for tensor in _tensors(copy)], strict=True))
         if fault := self._find_fault(name, arguments, pairs):
-            give_up(self._kernels, name, fault, "the reference's slower form is used instead")
+            give_up(self._kernels, name, fault, REPLACED)
             self._operations[name] = fallback
             self.replaced.add(name)
             for found, right in pairs:
@@ -110,7 +112,9 @@ def explain(kernels: Kernels, name: str, error: Exception) -> str:
     try:
         torch.ones(1, device=kernels.device).item()
     except RuntimeError:
-        raise StartupError(f"The self-check of {name} crashed the device ({reason}). Pass --backend reference.") from None
+        raise StartupError(
+            f"The self-check of {name} crashed the device ({reason}). Pass --backend reference."
+        ) from None
     return reason
 
 

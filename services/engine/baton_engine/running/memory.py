@@ -22,7 +22,10 @@ def context_length(wanted: int | None, max_positions: int, num_blocks: int) -> i
     """An unset --max-model-len shrinks to fit; a set one must fit."""
     fits = num_blocks * BLOCK_SIZE
     if not fits:
-        raise StartupError("The weights leave no memory for the KV pool. Try a smaller model or --quantization int8.")
+        raise StartupError(
+            "The weights leave no memory for the KV pool. Try a smaller model, --quantization int8, or on a GPU a"
+            " higher --gpu-memory-utilization."
+        )
     if wanted is None:
         if fits < max_positions:
             log.warning("The KV pool holds %d tokens, so that is the context, not the model's %d", fits, max_positions)
@@ -32,6 +35,6 @@ def context_length(wanted: int | None, max_positions: int, num_blocks: int) -> i
     if wanted > fits:
         raise StartupError(
             f"--max-model-len {wanted} does not fit in a KV pool of {fits} tokens. Pass --max-model-len {fits} or less,"
-            " or give the pool more memory (--kv-cache-tokens)."
+            " or give the pool more memory (--kv-cache-tokens, or on a GPU --gpu-memory-utilization)."
         )
     return wanted

@@ -53,7 +53,7 @@ class Runner:
         self._inputs = Inputs(capacity.max_rows, capacity.num_slots, capacity.max_model_len, device)
         self._sampler = Sampler(kernels, capacity.num_slots, logit_rows, model.vocab_size, grammars)
         self._sampled_hidden = torch.empty(logit_rows, model.hidden_size, dtype=kernels.activation_dtype, device=device)
-        self._logits = torch.empty(logit_rows, model.vocab_size, dtype=torch.float32, device=device)
+        self.logits = torch.empty(logit_rows, model.vocab_size, dtype=torch.float32, device=device)
         self._token_ids = list(torch.zeros(HOST_COPIES, logit_rows, dtype=torch.int32, device=device))
         self._tower_outputs: dict[bytes, Tensor] = {}
         self._captured: dict[Shape, Callable[[], None]] = {}
@@ -66,6 +66,9 @@ class Runner:
 
     def check_adapter(self, path: str) -> None:
         self._model.check_adapter(path)
+
+    def forget_captures(self) -> None:
+        self._captured.clear()
 
     def submit(self, plan: StepPlan) -> LaunchedStep:
         self._inputs.admit(plan)
@@ -85,7 +88,7 @@ class Runner:
         draws = self._sampler.draws(plan)
         count = len(draws.slots)
         prompt_scores = self._run_model(plan, count)
-        token_ids, logits, scores = self._token_ids[0][:count], self._logits[:count], None
+        token_ids, logits, scores = self._token_ids[0][:count], self.logits[:count], None
         if count:
             # The device is busy with this step's layers while the last step's tokens arrive and masks are filled.
             if self._previous and draws.depend_on_history:
@@ -119,7 +122,7 @@ class Runner:
             self._model.store_cross(states, to_device(places.astype(np.int32), device))
 
     def _run_model(self, plan: StepPlan, num_samples: int) -> list[tuple[int, Scores]]:
-        """Leave the sampled rows' logits in `_logits`, and return the prompt logprobs."""
+        """Leave the sampled rows' logits in `logits`, and return the prompt logprobs."""
         bucket = self._bucket(plan, num_samples)
         shape = self._inputs.stage(plan, bucket or len(plan.token_ids))
         if LAST_SAMPLED in plan.token_ids:
@@ -136,7 +139,7 @@ class Runner:
             self._kernels.gather_rows(sampled, hidden, self._inputs.sample_rows[:num_samples])
             hidden = sampled
         if num_samples:
-            self._model.logits(self._logits[:num_samples], hidden)
+            self._model.logits(self.logits[:num_samples], hidden)
         return prompt_scores
 
     def _bucket(self, plan: StepPlan, num_samples: int) -> int | None:
@@ -156,7 +159,7 @@ class Runner:
         self._captured[shape]()
 
     def _decode(self, batch: Batch, rows: int) -> None:
-        self._model.logits(self._logits[:rows], self._model.forward(batch, self._advance))
+        self._model.logits(self.logits[:rows], self._model.forward(batch, self._advance))
 
     def _fill_last_sampled(self, plan: StepPlan) -> None:
         """Copy the tokens that the last step is drawing into this one's input, without leaving the device."""
@@ -171,7 +174,7 @@ class Runner:
         targets = to_device(np.array(scoring.token_ids, np.int32), self._kernels.device)
         for start in range(0, len(targets), SCORED_ROWS):
             ids = targets[start : start + SCORED_ROWS]
-            logits, row = self._logits[: len(ids)], scoring.row + start
+            logits, row = self.logits[: len(ids)], scoring.row + start
             self._model.logits(logits, hidden[row : row + len(ids)])
             # A media token may lie beyond the vocabulary.
             yield scoring.slot, self._score(logits, ids.clamp(max=logits.shape[1] - 1), scoring.top)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 Array: TypeAlias = NDArray[Any]
 
-HOST_COPIES = 3  # more than the steps in flight, so that a copy is never rewritten while the device reads it
+HOST_COPIES = 3  # more than the steps in flight, so that the device has long read a copy when its turn comes again
 
 
 class Staging:
@@ -26,6 +26,7 @@ class Staging:
             pinned = device.type == "cuda"
             self._host_words = [torch.zeros(size, dtype=torch.int32, pin_memory=pinned) for _ in range(HOST_COPIES)]
         self._hosts = [{k: v.numpy() for k, v in _split(words, fields).items()} for words in self._host_words]
+        self._uploaded = [torch.cuda.Event() for _ in self._host_words] if device.type == "cuda" else []
         self._turn = 0
         self.device = _split(self._device_words, fields)
         self.host: dict[str, Array] = self._hosts[0]
@@ -33,10 +34,14 @@ class Staging:
     def upload(self) -> None:
         """`host` is then another copy, with stale contents."""
         words = self._host_words[self._turn]
-        if words is not self._device_words:
-            self._device_words.copy_(words, non_blocking=words.is_pinned())
-            self._turn = (self._turn + 1) % HOST_COPIES
-            self.host = self._hosts[self._turn]
+        if words is self._device_words:
+            return
+        self._device_words.copy_(words, non_blocking=bool(self._uploaded))
+        following = (self._turn + 1) % HOST_COPIES
+        if self._uploaded:
+            self._uploaded[self._turn].record()
+            self._uploaded[following].synchronize()  # This waits only after steps that failed, which nobody awaits.
+        self._turn, self.host = following, self._hosts[following]
 
 
 def _padded(shape: tuple[int, ...]) -> int:

@@ -1,0 +1,49 @@
+"""Measures how much of a GPU's memory is left for the KV pool."""
+
+import torch
+
+from baton_shared.settings.device import DeviceSettings
+
+MARGIN_BYTES = 256 << 20  # for the allocator's rounding, and for kernels and graphs that are first needed later
+
+
+def pool_room(total: int, free_at_start: int, free_at_peak: int, utilization: float) -> int:
+    """The bytes that a pool may take. `free_at_peak` is with the weights, the graphs and the largest step, but no pool.
+
+    `utilization` bounds this engine's own share, and what other programs hold bounds it too.
+    """
+    own = max(0, free_at_start - free_at_peak)
+    return max(0, min(int(utilization * total) - own, free_at_peak - MARGIN_BYTES))
+
+
+class DeviceMemory:
+    """Make one before the weights are loaded."""
+
+    def __init__(self, device: torch.device, settings: DeviceSettings, local_engines: int) -> None:
+        self._device = device
+        self._module = torch.get_device_module(device)
+        spread = device.type == "cuda" and ":" not in settings.device
+        self._sharers = -(-local_engines // (self._module.device_count() if spread else 1))
+        self._utilization = settings.gpu_memory_utilization / self._sharers
+        self._free_at_start, self._total = self._measure()
+
+    def left_for_pool(self, trial_pool_bytes: int) -> tuple[int, int]:
+        """(what is there, what --gpu-memory-utilization allows), right after the largest step.
+
+        torch's allocator keeps that step's scratch memory for reuse, so it does not count as free.
+        """
+        free = self._measure()[0] + trial_pool_bytes
+        free_at_start = self._free_at_start
+        if self._sharers > 1 and self._device.type != "mps":
+            # The other engines are loading too, so only the allocator knows which part is this one's.
+            free_at_start = free + self._module.memory_reserved(self._device) - trial_pool_bytes
+        return pool_room(self._total, free, free, 1), pool_room(self._total, free_at_start, free, self._utilization)
+
+    def _measure(self) -> tuple[int, int]:
+        """(free, total)"""
+        self._module.synchronize()
+        if self._device.type == "mps":
+            total = self._module.recommended_max_memory()
+            return total - self._module.driver_allocated_memory(), total
+        free, total = self._module.mem_get_info(self._device)
+        return free, total

@@ -1,0 +1,139 @@
+"""Made-up steps that an engine runs before it is ready: to check its kernels, capture its graphs and measure memory."""
+
+from collections import Counter
+from random import Random
+
+from baton_engine.kernels.interface import Kernels
+from baton_engine.kernels.reference import ReferenceKernels
+from baton_engine.kernels.self_check import NOT_CAPTURABLE, SelfCheck, explain, give_up
+from baton_engine.models.interface import Model
+from baton_engine.running.runner import SCORED_ROWS, Capacity, Runner
+from baton_engine.scheduling.plan import Admission, OutOfMemory, Scoring, StepPlan
+from baton_engine.scheduling.sequence import blocks_for
+from baton_shared.messages.engine import MAX_TOP_LOGPROBS, Sampling
+
+# The new rows of each sequence in a prompt step, a mixed step and a decode step: one for each size of matrix tile.
+CHECKED_STEPS = ([260, 9, 5, 1], [36, 1, 1, 1], [1, 1, 1, 1])
+FIRST_SLOT_BLOCKS = 20
+# Enough for the checked sequences to have blocks of their own. Larger steps share blocks, as their results are unread.
+REHEARSAL_BLOCKS = FIRST_SLOT_BLOCKS + 3
+# A replay splits attention differently, and rounding grows layer by layer. A stale input changes logits by their size.
+REPLAY_TOLERANCE = 0.1
+SAMPLINGS = [
+    Sampling(seed=0, max_tokens=1, temperature=0.8, top_k=50, top_p=0.9, logprobs=MAX_TOP_LOGPROBS),
+    Sampling(seed=1, max_tokens=1, temperature=0, repetition_penalty=1.3, logit_bias={0: 5}),
+    Sampling(seed=2, max_tokens=1, temperature=2, min_p=0.001, typical_p=0.8),
+    Sampling(seed=3, max_tokens=1, allowed_token_ids=[0, 1]),
+]
+EAGER = "decode steps run without graphs, which is slower"
+
+
+class Rehearsal:
+    """Its steps leave rubbish in the pool, which does no harm: a block is written before it is read."""
+
+    def __init__(self, runner: Runner, model: Model, kernels: Kernels, capacity: Capacity) -> None:
+        self._runner = runner
+        self._model = model
+        self._kernels = kernels
+        self._capacity = capacity
+        self._num_blocks = 0
+        self._random = Random(0)
+        self._lengths: Counter[int] = Counter()
+
+    def allocate_pool(self, num_blocks: int) -> None:
+        self._runner.forget_captures()  # They hold the old pool's addresses.
+        self._model.allocate_cache(num_blocks)
+        self._num_blocks = num_blocks
+        self._lengths.clear()
+
+    def check_kernels(self) -> None:
+        """Compare each operation with the reference. This also compiles what requests will need."""
+        assert isinstance(self._kernels, ReferenceKernels)
+        self.allocate_pool(REHEARSAL_BLOCKS)
+        check, buckets = SelfCheck(self._kernels), self._runner.buckets
+        self._runner.buckets = []
+        with check.watching():
+            for counts in CHECKED_STEPS:
+                self._run(self._plan(counts, scored=counts is CHECKED_STEPS[0]))
+        if buckets and (blocking := check.replaced & NOT_CAPTURABLE):
+            give_up(self._kernels, "graphs", f"the fallback of {min(blocking)} cannot be captured", EAGER)
+        else:
+            self._runner.buckets = buckets
+
+    def capture_graphs(self) -> None:
+        """Capture every bucket, largest first so that the others reuse its memory, and check a replay."""
+        runner = self._runner
+        if not runner.buckets:
+            return
+        try:
+            for rows in reversed(runner.buckets):
+                self._lengths.clear()
+                self._run(self._plan([1] * rows))
+            fault = self._compare_a_replay()
+        except OutOfMemory:
+            raise
+        except Exception as error:
+            fault = explain(self._kernels, "graphs", error)
+        if fault:
+            give_up(self._kernels, "graphs", fault, EAGER)
+            runner.buckets = []
+            runner.forget_captures()
+
+    def reach_peak(self) -> int:
+        """Make the allocator hold all that serving needs: the graphs, and the scratch memory of the largest step.
+
+        Returns the bytes of the small pool that this takes.
+        """
+        self.allocate_pool(REHEARSAL_BLOCKS)
+        self.capture_graphs()
+        # Every row and every slot is in use, with one prompt as long as that allows, and its logprobs.
+        capacity, counts = self._capacity, []
+        slots, rows = min(capacity.num_slots, capacity.max_rows), capacity.max_rows
+        for later_slots in reversed(range(slots)):
+            counts.append(min(rows - later_slots, capacity.max_model_len))
+            rows -= counts[-1]
+        self._lengths.clear()
+        self._run(self._plan(counts, scored=True))
+        return REHEARSAL_BLOCKS * self._model.block_bytes
+
+    def _compare_a_replay(self) -> str | None:
+        """On tokens, lengths and padding that no capture has seen."""
+        runner, buckets = self._runner, self._runner.buckets
+        self._lengths.clear()
+        self._run(self._plan([5, 3, 2]))
+        plan = self._plan([1, 1, 1])
+        self._run(plan)
+        replayed = runner.logits[: len(plan.slots)].clone()
+        runner.buckets = []
+        self._run(plan)
+        runner.buckets = buckets
+        eager = runner.logits[: len(plan.slots)]
+        error = float(((replayed - eager).std(1) / eager.std(1)).max())
+        agrees = error <= REPLAY_TOLERANCE or replayed.allclose(eager, equal_nan=True)
+        return None if agrees else f"a replay's logits differ from an eager step's by {error:.0%}"
+
+    def _run(self, plan: StepPlan) -> None:
+        self._runner.submit(plan).result()
+
+    def _plan(self, counts: list[int], scored: bool = False) -> StepPlan:
+        """Continue the sequence in each slot by so many random tokens, as far as the runner's capacity allows."""
+        plan, capacity = StepPlan(), self._capacity
+        for slot, wanted in enumerate(counts[: capacity.num_slots]):
+            count = min(wanted, capacity.max_model_len, capacity.max_rows - len(plan.token_ids))
+            if not count:
+                break
+            start = min(self._lengths[slot], capacity.max_model_len - count)
+            self._lengths[slot] = length = start + count
+            token_ids = self._random.choices(range(self._model.vocab_size), k=count)
+            first_block = slot and FIRST_SLOT_BLOCKS + slot - 1
+            blocks = [(first_block + index) % self._num_blocks for index in range(blocks_for(length))]
+            plan.admissions.append(Admission(slot, token_ids, length, SAMPLINGS[slot % len(SAMPLINGS)], choice=0))
+            plan.new_blocks.append((slot, 0, blocks))
+            plan.slots.append(slot)
+            plan.starts.append(start)
+            plan.counts.append(count)
+            plan.samples.append(1)
+            plan.token_ids += token_ids
+        if scored and (targets := plan.token_ids[1 : min(plan.counts[0], SCORED_ROWS + 1)]):
+            plan.scorings.append(Scoring(0, 0, targets, top=1))
+        return plan
