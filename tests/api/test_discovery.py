@@ -1,0 +1,78 @@
+import asyncio
+import logging
+import socket
+
+import pytest
+
+from baton_api.replicas import discovery, replica
+from baton_shared.messages.engine import Generate
+from tests.api.stand_ins import Detok, Engine, read_events, stand_in_api, stand_in_model, until
+from tests.support.ports import free_port
+
+
+@pytest.fixture(autouse=True)
+def quick_retries(monkeypatch):
+    monkeypatch.setattr(discovery, "RESOLVE_SECONDS", 0.02)
+    monkeypatch.setattr(replica, "REFUSED_RETRY_SECONDS", 0.02)
+
+
+class Dns:
+    def __init__(self):
+        self.hosts, self.lookups = [], 0
+
+    async def __call__(self, name):
+        self.lookups += 1
+        if self.hosts is None:
+            raise socket.gaierror("no answer")
+        return self.hosts
+
+    async def change(self, hosts):
+        self.hosts, before = hosts, self.lookups
+        await until(lambda: self.lookups > before + 1)
+
+
+async def test_replicas_come_and_go_with_dns_and_no_stream_is_dropped():
+    dns, port = Dns(), free_port()
+    async with stand_in_api(engines=0, engine_addresses=(f"tcp://engines:{port}",), resolver=dns) as api:
+        engine = Engine(f"tcp://127.0.0.1:{port}", api.model).start()
+        api.workers.append(engine)
+        await dns.change(["127.0.0.1"])
+        async with api.post(stream=True, max_tokens=200) as response:
+            engine.working.clear()
+            await dns.change(None)
+            await dns.change([])
+            engine.working.set()
+            assert len(await read_events(response)) == 201
+        assert len(engine.messages(Generate)) == 1
+
+        await asyncio.to_thread(engine.stop)
+        await until(lambda: not api.core.fleet.engines.replicas)
+        assert await api.replicas("engine") == []
+
+
+@pytest.mark.parametrize("stranger", ["model", "service", "protocol"])
+async def test_a_stranger_is_refused_with_one_log_line(stranger, tmp_path, caplog, monkeypatch):
+    async with stand_in_api(start=False) as api:
+        model = stand_in_model(tmp_path, hidden_size=1) if stranger == "model" else api.model
+        worker = (Detok if stranger == "service" else Engine)(api.engine.address, model)
+        if stranger == "protocol":
+            monkeypatch.setattr(replica, "PROTOCOL_VERSION", 0)
+        sessions = []
+        worker.on_session_start = sessions.append
+        api.workers.append(worker.start())
+        await until(lambda: len(sessions) >= 3)
+        [line] = [record.message for record in caplog.records if record.levelno >= logging.WARNING]
+        assert {"model": model.fingerprint, "service": "detok worker", "protocol": "protocol 1"}[stranger] in line
+        [entry] = await api.replicas("engine")
+        assert entry["state"] == "down" and entry["problem"] in line
+
+
+async def test_an_engine_that_joins_takes_work_at_once():
+    async with stand_in_api(engines=2) as api:
+        old, new = api.engines
+        await asyncio.to_thread(new.stop)
+        async with api.post(stream=True, max_tokens=50_000):
+            new.start()
+            await until(lambda: len(api.core.fleet.engines.ready) == 2)
+            await api.text()
+        assert len(old.messages(Generate)) == len(new.messages(Generate)) == 1

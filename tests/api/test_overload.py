@@ -1,0 +1,132 @@
+import asyncio
+import json
+import socket
+
+import aiohttp
+import pytest
+
+from baton_shared.messages.detok import Detokenize
+from baton_shared.messages.engine import Generate
+from baton_shared.settings.links import LinkSettings
+from tests.api.stand_ins import read_events, stand_in_api, until
+
+ENDLESS = {"max_tokens": 90_000}
+
+
+def holds_nothing(api):
+    admission = api.core.admission
+    return not (admission.requests.used or admission.sequences.used or admission.bytes.used or api.engine.held)
+
+
+@pytest.mark.parametrize(
+    ("settings", "fields"),
+    [
+        ({"max_concurrent_requests": 2}, {}),
+        ({"max_concurrent_sequences": 7}, {"n": 3}),
+        ({"max_held_bytes": 25_000}, {"user": "x" * 10_000, "max_tokens": 1}),
+    ],
+)
+async def test_admission_bounds_requests_sequences_and_bytes(settings, fields):
+    async with stand_in_api(**settings) as api:
+        api.engine.working.clear()
+        admitted = asyncio.gather(api.text(**fields), api.text(**fields))
+        await until(lambda: api.engine.pending == 2 * fields.get("n", 1))
+        async with api.post(stream=True, **fields) as refused, api.http.get("/health") as health:
+            assert (refused.status, refused.headers["Retry-After"], health.status) == (429, "1", 200)
+            assert next(iter(settings)).replace("_", "-") in (await refused.json())["error"]["message"]
+        api.engine.working.set()
+        await admitted
+        assert await api.text(**fields)
+
+
+async def test_a_request_that_could_never_be_admitted_is_not_told_to_retry():
+    async with stand_in_api(max_concurrent_sequences=4) as api:
+        assert (await api.complete(n=5))[0] == 400
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("stage", ["preprocess", "queued", "running"])
+async def test_a_client_that_leaves_frees_all_its_work(stream, stage, caplog):
+    async with stand_in_api() as api:
+        worker = api.preprocess if stage == "preprocess" else api.engine
+        if stage != "running":
+            worker.working.clear()
+
+        async def read():
+            async with api.post(stream=stream, n=3, prompt=["a", "b"], **ENDLESS) as response:
+                await response.read()
+
+        client = asyncio.create_task(read())
+        await until(lambda: worker.pending >= 2 and (stage != "running" or api.detok.heard))
+        client.cancel()
+        await until(lambda: holds_nothing(api) and not worker.held)
+        assert not caplog.records
+
+
+async def test_a_client_that_stops_reading_costs_no_detok_work_delays_nobody_and_is_dropped_in_the_end():
+    async with stand_in_api(keep_alive_interval=0.05, send_timeout=600) as api:
+        api.engine.step_seconds = 0
+        body = json.dumps({"prompt": "hi", "stream": True, "logprobs": 20, **ENDLESS})
+        with socket.socket() as stuck:
+            stuck.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+            stuck.connect(("127.0.0.1", int(api.server.url.rsplit(":", 1)[1])))
+            stuck.sendall(f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+
+            def unread():
+                calls = api.detok.messages(Detokenize)
+                return api.core.fleet.engines.generated_tokens - sum(len(j.token_ids) for c in calls for j in c.jobs)
+
+            await until(lambda: unread() > 5000)
+            assert len(await api.text()) == 16
+            object.__setattr__(api.core.settings, "send_timeout", 0.1)
+            await until(lambda: holds_nothing(api))
+            assert unread() > 0
+
+
+async def test_the_tokens_of_one_step_share_a_detok_call_and_each_is_one_event():
+    async with stand_in_api() as api:
+        api.engine.working.clear()
+
+        async def stream():
+            async with api.post(stream=True, prompt=[1, 2], max_tokens=20) as response:
+                return [len(event["choices"][0]["text"]) for event in await read_events(response)]
+
+        streams = asyncio.gather(*(stream() for _ in range(32)))
+        await until(lambda: api.engine.pending == 32)
+        api.engine.working.set()
+        assert await streams == [[1] * 20 + [0]] * 32
+        assert len(api.detok.heard) <= 20
+        assert not any(hasattr(message.input, "text") for message, _ in api.preprocess.heard)
+
+
+async def test_a_generation_with_no_text_is_ended_and_both_client_and_log_are_told(caplog):
+    async with stand_in_api() as api:
+        api.engine.step_seconds = 0
+        async with api.post(stream=True, allowed_token_ids=[7], **ENDLESS) as response:
+            *tokens, last = await read_events(response)
+        assert len(tokens) == 256 and last["error"]["code"] == "no_text"
+        assert "256 tokens in a row with no text" in caplog.text
+        assert (await api.complete(allowed_token_ids=[7], **ENDLESS))[1] == last
+        await until(lambda: holds_nothing(api))
+        assert await api.text(allowed_token_ids=[7], max_tokens=300, ignore_eos=True) == ""
+
+
+async def test_a_drain_finishes_the_streams_in_flight_and_takes_no_new_connection():
+    async with stand_in_api() as api:
+        async with api.post(stream=True, max_tokens=200) as response:
+            api.engine.working.clear()
+            api.server.drain()
+            await until(lambda: api.core.draining)
+            with pytest.raises(aiohttp.ClientConnectionError):
+                await api.complete()
+            api.engine.working.set()
+            assert len(await read_events(response)) == 201
+        await api.running
+
+
+async def test_a_stream_that_outlasts_the_grace_period_is_told_why_it_ends():
+    async with stand_in_api(links=LinkSettings(shutdown_grace=0.1)) as api:
+        async with api.post(stream=True, **ENDLESS) as response:
+            api.server.drain()
+            assert (await read_events(response))[-1]["error"]["code"] == "shutting_down"
+        assert len(api.engine.messages(Generate)) == 1
