@@ -24,6 +24,7 @@ from baton_shared.messages import detok, engine, preprocess
 from baton_shared.messages.prompt import Prompt
 from baton_shared.messages.session import Cancel, GiveUp
 from baton_shared.model.folder import ModelFolder
+from baton_shared.settings.adapters import AdapterSettings
 from baton_shared.settings.api import ApiSettings, WorkerAddresses
 from baton_shared.settings.links import LinkSettings, WorkerSettings
 from baton_shared.worker import Worker
@@ -204,7 +205,7 @@ async def until(condition):
 class Api:
     """The server, its stand-ins and clients for it."""
 
-    def __init__(self, folder, engines, links, engine_addresses, settings):
+    def __init__(self, folder, engines, links, engine_addresses, adapters, settings):
         self.model = model = stand_in_model(folder)
         self.preprocess = Preprocess(f"ipc://{folder}/p", model)
         self.detok = Detok(f"ipc://{folder}/d", model)
@@ -213,7 +214,7 @@ class Api:
         self.workers = [self.preprocess, self.detok, *self.engines]
         engine_addresses = engine_addresses or tuple(each.address for each in self.engines)
         addresses = WorkerAddresses((self.preprocess.address,), engine_addresses, (self.detok.address,))
-        self.core = Core(settings, model, Fleet(addresses, model, links, settings.failover_timeout))
+        self.core = Core(settings, model, Fleet(addresses, model, links, settings.failover_timeout), adapters)
         self.server = Server(self.core, listen("127.0.0.1", 0), links.shutdown_grace)
         self.http = aiohttp.ClientSession(self.server.url, connector=aiohttp.TCPConnector(limit=0))
         self.client = openai.AsyncOpenAI(base_url=f"{self.server.url}/v1", api_key="none", max_retries=0)
@@ -244,16 +245,20 @@ async def read_events(response):
 
 
 @asynccontextmanager
-async def stand_in_api(engines=1, links=PATIENT, engine_addresses=(), resolver=resolve, start=True, **settings):
+async def stand_in_api(
+    engines=1, links=PATIENT, engine_addresses=(), resolver=resolve, start=True, adapters=None, **settings
+):
     with TemporaryDirectory(dir="/tmp") as folder:
-        api = Api(folder, engines, links, engine_addresses, ApiSettings(**settings))
+        api = Api(folder, engines, links, engine_addresses, adapters or AdapterSettings(), ApiSettings(**settings))
         api.running = asyncio.create_task(api.server.run(resolver))
         try:
             if start:
                 for worker in api.workers:
                     worker.start()
                 fleet = api.core.fleet
-                await until(lambda: fleet.preprocess.ready and fleet.detok.ready and len(fleet.engines.ready) == engines)
+                await until(
+                    lambda: fleet.preprocess.ready and fleet.detok.ready and len(fleet.engines.ready) == engines
+                )
             yield api
         finally:
             await api.http.close()

@@ -70,7 +70,9 @@ async def test_a_client_that_stops_reading_costs_no_detok_work_delays_nobody_and
         with socket.socket() as stuck:
             stuck.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
             stuck.connect(("127.0.0.1", int(api.server.url.rsplit(":", 1)[1])))
-            stuck.sendall(f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+            stuck.sendall(
+                f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+            )
 
             def unread():
                 calls = api.detok.messages(Detokenize)

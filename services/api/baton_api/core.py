@@ -2,40 +2,54 @@
 
 import time
 
+from baton_api.adapters import Adapters
 from baton_api.generation.admission import Admission
+from baton_api.generation.request import ServedModel
 from baton_api.generation.sampling import SamplingDefaults
 from baton_api.metrics import Metrics
 from baton_api.replicas.fleet import Fleet
 from baton_api.validation import shorten
 from baton_shared.errors import RequestError
-from baton_shared.messages.engine import Adapter
 from baton_shared.messages.session import State
 from baton_shared.model.folder import ModelFolder
+from baton_shared.settings.adapters import AdapterSettings
 from baton_shared.settings.api import ApiSettings
 
 
 class Core:
-    def __init__(self, settings: ApiSettings, model: ModelFolder, fleet: Fleet) -> None:
+    def __init__(
+        self,
+        settings: ApiSettings,
+        model: ModelFolder,
+        fleet: Fleet,
+        adapters: AdapterSettings,
+        download_dir: str | None = None,
+    ) -> None:
         self.settings = settings
         self.model = model
         self.fleet = fleet
         self.names = settings.served_model_name or (model.name,)  # of the base model; answers give the first
+        self.adapters = Adapters(adapters, self.names, fleet.engines, download_dir)
         self.sampling_defaults = SamplingDefaults(model)
         self.admission = Admission(
             settings.max_concurrent_requests, settings.max_concurrent_sequences, settings.max_held_bytes
         )
-        self.metrics = Metrics(self.names[0], fleet, self.admission)
+        self.metrics = Metrics(self.names[0], fleet, self.admission, adapters.max_loras)
         self.started_at = int(time.time())
         self.draining = False
 
     @property
     def state(self) -> State:
-        return "draining" if self.draining else "loading" if self.fleet.missing else "ready"
+        if self.draining:
+            return "draining"
+        return "ready" if self.adapters.checked and not self.fleet.missing else "loading"
 
-    async def find_model(self, name: str | None) -> tuple[str, Adapter | None]:
-        """The name to answer under and the adapter to use, for the model that a client asked for."""
+    async def find_model(self, name: str | None) -> ServedModel:
+        """What a client means by its `model` field."""
         if not name or name in self.names:
-            return self.names[0], None
+            return ServedModel(self.names[0])
+        if adapter := await self.adapters.find(name):
+            return ServedModel(name, adapter)
         raise RequestError(
             f"The model `{shorten(name)}` does not exist. This server has `{self.names[0]}`; GET /v1/models lists all.",
             param="model",

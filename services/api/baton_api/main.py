@@ -15,6 +15,7 @@ from baton_api.replicas.fleet import Fleet
 from baton_api.server import BACKLOG, Server
 from baton_shared.errors import StartupError
 from baton_shared.model.folder import open_model
+from baton_shared.settings.adapters import AdapterSettings
 from baton_shared.settings.api import ApiSettings, WorkerAddresses
 from baton_shared.settings.declare import read
 from baton_shared.settings.links import LinkSettings
@@ -24,13 +25,14 @@ OPEN_FILES = 65_536
 
 
 def run() -> None:
-    settings, links = read(ApiSettings), read(LinkSettings)
+    settings, links, model_settings = read(ApiSettings), read(LinkSettings), read(ModelSettings)
     _allow_many_connections()
     # The port comes first, since finding the model may take a while.
     with listen(settings.host, settings.port) as listener:
-        model = open_model(read(ModelSettings))
+        model = open_model(model_settings)
         fleet = Fleet(read(WorkerAddresses), model, links, settings.failover_timeout)
-        uvloop.run(_serve(Server(Core(settings, model, fleet), listener, links.shutdown_grace)))
+        core = Core(settings, model, fleet, read(AdapterSettings), model_settings.download_dir)
+        uvloop.run(_serve(Server(core, listener, links.shutdown_grace)))
 
 
 def listen(host: str, port: int) -> socket.socket:

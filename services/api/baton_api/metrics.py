@@ -1,5 +1,6 @@
 """The figures at /metrics: under vLLM's names where it has one, so that its dashboards and autoscalers work."""
 
+import time
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
@@ -8,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from baton_api.generation.admission import Admission
+from baton_api.generation.request import ServedModel
 from baton_api.replicas.fleet import Fleet
 from baton_shared.prefix import BLOCK_SIZE
 
@@ -37,10 +39,12 @@ ENGINE_COUNTERS = [
 class Metrics(Collector):
     """Requests are observed as they end. All else is read from the pools at each scrape."""
 
-    def __init__(self, model_name: str, fleet: Fleet, admission: Admission) -> None:
+    def __init__(self, model_name: str, fleet: Fleet, admission: Admission, max_loras: int) -> None:
         self._model_name = model_name
         self._fleet = fleet
         self._admission = admission
+        self._max_loras = max_loras
+        self._adapter_users: dict[str, int] = {}
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
@@ -64,6 +68,10 @@ class Metrics(Collector):
         for reason in ("stop", "length", "abort", "error"):
             self._finished.labels(model_name, reason)
 
+    def count_running(self, model: ServedModel, change: int) -> None:
+        if model.adapter and (users := self._adapter_users.pop(model.name, 0) + change):
+            self._adapter_users[model.name] = users
+
     def count_finished(self, reason: str) -> None:
         self._finished.labels(self._model_name, reason).inc()
 
@@ -85,6 +93,9 @@ class Metrics(Collector):
             for replica, info in engines.infos.items()
         ]
         yield family(gauge, "vllm:cache_config_info", "The size of each KV pool.", pools)
+        adapters = {"running_lora_adapters": ",".join(self._adapter_users), "waiting_lora_adapters": ""}
+        adapters["max_lora"] = str(self._max_loras)
+        yield family(gauge, "vllm:lora_requests_info", "Adapters in use, at this time.", [(adapters, time.time())])
         yield family(counter, "vllm:prompt_tokens", "Prompt tokens read.", [({}, engines.prompt_tokens)])
         yield family(counter, "vllm:generation_tokens", "Tokens generated.", [({}, engines.generated_tokens)])
         for budget in (admission.requests, admission.sequences, admission.bytes):

@@ -83,4 +83,5 @@ class Server:
 
     async def _start(self) -> None:
         await self.core.fleet.until_ready()
+        await self.core.adapters.check_given()
         await print_ready_line(self.core, self.url)

@@ -10,7 +10,7 @@ from baton_shared.errors import RequestError
 from baton_shared.messages.detok import Job, Piece, TextOptions
 from baton_shared.messages.engine import Logprobs
 
-MAX_JOB_TOKENS = 512  # keeps each detok job and each write short, however far behind the reader is
+MAX_JOB_TOKENS = 256  # keeps each detok job and each write short, however far behind the reader is
 UNWATCHED_TOKENS = 64  # how many tokens may gather when neither a client nor a stop string needs them at once
 MAX_SILENT_TOKENS = 256
 

@@ -36,6 +36,8 @@ class Generation:
     async def events(self) -> AsyncGenerator[list[Event]]:
         """The events that are ready, in batches. Whatever can be known to be wrong is raised before the first."""
         outcome = "abort"
+        model, metrics = self.request.model, self._core.metrics
+        metrics.count_running(model, 1)
         try:
             choices = self.record.choices = await self._plan()
             streams = [choice.events() for choice in choices]
@@ -47,7 +49,8 @@ class Generation:
             outcome = f"error {error.status if isinstance(error, RequestError) else 500}"
             raise
         finally:
-            self.record.close(outcome, self._core.metrics, log_it=not self._core.settings.disable_log_requests)
+            metrics.count_running(model, -1)
+            self.record.close(outcome, metrics, log_it=not self._core.settings.disable_log_requests)
 
     async def answers(self) -> list[Answer]:
         answers: dict[int, Answer] = {}
@@ -90,7 +93,7 @@ class Generation:
         request = self.request
         ready = await prepare(self._core.fleet, request, request.inputs[index], limits)
         tokens = len(ready.prompt.token_ids)
-        self._ticket.take(self._core.admission.bytes, ID_BYTES * tokens + sum(map(len, ready.frames)))
+        self._ticket.take(self._core.admission.bytes, ID_BYTES * tokens + request.n * sum(map(len, ready.frames)))
         if request.echo or request.sampling.prompt_logprobs is not None:
             self._hold_tokens(request.n * tokens, request.sampling.prompt_logprobs)
         return ready

@@ -30,7 +30,7 @@ class ReadyPrompt:
 
     @cached_property
     def digests(self) -> list[bytes]:
-        adapter = self.request.adapter
+        adapter = self.request.model.adapter
         chain = PrefixChain(self.prompt.media, adapter.digest if adapter else "", self.request.cache_salt)
         return chain.extend(self.prompt.token_ids)
 

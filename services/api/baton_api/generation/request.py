@@ -47,10 +47,17 @@ class SamplingOptions(Struct, kw_only=True):
     prompt_logprobs: TopCount | None = None
 
 
+@dataclass(frozen=True)
+class ServedModel:
+    name: str  # to answer under
+    adapter: Adapter | None = None
+
+
 @dataclass(kw_only=True)
 class Request:
     """Its choices are numbered prompt by prompt: choice `i` of input `k` is `k * n + i`."""
 
+    model: ServedModel
     inputs: list[Input]
     sampling: SamplingOptions  # a dialect's body may inherit from it
     n: int = 1
@@ -60,7 +67,6 @@ class Request:
     logprobs: int | None = None  # how many of the best tokens to report beside each drawn one
     echo: bool = False  # fill `Start.echo`, as `sampling.prompt_logprobs` also does
     truncate_prompt_tokens: int | None = None  # keep the last so many; -1 keeps what fits the context
-    adapter: Adapter | None = None
     cache_salt: str = ""
     stream: bool = False  # whether anyone reads the tokens as they come
     input_param: str = "prompt"  # the client's name for `inputs`, for errors

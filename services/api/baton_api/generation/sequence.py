@@ -93,7 +93,7 @@ class Sequence:
             sampling=msgspec.structs.replace(self.sampling, prompt_logprobs=None) if self.started else self.sampling,
             choice=self._choice,
             output_ids=self.token_ids,
-            adapter=ready.request.adapter,
+            adapter=ready.request.model.adapter,
             cache_salt=ready.request.cache_salt,
             isolate=self._attempts.isolate,
         )

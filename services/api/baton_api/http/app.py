@@ -50,13 +50,13 @@ def _error_response(dialect: Dialect, error: RequestError) -> web.Response:
 
 
 @web.middleware
-async def _explain_wrong_routes(http: web.Request, handler: Handler) -> web.StreamResponse:
-    refusal = http.match_info.http_exception
+async def _explain_wrong_routes(request: web.Request, handler: Handler) -> web.StreamResponse:
+    refusal = request.match_info.http_exception
     if refusal is None:
-        return await handler(http)
+        return await handler(request)
     allowed = refusal.headers.get("Allow")
     advice = f"Use {allowed}." if allowed else "OpenAI clients need a base URL that ends in /v1."
-    message = f"There is no route {http.method} {shorten(http.rel_url.raw_path)}. {advice}"
+    message = f"There is no route {request.method} {shorten(request.rel_url.raw_path)}. {advice}"
     response = DIALECTS[0].error_response(RequestError(message, status=refusal.status))
     if allowed:
         response.headers["Allow"] = allowed

@@ -35,7 +35,8 @@ class Exchange:
     async def read_bytes(self) -> bytes:
         """Read the body and admit the request. Until it has all come, only its bytes count against the limits."""
         admission, limit = self.core.admission, self.core.settings.max_body_bytes
-        chunks, size = [], 0
+        chunks: list[bytes] = []
+        size = 0
         while max(size, self.http.content_length or 0) <= limit:
             if not (chunk := await self._read_chunk()):
                 self.ticket.take(admission.requests, 1)

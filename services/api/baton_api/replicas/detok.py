@@ -47,7 +47,7 @@ class DetokPool(Pool):
                 self.note_loss(attempts, lost)
                 continue
             if result.error is not None:
-                raise RequestError(f"The tokens could not be turned into text: {result.error}", status=500)
+                raise RequestError(result.error, status=500)
             return result
 
     def _submit(self, job: Job, isolate: bool) -> asyncio.Future[Result]:

@@ -9,7 +9,8 @@ from baton_api.replicas.attempts import Attempts
 from baton_api.replicas.pool import Pool
 from baton_api.replicas.replica import Replica, Work
 from baton_api.replicas.router import Router
-from baton_shared.messages.engine import EngineInfo, EngineLoad, FromEngine, Generate, Step
+from baton_shared.errors import RequestError
+from baton_shared.messages.engine import Adapter, CheckAdapter, EngineInfo, EngineLoad, FromEngine, Generate, Step
 from baton_shared.model.folder import ModelFolder
 from baton_shared.settings.links import LinkSettings
 
@@ -46,6 +47,16 @@ class EnginePool(Pool):
         self._router.note_sent(replica.address, message.id, digests, tokens)
         replica.send(message, frames)
         return replica
+
+    async def check_adapter(self, adapter: Adapter) -> None:
+        """Raises if it does not fit the model."""
+
+        def message(call_id: int, isolate: bool) -> CheckAdapter:
+            if isolate:  # A check cannot be isolated, and must not go on killing engines.
+                raise RequestError("Two engines died while this adapter was being checked.", status=500)
+            return CheckAdapter(call_id, adapter)
+
+        await self.call(message)
 
     def kv_usage(self, replica: Replica) -> float:
         info = self.infos.get(replica)

@@ -56,16 +56,10 @@ class Pool:
     def ready_count(self) -> int:
         return len(self.ready)
 
-    async def watch(self, resolver: Resolver = resolve) -> NoReturn:
-        """Find replicas as they come and go, and give up the ones that stall."""
-        tick = min(1.0, self.links.stall_timeout / 4)
-        async with asyncio.TaskGroup() as tasks:
-            for address in self._listed:
-                tasks.create_task(follow(address, resolver, partial(self._on_found, address)))
-            while True:
-                await asyncio.sleep(tick)
-                for replica in list(self.replicas.values()):
-                    replica.check_progress(tick)
+    async def watch(self, resolver: Resolver = resolve) -> None:
+        """Find replicas as they come and go, and give up the ones that stall, until cancelled."""
+        finders = (follow(address, resolver, partial(self._on_found, address)) for address in self._listed)
+        await asyncio.gather(*finders, self._check_progress())
 
     def close(self, error: RequestError) -> None:
         """End all work, present and future, with `error`."""
@@ -141,6 +135,13 @@ class Pool:
             self._available.set()
         else:
             self._available.clear()
+
+    async def _check_progress(self) -> NoReturn:
+        tick = min(1.0, self.links.stall_timeout / 4)
+        while True:
+            await asyncio.sleep(tick)
+            for replica in self.replicas.values():
+                replica.check_progress(tick)
 
     def _on_found(self, address: str, found: set[str]) -> None:
         if self._closed:

@@ -6,6 +6,8 @@ import logging
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+import zmq
+
 from baton_api.replicas.attempts import Lost
 from baton_shared.errors import RequestError
 from baton_shared.links.connection import REFUSED, Connection
@@ -72,7 +74,7 @@ class Replica:
         self._isolating: int | None = None
         self._stalled_seconds = 0.0
         self._retry: asyncio.TimerHandle | None = None
-        self._connect()
+        self._connection = self._connect()
 
     def __str__(self) -> str:
         return f"{self._owner.service} {self.name}"
@@ -117,9 +119,14 @@ class Replica:
         for each in work.values():
             each.fail(error or Lost(died=False))
 
-    def _connect(self) -> None:
-        owner = self._owner
-        self._connection = Connection(self.address, owner.inbound, owner.links, self._on_message, self._on_lost)
+    def _connect(self) -> Connection:
+        return Connection(self.address, self._owner.inbound, self._owner.links, self._on_message, self._on_lost)
+
+    def _reconnect(self) -> None:
+        try:
+            self._connection = self._connect()
+        except zmq.ZMQError as error:  # Clients may have taken every file descriptor.
+            self._on_lost(f"no socket could be opened ({error})")
 
     def _on_message(self, message: Any, frames: list[bytes]) -> None:
         if isinstance(message, Report):
@@ -181,7 +188,7 @@ class Replica:
             each.fail(Lost(died=True, isolated=work_id == self._isolating))
         self._isolating = None
         delay = retry_seconds or (LOCAL_RETRY_SECONDS if local else REMOTE_RETRY_SECONDS)
-        self._retry = asyncio.get_running_loop().call_later(delay, self._connect)
+        self._retry = asyncio.get_running_loop().call_later(delay, self._reconnect)
         self._change_state("down")
 
     def _change_state(self, state: State) -> None:

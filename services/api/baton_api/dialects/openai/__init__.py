@@ -10,6 +10,8 @@ DIALECT = Dialect(
         Route("POST", "/v1/completions", completions.create, completions.CompletionBody),
         Route("GET", "/v1/models", models.list_all),
         Route("GET", "/v1/models/{name:.+}", models.retrieve),
+        Route("POST", "/v1/load_lora_adapter", models.load_adapter, models.LoadAdapterBody),
+        Route("POST", "/v1/unload_lora_adapter", models.unload_adapter, models.UnloadAdapterBody),
         Route("POST", "/tokenize", tokens.tokenize, tokens.TokenizeBody),
         Route("POST", "/detokenize", tokens.detokenize, tokens.DetokenizeBody),
     ],

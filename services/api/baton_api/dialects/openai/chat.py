@@ -44,18 +44,17 @@ class ChatBody(GenerationBody, kw_only=True):
 async def create(exchange: Exchange) -> web.StreamResponse:
     """Answer a conversation."""
     body = await exchange.read(ChatBody)
-    model_name, adapter = await exchange.core.find_model(body.model)
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
     if body.max_completion_tokens is not None:
         body.max_tokens = body.max_completion_tokens
     request = body.to_request(
+        await exchange.core.find_model(body.model),
         [to_chat(body.messages, body, body.add_special_tokens)],
-        adapter,
         logprobs=body.top_logprobs if body.logprobs else None,
         input_param="messages",
     )
-    return await ChatReply(exchange, exchange.generate(request), body, model_name).send()
+    return await ChatReply(exchange, exchange.generate(request), body).send()
 
 
 class ChatReply(Reply):

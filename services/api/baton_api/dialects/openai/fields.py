@@ -4,8 +4,7 @@ from typing import Any, ClassVar
 
 from msgspec import Struct
 
-from baton_api.generation.request import Input, Request, SamplingOptions
-from baton_shared.messages.engine import Adapter
+from baton_api.generation.request import Input, Request, SamplingOptions, ServedModel
 
 
 class StreamOptions(Struct):
@@ -48,8 +47,9 @@ class GenerationBody(SamplingOptions, kw_only=True):
     prompt_cache_key: str | None = None
     prompt_cache_retention: str | None = None
 
-    def to_request(self, inputs: list[Input], adapter: Adapter | None, **more: Any) -> Request:
+    def to_request(self, model: ServedModel, inputs: list[Input], **more: Any) -> Request:
         return Request(
+            model=model,
             inputs=inputs,
             sampling=self,
             n=self.n,
@@ -57,7 +57,6 @@ class GenerationBody(SamplingOptions, kw_only=True):
             include_stop=self.include_stop_str_in_output,
             skip_special_tokens=self.skip_special_tokens,
             truncate_prompt_tokens=self.truncate_prompt_tokens,
-            adapter=adapter,
             cache_salt=self.cache_salt,
             stream=self.stream,
             **more,

@@ -27,7 +27,7 @@ class Reply(ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, exchange: Exchange, generation: Generation, body: GenerationBody, model_name: str) -> None:
+    def __init__(self, exchange: Exchange, generation: Generation, body: GenerationBody) -> None:
         self.request = generation.request
         self.body = body
         self._exchange = exchange
@@ -36,7 +36,7 @@ class Reply(ABC):
             "id": f"{self.id_prefix}-{exchange.id}",
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
-            "model": model_name,
+            "model": self.request.model.name,
         }
         self._options = body.stream_options or StreamOptions()
         self._chunk_head = self._head | {"usage": None} if self._options.include_usage else self._head
