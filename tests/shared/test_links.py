@@ -1,5 +1,6 @@
 import asyncio
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
@@ -9,6 +10,7 @@ import zmq
 from baton_shared.errors import StartupError
 from baton_shared.links.connection import Connection
 from baton_shared.links.listener import Listener
+from baton_shared.links.security import find_cluster_key
 from baton_shared.links.tensors import attach, detach
 from baton_shared.messages.detok import FromDetok, ToDetok
 from baton_shared.messages.session import Cancel, Failure, Hello, Isolating, Report
@@ -143,3 +145,19 @@ async def test_an_address_where_nothing_listens_is_reported(tmp_path):
 def test_a_worker_refuses_to_listen_beyond_loopback_without_a_key():
     with pytest.raises(StartupError, match="BATON_CLUSTER_KEY"):
         Listener("tcp://0.0.0.0:7300", LinkSettings(), private_network=False)
+
+
+def test_services_that_start_together_share_one_new_private_key(tmp_path):
+    file = tmp_path / "cluster.key"
+    with ThreadPoolExecutor(16) as threads:
+        keys = set(threads.map(find_cluster_key, [LinkSettings(cluster_key_file=str(file))] * 16))
+    assert keys == {file.read_text().strip()} and len(keys.pop()) == 64
+    assert [path.stat().st_mode & 0o777 for path in tmp_path.glob("*key")] == [0o600]
+    assert find_cluster_key(LinkSettings(cluster_key=KEY, cluster_key_file=str(file))) == KEY
+
+
+@pytest.mark.parametrize(("name", "reason"), [("empty", "at least 16"), ("no/folder", "neither read nor made")])
+def test_a_key_file_that_gives_no_key_stops_the_start(tmp_path, name, reason):
+    (tmp_path / "empty").touch()
+    with pytest.raises(StartupError, match=reason):
+        Listener("tcp://127.0.0.1:7300", LinkSettings(cluster_key_file=str(tmp_path / name)), private_network=False)

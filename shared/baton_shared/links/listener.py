@@ -11,7 +11,7 @@ import msgspec
 import zmq
 
 from baton_shared.errors import StartupError
-from baton_shared.links.security import secure_listener
+from baton_shared.links.security import find_cluster_key, secure_listener
 from baton_shared.links.sockets import Socket, has_input, is_loopback, monitor_events, new_socket, tcp_host_and_port
 from baton_shared.messages.session import Message
 from baton_shared.settings.links import LinkSettings
@@ -23,7 +23,8 @@ class Listener:
     def __init__(self, address: str, settings: LinkSettings, private_network: bool) -> None:
         self._address = address
         self._tcp = tcp_host_and_port(address)
-        if self._tcp and not (is_loopback(self._tcp[0]) or settings.cluster_key or private_network):
+        key = find_cluster_key(settings)
+        if self._tcp and not (is_loopback(self._tcp[0]) or key or private_network):
             raise StartupError(
                 f"Anyone who can reach {address} could use this worker. Set BATON_CLUSTER_KEY to the same secret on"
                 " every service, or pass --private-network if only Baton's services can reach it."
@@ -32,8 +33,8 @@ class Listener:
         self._socket = new_socket(self._context, zmq.ROUTER, settings.stall_timeout)
         self._socket.router_mandatory = True  # or else a message to a full or lost peer vanishes with no error
         self._authenticator = None
-        if self._tcp and settings.cluster_key:
-            self._authenticator = secure_listener(self._socket, settings.cluster_key)
+        if self._tcp and key:
+            self._authenticator = secure_listener(self._socket, key)
         self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
         self._lock = threading.Lock()
         self._alarm, self._alarm_button = sockets.socketpair()

@@ -1,7 +1,12 @@
 """Encrypts and authenticates a link with CURVE, from one shared secret."""
 
+import os
+import secrets
+from contextlib import suppress
 from functools import cache
 from hashlib import scrypt
+from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 import zmq
 from zmq.auth.thread import ThreadAuthenticator
@@ -9,17 +14,39 @@ from zmq.utils import z85
 
 from baton_shared.errors import StartupError
 from baton_shared.links.sockets import Socket
+from baton_shared.settings.links import LinkSettings
 
 MIN_KEY_LENGTH = 16
+
+
+def find_cluster_key(settings: LinkSettings) -> str | None:
+    key, source = settings.cluster_key, "BATON_CLUSTER_KEY"
+    if not key and settings.cluster_key_file:
+        key, source = _stored_key(Path(settings.cluster_key_file)), f"The cluster key in {settings.cluster_key_file}"
+    if key is not None and len(key) < MIN_KEY_LENGTH:
+        raise StartupError(
+            f"{source} needs at least {MIN_KEY_LENGTH} characters. Make one with `openssl rand -hex 32`."
+        )
+    return key
+
+
+@cache
+def _stored_key(path: Path) -> str:
+    try:
+        if not path.exists():
+            # A link appears whole and replaces nothing, so services that start together all read the first one's key.
+            with NamedTemporaryFile("w", dir=path.parent) as draft, suppress(FileExistsError):
+                print(secrets.token_hex(32), file=draft, flush=True)
+                os.fsync(draft.fileno())
+                os.link(draft.name, path)
+        return path.read_text(errors="replace").strip()
+    except OSError as error:
+        raise StartupError(f"--cluster-key-file {path} can be neither read nor made: {error.strerror}.") from None
 
 
 @cache
 def key_pair(cluster_key: str, role: str) -> tuple[bytes, bytes]:
     """(public, secret). Every API has the one pair, and every worker the other."""
-    if len(cluster_key) < MIN_KEY_LENGTH:
-        raise StartupError(
-            f"BATON_CLUSTER_KEY needs at least {MIN_KEY_LENGTH} characters. Make one with `openssl rand -hex 32`."
-        )
     secret = z85.encode(scrypt(cluster_key.encode(), salt=f"baton {role}".encode(), n=1 << 13, r=8, p=1, dklen=32))
     return zmq.curve_public(secret), secret
 

@@ -130,7 +130,7 @@ def _remember(path: Path, content: str) -> None:
     """Other processes may be reading, and the cache may be read-only."""
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f".{path.name}.{os.getpid()}")
+        draft = path.with_name(f".{path.name}.{os.urandom(8).hex()}")  # Containers have the same process ids.
         draft.write_text(content)
         draft.replace(path)
 

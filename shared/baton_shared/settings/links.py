@@ -16,6 +16,9 @@ class LinkSettings:
     )
     shutdown_grace: float = setting(30.0, "Seconds that work in flight may take after SIGTERM.", minimum=0)
     cluster_key: str | None = setting(None, "The secret that encrypts and authenticates TCP links.", secret=True)
+    cluster_key_file: str | None = setting(
+        None, "Without --cluster-key, the file that holds it. If there is none, it is made with a random key."
+    )
 
 
 @dataclass(frozen=True)
