@@ -92,7 +92,9 @@ async def test_a_bad_body_gets_a_4xx_that_says_why():
             status, error = await error_of(api.http.post(COMPLETIONS, data=body))
             assert status == expected and words in error["message"], error
         zipped = {"Content-Encoding": "gzip"}
-        assert (await error_of(api.http.post(COMPLETIONS, data=gzip.compress(b" " * 6_000_000), headers=zipped)))[0] == 413
+        assert (await error_of(api.http.post(COMPLETIONS, data=gzip.compress(b" " * 6_000_000), headers=zipped)))[
+            0
+        ] == 413
         assert await api.text()
 
 

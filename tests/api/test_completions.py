@@ -101,7 +101,9 @@ def test_echoed_logprobs_are_whole_with_a_cached_prefix_and_their_offsets_fit_th
     assert len(logprobs.tokens) == usage.total_tokens > 100
     for token, offset in zip(logprobs.tokens, logprobs.text_offset, strict=True):
         assert choice.text[offset:].startswith(token)
-    for token, logprob, top in list(zip(logprobs.tokens, logprobs.token_logprobs, logprobs.top_logprobs, strict=True))[1:]:
+    for token, logprob, top in list(zip(logprobs.tokens, logprobs.token_logprobs, logprobs.top_logprobs, strict=True))[
+        1:
+    ]:
         assert top[token] == logprob and len(top) in (2, 3)
 
 
@@ -109,7 +111,9 @@ def test_prompt_logprobs_in_vllms_shape_agree_with_echo(complete):
     echoed = complete(echo=True, logprobs=0, max_tokens=0).choices[0].logprobs.token_logprobs
     [choice] = complete(extra={"prompt_logprobs": 1, "return_token_ids": True}).choices
     assert choice.text == " five, six, seven" and len(choice.token_ids) == 5 and choice.prompt_logprobs[0] is None
-    own = [entry[str(token)] for token, entry in zip(choice.prompt_token_ids[1:], choice.prompt_logprobs[1:], strict=True)]
+    own = [
+        entry[str(token)] for token, entry in zip(choice.prompt_token_ids[1:], choice.prompt_logprobs[1:], strict=True)
+    ]
     assert [entry["logprob"] for entry in own] == echoed[1:]
     assert own[-1]["rank"] == 1 and own[-1]["decoded_token"] == ","
 

@@ -33,7 +33,10 @@ def stack(tiny_model, tmp_path_factory):
 def metrics(stack):
     families = text_string_to_metric_families(stack.request("/metrics")[1])
     return {
-        (sample.name, *[sample.labels[key] for key in ("finished_reason", "status") if key in sample.labels]): sample.value
+        (
+            sample.name,
+            *[sample.labels[key] for key in ("finished_reason", "status") if key in sample.labels],
+        ): sample.value
         for family in families
         for sample in family.samples
         if sample.labels.get("model_name") == "small"
@@ -113,7 +116,9 @@ def test_a_client_that_leaves_frees_its_running_and_queued_choices(stack, stream
     before = metrics(stack)["vllm:request_success_total", "abort"]
     body = json.dumps({"prompt": [9], "n": 128, "max_tokens": 255, "ignore_eos": True, "stream": stream})
     with socket.create_connection(("127.0.0.1", stack.port)) as client:
-        client.sendall(f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+        client.sendall(
+            f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+        )
         wait_for(lambda: not idle(stack), "it to start")
     wait_for(lambda: idle(stack), "it to be freed")
     assert metrics(stack)["vllm:request_success_total", "abort"] > before + 64
