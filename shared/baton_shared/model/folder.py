@@ -13,7 +13,7 @@ from baton_shared.model.headers import gguf_refusal
 from baton_shared.model.hub import Snapshot, open_snapshot
 from baton_shared.model.params import translate_params
 from baton_shared.model.text import read_json, read_text
-from baton_shared.model.weight_files import choose_weight_files, no_weights, stored_sets
+from baton_shared.model.weight_files import choose_weight_files, not_a_model, stored_sets
 from baton_shared.settings.model import ModelSettings
 
 __all__ = ["ModelFolder", "fetch_weights", "open_model", "read_json", "read_text"]
@@ -70,11 +70,11 @@ class ModelFolder:
             else ["config.json", "params.json"]
         )
         wanted = {"auto": both, "hf": ["config.json"], "mistral": ["params.json"]}[self.settings.config_format]
+        if not stored and (refusal := not_a_model(self.name, self.files)):
+            raise refusal
         for file in wanted:
             if file in self.files:
                 return file
-        if not stored and any(f.lower().endswith(".gguf") or f == "adapter_config.json" for f in self.files):
-            raise no_weights(self.name, self.files)
         raise StartupError(f"{self.name} has no {' or '.join(wanted)}, so it is not a model that Baton can load.")
 
     @cached_property

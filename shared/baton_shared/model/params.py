@@ -35,9 +35,9 @@ DEFAULTS = {"num_key_value_heads": None, "rope_theta": 10000.0, "max_position_em
 
 def translate_params(params: dict[str, Any], where: str) -> dict[str, Any]:
     """Nearly every key of this format changes the maths, so one that is not known is refused."""
-    params = {key: value for key, value in params.items() if value is not None and value is not False}
+    params = {key: value for key, value in params.items() if value is not None}
     known = {*REQUIRED, *OPTIONAL, *HARMLESS, "sliding_window", "yarn"}
-    if unknown := [key for key, value in params.items() if key not in known and value != USUAL.get(key)]:
+    if unknown := [key for key, value in params.items() if key not in known and value != USUAL.get(key, False)]:
         raise StartupError(
             f"{where} sets {', '.join(unknown)}, which Baton does not implement for this layout. "
             "If the model also comes in Hugging Face's layout, try that."

@@ -46,7 +46,7 @@ def stored_sets(files: Collection[str], load_format: str = "auto") -> list[FileS
 def choose_weight_files(name: str, path: Path, files: Collection[str], load_format: str) -> list[str]:
     found = stored_sets(files, load_format)
     if not found:
-        raise no_weights(name, files, load_format)
+        raise _no_weights(name, files, load_format)
     chosen = found[0].among(files)
     if found[0].single not in files and (index := read_json(path / found[0].index)):
         weight_map = index.get("weight_map")
@@ -63,16 +63,21 @@ def choose_weight_files(name: str, path: Path, files: Collection[str], load_form
     return chosen
 
 
-def no_weights(name: str, files: Collection[str], load_format: str = "auto") -> StartupError:
-    if others := stored_sets(files):
-        return StartupError(
-            f"{name} has no weights for --load-format {load_format}. Leave that out, or pass {others[0].load_format}."
-        )
+def not_a_model(name: str, files: Collection[str]) -> StartupError | None:
+    """For a folder with no weights to load, what it holds instead."""
     if any(file.lower().endswith(".gguf") for file in files):
         return gguf_refusal(name)
     if "adapter_config.json" in files or "lora.safetensors" in files:
         return StartupError(f"{name} is a LoRA adapter. Serve its base model, with --lora-modules NAME={name}.")
-    return StartupError(
+    return None
+
+
+def _no_weights(name: str, files: Collection[str], load_format: str) -> StartupError:
+    if others := stored_sets(files):
+        return StartupError(
+            f"{name} has no weights for --load-format {load_format}. Leave that out, or pass {others[0].load_format}."
+        )
+    return not_a_model(name, files) or StartupError(
         f"{name} has no weights that Baton can load: *.safetensors, pytorch_model*.bin or consolidated*.pth. "
         "Give the folder that holds them, or finish the download."
     )

@@ -30,6 +30,7 @@ HARMLESS_PEFT: dict[str, list[Any]] = {
     "alora_invocation_tokens": [[]],
     "arrow_config": [],
     "use_bdlora": [False],
+    "kasa_config": [],
     "layer_replication": [[]],
     "target_parameters": [[]],
     # The others, such as PiSSA and OLoRA, also change the base weights.

@@ -1,0 +1,101 @@
+"""`baton check`: says what a model is and whether it will load here, from its configs and headers alone."""
+
+import torch
+
+from baton_engine.loading.files import FP8, main_dtype
+from baton_engine.loading.load import describe_files
+from baton_engine.loading.plan import Architecture, match_tensors, read_architecture
+from baton_engine.loading.survey import kv_elements_per_token, parameter_count, peek_tensors, weight_bytes
+from baton_engine.running.memory import HOST_SHARE
+from baton_engine.startup import DTYPES
+from baton_preprocess.chat.interface import NoChat, load_chat_encoder
+from baton_preprocess.chat.template import TemplateEncoder
+from baton_shared.errors import StartupError
+from baton_shared.machine import free_memory
+from baton_shared.model.folder import ModelFolder, open_model
+from baton_shared.prefix import BLOCK_SIZE
+from baton_shared.settings.declare import read
+from baton_shared.settings.engine import EngineSettings
+from baton_shared.settings.model import ModelSettings
+from baton_shared.tokenizer.load import find_tokenizer, load_tokenizer
+
+RUNTIME_BYTES = 500_000_000  # Python, torch, the kernels and one step's activations
+
+
+def run() -> None:
+    """Each finding is printed as it is made, so a refusal comes after all that is in order."""
+    settings, engine = read(ModelSettings), read(EngineSettings)
+    folder = open_model(settings)
+    _say("Model", f"{folder.name} at {folder.commit}" if folder.commit else str(folder.path.absolute()))
+    architecture = read_architecture(folder)
+    spec = architecture.spec
+    size = f"{parameter_count(spec) / 1e6:,.1f} million parameters in {len(spec.layers)} layers"
+    _say("Family", f"{architecture.family.title}, {size} ({folder.config_file})")
+    _say("Context", f"{architecture.context(engine.max_model_len):,} tokens")
+    weights, checked = _check_weights(folder, architecture, engine)
+    _check_tokenizer(folder, settings)
+    _check_memory(architecture, engine, weights)
+    _say("Verdict", "it will load here" if checked else "it will load here if its tensors are as its config says")
+
+
+def _check_weights(folder: ModelFolder, architecture: Architecture, engine: EngineSettings) -> tuple[int, bool]:
+    """(the bytes that they take once loaded, whether there were headers to check)."""
+    tensors = peek_tensors(folder)
+    contents = None if tensors is None else match_tensors(folder, architecture, tensors)
+    _say("Weights", describe_files(folder, contents))
+    stated = DTYPES.get(str(folder.config.get("dtype") or folder.config.get("torch_dtype")), torch.float32)
+    stored = main_dtype(tensors) if tensors else stated
+    kind = str(stored).removeprefix("torch.")
+    if tensors:
+        _say("Tensors", f"all {len(tensors)} accounted for, {kind}")
+    else:
+        _say("Tensors", f"not checked, since torch files have no header to fetch; the config says {kind}")
+    found = []
+    if count := sum(info.dtype == FP8 for info in (tensors or {}).values()):
+        found.append(f"FP8 in {count} matrices ({architecture.fp8.method or 'not named in the config'})")
+    if engine.quantization:
+        found.append(f"{engine.quantization} while loading")
+    _say("Quantization", "; ".join(found) or "none")
+    dtype = DTYPES.get(engine.dtype, stored)
+    return weight_bytes(architecture, contents, tensors or {}, dtype, engine.quantization == "int8"), bool(tensors)
+
+
+def _check_tokenizer(folder: ModelFolder, settings: ModelSettings) -> None:
+    file, is_mistral = find_tokenizer(folder, settings)
+    tokenizer = load_tokenizer(folder, settings)
+    reader = " through mistral-common" if is_mistral else ""
+    tokens = len(tokenizer.vocabulary.token_bytes)
+    _say("Tokenizer", f"{file.name}{reader}, {tokens:,} tokens; answers end at {folder.end_token_ids}")
+    encoder = load_chat_encoder(folder, settings, tokenizer)
+    if isinstance(encoder, NoChat):
+        _say("Template", "none, so it serves only completions; --chat-template adds one")
+    elif isinstance(encoder, TemplateEncoder):
+        _say("Template", "from --chat-template" if settings.chat_template else "the model's own")
+    else:
+        _say("Template", "mistral-common's chat encoding")
+
+
+def _check_memory(architecture: Architecture, engine: EngineSettings, weights: int) -> None:
+    token_bytes = kv_elements_per_token(architecture.spec) * (4 if engine.backend == "reference" else 2)
+    free = free_memory()
+    context = architecture.context(engine.max_model_len)
+    _say("Memory", f"{_size(weights)} of weights, and {_size(context * token_bytes)} of KV for each full context")
+    room = (free - weights - RUNTIME_BYTES) * (1 if engine.kv_cache_tokens else HOST_SHARE)
+    fits = max(0, int(room // token_bytes))
+    _say("Free", f"{_size(free)}, which leaves room for {fits:,} tokens of KV")
+    if fits < BLOCK_SIZE:
+        advice = "Try a smaller model" if engine.quantization else "Try --quantization int8, or a smaller model"
+        raise StartupError(f"It needs {_size(weights + RUNTIME_BYTES)} to start, and {_size(free)} is free. {advice}.")
+    if fits < (engine.kv_cache_tokens or 0):
+        raise StartupError(f"--kv-cache-tokens {engine.kv_cache_tokens} does not fit. Pass {fits} or less.")
+    pool = -(-engine.kv_cache_tokens // BLOCK_SIZE) * BLOCK_SIZE if engine.kv_cache_tokens else fits
+    if pool < (engine.max_model_len or 0):
+        raise StartupError(f"--max-model-len {engine.max_model_len} does not fit in the KV pool. Pass {pool} or less.")
+
+
+def _say(topic: str, finding: str) -> None:
+    print(f"{topic:<13}{finding}", flush=True)
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"

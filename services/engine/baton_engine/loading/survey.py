@@ -1,0 +1,57 @@
+"""What can be said about a checkpoint's weights without downloading or reading them."""
+
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from math import prod
+
+import torch
+
+from baton_engine.kernels.quantize import GROUP_SIZE
+from baton_engine.loading.files import FP8, TensorFiles, merge_headers
+from baton_engine.loading.plan import Architecture, Contents
+from baton_engine.models.spec import AttentionSpec, DecoderSpec
+from baton_shared.model.folder import ModelFolder
+from baton_shared.model.headers import TensorInfo
+
+PARALLEL_REQUESTS = 8
+
+
+def peek_tensors(folder: ModelFolder) -> dict[str, TensorInfo] | None:
+    """None for torch files that are still on the Hub, since they have no header."""
+    paths = [folder.path / file for file in folder.weight_files]
+    if folder.snapshot is None or all(path.is_file() for path in paths):
+        return TensorFiles(paths).tensors
+    if any(path.suffix != ".safetensors" for path in paths):
+        return None
+    with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
+        return merge_headers(pool.map(folder.snapshot.remote_header, folder.weight_files))
+
+
+def parameter_count(spec: DecoderSpec) -> int:
+    return sum(prod(module.shape) for module in spec.modules())
+
+
+def weight_bytes(
+    architecture: Architecture,
+    contents: Contents | None,
+    tensors: Mapping[str, TensorInfo],
+    dtype: torch.dtype,
+    int8: bool,
+) -> int:
+    """Once loaded. A head that the config ties is taken to be a copy."""
+    layout = contents.layout if contents else architecture.family.layouts[0]
+    total = 0.0
+    for stored in layout.store(architecture.spec.modules()):
+        info = tensors.get(f"{stored.name}.weight")
+        if len(stored.shape) == 1:
+            total += 4 * stored.shape[0]
+        elif info and info.dtype == FP8:
+            total += prod(stored.shape) * (1 + 4 / min([stored.shape[1], *(w for _, w in architecture.fp8.blocks)]))
+        else:
+            total += prod(stored.shape) * (1 + 4 / GROUP_SIZE if int8 else dtype.itemsize)
+    return int(total)
+
+
+def kv_elements_per_token(spec: DecoderSpec) -> int:
+    blocks = (block for layer in spec.layers for block in layer)
+    return sum(2 * block.kv_heads * block.head_size for block in blocks if isinstance(block, AttentionSpec))

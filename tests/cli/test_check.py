@@ -1,0 +1,57 @@
+"""`baton check` says what a model is and whether it will load, without its weights."""
+
+import subprocess
+
+import pytest
+
+from baton_cli import check
+from baton_shared.errors import StartupError
+from tests.support.hub import Hub
+from tests.support.rewrites import copy_of, edit_json, edit_tensors, make_fp8, make_native, shard
+from tests.support.stack import BATON
+
+
+@pytest.fixture
+def path(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("BATON_MODEL", str(tmp_path / "model"))
+    return copy_of(tiny_model, tmp_path / "model")
+
+
+def findings(output):
+    return dict(line.split(maxsplit=1) for line in output.splitlines())
+
+
+def test_native_fp8_base_model_is_described(path, capsys):
+    make_fp8(path)
+    make_native(path, quantization={"qformat_weight": "fp8_e4m3"})
+    edit_json(path / "tokenizer_config.json", chat_template=None)
+    check.run()
+    found = findings(capsys.readouterr().out)
+    assert found["Family"].startswith("Mistral, 0.1 million parameters in 2 layers")
+    assert found["Weights"] == "consolidated.safetensors (Mistral-native layout)"
+    assert found["Quantization"] == "FP8 in 14 matrices (Mistral-native)"
+    assert found["Tokenizer"] == "tokenizer.json, 320 tokens; answers end at [2]"
+    assert "--chat-template" in found["Template"]
+    assert found["Memory"] == "0.2 MB of weights, and 0.5 MB of KV for each full context"
+    assert found["Verdict"] == "it will load here"
+
+
+def test_model_that_does_not_fit_in_memory_is_refused(path, monkeypatch):
+    monkeypatch.setenv("BATON_KV_CACHE_TOKENS", str(10**12))
+    with pytest.raises(StartupError, match=r"--kv-cache-tokens \d+ does not fit"):
+        check.run()
+    monkeypatch.setattr(check, "RUNTIME_BYTES", 10**15)
+    with pytest.raises(StartupError, match=r"is free\. Try --quantization int8"):
+        check.run()
+
+
+@pytest.mark.parametrize("command", ["check", "serve"])
+def test_fault_in_a_hub_model_is_found_before_its_weights_are_downloaded(path, tmp_path, command):
+    edit_tensors(path, {"model.norm.weight": None})
+    shard(path)
+    with Hub(tmp_path / "home") as hub:
+        hub.folders["owner/tiny"] = path
+        result = subprocess.run([*BATON, command, "owner/tiny"], env=hub.environment, capture_output=True, text=True)
+    assert result.returncode == 78
+    assert result.stderr.startswith("baton: owner/tiny cannot be loaded: the checkpoint lacks model.norm.weight.")
+    assert all(file.endswith(".json") for file in hub.downloads)
