@@ -3,6 +3,8 @@
 from collections.abc import AsyncGenerator
 from collections.abc import Sequence as Listed
 
+from msgspec.structs import replace
+
 from baton_api.generation.events import Candidate, Echo, End, Event, Scores, Start, Token
 from baton_api.generation.sequence import Sequence
 from baton_api.replicas.detok import DetokPool
@@ -23,8 +25,9 @@ class Choice:
         self.end: End | None = None
         self._detok = detok
         self._request = sequence.ready.request
-        self._options = self._request.text_options
+        self._options = replace(self._request.text_options, markup=sequence.ready.markup)
         self._state = b""
+        self._called = False
         self._silent_tokens = 0
         # Text that is held back as the possible start of a stop string is not silence.
         self._max_silent_tokens = MAX_SILENT_TOKENS + max(map(len, self._options.stop), default=0)
@@ -42,7 +45,7 @@ class Choice:
                 if job.token_ids:
                     result = await self._detok.run(job)
                     self._state, stop = result.state, result.stop
-                    events += self._accept(_tokens(self.index, job.token_ids, result.pieces, logprobs))
+                    events += self._accept(_tokens(self.index, job.token_ids, result.pieces, logprobs), result.pieces)
                 if self._silent_tokens >= self._max_silent_tokens:
                     sequence.cancel()
                     yield events
@@ -85,15 +88,17 @@ class Choice:
         job.top_ids = [each.top_ids for each in logprobs]
         return job, logprobs
 
-    def _accept(self, tokens: list[Token]) -> list[Token]:
+    def _accept(self, tokens: list[Token], pieces: list[Piece]) -> list[Token]:
         """Count the tokens, up to the one that makes the silence too long."""
         if not self._request.sampling.ignore_eos:
-            for count, token in enumerate(tokens, 1):
-                self._silent_tokens = 0 if token.text else self._silent_tokens + 1
+            for count, piece in enumerate(pieces, 1):
+                self._silent_tokens = 0 if piece.text or piece.parsed else self._silent_tokens + 1
                 if self._silent_tokens >= self._max_silent_tokens:
                     tokens = tokens[:count]
                     break
         self.tokens += len(tokens)
+        if self._options.markup and not self._called:
+            self._called = any(token.calls for token in tokens)
         return tokens
 
     def _ending(self, job: Job, stop: str | None) -> End:
@@ -101,7 +106,8 @@ class Choice:
             return End(self.index, "stop", stop)
         if job.ends_on_stop_token and job.token_ids[-1] in self._request.sampling.stop_token_ids:
             return End(self.index, "stop", job.token_ids[-1])
-        return End(self.index, self.sequence.finish_reason or "length")
+        reason = self.sequence.finish_reason or "length"
+        return End(self.index, reason, called=self._called and reason == "stop")
 
 
 async def read_back(
@@ -127,9 +133,12 @@ def _tokens(
 ) -> list[Token]:
     """The pieces end early at a stop string, and so do the tokens."""
     if logprobs is None:
-        return [Token(choice, token_id, piece.text) for token_id, piece in zip(token_ids, pieces, strict=False)]
+        return [
+            Token(choice, token_id, piece.text, None, piece.reasoning, piece.calls)
+            for token_id, piece in zip(token_ids, pieces, strict=False)
+        ]
     return [
-        Token(choice, token_id, piece.text, _scores(token_id, piece, scored))
+        Token(choice, token_id, piece.text, _scores(token_id, piece, scored), piece.reasoning, piece.calls)
         for token_id, piece, scored in zip(token_ids, pieces, logprobs, strict=False)
     ]
 

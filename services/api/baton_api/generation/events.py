@@ -3,12 +3,17 @@
 Each choice yields a `Start`, a `Token` for each token and an `End`. Its last token and its `End` come in one batch.
 """
 
+import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TypeAlias
 
 from msgspec import Struct
 
+from baton_shared.messages.detok import CallDelta
 from baton_shared.messages.engine import FinishReason
+from baton_shared.messages.preprocess import ToolCall
 
 
 class Candidate(Struct, gc=False):
@@ -31,6 +36,8 @@ class Token(Struct, gc=False):
     id: int
     text: str  # what this token released: none while a character or a stop string is incomplete
     scores: Scores | None = None
+    reasoning: str = ""  # comes before `text`
+    calls: Sequence[CallDelta] = ()  # come after it
 
 
 class Echo(Struct):
@@ -52,6 +59,7 @@ class End(Struct, gc=False):
     choice: int
     reason: FinishReason
     stop: str | int | None = None  # the request's stop string or stop token; None for the model's own end token
+    called: bool = False  # the answer has tool calls, and the model ended it to wait for their results
 
 
 Event: TypeAlias = Start | Token | End
@@ -68,6 +76,23 @@ class Answer:
     @property
     def text(self) -> str:
         return "".join(token.text for token in self.tokens)
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(token.reasoning for token in self.tokens)
+
+    @cached_property
+    def tool_calls(self) -> list[ToolCall]:
+        calls: list[ToolCall] = []
+        for delta in (delta for token in self.tokens for delta in token.calls):
+            if delta.name is not None:
+                calls.append(ToolCall(new_call_id(), delta.name, ""))
+            calls[delta.index].arguments += delta.arguments
+        return calls
+
+
+def new_call_id() -> str:
+    return f"call_{secrets.token_hex(12)}"
 
 
 def fold(answers: dict[int, Answer], events: list[Event]) -> None:

@@ -5,6 +5,8 @@ import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
+from msgspec.structs import replace
+
 from baton_api.core import Core
 from baton_api.generation.admission import Ticket
 from baton_api.generation.choice import Choice
@@ -74,6 +76,7 @@ class Generation:
         choices: list[Choice] = []
         for ready in prompts:
             sampling = core.sampling_defaults.apply(request, len(ready.prompt.token_ids), limits)
+            sampling = replace(sampling, grammar=ready.grammar)
             for number in range(request.n):
                 sequence = Sequence(core.fleet.engines, core.metrics, ready, sampling, number)
                 choices.append(Choice(len(choices), sequence, core.fleet.detok))

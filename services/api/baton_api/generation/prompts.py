@@ -7,9 +7,9 @@ from baton_api.generation.request import Input, Request
 from baton_api.generation.sampling import check_token_ids
 from baton_api.replicas.fleet import Fleet
 from baton_shared.errors import RequestError
-from baton_shared.messages.detok import CONTEXT_TOKENS
+from baton_shared.messages.detok import CONTEXT_TOKENS, Markup
 from baton_shared.messages.engine import EngineInfo
-from baton_shared.messages.preprocess import Chat, Prepare, Prepared, Text
+from baton_shared.messages.preprocess import Chat, Constraint, Prepare, Prepared, Text
 from baton_shared.messages.prompt import Prompt
 from baton_shared.prefix import PrefixChain
 
@@ -23,6 +23,8 @@ class ReadyPrompt:
     frames: list[bytes]
     text: str | None  # as the client sent it, if the prompt is just that
     continued: bool  # whether the answer goes on from the prompt's text, rather than start a new turn
+    grammar: str | None = None
+    markup: Markup | None = None
 
     @property
     def context_ids(self) -> list[int]:
@@ -35,20 +37,28 @@ class ReadyPrompt:
         return chain.extend(self.prompt.token_ids)
 
 
-async def preprocess(fleet: Fleet, given: Chat | Text, describe_tokens: bool = False) -> tuple[Prepared, list[bytes]]:
-    return await fleet.preprocess.call(lambda call_id, isolate: Prepare(call_id, given, describe_tokens, isolate))
+async def preprocess(
+    fleet: Fleet, given: Chat | Text, describe_tokens: bool = False, constraint: Constraint | None = None
+) -> tuple[Prepared, list[bytes]]:
+    return await fleet.preprocess.call(
+        lambda call_id, isolate: Prepare(call_id, given, describe_tokens, isolate, constraint)
+    )
 
 
 async def prepare(fleet: Fleet, request: Request, given: Input, limits: EngineInfo) -> ReadyPrompt:
     if isinstance(given, list):
         check_token_ids(given, limits, request.input_param)
         ready = ReadyPrompt(request, Prompt(given), [], None, continued=True)
+        if request.constraint:  # Only its grammar is needed.
+            prepared, _ = await preprocess(fleet, Text(""), constraint=request.constraint)
+            ready.grammar, ready.markup = prepared.grammar, prepared.markup
     else:
-        prepared, frames = await preprocess(fleet, given)
+        prepared, frames = await preprocess(fleet, given, constraint=request.constraint)
         if isinstance(given, Text):
             ready = ReadyPrompt(request, prepared.prompt, frames, given.text, continued=True)
         else:
             ready = ReadyPrompt(request, prepared.prompt, frames, None, given.continue_final_message)
+        ready.grammar, ready.markup = prepared.grammar, prepared.markup
     _fit(ready, limits.max_model_len)
     return ready
 

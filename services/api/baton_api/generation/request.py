@@ -10,7 +10,7 @@ from baton_api.validation import convert
 from baton_shared.errors import RequestError
 from baton_shared.messages.detok import TextOptions
 from baton_shared.messages.engine import MAX_TOP_LOGPROBS, Adapter
-from baton_shared.messages.preprocess import Chat, Text
+from baton_shared.messages.preprocess import Chat, Constraint, Text
 
 MAX_CHOICES = 128
 MAX_PROMPTS = 1024
@@ -68,6 +68,7 @@ class Request:
     echo: bool = False  # fill `Start.echo`, as `sampling.prompt_logprobs` also does
     truncate_prompt_tokens: int | None = None  # keep the last so many; -1 keeps what fits the context
     cache_salt: str = ""
+    constraint: Constraint | None = None
     stream: bool = False  # whether anyone reads the tokens as they come
     input_param: str = "prompt"  # the client's name for `inputs`, for errors
 

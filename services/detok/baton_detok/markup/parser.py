@@ -16,6 +16,7 @@ def parse(markup: Markup, state: MarkupState, text: str, final: bool) -> Piece:
     if state.mode == Mode.CONTENT and state.said and not (state.blank or state.held) and _content_to_end(markup):
         return Piece(text)
     reading = Reading(markup, state)
+    reading.piece.parsed = bool(text)
     _feed(reading, text)
     if final:
         _finish(reading)

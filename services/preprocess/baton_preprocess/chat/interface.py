@@ -13,12 +13,16 @@ from baton_shared.tokenizer.interface import Tokenizer
 
 
 class ChatEncoder(Protocol):
+    source: str  # the template, or else the markers that the format uses: what formats are recognised by
+
     def encode(self, chat: Chat) -> list[int]:
         """A `MediaPart` becomes whatever placeholder the format has for it."""
 
 
 class NoChat:
     """For a base model, which serves completions alone."""
+
+    source = ""
 
     def __init__(self, model_name: str) -> None:
         self._model_name = model_name

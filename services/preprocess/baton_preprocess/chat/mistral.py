@@ -1,19 +1,17 @@
 """Encodes a conversation with mistral-common, which builds it from ids: a marker that a user types stays plain text."""
 
-import re
-from hashlib import blake2b
 from typing import Any
 
 from mistral_common.exceptions import MistralCommonException
 from mistral_common.protocol.instruct.normalize import get_normalizer
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
 
+from baton_preprocess.chat.openai_shapes import tool_description
 from baton_shared.errors import RequestError
 from baton_shared.messages.preprocess import Chat, TextPart, Turn
 from baton_shared.tokenizer.interface import Tokenizer
 from baton_shared.tokenizer.mistral import MistralTokenizer
 
-CALL_ID = re.compile(r"[a-zA-Z0-9]{9}")
 THINKING_SWITCHES = {"reasoning_effort", "enable_thinking", "thinking"}  # the API sets these for any model
 
 
@@ -25,6 +23,7 @@ class MistralEncoder:
         self._instruct = tokenizer.native.instruct_tokenizer
         words = self._instruct.tokenizer
         self._version = int(words.version.value.removeprefix("v"))
+        self.source = "" if self._version < 2 else "[TOOL_CALLS]" if self._version < 11 else "[TOOL_CALLS][ARGS]"
         self._takes_settings = words.model_settings_builder is not None
         self._normalizer = get_normalizer(words.version, words.model_settings_builder)
 
@@ -45,8 +44,9 @@ class MistralEncoder:
                 )
             messages[-1]["prefix"] = True
         effort = chat.template_kwargs.get("reasoning_effort") if self._takes_settings else None
+        fields = {"messages": messages, "tools": [tool_description(tool) for tool in chat.tools] or None}
         try:
-            request = ChatCompletionRequest.model_validate({"messages": messages, "reasoning_effort": effort})
+            request = ChatCompletionRequest.model_validate(fields | {"reasoning_effort": effort})
             return self._instruct.encode_instruct(self._normalizer.from_chat_completion_request(request))
         except (MistralCommonException, ValueError, AssertionError, RecursionError) as error:
             raise RequestError(f"The model's chat format refused the messages: {error}", param="messages") from None
@@ -57,10 +57,10 @@ class MistralEncoder:
         ]
         message: dict[str, Any] = {"role": turn.role, "content": chunks or ""}
         if turn.role == "tool":
-            message |= {"name": turn.name, "tool_call_id": _call_id(turn.tool_call_id or "")}
+            message |= {"name": turn.name, "tool_call_id": turn.tool_call_id}
         elif turn.tool_calls:
             message["tool_calls"] = [
-                {"id": _call_id(call.id), "function": {"name": call.name, "arguments": call.arguments}}
+                {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}}
                 for call in turn.tool_calls
             ]
             if self._version < 7:  # These formats have no place for text beside calls.
@@ -68,8 +68,3 @@ class MistralEncoder:
         elif turn.role == "assistant" and not chunks:
             message["content"] = " "  # An empty turn is refused, but trailing spaces are dropped after that check.
         return message
-
-
-def _call_id(given: str) -> str:
-    """The models were trained on ids of nine letters or digits."""
-    return given if CALL_ID.fullmatch(given) else blake2b(given.encode()).hexdigest()[:9]

@@ -4,10 +4,11 @@ from typing import Any
 
 import msgspec
 
+from baton_preprocess.chat.openai_shapes import call_description, tool_description
 from baton_preprocess.chat.sandbox import ENVIRONMENT, compile_template
 from baton_preprocess.limits import check_length
 from baton_shared.errors import RequestError
-from baton_shared.messages.preprocess import Chat, TextPart, ToolCall, Turn
+from baton_shared.messages.preprocess import Chat, TextPart, Turn
 from baton_shared.tokenizer.interface import Tokenizer
 
 RESERVED = {"messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template", "tokenize"}
@@ -17,6 +18,7 @@ END_MARK = "d4e5f6end "  # its space shows whether the template trims the text t
 
 class TemplateEncoder:
     def __init__(self, sources: dict[str, str], tokenizer: Tokenizer) -> None:
+        self.source = "\n".join(sources.values())
         self._tokenizer = tokenizer
         self._templates = {name: compile_template(source) for name, source in sources.items()}
         self._reserved = RESERVED | tokenizer.named_tokens.keys() | ENVIRONMENT.globals.keys()
@@ -38,8 +40,9 @@ class TemplateEncoder:
         if chat.continue_final_message:
             turns = [*turns[:-1], _with_end_mark(turns[-1])]
         opens_answer = chat.add_generation_prompt and not chat.continue_final_message
+        variables = chat.template_kwargs | {"tools": [tool_description(tool) for tool in chat.tools] or None}
         try:
-            text = self._render([self._message(turn) for turn in turns], opens_answer, chat.template_kwargs)
+            text = self._render([self._message(turn) for turn in turns], opens_answer, variables)
         except Exception as error:  # A template raises what it likes, on a conversation that it does not expect.
             raise RequestError(f"The model's chat template refused the messages: {error}", param="messages") from None
         check_length(len(text), "messages")
@@ -47,7 +50,8 @@ class TemplateEncoder:
 
     def _render(self, messages: list[dict[str, Any]], opens_answer: bool, more: dict[str, Any]) -> str:
         variables = {"messages": messages, "add_generation_prompt": opens_answer, "tools": None, "documents": None}
-        return self._templates["default"].render(variables | self._tokenizer.named_tokens | more)
+        name = "tool_use" if more.get("tools") and "tool_use" in self._templates else "default"
+        return self._templates[name].render(variables | self._tokenizer.named_tokens | more)
 
     def _probe(self, messages: list[dict[str, Any]]) -> str:
         try:
@@ -67,22 +71,10 @@ class TemplateEncoder:
             "name": turn.name,
             "reasoning_content": turn.reasoning,
             "thinking": turn.reasoning,
-            "tool_calls": [_tool_call(call) for call in turn.tool_calls] or None,
+            "tool_calls": [call_description(call) for call in turn.tool_calls] or None,
             "tool_call_id": turn.tool_call_id,
         }
         return {"role": turn.role, "content": content} | {key: it for key, it in optional.items() if it is not None}
-
-
-def _tool_call(call: ToolCall) -> dict[str, Any]:
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": parse_arguments(call)}}
-
-
-def parse_arguments(call: ToolCall) -> dict[str, Any]:
-    """Templates want an object. Arguments that `max_tokens` cut short are not one, yet they come back as history."""
-    try:
-        return msgspec.json.decode(call.arguments or "{}", type=dict[str, Any])
-    except (msgspec.MsgspecError, RecursionError):
-        return {"arguments": call.arguments}
 
 
 def _with_end_mark(turn: Turn) -> Turn:

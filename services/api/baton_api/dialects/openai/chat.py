@@ -9,6 +9,16 @@ from baton_api.dialects.openai.fields import GenerationBody
 from baton_api.dialects.openai.logprobs import chat_logprobs, prompt_logprobs
 from baton_api.dialects.openai.messages import Messages, to_chat
 from baton_api.dialects.openai.reply import Json, Reply, ending
+from baton_api.dialects.openai.tools import (
+    FunctionTool,
+    ReasoningEffort,
+    Thinking,
+    ToolChoice,
+    add_thinking,
+    add_tools,
+    call_delta,
+    whole_call,
+)
 from baton_api.generation.events import Answer, End, Start, Token
 from baton_api.generation.request import TopCount
 from baton_api.http.exchange import Exchange
@@ -17,16 +27,12 @@ from baton_shared.errors import RequestError
 
 class ChatBody(GenerationBody, kw_only=True):
     UNSUPPORTED: ClassVar[dict[str, list[Any]]] = GenerationBody.UNSUPPORTED | {
-        "tools": [[]],
-        "tool_choice": ["none", "auto"],
-        "parallel_tool_calls": [True, False],
         "functions": [[]],
         "function_call": ["none"],
         "modalities": [["text"]],
         "echo": [False],
         "audio": [],
         "prediction": [],
-        "reasoning_effort": [],
         "chat_template": [],
         "documents": [[]],
     }
@@ -39,6 +45,12 @@ class ChatBody(GenerationBody, kw_only=True):
     continue_final_message: bool = False
     add_special_tokens: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+    tools: list[FunctionTool] = []
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: ReasoningEffort | None = None
+    thinking: Thinking | None = None
+    include_reasoning: bool = True
 
 
 async def create(exchange: Exchange) -> web.StreamResponse:
@@ -48,9 +60,12 @@ async def create(exchange: Exchange) -> web.StreamResponse:
         raise RequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
     if body.max_completion_tokens is not None:
         body.max_tokens = body.max_completion_tokens
+    chat = to_chat(body.messages, body, body.add_special_tokens)
+    add_tools(chat, body)
+    add_thinking(chat, body.reasoning_effort, body.thinking.type == "enabled" if body.thinking else None)
     request = body.to_request(
         await exchange.core.find_model(body.model),
-        [to_chat(body.messages, body, body.add_special_tokens)],
+        [chat],
         logprobs=body.top_logprobs if body.logprobs else None,
         input_param="messages",
     )
@@ -58,14 +73,14 @@ async def create(exchange: Exchange) -> web.StreamResponse:
 
 
 class ChatReply(Reply):
+    body: ChatBody
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
     def whole(self, answers: list[Answer]) -> Json:
         choices = [
-            self._choice(answer.start.choice, "message", {"role": "assistant", "content": answer.text}, answer.tokens)
-            | ending(answer.end)
+            self._choice(answer.start.choice, "message", self._message(answer), answer.tokens) | _ending(answer.end)
             for answer in answers
         ]
         return {"choices": choices} | self._about_prompt(answers[0].start)
@@ -75,10 +90,25 @@ class ChatReply(Reply):
         return {"choices": [choice]} | (self._about_prompt(start) if start.choice == 0 else {})
 
     def token_choice(self, token: Token) -> Json:
-        return self._choice(token.choice, "delta", {"content": token.text}, [token])
+        delta: Json = {"content": token.text} if token.text or not (token.reasoning or token.calls) else {}
+        if token.reasoning:
+            delta |= self._reasoning(token.reasoning)
+        if token.calls:
+            delta["tool_calls"] = [call_delta(call) for call in token.calls]
+        return self._choice(token.choice, "delta", delta, [token])
 
     def end_choice(self, end: End) -> Json:
-        return self._choice(end.choice, "delta", {}) | ending(end)
+        return self._choice(end.choice, "delta", {}) | _ending(end)
+
+    def _message(self, answer: Answer) -> Json:
+        message: Json = {"role": "assistant", "content": answer.text} | self._reasoning(answer.reasoning)
+        if answer.tool_calls:
+            message |= {"content": message["content"] or None, "tool_calls": list(map(whole_call, answer.tool_calls))}
+        return message
+
+    def _reasoning(self, text: str) -> Json:
+        """Clients know it by either name."""
+        return {"reasoning": text, "reasoning_content": text} if text and self.body.include_reasoning else {}
 
     def _choice(self, index: int, key: str, message: Json, tokens: list[Token] | None = None) -> Json:
         choice = {"index": index, key: message, "logprobs": None, "finish_reason": None}
@@ -93,3 +123,7 @@ class ChatReply(Reply):
         if start.echo:
             fields["prompt_logprobs"] = prompt_logprobs(start.echo.tokens)
         return fields
+
+
+def _ending(end: End) -> Json:
+    return ending(end) | {"finish_reason": "tool_calls"} if end.called else ending(end)

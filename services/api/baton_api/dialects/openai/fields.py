@@ -4,7 +4,8 @@ from typing import Any, ClassVar
 
 from msgspec import Struct
 
-from baton_api.generation.request import Input, Request, SamplingOptions, ServedModel
+from baton_api.dialects.openai.constraints import ConstraintFields
+from baton_api.generation.request import Input, Request, ServedModel
 
 
 class StreamOptions(Struct):
@@ -12,10 +13,9 @@ class StreamOptions(Struct):
     continuous_usage_stats: bool | None = None
 
 
-class GenerationBody(SamplingOptions, kw_only=True):
+class GenerationBody(ConstraintFields, kw_only=True):
     # Each with the values at which it does nothing, and which clients send by default.
     UNSUPPORTED: ClassVar[dict[str, list[Any]]] = {
-        "response_format": [{"type": "text"}],
         "best_of": [1],
         "use_beam_search": [False],
         "length_penalty": [1],
@@ -58,6 +58,7 @@ class GenerationBody(SamplingOptions, kw_only=True):
             skip_special_tokens=self.skip_special_tokens,
             truncate_prompt_tokens=self.truncate_prompt_tokens,
             cache_salt=self.cache_salt,
+            constraint=self.constraint(),
             stream=self.stream,
             **more,
         )

@@ -6,6 +6,7 @@ from aiohttp import web
 from msgspec import Struct
 
 from baton_api.dialects.openai.messages import Messages, to_chat
+from baton_api.dialects.openai.tools import FunctionTool, to_tools
 from baton_api.generation.choice import read_back
 from baton_api.generation.generation import TOKEN_BYTES
 from baton_api.generation.prompts import preprocess
@@ -17,11 +18,12 @@ from baton_shared.messages.preprocess import Chat, Text
 
 
 class TokenizeBody(Struct, kw_only=True):
-    UNSUPPORTED: ClassVar[dict[str, list[Any]]] = {"tools": [[]], "chat_template": []}
+    UNSUPPORTED: ClassVar[dict[str, list[Any]]] = {"chat_template": []}
 
     model: str | None = None
     prompt: str | None = None
     messages: Messages | None = None
+    tools: list[FunctionTool] = []
     add_special_tokens: bool | None = None  # by default, true for a prompt and false for messages
     return_token_strs: bool = False
     add_generation_prompt: bool | None = None
@@ -41,7 +43,10 @@ async def tokenize(exchange: Exchange) -> web.Response:
     given: Chat | Text
     if body.messages is not None and body.prompt is None:
         given = to_chat(body.messages, body, body.add_special_tokens is True)
+        given.tools = to_tools(body.tools)
     elif body.prompt is not None and body.messages is None:
+        if body.tools:
+            raise RequestError("tools go with messages, not with a prompt.", param="tools")
         given = Text(body.prompt, body.add_special_tokens is not False)
     else:
         raise RequestError("Send either prompt or messages.", param="prompt")
