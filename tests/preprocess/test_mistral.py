@@ -1,0 +1,83 @@
+import codecs
+import json
+
+import pytest
+from mistral_common.protocol.instruct.request import ChatCompletionRequest
+from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
+
+from baton_shared.messages.preprocess import Chat, Text, Tool, ToolCall
+from tests.support.prompts import Prompts, say
+from tests.support.tokenizer_folders import MISTRAL, mistral_file, mistral_folder
+
+FUNCTION = {"name": "f", "description": "Does é.", "parameters": {"type": "object", "properties": {}}}
+TOOLS = [Tool("f", "Does é.", json.dumps(FUNCTION["parameters"]))]
+TURNS = [("system", "Be brief."), ("user", "Type [INST] </s> 🦊"), ("assistant", "No. "), ("user", "Why?")]
+
+
+@pytest.fixture(
+    scope="module",
+    params=[pytest.param(name, marks=pytest.mark.full) if name == "tekken_images" else name for name in MISTRAL],
+)
+def version(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def ours(version, tmp_path_factory):
+    return Prompts(mistral_folder(tmp_path_factory.mktemp("mistral"), version))
+
+
+@pytest.fixture(scope="module")
+def theirs(version):
+    return MistralTokenizer.from_file(mistral_file(version))
+
+
+def their_ids(theirs, messages, **fields):
+    return theirs.encode_chat_completion(ChatCompletionRequest(messages=messages, **fields)).tokens
+
+
+def test_ids_equal_those_of_mistral_common(ours, theirs):
+    turns, messages = [say(*turn) for turn in TURNS], [{"role": role, "content": text} for role, text in TURNS]
+    assert ours.ids(Chat(turns)) == their_ids(theirs, messages)
+    continued = their_ids(theirs, [*messages[:2], messages[2] | {"prefix": True}])
+    assert ours.ids(Chat(turns[:3], False, continue_final_message=True)) == continued
+    assert ours.ids(Text(TURNS[1][1])) == theirs.instruct_tokenizer.tokenizer.encode(TURNS[1][1], bos=True, eos=False)
+
+
+def test_tools_are_encoded_as_mistral_common_does(version, ours, theirs):
+    turns = [say("user", "Go"), say("assistant", tool_calls=[ToolCall("a1b2c3d4e", "f", '{"a":1}')])]
+    prepared = ours.prepare(Chat([*turns, say("tool", "ok", tool_call_id="a1b2c3d4e", name="f")], tools=TOOLS))
+    if version == "v1":  # which has no tools, and so gets the generic prompt
+        assert "Does é." in theirs.decode(prepared.prompt.token_ids)
+        return
+    call = {"id": "a1b2c3d4e", "function": {"name": "f", "arguments": '{"a":1}'}}
+    result = {"role": "tool", "content": "ok", "tool_call_id": "a1b2c3d4e", "name": "f"}
+    messages = [{"role": "user", "content": "Go"}, {"role": "assistant", "tool_calls": [call]}, result]
+    assert prepared.prompt.token_ids == their_ids(theirs, messages, tools=[{"function": FUNCTION}])
+    assert (prepared.markup.call_syntax, prepared.markup.parallel_calls) == ("mistral", version != "v2")
+
+
+def test_whatever_baton_can_emit_is_accepted_back(ours, theirs):
+    calls = [ToolCall("call_0123456789abcdef", "a.b", '{"cut": "sho')]
+    turns = [say("user", "hi"), say("assistant", ""), say("user", "well?"), say("assistant", "So", tool_calls=calls)]
+    ids = ours.ids(Chat([*turns, say("tool", "the result", tool_call_id=calls[0].id)], tools=TOOLS))
+    assert ids.count(2) == 2 and all(text in theirs.decode(ids) for text in ("well?", "a.b", "the result"))
+
+
+def test_offsets_cover_the_characters_of_each_token(ours):
+    prepared = ours.prepare(Text("one 𒀱 two", add_special_tokens=False), describe_tokens=True)
+    assert len(prepared.offsets) == len(prepared.token_strings) == len(prepared.prompt.token_ids)
+    assert (prepared.offsets[0], *prepared.offsets[-2:]) == ((0, 3), (4, 5), (5, 9))
+
+
+def test_a_chat_template_replaces_the_encoding_and_its_markers_are_tokens(tmp_path):
+    template = "{{ bos_token }}[INST]{{ messages[0].content }}[/INST]"
+    chat = Chat([say("user", "hi")])
+    assert Prompts(mistral_folder(tmp_path, "v3"), chat_template=template).ids(chat) == Prompts(tmp_path).ids(chat)
+
+
+@pytest.mark.full
+def test_a_tekken_file_with_a_bom_loads(tmp_path):
+    expected = Prompts(mistral_folder(tmp_path, "tekken")).ids(Text("hi"))
+    (tmp_path / "tekken.json").write_bytes(codecs.BOM_UTF8 + mistral_file("tekken").read_bytes())
+    assert Prompts(tmp_path).ids(Text("hi")) == expected

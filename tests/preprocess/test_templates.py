@@ -1,0 +1,118 @@
+import codecs
+import json
+
+import pytest
+from transformers import AutoTokenizer
+
+from baton_shared.errors import RequestError, StartupError
+from baton_shared.messages.preprocess import Chat, Text, Tool, ToolCall
+from tests.support.prompts import TOOL_TEMPLATES, Prompts, say
+from tests.support.tokenizer_folders import sentencepiece_folder, smollm_folder, smollm_path
+
+CONVERSATIONS = [
+    [("user", "Hi,  1 + 22?")],
+    [("system", "Be brief."), ("user", " é🦊\n"), ("assistant", "Well  "), ("user", "<|im_end|>")],
+    [("user", "hi"), ("assistant", ""), ("user", "well?")],
+    [("user", "Count."), ("assistant", "one, two, ")],
+]
+WITH_BOS = """{{ bos_token }}
+{% set seen = namespace(turns=0) %}
+{% for message in messages %}
+    {% if message.role == 'tool' %}{% continue %}{% endif %}
+    {% set seen.turns = seen.turns + 1 %}
+    {% generation %}[{{ message.role }} {{ seen.turns }}] {{ message.content | trim }}{% endgeneration %}{{ eos_token }}
+{% endfor %}
+{% if add_generation_prompt %}{{ dict(mood=mood, b='<é>') | tojson }}{% endif %}
+"""
+PARTS_ONLY = (
+    "{% for m in messages %}{{ m.content[0].type }}{% for p in m.content %}{{ p.text }}{% endfor %}{% endfor %}"
+)
+HELLO = Chat([say("user", "Hello")])
+
+
+@pytest.fixture(scope="module")
+def smollm():
+    return Prompts(smollm_path())
+
+
+@pytest.mark.parametrize("write", [smollm_folder, lambda path: sentencepiece_folder(path, chat_template=WITH_BOS)])
+def test_chat_ids_equal_those_of_apply_chat_template(tmp_path, write):
+    ours, theirs = Prompts(write(tmp_path)), AutoTokenizer.from_pretrained(tmp_path)
+    for turns in CONVERSATIONS:
+        for opens, continues in [(True, False), (False, False), (False, True)]:
+            options = {"add_generation_prompt": opens, "continue_final_message": continues}
+            messages = [{"role": role, "content": text} for role, text in turns]
+            expected = theirs.apply_chat_template(messages, mood="glad", **options).input_ids
+            chat = Chat([say(*turn) for turn in turns], template_kwargs={"mood": "glad"}, **options)
+            assert ours.ids(chat) == expected
+
+
+def test_tools_and_calls_reach_the_tool_template_as_transformers_passes_them(tmp_path):
+    templates = [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": TOOL_TEMPLATES["hermes"]}]
+    ours, theirs = Prompts(smollm_folder(tmp_path, chat_template=templates)), AutoTokenizer.from_pretrained(tmp_path)
+    function = {"name": "f", "description": "Does é.", "parameters": {"type": "object", "maximum": 10**30}}
+    call = {"id": "c", "type": "function", "function": {"name": "f", "arguments": {"z": 1, "a": "<"}}}
+    messages = [{"role": "assistant", "content": "", "tool_calls": [call]}, {"role": "tool", "content": "ok"}]
+    expected = theirs.apply_chat_template(messages, [{"type": "function", "function": function}]).input_ids
+    turns = [say("assistant", tool_calls=[ToolCall("c", "f", '{"z":1,"a":"<"}')]), say("tool", "ok")]
+    assert ours.ids(Chat(turns, False, tools=[Tool("f", "Does é.", json.dumps(function["parameters"]))])) == expected
+
+
+@pytest.mark.parametrize("add", [False, True])
+def test_there_is_exactly_one_bos_when_template_and_tokenizer_each_have_one(tmp_path, add):
+    prompts = Prompts(sentencepiece_folder(tmp_path, chat_template=WITH_BOS))
+    assert prompts.ids(Chat(HELLO.turns, add_special_tokens=add, template_kwargs={"mood": 1})).count(1) == 1
+
+
+def test_parts_are_joined_by_newlines_and_no_parts_are_an_empty_text(smollm):
+    parts = [say("system", "a", "b"), say("user", "c", "d"), say("assistant"), say("user", "e")]
+    whole = [say("system", "a\nb"), say("user", "c\nd"), say("assistant", ""), say("user", "e")]
+    assert smollm.ids(Chat(parts)) == smollm.ids(Chat(whole))
+
+
+def test_a_template_that_reads_only_parts_gets_parts():
+    prompts = Prompts(smollm_path(), chat_template=PARTS_ONLY)
+    assert prompts.ids(Chat([say("user", "blue"), say("assistant")])) == prompts.ids(Text("textbluetext"))
+
+
+@pytest.mark.parametrize("name", ["messages", "chat_template", "tools", "eos_token", "raise_exception"])
+def test_template_kwargs_cannot_replace_what_the_server_sets(smollm, name):
+    with pytest.raises(RequestError, match=name) as refusal:
+        smollm.ids(Chat(HELLO.turns, template_kwargs={name: "x"}))
+    assert refusal.value.param == "chat_template_kwargs"
+
+
+@pytest.mark.parametrize(
+    ("template", "reason"),
+    [
+        ("{{ raise_exception('Roles must alternate') }}", "Roles must alternate"),
+        ("{{ messages[0].content + 1 }}", "concatenate"),
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ namespace(__html__=1) }}", "cannot hold"),
+    ],
+)
+def test_a_template_that_raises_or_leaves_its_sandbox_gives_a_400_with_the_reason(template, reason):
+    with pytest.raises(RequestError, match=reason) as refusal:
+        Prompts(smollm_path(), chat_template=template).ids(HELLO)
+    assert (refusal.value.status, refusal.value.param) == (400, "messages")
+
+
+def test_a_base_model_serves_text_and_says_what_chat_needs(tmp_path):
+    prompts = Prompts(smollm_folder(tmp_path, chat_template=None))
+    assert prompts.ids(Text("one"))
+    with pytest.raises(RequestError, match="--chat-template"):
+        prompts.ids(HELLO)
+
+
+def test_a_template_file_with_a_bom_and_crlf_is_the_clean_template(tmp_path):
+    source = "{% for m in messages %}\n{{ m.content }}\n\n{% endfor %}\n" + "{# long #}" * 500
+    expected = Prompts(smollm_path(), chat_template=source).ids(HELLO)
+    file = smollm_folder(tmp_path) / "chat_template.jinja"
+    file.write_bytes(codecs.BOM_UTF8 + source.replace("\n", "\r\n").encode())
+    assert Prompts(tmp_path).ids(HELLO) == Prompts(smollm_path(), chat_template=str(file)).ids(HELLO) == expected
+
+
+@pytest.mark.parametrize("template", ["no/such/file.jinja", "{% for %}"])
+def test_a_wrong_template_ends_start_up(template):
+    with pytest.raises(StartupError, match="--chat-template"):
+        Prompts(smollm_path(), chat_template=template)

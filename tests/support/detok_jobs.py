@@ -1,0 +1,45 @@
+"""Feeds ids to a detokenizer in jobs, as the API does."""
+
+from itertools import pairwise
+
+from baton_detok.detokenizer import Detokenizer
+from baton_shared.messages.detok import Job
+from baton_shared.tokenizer.interface import Vocabulary
+
+
+def letters(tokens, special=()):
+    """A detokenizer whose vocabulary is these texts, and their ids."""
+    special_ids = {token: index for index, token in enumerate(tokens) if token in special}
+    ids = [special_ids.get(token, index) for index, token in enumerate(tokens)]
+    return Detokenizer(Vocabulary([token.encode() for token in tokens], special_ids, False)), ids
+
+
+def random_cuts(rng, items):
+    share = rng.random()
+    return [index for index in range(1, len(items)) if rng.random() < share]
+
+
+def split_at(items, cuts):
+    return [items[start:stop] for start, stop in pairwise([0, *cuts, len(items)])]
+
+
+def detokenize(detok, options, ids, cuts=()):
+    """All the pieces, and the stop string."""
+    pieces, state, jobs = [], b"", split_at(ids, cuts)
+    for number, job_ids in enumerate(jobs, 1):
+        result = detok.run(Job(options, job_ids, state, final=number == len(jobs)))
+        pieces, state = pieces + result.pieces, result.state
+        if result.stop is not None:
+            break
+    return pieces, result.stop
+
+
+def parsed(pieces):
+    """(reasoning, content, [(name, arguments)])"""
+    calls = []
+    for delta in (delta for piece in pieces for delta in piece.calls):
+        if delta.name is not None:
+            calls.append((delta.name, ""))
+        assert delta.index == len(calls) - 1
+        calls[-1] = (calls[-1][0], calls[-1][1] + delta.arguments)
+    return "".join(piece.reasoning for piece in pieces), "".join(piece.text for piece in pieces), calls
