@@ -39,6 +39,9 @@ COMMANDS = {
     ),
     "engine": Command("Run one engine replica.", "baton_engine.main", (*EVERY_SERVICE, *ENGINE, WorkerSettings)),
     "detok": Command("Run one detok replica.", "baton_detok.main", (*EVERY_SERVICE, *DETOK, WorkerSettings)),
+    "download": Command(
+        "Fetch a model, to serve it later with no network.", "baton_cli.download", (ModelSettings, LogSettings)
+    ),
     "bench": Command(
         "Measure any OpenAI-compatible server under load.", "baton_cli.bench.main", (BenchSettings,), "urls"
     ),

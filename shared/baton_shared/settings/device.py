@@ -30,3 +30,6 @@ class DeviceSettings:
         "This engine's number among the machine's, which picks its GPU; further --engines count on from it.",
         minimum=0,
     )
+    gpu_claims: str | None = setting(
+        None, "A folder that a machine's engines share, where each locks NVIDIA GPUs for itself or waits for some."
+    )

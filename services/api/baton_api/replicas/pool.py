@@ -11,6 +11,7 @@ from baton_api.replicas.attempts import Attempts, Lost
 from baton_api.replicas.discovery import Resolver, follow, resolve
 from baton_api.replicas.replica import Replica
 from baton_shared.errors import RequestError
+from baton_shared.links.security import find_cluster_key
 from baton_shared.links.sockets import tcp_host_and_port
 from baton_shared.messages.preprocess import FromPreprocess
 from baton_shared.messages.session import Message, Service
@@ -47,6 +48,7 @@ class Pool:
         self.restarts = self.losses = self.resumes = 0
         for address in addresses:
             tcp_host_and_port(address)  # refuses a malformed one now, not in a background task
+        find_cluster_key(links)  # likewise
         self._listed: dict[str, set[str]] = {address: set() for address in addresses}  # what each last stood for
         self._failover_timeout = failover_timeout
         self._available = asyncio.Event()  # set while some replica is ready, and once closed
