@@ -11,14 +11,15 @@ from torch import Tensor
 
 from baton_engine.kernels.interface import KeyView
 from baton_engine.kernels.reference.attention import PagedKV
-from baton_engine.kernels.triton.attention_plan import ANY_ROWS, MAX_SPLITS, plan
-from baton_engine.kernels.triton.chip import Chip
+from baton_engine.kernels.triton.attention_plan import ANY_ROWS, plan
+from baton_engine.kernels.triton.chip import Chip, ceil_div
 from baton_engine.kernels.triton.fp8 import as_bytes, widen
 from baton_shared.prefix import BLOCK_SIZE
 
 BLOCK = tl.constexpr(BLOCK_SIZE)
 LOG2_E = tl.constexpr(1.4426950408889634)  # Scores are kept in base 2, for which the chip has an instruction.
 NO_KEY = tl.constexpr(2**31 - 1)
+MERGED_ELEMENTS = 8192  # what one program of the merge holds in registers
 
 
 def attention(
@@ -49,8 +50,9 @@ def attention(
             num_warps=8 if tile.queries * tile.columns >= 128 * 128 else 4, num_stages=tile.stages,
         )  # fmt: skip
         if splits > 1:
-            grid = (launch.tiles, kv_heads, min(tile.queries, view.max_rows * group))
-            chip.launch(_merge, grid, *common, **shape, SPLITS=MAX_SPLITS)
+            merged = max(1, MERGED_ELEMENTS // (launch.max_splits * tile.columns))
+            grid = (launch.tiles, kv_heads, ceil_div(min(tile.queries, view.max_rows * group), merged))
+            chip.launch(_merge, grid, *common, **shape, SPLITS=launch.max_splits, MERGED=merged)
 
 
 @triton.jit
@@ -149,19 +151,19 @@ def _attend(
 def _merge(
     out, out_stride, means, masses, splits, query_starts, sequences, min_rows,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_SIZE: tl.constexpr, ONE_TILE: tl.constexpr,
-    QUERIES: tl.constexpr, COLUMNS: tl.constexpr, SPLITS: tl.constexpr,
+    QUERIES: tl.constexpr, COLUMNS: tl.constexpr, SPLITS: tl.constexpr, MERGED: tl.constexpr,
 ):  # fmt: skip
-    """Weigh one query's mean value from each split by that split's mass, which is stored as its logarithm."""
+    """For MERGED queries, weigh the mean value from each split by that split's mass, stored as its logarithm."""
     _, first, count = _locate(query_starts, sequences, min_rows, QUERIES // GROUP, ONE_TILE)
-    kv_head, query = tl.program_id(1), tl.program_id(2)
-    if query >= count * GROUP:
+    if tl.program_id(2) * MERGED >= count * GROUP:
         return
-    split, column = tl.arange(0, SPLITS), tl.arange(0, COLUMNS)
+    kv_head, query = tl.program_id(1), (tl.program_id(2) * MERGED + tl.arange(0, MERGED))[:, None]
+    split, column, live = tl.arange(0, SPLITS)[None, :], tl.arange(0, COLUMNS)[None, :], query < count * GROUP
     part = ((tl.program_id(0) * KV_HEADS + kv_head) * QUERIES + query) * splits + split
-    logarithms = tl.load(masses + part, split < splits, other=-float("inf"))
-    weights = tl.exp2(logarithms - tl.maximum(tl.max(logarithms), -1e30))
-    mean = tl.load(means + part[:, None] * COLUMNS + column[None, :], (weights != 0)[:, None], other=0)
-    mass = tl.sum(weights)
-    merged = tl.sum(mean * (weights / tl.where(mass == 0, 1, mass))[:, None], 0)
+    logarithms = tl.load(masses + part, live & (split < splits), other=-float("inf"))
+    weights = tl.exp2(logarithms - tl.maximum(tl.max(logarithms, 1), -1e30)[:, None])
+    mean = tl.load(means + part[:, :, None] * COLUMNS + column[:, None, :], (weights != 0)[:, :, None], other=0)
+    mass = tl.sum(weights, 1)[:, None]
+    merged = tl.sum(mean * (weights / tl.where(mass == 0, 1, mass))[:, :, None], 1)
     row, head = (first + query // GROUP).to(tl.int64), kv_head * GROUP + query % GROUP
-    tl.store(out + row * out_stride + head * HEAD_SIZE + column, merged, column < HEAD_SIZE)
+    tl.store(out + row * out_stride + head * HEAD_SIZE + column, merged, live & (column < HEAD_SIZE))

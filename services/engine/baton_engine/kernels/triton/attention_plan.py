@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from baton_engine.kernels.interface import KeyView
 from baton_engine.kernels.triton.chip import Chip, ceil_div, power_of_two
 
-MAX_SPLITS = 64
+MAX_DECODE_SPLITS = 64
+MAX_PROMPT_SPLITS = 16
 MIN_SPLIT_KEYS = 128  # a shorter split costs more to merge than it saves
 PROGRAMS_PER_PROCESSOR = 4
 ANY_ROWS = 1 << 30
@@ -32,6 +33,7 @@ class Launch:
     max_rows: int
     tiles: int  # no fewer than those sequences need
     splits: int  # programs that share the keys of one tile
+    max_splits: int  # the same for every step, so that the merge is compiled once
 
 
 def plan(
@@ -45,8 +47,9 @@ def plan(
         tile_rows = tile.queries // group
         tiles = sequences if one_tile else rows // tile_rows + sequences
         wanted = PROGRAMS_PER_PROCESSOR * chip.processors // (tiles * kv_heads)
-        splits = 1 if deterministic else max(1, min(wanted, MAX_SPLITS, ceil_div(view.max_keys, MIN_SPLIT_KEYS)))
-        return Launch(tile, min_rows, tile_rows if one_tile else ANY_ROWS, tiles, splits)
+        most = MAX_DECODE_SPLITS if one_tile else MAX_PROMPT_SPLITS
+        splits = 1 if deterministic else max(1, min(wanted, most, ceil_div(view.max_keys, MIN_SPLIT_KEYS)))
+        return Launch(tile, min_rows, tile_rows if one_tile else ANY_ROWS, tiles, splits, most)
 
     if deterministic:
         # One tile shape and no split: a row's keys are summed in one order, whether it is in a prompt or a decode.

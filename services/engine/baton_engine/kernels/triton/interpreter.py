@@ -15,10 +15,14 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
+# As in a compiled kernel, integers wrap. Looking for that in every sum would take half of the time.
+OPTIONS = interpreter.InterpreterOptions(sanitize_overflow=False)
+
 
 def interpret(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
     with ExitStack() as stack:
         stack.enter_context(np.errstate(all="ignore"))  # A GPU makes infinities and NaN in silence.
+        stack.enter_context(patch.object(interpreter.interpreter_builder, "options", OPTIONS))
         stack.enter_context(patch.object(JITFunction, "__call__", _call))
         # A launch redirects only the `tl` that its kernel sees; library functions such as tl.sum use `tl.core`.
         stack.callback(interpreter._patch_lang(tl.sum.fn).restore)
