@@ -33,6 +33,11 @@ COMMANDS = {
         "baton_cli.serve",
         (ModelSettings, *API, *ENGINE, *PREPROCESS, *DETOK, ReplicaCounts, *EVERY_SERVICE),
     ),
+    "check": Command(
+        "Say what a model is and whether it will load here, without its weights.",
+        "baton_cli.check",
+        (ModelSettings, *ENGINE, LogSettings),
+    ),
     "api": Command("Run one API replica.", "baton_api.main", (*EVERY_SERVICE, *API, WorkerAddresses)),
     "preprocess": Command(
         "Run one preprocess replica.", "baton_preprocess.main", (*EVERY_SERVICE, *PREPROCESS, WorkerSettings)

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from baton_cli.preflight import refuse_before_download
 from baton_cli.replica import Replica
 from baton_shared.errors import StartupError
 from baton_shared.links.sockets import SILENCE_SECONDS
@@ -31,6 +32,7 @@ LONGEST_SOCKET_NAME = "/baton-12345678/preprocess-63"
 def run() -> None:
     links = read(LinkSettings)
     model = open_model(read(ModelSettings))
+    refuse_before_download(model)
     fetch_weights(model)
     if model.commit:
         os.environ["BATON_REVISION"] = model.commit  # A restarted worker must load the same files, and with no network.
