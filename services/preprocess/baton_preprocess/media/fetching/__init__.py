@@ -1,0 +1,1 @@
+"""Gets the bytes that a part's URL stands for."""
