@@ -53,14 +53,11 @@ class Piece:
 
     def __init__(self, name: str, array: NDArray[Any], rows: int, cost: int, **options: Any) -> None:
         self.rows = rows  # that the tower gives
+        self.nbytes = array.nbytes
         self._name, self._array, self._cost, self._options = name, np.ascontiguousarray(array), cost, options
         digest = blake2b(repr((array.shape, options)).encode(), digest_size=DIGEST_BYTES)
         digest.update(self._array.data)
         self._digest = digest.digest()
-
-    @property
-    def nbytes(self) -> int:
-        return self._array.nbytes
 
     def place(self, frames: list[bytes], start: int, seen_until: int | None = None) -> MediaUnit:
         """Its rows replace the tokens from `start` on, or with `seen_until` are attended to by the tokens up to it."""
@@ -75,6 +72,10 @@ class Cut:
 
     pieces: list[Piece]
     text: str = ""  # what the part's placeholder in a chat template expands to
+
+    @property
+    def nbytes(self) -> int:
+        return sum(piece.nbytes for piece in self.pieces)
 
 
 class Processor(Protocol):

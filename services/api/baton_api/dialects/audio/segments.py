@@ -1,0 +1,74 @@
+"""Reads a window's answer as segments of text, with times on the recording's clock."""
+
+import math
+import zlib
+from itertools import groupby
+
+from msgspec import Struct
+
+from baton_api.generation.events import Answer
+from baton_shared.messages.transcription import TIMESTAMP_SECONDS, Transcription, Window
+
+# Whisper's own rule: a window is silent if the model says so, and is also unsure of what it wrote.
+SILENT_ABOVE = 0.6
+UNSURE_BELOW = -1.0
+
+
+class Segment(Struct):
+    """With the fields of OpenAI's. The last four are those of the whole window."""
+
+    seek: int  # the window's start, in hundredths of a second
+    start: float
+    end: float
+    text: str
+    tokens: list[int]
+    temperature: float
+    avg_logprob: float
+    compression_ratio: float
+    no_speech_prob: float
+
+
+def segments_of(plan: Transcription, window: Window, answer: Answer, temperature: float) -> list[Segment]:
+    """Times never fall, and never leave the window, whatever the model says."""
+    first_time = plan.first_timestamp_id or math.inf
+    spoken = "".join(token.text for token in answer.tokens if token.id < first_time).encode()
+    logprobs = [token.scores.chosen.logprob or 0.0 for token in answer.tokens if token.scores]
+    figures = (
+        temperature,
+        sum(logprobs) / len(logprobs),
+        len(spoken) / len(zlib.compress(spoken)),
+        _silence(plan, answer),
+    )
+    segments: list[Segment] = []
+    now, is_open = window.start, False
+    for are_times, run in groupby(answer.tokens, lambda token: token.id >= first_time):
+        tokens = list(run)
+        if are_times:
+            for token in tokens:
+                now = min(max(now, window.start + (token.id - first_time) * TIMESTAMP_SECONDS), window.end)
+                if is_open:
+                    segments[-1].end, is_open = _rounded(now), False
+        elif (text := "".join(token.text for token in tokens)).strip():
+            ids = [token.id for token in tokens if not (token.scores and token.scores.chosen.special)]
+            segments.append(
+                Segment(round(window.start * 100), _rounded(now), _rounded(window.end), text, ids, *figures)
+            )
+            is_open = True
+    return segments
+
+
+def is_speech(segments: list[Segment]) -> bool:
+    return any(each.no_speech_prob <= SILENT_ABOVE or each.avg_logprob >= UNSURE_BELOW for each in segments)
+
+
+def _silence(plan: Transcription, answer: Answer) -> float:
+    """Zero unless it is among the likeliest tokens to follow the opening."""
+    prompt = answer.start.echo.tokens if answer.start.echo else []
+    scores = [*prompt, *answer.tokens][plan.opening + 1].scores if prompt else None
+    likeliest = scores.top if scores else []
+    return next((math.exp(each.logprob or 0.0) for each in likeliest if each.id == plan.no_speech_id), 0.0)
+
+
+def _rounded(seconds: float) -> float:
+    """Down to a millisecond, so that none lies past the end."""
+    return math.floor(seconds * 1000 + 1e-6) / 1000
