@@ -10,6 +10,7 @@ from baton_shared.messages.preprocess import ToPreprocess
 from baton_shared.model.folder import open_model
 from baton_shared.settings.declare import read
 from baton_shared.settings.markup import MarkupSettings
+from baton_shared.settings.media import MediaSettings
 from baton_shared.settings.model import ModelSettings
 from baton_shared.worker.worker import Worker
 
@@ -21,4 +22,4 @@ def run() -> None:
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         service = PreprocessService(worker, runner.get_loop())
         with worker.serving(service):
-            runner.run(service.serve(Preparer(folder, settings, read(MarkupSettings))))
+            runner.run(service.serve(Preparer(folder, settings, read(MarkupSettings), read(MediaSettings))))

@@ -1,57 +1,85 @@
 """Turns a request's input into a prompt."""
 
+from collections.abc import Sequence
+
 from baton_preprocess.answers.planner import AnswerPlanner
 from baton_preprocess.chat.interface import ChatEncoder, load_chat_encoder
 from baton_preprocess.limits import check_length
+from baton_preprocess.media.processors import load_processor
+from baton_preprocess.media.processors.interface import Cut, Model
 from baton_preprocess.threads import RunStep
 from baton_shared.errors import RequestError
 from baton_shared.messages.preprocess import Chat, MediaPart, Prepare, Prepared, Text, TextPart
 from baton_shared.messages.prompt import Prompt
+from baton_shared.messages.transcription import Recording
 from baton_shared.model.folder import ModelFolder
 from baton_shared.settings.markup import MarkupSettings
+from baton_shared.settings.media import MediaSettings
 from baton_shared.settings.model import ModelSettings
 from baton_shared.tokenizer.load import load_tokenizer
 
 GRAMMAR_COST = 10  # compiling a character of a constraint takes as long as encoding this many
+MEDIA_BYTES_PER_CHARACTER = 100  # copying this many into a frame takes no longer than encoding a character
 TURN_SIZE = 50  # rendering a turn takes about as long as encoding this many characters
 
 
 class Preparer:
-    def __init__(self, folder: ModelFolder, settings: ModelSettings, markup: MarkupSettings) -> None:
+    def __init__(
+        self, folder: ModelFolder, settings: ModelSettings, markup: MarkupSettings, media: MediaSettings | None = None
+    ) -> None:
         self._model_name = folder.name
         self._tokenizer = load_tokenizer(folder, settings)
         self._tokenizer.encode("", False)  # A broken file should end start-up, not a request.
         self._chats: ChatEncoder = load_chat_encoder(folder, settings, self._tokenizer)
         self._planner = AnswerPlanner(markup, self._chats, self._tokenizer, folder.end_token_ids)
+        media = media or MediaSettings()
+        model = Model(folder, self._tokenizer, self._chats, media.mm_processor_kwargs or {})
+        self._processor = load_processor(model)
+        if self._processor:
+            from baton_preprocess.media.loader import MediaLoader  # A text model needs no decoders or HTTP client.
+
+            self._media = MediaLoader(model, self._processor, media)
 
     async def prepare(self, request: Prepare, run: RunStep) -> tuple[Prepared, list[bytes]]:
         """The answer and its raw frames. Whatever takes processor time goes through `run`."""
-        if parts := _media_parts(request.input):
-            return await self._prepare_with_media(request, parts, run)
-        size = _size(request.input) + (GRAMMAR_COST * len(request.constraint.text) if request.constraint else 0)
-        return await run(lambda: self._prepare_text(request), size), []
-
-    async def _prepare_with_media(
-        self, request: Prepare, parts: list[MediaPart], run: RunStep
-    ) -> tuple[Prepared, list[bytes]]:
-        where = parts[0].where
-        raise RequestError(f"{where}: {self._model_name} takes no {parts[0].kind} input, only text.", param=where)
-
-    def _prepare_text(self, request: Prepare) -> Prepared:
         source = request.input
+        if isinstance(source, Recording):
+            self._check_kind("audio", "file")
+            transcription, frames = await self._media.transcription(source, run)
+            return Prepared(request.id, Prompt([]), transcription=transcription), frames
+        size = _size(source) + (GRAMMAR_COST * len(request.constraint.text) if request.constraint else 0)
+        if not (parts := _media_parts(source)):
+            return await run(lambda: self._build(request, source), size)
+        for part in parts:
+            self._check_kind(part.kind, part.where)
+        async with self._media.cuts(parts, run) as cuts:
+            size += sum(cut.nbytes for cut in cuts) // MEDIA_BYTES_PER_CHARACTER
+            return await run(lambda: self._build(request, source, cuts), size, media=True)
+
+    def _check_kind(self, kind: str, where: str) -> None:
+        if not self._processor or self._processor.kind != kind:
+            others = f"text and {self._processor.kind} input" if self._processor else "text"
+            raise RequestError(f"{where}: {self._model_name} takes no {kind} input, only {others}.", param=where)
+
+    def _build(self, request: Prepare, source: Chat | Text, cuts: Sequence[Cut] = ()) -> tuple[Prepared, list[bytes]]:
+        frames: list[bytes] = []
         if isinstance(source, Text):
             check_length(len(source.text), "prompt")
-            ids = self._tokenizer.encode(source.text, source.add_special_tokens)
+            prompt = Prompt(self._tokenizer.encode(source.text, source.add_special_tokens))
         else:
             _check_chat(source)
-            ids = self._chats.encode(self._planner.adapt(source))
-        prepared = Prepared(request.id, Prompt(ids))
+            chat = self._planner.adapt(source)
+            # A chat with no media goes through the processor too, which keeps a typed placeholder plain text.
+            prompt, frames = (
+                self._processor.prompt(chat, cuts) if self._processor else (Prompt(self._chats.encode(chat)), [])
+            )
+        prepared, ids = Prepared(request.id, prompt), prompt.token_ids
         prepared.grammar, prepared.markup = self._planner.plan(request, ids)
         if request.describe_tokens:
             prepared.token_strings = [self._tokenizer.token_string(token_id) for token_id in ids]
             if isinstance(source, Text):
                 prepared.offsets = self._tokenizer.offsets(source.text, source.add_special_tokens)
-        return prepared
+        return prepared, frames
 
 
 def _check_chat(chat: Chat) -> None:

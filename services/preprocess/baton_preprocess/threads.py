@@ -12,19 +12,21 @@ Value = TypeVar("Value")
 
 LARGE = 100_000  # characters, or work of about as long: a tenth of a second
 SMALL_THREADS = 3
+MEDIA_THREADS = 2  # of their own, so that no text waits behind a picture
 SLOWEST_RATE = 20_000  # characters a second, on a loaded machine; a step that is slower yet may be stuck
 
 
 class RunStep(Protocol):
     """`Threads.run`, bound to one request."""
 
-    async def __call__(self, step: Callable[[], Value], size: int) -> Value: ...
+    async def __call__(self, step: Callable[[], Value], size: int, media: bool = False) -> Value: ...
 
 
 class Threads:
     def __init__(self) -> None:
         self._small = ThreadPoolExecutor(SMALL_THREADS, thread_name_prefix="small")
         self._large = ThreadPoolExecutor(1, thread_name_prefix="large")  # one at a time bounds their memory too
+        self._media = ThreadPoolExecutor(MEDIA_THREADS, thread_name_prefix="media")
         self._changed = threading.Condition()
         self._deadlines: dict[int, float] = {}  # of the running steps, by thread
         self._reserved = False  # an isolated step runs, or waits for the others to end
@@ -40,7 +42,11 @@ class Threads:
             return min(self._deadlines.values(), default=float("inf")) > time.monotonic()
 
     async def run(
-        self, step: Callable[[], Value], size: int, isolation: Callable[[], AbstractContextManager[None]] | None = None
+        self,
+        step: Callable[[], Value],
+        size: int,
+        media: bool = False,
+        isolation: Callable[[], AbstractContextManager[None]] | None = None,
     ) -> Value:
         """With an `isolation`, the step runs within it while no other runs. Cancelling drops a step that is queued."""
 
@@ -52,11 +58,11 @@ class Threads:
                     failure = error  # The worker lives on, so the isolation has to end in the ordinary way.
             raise failure
 
-        pool = self._large if isolation or size >= LARGE else self._small
+        pool = self._media if media else self._large if isolation or size >= LARGE else self._small
         return await asyncio.get_running_loop().run_in_executor(pool, work)
 
     def close(self) -> None:
-        for pool in (self._small, self._large):
+        for pool in (self._small, self._large, self._media):
             pool.shutdown(wait=False, cancel_futures=True)
 
     @contextmanager

@@ -7,6 +7,7 @@ from msgspec import Struct
 from baton_shared.messages.detok import Markup
 from baton_shared.messages.prompt import Prompt
 from baton_shared.messages.session import AlwaysFromWorker, AlwaysToWorker, Message
+from baton_shared.messages.transcription import Recording, Transcription
 
 
 class TextPart(Struct, tag=True):
@@ -73,7 +74,7 @@ class Prepare(Message):
     """Turn a request's input into a prompt. The answer is `Prepared` or a `Failure`."""
 
     id: int
-    input: Chat | Text
+    input: Chat | Text | Recording
     describe_tokens: bool = False  # fill `token_strings` and `offsets`
     isolate: bool = False  # work on it alone, and announce that with `Isolating`
     constraint: Constraint | None = None
@@ -88,6 +89,7 @@ class Prepared(Message):
     offsets: list[tuple[int, int]] | None = None  # each token's characters in a `Text`
     grammar: str | None = None  # for `Sampling`
     markup: Markup | None = None  # for `TextOptions`
+    transcription: Transcription | None = None  # for a `Recording`, in place of the prompt
 
 
 ToPreprocess: TypeAlias = AlwaysToWorker | Prepare

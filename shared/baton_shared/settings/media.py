@@ -26,5 +26,5 @@ class MediaSettings:
     max_image_pixels: int = setting(120_000_000, "The largest picture, as width times height.", minimum=1)
     max_audio_seconds: float = setting(3600.0, "The longest recording.", minimum=0.01)
     mm_processor_kwargs: dict[str, Any] | None = setting(  # noqa: RUF009
-        None, 'Options of the model\'s picture processor under transformers\' names, as {"max_pixels": 1003520}.'
+        None, "Options of the model's picture processor under transformers' names, as {\"max_pixels\": 1003520}."
     )

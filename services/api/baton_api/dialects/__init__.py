@@ -1,8 +1,9 @@
 """The HTTP dialects. Each is a thin translation to `Request` and from events; a new one is a folder and a line here."""
 
-from baton_api.dialects import openai, operations
+from baton_api.dialects import audio, openai, operations
 
 DIALECTS = [
     openai.DIALECT,  # The first also words the error for a route that does not exist.
+    audio.DIALECT,
     operations.DIALECT,
 ]

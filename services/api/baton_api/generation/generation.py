@@ -13,7 +13,7 @@ from baton_api.generation.choice import Choice
 from baton_api.generation.events import Answer, Event, fold
 from baton_api.generation.prompts import ReadyPrompt, prepare
 from baton_api.generation.record import Record
-from baton_api.generation.request import Request
+from baton_api.generation.request import PreparedInput, Request
 from baton_api.generation.sampling import check_option_ids
 from baton_api.generation.sequence import Sequence
 from baton_shared.errors import RequestError
@@ -96,7 +96,8 @@ class Generation:
         request = self.request
         ready = await prepare(self._core.fleet, request, request.inputs[index], limits)
         tokens = len(ready.prompt.token_ids)
-        self._ticket.take(self._core.admission.bytes, ID_BYTES * tokens + request.n * sum(map(len, ready.frames)))
+        media = 0 if isinstance(request.inputs[index], PreparedInput) else request.n * sum(map(len, ready.frames))
+        self._ticket.take(self._core.admission.bytes, ID_BYTES * tokens + media)
         if request.echo or request.sampling.prompt_logprobs is not None:
             self._hold_tokens(request.n * tokens, request.sampling.prompt_logprobs)
         return ready

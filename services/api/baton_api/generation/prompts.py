@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from baton_api.generation.request import Input, Request
+from baton_api.generation.request import Input, PreparedInput, Request
 from baton_api.generation.sampling import check_token_ids
 from baton_api.replicas.fleet import Fleet
 from baton_shared.errors import RequestError
@@ -11,6 +11,7 @@ from baton_shared.messages.detok import CONTEXT_TOKENS, Markup
 from baton_shared.messages.engine import EngineInfo
 from baton_shared.messages.preprocess import Chat, Constraint, Prepare, Prepared, Text
 from baton_shared.messages.prompt import Prompt
+from baton_shared.messages.transcription import Recording
 from baton_shared.prefix import PrefixChain
 
 
@@ -38,7 +39,7 @@ class ReadyPrompt:
 
 
 async def preprocess(
-    fleet: Fleet, given: Chat | Text, describe_tokens: bool = False, constraint: Constraint | None = None
+    fleet: Fleet, given: Chat | Text | Recording, describe_tokens: bool = False, constraint: Constraint | None = None
 ) -> tuple[Prepared, list[bytes]]:
     return await fleet.preprocess.call(
         lambda call_id, isolate: Prepare(call_id, given, describe_tokens, isolate, constraint)
@@ -46,7 +47,9 @@ async def preprocess(
 
 
 async def prepare(fleet: Fleet, request: Request, given: Input, limits: EngineInfo) -> ReadyPrompt:
-    if isinstance(given, list):
+    if isinstance(given, PreparedInput):
+        ready = ReadyPrompt(request, given.prompt, given.frames, None, continued=False, grammar=given.grammar)
+    elif isinstance(given, list):
         check_token_ids(given, limits, request.input_param)
         ready = ReadyPrompt(request, Prompt(given), [], None, continued=True)
         if request.constraint:  # Only its grammar is needed.

@@ -11,6 +11,7 @@ from baton_shared.errors import RequestError
 from baton_shared.messages.detok import TextOptions
 from baton_shared.messages.engine import MAX_TOP_LOGPROBS, Adapter
 from baton_shared.messages.preprocess import Chat, Constraint, Text
+from baton_shared.messages.prompt import Prompt
 
 MAX_CHOICES = 128
 MAX_PROMPTS = 1024
@@ -19,7 +20,17 @@ MAX_STOP_LENGTH = 1024  # characters
 MAX_STOP_TOKENS = 1024
 MAX_SALT_LENGTH = 1024
 
-Input: TypeAlias = Chat | Text | list[int]
+
+@dataclass(frozen=True)
+class PreparedInput:
+    """A prompt that a dialect has from preprocess already, and whose frames it has counted against its ticket."""
+
+    prompt: Prompt
+    frames: list[bytes]
+    grammar: str | None = None
+
+
+Input: TypeAlias = Chat | Text | list[int] | PreparedInput
 TokenId: TypeAlias = Annotated[int, Meta(ge=0, lt=2**31)]
 TopCount: TypeAlias = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 Share: TypeAlias = Annotated[float, Meta(ge=0, le=1)]

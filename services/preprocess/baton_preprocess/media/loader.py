@@ -57,7 +57,7 @@ class MediaLoader:
             check_size(len(recording.content), self._max_bytes)
             hold(len(recording.content))
             return await run(
-                lambda: transcriber.plan(recording, self._audio.decode(recording.content)), STEP_SIZE, True
+                lambda: transcriber.plan(recording, self._audio.decode(recording.content)), STEP_SIZE, media=True
             )
 
     async def _load(self, part: MediaPart, run: RunStep, hold: Callable[[int], None], turn: asyncio.Lock) -> Cut:
@@ -65,7 +65,7 @@ class MediaLoader:
             is_remote = scheme_of(part.url) in ("http", "https")
             downloaded = await self._downloader.download(part.url, hold) if is_remote else None
             async with turn:
-                cut = await run(lambda: self._cut(part, downloaded), STEP_SIZE, True)
+                cut = await run(lambda: self._cut(part, downloaded), STEP_SIZE, media=True)
                 hold(cut.nbytes)
             return cut
 

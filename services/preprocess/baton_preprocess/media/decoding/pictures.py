@@ -48,7 +48,7 @@ class PictureDecoder:
 
     def _too_large(self, problem: str) -> RequestError:
         return RequestError(
-            f"the picture {problem}: the limit is {self._max_pixels} pixels (--max-image-pixels) and {MAX_SIDE} a side.",
+            f"the picture {problem}: the limit is {self._max_pixels} pixels (--max-image-pixels), {MAX_SIDE} a side.",
             status=413,
         )
 

@@ -152,7 +152,8 @@ class _Download:
         if not 200 <= answer.status < 300:
             raise _Failed(f"the answer was HTTP {answer.status}", passing=answer.status in PASSING_STATUSES)
         self._phase = READING
-        limit, chunks, size = self._shared.settings.max_media_bytes, [], 0
+        chunks: list[bytes] = []
+        limit, size = self._shared.settings.max_media_bytes, 0
         while max(size, answer.content_length or 0) <= limit:
             if not (chunk := await answer.content.readany()):
                 return b"".join(chunks)
