@@ -169,6 +169,9 @@ class Engine(StandIn):
         outputs = {}
         for (session, _), message in list(self.held.items()):
             self.attempt(session, message)
+            if isinstance(message, engine.CheckAdapter):
+                self.worker.send(session, engine.AdapterFits(self.held.pop((session, message.id)).id))
+                continue
             outputs.setdefault(session, []).append(self._advance(session, message))
         for session, own in outputs.items():
             load = engine.EngineLoad(running=len(self.held))

@@ -1,0 +1,112 @@
+"""LoRA adapters through the real stack, and the folder that API replicas share."""
+
+import asyncio
+import shutil
+import subprocess
+
+import pytest
+from safetensors.torch import load_file, save_file
+
+from baton_shared.errors import StartupError
+from baton_shared.messages.engine import CheckAdapter, Generate
+from baton_shared.settings.adapters import AdapterSettings
+from tests.api.stand_ins import stand_in_api
+from tests.support.adapters import peft_adapter
+from tests.support.ports import free_port
+from tests.support.stack import BATON, PATIENCE, Stack, clean_environment
+
+LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
+
+
+@pytest.fixture(scope="module")
+def folder(tiny_model, tmp_path_factory):
+    """Holds the adapters a and b, and `misnamed`, whose keys match nothing."""
+    folder = tmp_path_factory.mktemp("adapters")
+    for seed, name in enumerate("ab"):
+        peft_adapter(tiny_model, folder / name, seed=seed)
+    weights = shutil.copytree(folder / "a", folder / "misnamed") / "adapter_model.safetensors"
+    save_file({f"extra.{key}": tensor.clone() for key, tensor in load_file(weights).items()}, weights)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def stack(tiny_model, folder):
+    modules = [f"a={folder / 'a'}", f'{{"name": "b", "path": "{folder / "b"}"}}']
+    with Stack(tiny_model, "--allow-runtime-lora", "--lora-modules", *modules) as stack:
+        yield stack
+
+
+def logprobs(stack, model, salt=""):
+    body = {"model": model, "prompt": list(range(100, 300)), "temperature": 0, "logprobs": 3, "cache_salt": salt}
+    status, answer = stack.request("/v1/completions", body | {"max_tokens": 4})
+    assert (status, answer["model"]) == (200, model)
+    return answer["choices"][0]["logprobs"]
+
+
+async def test_no_adapter_reads_the_cache_of_another(stack):
+    models = [stack.model, "a", "b", "a"]
+    cold = [logprobs(stack, model, salt=f"cold {index}") for index, model in enumerate(models)]
+    assert cold[0] != cold[1] != cold[2] != cold[0]
+    assert [logprobs(stack, model) for model in models] == cold
+    assert await asyncio.gather(*(asyncio.to_thread(logprobs, stack, model, "at once") for model in models)) == cold
+
+
+def test_an_adapter_is_loaded_replaced_and_unloaded_while_running(stack, folder):
+    def load(path, **fields):
+        return stack.request(LOAD, {"lora_name": "new", "lora_path": str(folder / path)} | fields)
+
+    assert load("a") == (200, "Success: LoRA adapter 'new' added successfully.")
+    cards = stack.request("/v1/models")[1]["data"]
+    assert {card["id"]: card["parent"] for card in cards} == {stack.model: None} | dict.fromkeys(
+        ["a", "b", "new"], stack.model
+    )
+    assert logprobs(stack, "new") == logprobs(stack, "a")
+    assert load("b")[0] == 400
+    assert load("b", load_inplace=True)[0] == 200
+    assert logprobs(stack, "new") == logprobs(stack, "b")
+    assert [stack.request(UNLOAD, {"lora_name": name})[0] for name in ("new", "new", "a")] == [200, 404, 400]
+    assert stack.request("/v1/completions", {"model": "new", "prompt": "x"})[0] == 404
+
+
+@pytest.mark.parametrize(("path", "words"), [("misnamed", "extra."), ("absent", "absent"), ("a\0", "")])
+def test_an_adapter_that_does_not_fit_is_refused_with_the_reason(stack, folder, path, words):
+    status, body = stack.request(LOAD, {"lora_name": "bad", "lora_path": str(folder / path)})
+    assert status == 400 and words in body["error"]["message"]
+    assert stack.request("/v1/models/bad")[0] == 404
+
+
+def test_an_adapter_given_at_start_that_does_not_fit_ends_start_up(tiny_model, folder):
+    command = [*BATON, "serve", tiny_model, "--port", str(free_port()), "--lora-modules", f"x={folder / 'misnamed'}"]
+    ended = subprocess.run(command, env=clean_environment(), capture_output=True, text=True, timeout=PATIENCE)
+    assert ended.returncode and "--lora-modules x:" in ended.stderr and "extra." in ended.stderr
+    assert "Traceback" not in ended.stderr and "curl" not in ended.stdout
+
+
+@pytest.mark.parametrize("modules", [("no-path",), ("x=/no/such/folder",), ("stand-in=.",)])
+async def test_a_bad_lora_modules_flag_is_one_sentence(modules):
+    with pytest.raises(StartupError, match="--lora-modules"):
+        async with stand_in_api(adapters=AdapterSettings(lora_modules=modules)):
+            pass
+
+
+async def test_an_adapter_loaded_at_one_api_replica_is_known_to_the_others(folder, tmp_path):
+    name, registry = "../odd name", str(tmp_path / "registry")
+    async with (
+        stand_in_api(adapters=AdapterSettings(allow_runtime_lora=True, lora_registry=registry)) as first,
+        stand_in_api(adapters=AdapterSettings(lora_registry=registry)) as second,
+    ):
+        fields = {"lora_name": name, "lora_path": str(folder / "a")}
+        assert (await second.post(LOAD, **fields)).status == 403
+        assert (await first.post(LOAD, **fields)).status == 200
+        assert [card.id async for card in second.client.models.list()] == ["stand-in", name]
+        await second.text(model=name)
+        assert second.engine.messages(Generate)[0].adapter == first.engine.messages(CheckAdapter)[0].adapter
+        assert (await first.post(UNLOAD, lora_name=name)).status == 200
+        assert (await second.complete(model=name))[0] == 404
+
+
+async def test_an_adapter_whose_check_kills_engines_is_given_up(folder):
+    async with stand_in_api(adapters=AdapterSettings(allow_runtime_lora=True)) as api:
+        api.engine.dies_on = lambda message: isinstance(message, CheckAdapter)
+        assert (await api.post(LOAD, lora_name="x", lora_path=str(folder / "a"))).status == 500
+        assert await api.text() and api.engine.deaths == 2
