@@ -10,6 +10,7 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 import aiohttp
+import certifi
 from aiohttp.abc import AbstractResolver, ResolveResult
 from yarl import URL
 
@@ -39,6 +40,7 @@ class Downloader:
         self.guard = Guard(settings.allow_private_media, settings.allowed_media_domains)
         self.headers = {"User-Agent": _user_agent(), "Accept-Encoding": "identity"}
         self.tls = ssl.create_default_context()
+        self.tls.load_verify_locations(certifi.where())  # Slim images and python.org's builds have no system store.
         if bundle := settings.media_ca_bundle:
             try:
                 self.tls.load_verify_locations(*((None, bundle) if os.path.isdir(bundle) else (bundle,)))  # noqa: PTH112
@@ -169,7 +171,9 @@ class _Download:
         message = f"could not fetch from {plain_host(self._url)[:255]} while {self._phase} ({route}): {reason}."
         if not self._proxy and self._phase in (RESOLVING, CONNECTING) and code != "media_refused":
             message += f" If the server needs a proxy, set {self._url.scheme.upper()}_PROXY there."
-        return RequestError(f"{message} A data: URL needs no download.", status=status, code=code)
+        if status != 413:
+            message += " A data: URL needs no download."
+        return RequestError(message, status=status, code=code)
 
 
 class _Pinned(AbstractResolver):
