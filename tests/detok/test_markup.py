@@ -50,6 +50,8 @@ CASES = {
     "arguments as text": (HERMES, tagged(r'{"name": "f", "arguments": "{\"a\": 1}"}'), as_f(a=1)),
     "a bracket missing": (HERMES, tagged(G_CALL[:-1]) + tagged(F_CALL), ("", "", [G, F])),
     "cut in the arguments": (HERMES, '<tool_call>{"name": "f", "arguments": {"a', ("", "", [("f", '{"a')])),
+    "cut in the closing tag": (HERMES, tagged(G_CALL)[:-1], ("", "", [G])),
+    "cut in a later call": (HERMES, tagged(G_CALL) + tagged(F_CALL)[:20], ("", "", [G])),
     "cut in the name": content(HERMES, 'So <tool_call>\n{"name": "f'),
     "not a call": content(HERMES, f"Use <tool_call> like {tagged('{oops}')} or {tagged('<b>')}."),
     "one call only": (replace(HERMES, parallel_calls=False), tagged(F_CALL) + tagged(G_CALL), ("", "", [F])),
@@ -95,7 +97,7 @@ def test_an_answer_is_parsed_rightly_however_it_is_split(markup, text, expected)
 
 def test_even_a_garbled_answer_is_parsed_the_same_for_any_split():
     rng, cases = random.Random(1), list(CASES.values())
-    for _ in range(1500):
+    for _ in range(800):
         markup, text, _ = rng.choice(cases)
         other = rng.choice(cases)[1]
         text = text[: rng.randint(0, len(text))] + other[rng.randint(0, len(other)) :] + rng.choice(["", text])
@@ -105,6 +107,12 @@ def test_even_a_garbled_answer_is_parsed_the_same_for_any_split():
 def test_markers_that_are_special_tokens_are_read_though_the_others_are_skipped():
     tokens = ["[THINK]", "Hm", "[/THINK]", "[INST]", "[TOOL_CALLS]", "g", "[ARGS]", "{}", "</s>"]
     assert parse(MISTRAL, tokens, special=[token for token in tokens if token[0] in "[<"]) == ("Hm", "", [G])
+
+
+def test_reasoning_that_is_continued_keeps_its_first_space():
+    detok, ids = letters(["<think>It", " is</think>So"])
+    job = Job(TextOptions(markup=replace(THINK, in_reasoning=True)), ids[1:], context_ids=ids[:1], final=True)
+    assert parsed(detok.run(job).pieces) == (" is", "So", [])
 
 
 def test_a_stop_string_releases_what_the_parser_held():

@@ -200,6 +200,7 @@ def test_a_bad_constraint_is_refused_with_its_reason(plain, kind, text, reason):
         ({"tools": [Tool("a"), Tool("a")]}, "tools[1]"),
         ({"tools": STRICT, "tool_choice": "required"}, "tools[1]"),
         ({"tools": [Tool(f"t{n}") for n in range(513)]}, "tools"),
+        ({"tools": [Tool(f"t{n}", None, "{}" + " " * 99_999, strict=True) for n in range(11)]}, "tools"),
         ({"tools": TOOLS, "named_tool": "other"}, "tool_choice"),
     ],
 )

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from baton_detok.markup.parser import is_marker, parse
-from baton_detok.markup.reading import MarkupState
+from baton_detok.markup.reading import MarkupState, Mode
 from baton_detok.stops import first_stop, unfinished_from
 from baton_shared.messages.detok import Job, Piece, Result, Spelling, TextOptions
 from baton_shared.tokenizer.interface import Vocabulary
@@ -56,8 +56,12 @@ class Detokenizer:
         context = b"".join(self._visible_bytes(token_id, job.options) for token_id in job.context_ids)
         # A prompt of ids may end within a character, which the answer then completes.
         partial = context[utf_8_decode(context, "replace", False)[1] :]
-        constrained = job.options.markup is not None and job.options.markup.constrained
-        return State(begun=True) if constrained else State(begun=bool(context), partial=partial)
+        markup = job.options.markup
+        if markup and markup.constrained:  # the grammar began with the answer, and has a say in its first space too
+            return State(begun=True)
+        continues_reasoning = context and markup and markup.in_reasoning
+        markup_state = MarkupState(Mode.REASONING) if continues_reasoning else None
+        return State(begun=bool(context), partial=partial, markup=markup_state)
 
     def _bytes(self, token_id: int) -> bytes:
         return self._token_bytes[token_id] if 0 <= token_id < len(self._token_bytes) else b""

@@ -17,8 +17,7 @@ def grammar_tokenizer(folder: ModelFolder, settings: ModelSettings, vocab_size: 
 
 
 def wrap_for_grammars(tokenizer: Tokenizer, end_token_ids: list[int], vocab_size: int) -> LLTokenizer:
-    own_end = tokenizer.vocabulary.special_ids.get(tokenizer.named_tokens.get("eos_token", ""))
-    ends = [token_id for token_id in end_token_ids or [own_end] if token_id is not None and token_id < vocab_size]
+    ends = [token_id for token_id in end_token_ids if token_id < vocab_size]
     if not ends:
         raise StartupError("Structured output needs an end token: set eos_token_id in generation_config.json.")
     return LLTokenizer(TokenizerWrapper(_Spelling(tokenizer, ends, vocab_size)), eos_token=ends)

@@ -24,6 +24,7 @@ def load_tokenizer(folder: ModelFolder, settings: ModelSettings) -> Tokenizer:
 def find_tokenizer(folder: ModelFolder, settings: ModelSettings) -> tuple[Path, bool]:
     """The tokenizer's main file, and whether mistral-common is to read it."""
     path = folder.tokenizer_path
+    wanted: tuple[str, ...]
     # Mistral's own files come first, unless a template of the user's is to replace their chat encoding.
     wanted = HUGGING_FACE_FILES + MISTRAL_FILES if settings.chat_template else MISTRAL_FILES + HUGGING_FACE_FILES
     if settings.tokenizer_mode == "mistral":

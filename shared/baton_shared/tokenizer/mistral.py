@@ -12,6 +12,7 @@ from mistral_common.tokens.tokenizers.base import SpecialTokenPolicy
 from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
 from baton_shared.errors import StartupError
+from baton_shared.model.folder import read_text
 from baton_shared.tokenizer.interface import Vocabulary, sentencepiece_bytes
 
 
@@ -69,10 +70,11 @@ class MistralTokenizer:
 
 
 def _open(file: Path) -> Any:
-    content = file.read_bytes()
-    if not content.startswith(codecs.BOM_UTF8):
+    with file.open("rb") as stream:
+        has_bom = stream.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    if not has_bom:
         return mistral.MistralTokenizer.from_file(file)
     with TemporaryDirectory() as folder:  # mistral-common takes only a path, and no BOM
         clean = Path(folder, file.name)
-        clean.write_bytes(content.removeprefix(codecs.BOM_UTF8))
+        clean.write_text(read_text(file) or "", encoding="utf-8")
         return mistral.MistralTokenizer.from_file(clean)

@@ -1,5 +1,6 @@
 """The parser's loop, and its modes outside tool calls."""
 
+import re
 from collections.abc import Callable
 
 from baton_detok.markup import json_calls, xml_calls
@@ -9,6 +10,7 @@ from baton_shared.messages.detok import CALL_MARKERS, Markup, Piece
 CLOSING_TAG = "</tool_call>"
 INNER_MARKERS = {"hermes": (CLOSING_TAG,), "llama3": (), "mistral": ("[ARGS]", "[CALL_ID]")}
 BETWEEN_CALLS = ",;]"
+MARKER_START = re.compile(r"[<\[]")
 
 
 def parse(markup: Markup, state: MarkupState, text: str, final: bool) -> Piece:
@@ -17,7 +19,10 @@ def parse(markup: Markup, state: MarkupState, text: str, final: bool) -> Piece:
         return Piece(text)
     reading = Reading(markup, state)
     reading.piece.parsed = bool(text)
-    _feed(reading, text)
+    if state.mode in (Mode.REASONING, Mode.CONTENT) and state.said and not state.held and not MARKER_START.search(text):
+        reading.write(text)  # the same as a character at a time, for most tokens and much sooner
+    else:
+        _feed(reading, text)
     if final:
         _finish(reading)
     if state.mode == Mode.CONTENT and ((final and not state.calls) or (state.said and _content_to_end(markup))):
@@ -51,6 +56,8 @@ def _finish(reading: Reading) -> None:
     if state.mode == Mode.START:
         state.mode = Mode.CONTENT
         _feed(reading, reading.take_held())
+    if state.calls:  # what is held is the cut end of a call, or the cut start of another
+        return
     if state.mode in (Mode.REASONING, Mode.CONTENT):
         reading.write(reading.take_held())
     elif state.mode in (Mode.OPENED, Mode.JSON_HEAD, Mode.NAMED_HEAD, Mode.XML_HEAD):

@@ -6,9 +6,11 @@ from typing import Any
 
 from baton_preprocess.answers.constraints import Grammar, compile_schema, lark_string, read_json_field
 from baton_preprocess.answers.formats import CallFormat
+from baton_shared.errors import RequestError
 from baton_shared.messages.detok import CALL_MARKERS, Markup
 from baton_shared.messages.preprocess import Chat, Tool
 
+MAX_TOOL_CHARACTERS = 1_000_000
 ANY_TEXT = "/(?s:.*)/"
 MARKER = re.compile(r"(</?\w+>|\[/?[A-Z_]+\])")
 PLAIN_OBJECT_KEYS = {"type", "properties", "required", "title", "description", "$defs", "definitions", "$schema"}
@@ -29,10 +31,15 @@ class AnswerGrammar:
     def allow_calls(self, chat: Chat, calls: CallFormat, parallel: bool, after_text: bool) -> None:
         """With `after_text`, the model is free until it starts a call, and need not start one."""
         forced = chat.named_tool is not None or chat.tool_choice == "required"
+        offered = [(index, tool) for index, tool in enumerate(chat.tools) if chat.named_tool in (None, tool.name)]
+        if sum(len(tool.parameters or "") for _, tool in offered if forced or tool.strict) > MAX_TOOL_CHARACTERS:
+            raise RequestError(
+                f"The schemas of enforced tools may have at most {MAX_TOOL_CHARACTERS} characters in all.",
+                param="tools",
+            )
         bodies = [
             f"{self._spell(tool.name + calls.middle)} {self._refer(_arguments(tool, index, forced))}"
-            for index, tool in enumerate(chat.tools)
-            if chat.named_tool in (None, tool.name)
+            for index, tool in offered
         ]
         self._rules.append(f"call: ({' | '.join(bodies)}) {self._spell(calls.after)}")
         more = f"({self._spell(calls.separator + calls.before)} call)*" if parallel else ""
