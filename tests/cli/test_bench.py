@@ -1,0 +1,32 @@
+import json
+import subprocess
+
+from tests.support.ports import free_port
+from tests.support.stack import BATON, clean_environment
+
+SMALL = ["--requests", "6", "--input-tokens", "20", "--output-tokens", "9", "--max-token-id", "300"]
+
+
+def bench(*arguments):
+    return subprocess.run(
+        [*BATON, "bench", *map(str, arguments)], env=clean_environment(), capture_output=True, text=True
+    )
+
+
+def test_two_servers_are_compared_in_a_table_and_in_json(tiny_stack, tmp_path):
+    def generated():
+        return tiny_stack.replicas("api")[0]["generated_tokens"]
+
+    before, urls = generated(), [f"{tiny_stack.url}/v1/", f"localhost:{tiny_stack.port}"]
+    ended = bench(*urls, *SMALL, "--request-rate", 100, "--runs", 2, "--json", tmp_path / "out.json")
+    assert ended.returncode == 0 and "tokens/s" in ended.stdout and "1.00" in ended.stdout
+    results = json.loads((tmp_path / "out.json").read_text())
+    assert [(x["workload"], len(x["runs"]), x["failed"]) for x in results] == [("custom", 2, 0)] * 2
+    assert all(0 < x["first_token_p50_ms"] <= x["first_token_p99_ms"] and x["tokens_per_s"] > 0 for x in results)
+    assert generated() - before == 2 * (2 * 8 + 2 * 6 * 9)  # a warm-up and two runs on each
+
+
+def test_what_stops_a_benchmark_is_said_in_a_sentence(tiny_stack):
+    assert "Is the server running?" in bench(f"127.0.0.1:{free_port()}").stderr
+    assert "choose from solo, chat, long, prefix" in bench(tiny_stack.url, "--workloads", "chats").stderr
+    assert "HTTP 400" in bench(tiny_stack.url, "--workloads", "solo").stderr  # its ids are beyond the tiny vocabulary

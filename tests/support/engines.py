@@ -1,0 +1,73 @@
+"""Runs requests through a real engine in the test's own process."""
+
+from dataclasses import dataclass, field, replace
+
+from baton_engine.core import Core
+from baton_engine.intake import accept
+from baton_engine.scheduling.scheduler import Limits, Scheduler
+from baton_engine.startup import start_engine
+from baton_shared.errors import RequestError
+from baton_shared.messages.engine import Generate, Sampling
+from baton_shared.messages.prompt import Prompt
+from baton_shared.model.folder import open_model
+from baton_shared.settings.engine import EngineSettings
+from baton_shared.settings.model import ModelSettings
+
+POOL_TOKENS = 4096
+
+
+@dataclass
+class Answer:
+    token_ids: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    prompt_logprobs: list | None = None
+    finish_reason: str | None = None
+    error: str | None = None
+    cached_tokens: int = field(default=0, compare=False)
+
+
+def ask(token_ids, max_tokens=8, seed=0, choice=0, output_ids=(), **sampling):
+    sampling = Sampling(seed=seed, max_tokens=max_tokens, **sampling)
+    return Generate(0, Prompt(list(token_ids)), sampling, choice, list(output_ids))
+
+
+class Engine:
+    """The model is loaded once; `restart` gives it a new scheduler, with other limits and an empty prefix cache."""
+
+    def __init__(self, model, **settings):
+        folder = open_model(ModelSettings(str(model)))
+        self.core, self.info = start_engine(folder, EngineSettings(**{"kv_cache_tokens": POOL_TOKENS} | settings))
+        self.restart()
+
+    def restart(self, in_flight=1, **limits):
+        limits = replace(Limits(self.info.num_blocks, self.info.max_num_seqs, 512, 512), **limits)
+        self.core = Core(Scheduler(limits), self.core.executor, in_flight)
+        return self
+
+    @property
+    def load(self):
+        return self.core.scheduler.load
+
+    def run(self, *requests, frames=()):
+        """Each request's `Answer`. `frames` has a list of frames for each request that has tensors."""
+        answers = {}
+        for index, request in enumerate(requests):
+            sequence = accept(request, self.info, frames[index] if frames else [], b"")
+            answers[sequence] = Answer(list(request.output_ids))
+            self.core.scheduler.add(sequence)
+        while self.core.has_work:
+            for sequence, outcome in self.core.turn():
+                _take(answers[sequence], outcome)
+        assert self.load.used_blocks == 0
+        return list(answers.values())
+
+
+def _take(answer, outcome):
+    if isinstance(outcome, RequestError):
+        answer.error = outcome.message
+        return
+    answer.token_ids += outcome.token_ids
+    answer.logprobs += outcome.logprobs or []
+    answer.finish_reason = outcome.finish_reason
+    if outcome.started:
+        answer.prompt_logprobs, answer.cached_tokens = outcome.started.prompt_logprobs, outcome.started.cached_tokens

@@ -1,0 +1,83 @@
+"""Breaks workers on purpose. A test puts this folder on PYTHONPATH, and a request's seed or text sets a fault off."""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+KILLS, NEVER_FITS, FITS_IN_SMALL_STEPS, GIVES_NAN, HANGS_ONCE, IS_SLOW, FREEZES_ONCE = range(666_001, 666_008)
+POISON_TEXT = "this kills the worker"
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def is_first_time(name):
+    mark = Path(os.environ["FAULT_MARKS"], name)
+    if first := not mark.exists():
+        mark.touch()
+    return first
+
+
+def break_engine():
+    import ctypes
+
+    import torch
+
+    from baton_engine.running.runner import Runner
+    from baton_engine.running.sampler import Sampler
+
+    submit, sample, seed_of, step = Runner.submit, Sampler.sample, {}, {}
+
+    def faulty_submit(runner, plan):
+        seed_of.update((admission.slot, admission.sampling.seed) for admission in plan.admissions)
+        step.update(plan=plan, seeds={seed_of[slot] for slot in plan.slots}, runner=runner)
+        return submit(runner, plan)
+
+    # The faults strike late in a step, when its KV has been written.
+    def faulty_sample(sampler, out, logits, draws):
+        seeds, drawing = step["seeds"], [seed_of[slot] for slot in draws.slots]
+        late = {seed for seed, index in zip(drawing, draws.indices, strict=True) if index >= 10}
+        if KILLS in late:
+            die()
+        if NEVER_FITS in late or (FITS_IN_SMALL_STEPS in seeds and len(step["plan"].token_ids) > 3):
+            torch.empty(1 << 60, dtype=torch.uint8)
+        if GIVES_NAN in late:
+            logits[drawing.index(GIVES_NAN), 5] = torch.nan
+        if HANGS_ONCE in late and is_first_time("hang"):
+            time.sleep(3600)
+        if FREEZES_ONCE in late and is_first_time("freeze"):
+            ctypes.PyDLL(None).sleep(3600)  # keeps the GIL
+        if IS_SLOW in late:
+            for _ in range(50):
+                time.sleep(0.1)
+                step["runner"]._advance()
+        sample(sampler, out, logits, draws)
+
+    Runner.submit, Sampler.sample = faulty_submit, faulty_sample
+
+
+def break_calls(owner, name):
+    original = getattr(owner, name)
+
+    def faulty(*arguments):
+        if POISON_TEXT in repr(arguments[1:]):
+            die()
+        return original(*arguments)
+
+    setattr(owner, name, faulty)
+
+
+if __name__ == "sitecustomize":
+    if sys.orig_argv[-1] == "engine":
+        break_engine()
+    elif sys.orig_argv[-1] == "preprocess":
+        from baton_preprocess.preparer import Preparer
+
+        break_calls(Preparer, "prepare")
+    elif sys.orig_argv[-1] == "detok":
+        from baton_detok.detokenizer import Detokenizer
+
+        break_calls(Detokenizer, "run")
