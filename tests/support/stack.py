@@ -69,7 +69,7 @@ class Stack:
             self.process.wait(30)
         finally:
             self.process.kill()
-            print(self.log[-20_000:])  # pytest shows it if the test fails
+            sys.stderr.write(self.log[-20_000:])  # pytest shows it if the test fails
             self._folder.cleanup()
 
     @property

@@ -74,9 +74,9 @@ if __name__ == "sitecustomize":
     if sys.orig_argv[-1] == "engine":
         break_engine()
     elif sys.orig_argv[-1] == "preprocess":
-        from baton_preprocess.preparer import Preparer
+        from baton_preprocess.chat.template import TemplateEncoder
 
-        break_calls(Preparer, "prepare")
+        break_calls(TemplateEncoder, "encode")
     elif sys.orig_argv[-1] == "detok":
         from baton_detok.detokenizer import Detokenizer
 
