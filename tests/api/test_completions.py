@@ -3,6 +3,8 @@
 import pytest
 from openai import BadRequestError
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client says so of this whole route.
+
 COUNT = "one, two, three, four,"
 
 

@@ -1,5 +1,6 @@
 import asyncio
 import logging
+import time
 
 import pytest
 
@@ -107,6 +108,14 @@ async def test_a_worker_that_makes_no_progress_is_given_up_and_its_work_moves():
         assert len(await answer) == 16
         await until(lambda: stalled.messages(GiveUp))
         assert not healthy.messages(GiveUp)
+
+
+async def test_a_pause_of_the_api_itself_is_not_held_against_a_worker():
+    async with stand_in_api(links=LinkSettings(stall_timeout=3)) as api:
+        answer = asyncio.create_task(api.text())
+        time.sleep(3.5)  # This stops the API's event loop, but not the workers' threads.
+        assert len(await answer) == 16
+        assert not any(worker.messages(GiveUp) for worker in api.workers)
 
 
 POISONS = {

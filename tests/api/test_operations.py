@@ -11,8 +11,10 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from baton_api import announcements
 from baton_api.main import listen
 from baton_shared.errors import StartupError
+from tests.api.stand_ins import stand_in_api
 from tests.support.checkpoints import write_json
 from tests.support.stack import Stack, wait_for
 
@@ -92,6 +94,7 @@ def test_a_request_shows_in_the_metrics_and_in_one_log_line_without_its_text(sta
     assert "SECRET" not in stack.log
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 async def test_under_overload_each_request_gets_its_solo_answer_or_a_429(stack):
     async with stack.async_client() as client:
 
@@ -123,6 +126,16 @@ def test_a_client_that_leaves_frees_its_running_and_queued_choices(stack, stream
     wait_for(lambda: idle(stack), "it to be freed")
     assert metrics(stack)["vllm:request_success_total", "abort"] > before + 64
     assert "Traceback" not in stack.log
+
+
+@pytest.mark.parametrize("quiet", [False, True])
+async def test_the_request_line_and_the_periodic_line_can_be_left_out(quiet, caplog, monkeypatch):
+    monkeypatch.setattr(announcements, "STATS_SECONDS", 0.01)
+    caplog.set_level("INFO", "baton_api")
+    async with stand_in_api(disable_log_requests=quiet, disable_log_stats=quiet) as api:
+        await api.text(max_tokens=50)
+    assert ("1 running, 0 waiting; KV cache" in caplog.text) != quiet
+    assert ("2 tokens in (0 cached), 50 out" in caplog.text) != quiet
 
 
 def test_a_port_in_use_is_one_sentence(stack):

@@ -44,6 +44,9 @@ class Generation:
             choices = self.record.choices = await self._plan()
             streams = [choice.events() for choice in choices]
             async with aclosing(streams[0] if len(streams) == 1 else _merge(streams)) as stream:
+                events = await anext(stream)
+                self.record.count_first_token(metrics)
+                yield events
                 async for events in stream:
                     yield events
             outcome = "done"

@@ -64,6 +64,11 @@ class Record:
         decode = max(each.last_token_at for each in sequences) - first.first_token_at
         return Stages(self.preprocess_seconds, queue, prefill, decode)
 
+    def count_first_token(self, metrics: Metrics) -> None:
+        """As it comes, so that the figure does not lag behind by the length of an answer."""
+        first = min(choice.sequence.first_token_at for choice in self.choices if choice.sequence.started)
+        metrics.time_to_first_token.observe(first - self._arrived_at)
+
     def close(self, outcome: str, metrics: Metrics, log_it: bool) -> None:
         """`outcome` is "done", "abort" or "error STATUS"."""
         usage, stages = self.usage, self.stages
@@ -79,9 +84,6 @@ class Record:
     def _count(self, outcome: str, usage: Usage, stages: Stages, metrics: Metrics) -> None:
         for choice in self.choices:
             metrics.count_finished(choice.end.reason if choice.end else outcome)
-        started = [choice.sequence.first_token_at for choice in self.choices if choice.sequence.started]
-        if started:
-            metrics.time_to_first_token.observe(min(started) - self._arrived_at)
         if outcome != "done":
             return
         longest = max(choice.tokens for choice in self.choices)

@@ -87,7 +87,8 @@ class Pool:
                 )
             since = time.monotonic()
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._available.wait(), self._failover_timeout - attempts.waited)
+                async with asyncio.timeout(self._failover_timeout - attempts.waited):
+                    await self._available.wait()
             attempts.waited += time.monotonic() - since
 
     def note_loss(self, attempts: Attempts, lost: Lost) -> None:
