@@ -176,7 +176,7 @@ class Replica:
         if self.state == "draining" and not self.work:
             log.info("%s has left", self)
         elif self.state != "down":
-            log.warning("Lost %s with %d pieces of work: %s", self, len(self.work), reason)
+            log.warning("Lost %s: %s; sequences or calls to resume: %d", self, reason, len(self.work))
             self._owner.losses += 1
         elif reason != self.problem and (refused or reason == REFUSED):
             log.error("Refusing %s: %s", self, reason)
