@@ -1,0 +1,123 @@
+"""What fails on the device is replaced before the engine is ready, loudly, and the answers stay right."""
+
+import pytest
+import torch
+
+from baton_engine import startup
+from baton_engine.kernels.reference import ReferenceKernels
+from baton_engine.kernels.self_check import WRITES
+from baton_shared.errors import StartupError
+from baton_shared.settings.device import DeviceSettings
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.engines import Engine, ask
+
+pytest.importorskip("triton")
+
+REQUESTS = [ask(range(5, 25), logprobs=2, temperature=0), ask([9], seed=3, top_p=0.9), ask([7, 8], seed=4)]
+
+
+class Accelerated(ReferenceKernels):
+    """Stands in for the triton back end, whose interpreter is slow. A test spoils one of its methods."""
+
+    def buckets(self, max_rows):
+        return sorted({1, min(4, max_rows)})
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """It uses every operation."""
+    options = {"logit_scale": 0.7, "attn_config": {"alibi": True, "clip_qkv": 1}}
+    return tiny_checkpoint(tmp_path_factory.mktemp("checked"), "mpt", **options)
+
+
+@pytest.fixture(scope="module")
+def right_tokens(model):
+    return tokens_of(Engine(model, backend="reference"))
+
+
+@pytest.fixture
+def start(model, monkeypatch):
+    def start(devices=None, settings=None, **methods):
+        spoiled = type("Spoiled", (Accelerated,), methods)
+        monkeypatch.setattr(startup, "create_kernels", lambda backend, target: spoiled(target))
+        return Engine(model, devices, backend="triton", **settings or {})
+
+    return start
+
+
+def tokens_of(engine):
+    return [answer.token_ids for answer in engine.run(*REQUESTS)]
+
+
+def names_of(engine):
+    return [entry.partition(":")[0] for entry in engine.info.fallbacks]
+
+
+def one_value_off(name):
+    def operation(self, *arguments, **named):
+        getattr(ReferenceKernels, name)(self, *arguments, **named)
+        written = arguments[0] if arguments else named[WRITES[name][-1] if name == "rotate_and_store" else WRITES[name][0]]
+        target = written.values[0, 0] if name == "rotate_and_store" else getattr(written, "logprobs", written)
+        target[(0,) * target.dim()] += 1
+
+    return operation
+
+
+def test_right_kernels_are_kept_and_every_bucket_is_captured_before_ready(start, right_tokens):
+    captures = []
+    engine = start(capture=lambda self, step: captures.append(step) or step)
+    assert (engine.info.fallbacks, len(captures)) == ([], 2)
+    assert tokens_of(engine) == right_tokens and len(captures) == 2
+
+
+@pytest.mark.parametrize("name", WRITES)
+def test_a_wrong_kernel_is_replaced(start, right_tokens, name, caplog):
+    engine = start(**{name: one_value_off(name)})
+    keeps_graphs = name not in ("attention", "rotate_and_store", "add_lora")
+    assert names_of(engine) == ([name] if keeps_graphs else [name, "graphs"])
+    assert f"SELF-CHECK FAILED for {name}" in caplog.text
+    assert bool(engine.core.executor.buckets) == keeps_graphs
+    assert tokens_of(engine) == right_tokens
+
+
+def test_a_kernel_that_does_not_compile_is_replaced_and_the_cause_is_listed(start, right_tokens):
+    def norm(self, **_):
+        raise RuntimeError("at 3:4") from FileNotFoundError("no C compiler")
+
+    engine = start(norm=norm)
+    assert engine.info.fallbacks == ["norm: FileNotFoundError: no C compiler"]
+    assert tokens_of(engine) == right_tokens
+
+
+def test_a_kernel_that_crashes_the_device_stops_start_up_with_the_way_round(start, monkeypatch):
+    def crash(*_, **__):
+        monkeypatch.setattr(torch, "ones", crash)
+        raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
+
+    with pytest.raises(StartupError, match=r"attention crashed the device.*illegal memory.*--backend reference"):
+        start(attention=crash)
+
+
+def refuse_to_capture(self, step):
+    raise RuntimeError("operation not permitted when stream is capturing")
+
+
+@pytest.mark.parametrize("capture", [refuse_to_capture, lambda self, step: lambda: None], ids=["fails", "stale"])
+def test_a_bad_graph_leaves_the_engine_eager(start, right_tokens, capture):
+    engine = start(capture=capture)
+    assert names_of(engine) == ["graphs"]
+    assert tokens_of(engine) == right_tokens
+
+
+def test_enforce_eager_captures_nothing(start, right_tokens):
+    engine = start(DeviceSettings("cpu", enforce_eager=True), capture=refuse_to_capture)
+    assert engine.info.fallbacks == [] and tokens_of(engine) == right_tokens
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"max_num_seqs": 1}, {"max_num_batched_tokens": 1}, {"max_model_len": 2}, {"kv_cache_tokens": 16}],
+    ids=str,
+)
+def test_the_check_fits_the_smallest_limits(start, settings):
+    assert start(settings=settings).info.fallbacks == []

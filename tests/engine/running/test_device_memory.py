@@ -1,0 +1,98 @@
+"""A GPU's KV pool takes what the weights, the graphs and the largest step leave of the engine's share."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from baton_engine import startup
+from baton_engine.running.device_memory import MARGIN_BYTES, DeviceMemory, pool_room
+from baton_engine.running.runner import Runner
+from baton_shared.errors import StartupError
+from baton_shared.settings.device import DeviceSettings
+from tests.support.engines import Engine
+
+GB = 1 << 30
+BLOCK_BYTES = 2 * 2 * 16 * 32 * 4  # of the tiny model: layers, keys and values, tokens, width, float32
+
+
+def test_the_pool_gets_the_share_less_the_engines_own_peak():
+    assert pool_room(total=80 * GB, free_at_start=80 * GB, free_at_peak=60 * GB, utilization=0.9) == 52 * GB
+
+
+def test_two_engines_can_each_take_nearly_half_of_a_gpu():
+    assert pool_room(80 * GB, 80 * GB, 60 * GB, 0.45) == pool_room(80 * GB, 44 * GB, 24 * GB, 0.45) == 16 * GB
+
+
+@given(st.lists(st.integers(0, 200 * GB), min_size=3, max_size=3), st.floats(0.01, 1))
+def test_the_pool_exceeds_neither_the_share_nor_what_is_free(sizes, utilization):
+    at_peak, at_start, total = sorted(sizes)
+    if room := pool_room(total, at_start, at_peak, utilization):
+        assert 0 < room <= at_peak - MARGIN_BYTES
+        assert room + at_start - at_peak <= utilization * total
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """Gives an engine on the CPU the memory figures of a 10 GB GPU, on which its largest step takes `step` bytes."""
+    gpu = SimpleNamespace(step=0, taken=0, steps=[], synchronize=lambda: None, device_count=lambda: 1)
+    gpu.mem_get_info = lambda device: (10 * GB - gpu.taken, 10 * GB)
+    gpu.memory_reserved = lambda device: gpu.taken
+    submit = Runner.submit
+
+    def measured_submit(runner, plan):
+        gpu.taken = gpu.step
+        gpu.steps.append((len(plan.token_ids), len(plan.slots)))
+        return submit(runner, plan)
+
+    monkeypatch.setattr(Runner, "submit", measured_submit)
+    monkeypatch.setattr(torch, "get_device_module", lambda device: gpu)
+    monkeypatch.setattr(startup, "device_memory", DeviceMemory)
+    return gpu
+
+
+def start(model, devices=None, **settings):
+    settings = {"backend": "reference", "kv_cache_tokens": None, "max_num_seqs": 20} | settings
+    return Engine(model, devices or DeviceSettings("cpu"), **settings).info
+
+
+def test_the_step_that_is_measured_fills_every_row_and_slot(gpu, tiny_model):
+    start(tiny_model, max_num_batched_tokens=300)
+    assert (300, 20) in gpu.steps
+
+
+@pytest.mark.parametrize("sequences", [1, 20])
+def test_the_pool_is_no_larger_than_full_contexts_in_every_slot(gpu, tiny_model, sequences):
+    assert start(tiny_model, max_num_seqs=sequences).num_blocks == sequences * 2048 // 16
+
+
+def test_an_unset_context_shrinks_and_a_set_one_is_refused_with_what_fits(gpu, tiny_model, caplog):
+    gpu.step = 9 * GB - 40 * BLOCK_BYTES
+    fits = start(tiny_model).max_model_len
+    assert 40 * 16 <= fits < 2048 and f"holds {fits} tokens" in caplog.text
+    gpu.taken = 0
+    with pytest.raises(StartupError, match=f"Pass --max-model-len {fits} or less"):
+        start(tiny_model, max_model_len=2000)
+
+
+def test_engines_on_one_gpu_divide_the_share(gpu, tiny_model):
+    gpu.step = 9 * GB // 2 - 40 * BLOCK_BYTES
+    assert 40 <= start(tiny_model, local_engines=2).num_blocks < 128
+
+
+def test_a_pool_that_is_asked_for_must_fit_in_what_is_free(gpu, tiny_model):
+    gpu.step = 10 * GB - MARGIN_BYTES - 40 * BLOCK_BYTES
+    assert start(tiny_model, kv_cache_tokens=640).num_blocks == 40
+    with pytest.raises(StartupError, match=r"At most \d+ tokens fit"):
+        start(tiny_model, kv_cache_tokens=4096)
+
+
+def test_weights_that_do_not_fit_stop_start_up_in_plain_words(tiny_model, monkeypatch):
+    def load_model(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    monkeypatch.setattr(startup, "load_model", load_model)
+    with pytest.raises(StartupError, match="do not fit in the memory"):
+        start(tiny_model)

@@ -1,0 +1,58 @@
+"""An engine on the device, with its graphs and two steps in flight, keeps the promises that it keeps on a CPU."""
+
+import pytest
+import torch
+
+from baton_shared.settings.device import DeviceSettings
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.engines import Engine, ask
+from tests.support.models import random_ids
+from tests.support.stack import Stack
+
+pytestmark = pytest.mark.full
+
+SAMPLINGS = [{"temperature": 0}, {"seed": 7, "top_p": 0.9, "top_k": 50}, {"seed": 8, "repetition_penalty": 1.3}]
+SMALL = {"backend": "triton", "max_num_seqs": 8, "max_num_batched_tokens": 512}
+
+
+@pytest.fixture(scope="module")
+def requests(device):
+    length, tokens = (300, 40) if device == "cuda" else (20, 3)
+    return [ask(random_ids(length + at, seed=at), tokens, logprobs=2, **how) for at, how in enumerate(SAMPLINGS)]
+
+
+def test_overlapped_replayed_steps_give_the_cpu_back_ends_tokens(device, tiny_model, requests):
+    engine = Engine(tiny_model, DeviceSettings(device), kv_cache_tokens=None, **SMALL)
+    answers = engine.restart(in_flight=2, lookahead=True).run(*requests)
+    assert engine.info.fallbacks == [] and engine.core.executor.buckets
+    assert [answer.token_ids for answer in answers] == [each.token_ids for each in Engine(tiny_model).run(*requests)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kv_cache_dtype", ["auto", "fp8"])
+def test_deterministic_gives_the_same_bits_alone_batched_and_chunked(device, tmp_path, requests, kv_cache_dtype):
+    model = tiny_checkpoint(tmp_path, dtype="bfloat16", hidden_size=512, intermediate_size=1024)
+    engine = Engine(model, DeviceSettings(device, deterministic=True, kv_cache_dtype=kv_cache_dtype), **SMALL)
+    alone = [engine.restart().run(request)[0] for request in requests]
+    assert engine.info.fallbacks == []
+    assert engine.restart(in_flight=2, lookahead=True).run(*requests) == alone
+    assert engine.restart(max_step_tokens=37).run(*requests) == alone
+
+
+@pytest.mark.gpu
+def test_a_step_waits_for_the_device_only_to_read_its_tokens(device, tiny_model, requests):
+    engine = Engine(tiny_model, DeviceSettings(device), **SMALL).restart(in_flight=2, lookahead=True)
+    torch.cuda.set_sync_debug_mode("error")  # It allows waiting for an event, which is how tokens are read.
+    try:
+        assert all(answer.finish_reason == "length" for answer in engine.run(*requests))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.gpu
+def test_a_server_takes_the_gpu_by_default(tiny_model):
+    with Stack(tiny_model, env={"BATON_DEVICE": "auto"}) as stack:
+        [engine] = stack.replicas("engine")
+        assert (engine["backend"], engine["fallbacks"]) == ("triton", [])
+        answer = stack.client().completions.create(model=stack.model, prompt="one, two", max_tokens=4, temperature=0)
+        assert answer.usage.completion_tokens > 0
