@@ -172,7 +172,7 @@ def measure_attention(kernels: Kernels, size: Size, sequences: int, rows: int, k
     ours = time_call(kernels, lambda: kernels.attention(out, queries, cache, view, head_size**-0.5), size.repeats)
     theirs = time_call(kernels, torch_attention, size.repeats)
     torch.testing.assert_close(out.view_as(q), torch_attention().transpose(1, 2), atol=0.03, rtol=0.03)
-    print(f"attention, {sequences} x {rows} rows on {keys} keys: {ours * 1e6:.0f} us, {ours / theirs:.2f}x torch's time")
+    print(f"attention, {sequences} x {rows} rows on {keys} keys: {ours * 1e6:.0f} us, torch {theirs * 1e6:.0f} us")
 
 
 def main() -> None:

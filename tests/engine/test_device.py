@@ -1,4 +1,4 @@
-"""Start-up takes the right device and back end, or stops with the fix. The GPUs here are stand-ins for torch's calls."""
+"""Start-up takes the right device and back end, or stops with the fix. Stand-ins answer for the GPUs."""
 
 from types import SimpleNamespace
 from unittest.mock import create_autospec

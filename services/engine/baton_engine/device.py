@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -30,8 +31,8 @@ def choose_device(name: str, backend: str = "auto", local_rank: int = 0) -> torc
     """A GPU is tried out, and becomes this thread's current one. A machine's engines take its GPUs in turn."""
     if name == "auto":
         name = "cpu" if backend == "cpu" else _find_device()
-    kind, colon, index = name.partition(":")
-    if kind not in DEVICE_TYPES or (colon and not index.isdecimal()):
+    kind, _, index = name.partition(":")
+    if not re.fullmatch(rf"({'|'.join(DEVICE_TYPES)})(:(0|[1-9][0-9]?))?", name):
         raise StartupError(f"--device cannot be {name!r}: it must be auto, {', '.join(DEVICE_TYPES)} or like cuda:1.")
     if kind == "cpu":
         return torch.device("cpu")

@@ -12,9 +12,9 @@ from baton_engine.core import Core
 from baton_engine.device import choose_backend, choose_device, choose_target, native_dtype
 from baton_engine.kernels import create_kernels
 from baton_engine.loading import LoadOptions, checkpoint_dtype, load_model
-from baton_engine.running.device_memory import DeviceMemory
+from baton_engine.running.device_memory import DeviceMemory, device_memory
 from baton_engine.running.grammars import Grammars
-from baton_engine.running.memory import HOST_SHARE, context_length, pool_blocks
+from baton_engine.running.memory import HOST_MIN_TOKENS, HOST_SHARE, context_length, pool_blocks
 from baton_engine.running.rehearsal import Rehearsal
 from baton_engine.running.runner import Capacity, Runner
 from baton_engine.scheduling.plan import OutOfMemory
@@ -68,7 +68,7 @@ def start_engine(
         max_lora_rank=adapters.max_lora_rank,
     )
     try:
-        memory = None if device.type == "cpu" else DeviceMemory(device, devices, settings.local_engines)
+        memory = device_memory(device, devices, settings.local_engines)
         model = load_model(folder, kernels, options)
         grammars = Grammars(partial(_grammar_tokenizer, folder, model.vocab_size), model.vocab_size)
         limits = _limits(settings, adapters, on_cpu=device.type == "cpu")
@@ -79,6 +79,8 @@ def start_engine(
         rehearsal = Rehearsal(runner, model, kernels, capacity)
         if backend == "triton":
             rehearsal.check_kernels()
+        if memory and (adapters.lora_modules or adapters.allow_runtime_lora):
+            memory.keep_for_adapters(model.adapter_bytes)
         num_blocks = _pool_size(settings, model.block_bytes, longest, memory, rehearsal)
         max_model_len = context_length(settings.max_model_len, model.max_positions, num_blocks)
         rehearsal.allocate_pool(num_blocks)
@@ -109,7 +111,7 @@ def _pool_size(
         free = free_memory()
         room = int(HOST_SHARE * free) // settings.local_engines
     if not settings.kv_cache_tokens:
-        return pool_blocks(room, block_bytes, settings.max_num_seqs, longest)
+        return pool_blocks(room, block_bytes, settings.max_num_seqs, longest, 0 if memory else HOST_MIN_TOKENS)
     num_blocks = blocks_for(settings.kv_cache_tokens)
     if (needed := num_blocks * block_bytes) > free:
         raise StartupError(

@@ -32,7 +32,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def right_tokens(model):
-    return tokens_of(Engine(model, backend="reference"))
+    return tokens_of(Engine(model, backend="reference", threads=1))
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def start(model, monkeypatch):
     def start(devices=None, settings=None, **methods):
         spoiled = type("Spoiled", (Accelerated,), methods)
         monkeypatch.setattr(startup, "create_kernels", lambda backend, target: spoiled(target))
-        return Engine(model, devices, backend="triton", **settings or {})
+        return Engine(model, devices, backend="triton", threads=1, **settings or {})
 
     return start
 
@@ -54,10 +54,12 @@ def names_of(engine):
 
 
 def one_value_off(name):
-    def operation(self, *arguments, **named):
-        getattr(ReferenceKernels, name)(self, *arguments, **named)
-        written = arguments[0] if arguments else named[WRITES[name][-1] if name == "rotate_and_store" else WRITES[name][0]]
-        target = written.values[0, 0] if name == "rotate_and_store" else getattr(written, "logprobs", written)
+    def operation(self, **named):
+        getattr(ReferenceKernels, name)(self, **named)
+        if name == "rotate_and_store":
+            target = named["cache"].values
+        else:
+            target = named["out"].logprobs if name == "score" else named[WRITES[name][0]]
         target[(0,) * target.dim()] += 1
 
     return operation

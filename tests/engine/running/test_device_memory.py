@@ -54,7 +54,7 @@ def gpu(monkeypatch):
 
 
 def start(model, devices=None, **settings):
-    settings = {"backend": "reference", "kv_cache_tokens": None, "max_num_seqs": 20} | settings
+    settings = {"backend": "reference", "kv_cache_tokens": None, "max_num_seqs": 20, "threads": 1} | settings
     return Engine(model, devices or DeviceSettings("cpu"), **settings).info
 
 

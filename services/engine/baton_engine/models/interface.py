@@ -30,6 +30,7 @@ class Model(Protocol):
     hidden_size: int
     max_positions: int  # the longest context that the checkpoint supports
     block_bytes: int  # what one block of the KV pool takes, over all layers
+    adapter_bytes: int  # what the first `load_adapter` reserves for every slot
 
     def allocate_buffers(self, max_rows: int) -> None:
         """Reserve the activations of the largest step."""

@@ -1,8 +1,12 @@
 """Measures how much of a GPU's memory is left for the KV pool."""
 
+import logging
+
 import torch
 
 from baton_shared.settings.device import DeviceSettings
+
+log = logging.getLogger(__name__)
 
 MARGIN_BYTES = 256 << 20  # for the allocator's rounding, and for kernels and graphs that are first needed later
 
@@ -26,6 +30,12 @@ class DeviceMemory:
         self._sharers = -(-local_engines // (self._module.device_count() if spread else 1))
         self._utilization = settings.gpu_memory_utilization / self._sharers
         self._free_at_start, self._total = self._measure()
+        self._kept = 0
+
+    def keep_for_adapters(self, size: int) -> None:
+        """Their memory is taken when the first one is used, long after the pool's."""
+        log.info("Keeping %.1f GB for adapters; a lower --max-loras or --max-lora-rank needs less", size / 1e9)
+        self._kept = size
 
     def left_for_pool(self, trial_pool_bytes: int) -> tuple[int, int]:
         """(what is there, what --gpu-memory-utilization allows), right after the largest step.
@@ -37,6 +47,7 @@ class DeviceMemory:
         if self._sharers > 1 and self._device.type != "mps":
             # The other engines are loading too, so only the allocator knows which part is this one's.
             free_at_start = free + self._module.memory_reserved(self._device) - trial_pool_bytes
+        free -= self._kept
         return pool_room(self._total, free, free, 1), pool_room(self._total, free_at_start, free, self._utilization)
 
     def _measure(self) -> tuple[int, int]:
@@ -47,3 +58,8 @@ class DeviceMemory:
             return total - self._module.driver_allocated_memory(), total
         free, total = self._module.mem_get_info(self._device)
         return free, total
+
+
+def device_memory(device: torch.device, settings: DeviceSettings, local_engines: int) -> DeviceMemory | None:
+    """None for a CPU, where no step needs measuring: the pool takes a share of the host's memory."""
+    return None if device.type == "cpu" else DeviceMemory(device, settings, local_engines)

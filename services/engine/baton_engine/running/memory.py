@@ -9,12 +9,12 @@ from baton_shared.prefix import BLOCK_SIZE
 log = logging.getLogger(__name__)
 
 HOST_SHARE = 0.5  # of the memory that is free once the weights are loaded; the rest is for steps and other programs
-MIN_POOL_TOKENS = 16384  # with few or short contexts, room for the prefix cache and for cross-attention keys
+HOST_MIN_TOKENS = 16384  # room for the prefix cache beside few or short contexts; untouched host memory costs nothing
 
 
-def pool_blocks(room_bytes: int, block_bytes: int, max_num_seqs: int, max_model_len: int) -> int:
-    """As many blocks as there is room for, but no more than full contexts in every slot could use."""
-    usable = max(max_num_seqs * blocks_for(max_model_len), blocks_for(MIN_POOL_TOKENS))
+def pool_blocks(room_bytes: int, block_bytes: int, max_num_seqs: int, max_model_len: int, min_tokens: int) -> int:
+    """As many blocks as there is room for, but no more than full contexts in every slot, or `min_tokens`, could use."""
+    usable = max(max_num_seqs * blocks_for(max_model_len), blocks_for(min_tokens))
     return max(0, min(room_bytes // block_bytes, usable))
 
 
