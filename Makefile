@@ -11,7 +11,7 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 # Named for the index, so that asking for another one installs torch again.
 TORCH := $(VENV)/.torch-$(firstword $(shell printf %s '$(TORCH_INDEX)' | cksum))
 
-.PHONY: serve test test-all lint
+.PHONY: serve test test-all lint gpu-check
 
 serve: $(VENV)/.installed
 	@exec $(BIN)/baton serve '$(MODEL)' $(ARGS)
@@ -21,6 +21,10 @@ test: $(VENV)/.installed-dev
 
 test-all: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest $(ARGS)
+
+gpu-check: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest tests/gpu $(ARGS)
+	$(BIN)/python -m bench.gpu_check
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
