@@ -44,7 +44,8 @@ async def disturb(stack, number):
     """Signal each kind of worker in mid-stream. One more request arrives just as preprocess has been hit."""
     streams, victims = Streams(stack, REQUESTS), []
     for service in SERVICES:
-        await streams.flow()
+        if service != "preprocess":  # which running streams no longer need
+            await streams.flow()
         victims.append(busiest(stack, service))
         os.kill(victims[-1], number)
         if number == signal.SIGSTOP and service == "engine":

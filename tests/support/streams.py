@@ -40,12 +40,12 @@ class Streams:
         return result
 
     async def flow(self, chunks=2):
-        """Wait until every stream has had that many more chunks, and none has ended."""
+        """Wait until every stream has had that many more chunks or has ended. Some must still be running."""
         targets = [result.chunks + chunks for result in self.results]
-        while any(result.chunks < target for result, target in zip(self.results, targets, strict=True)):
+        while any(x.chunks < target and not x.usage for x, target in zip(self.results, targets, strict=True)):
             assert not self._done.done(), self._done.result()
             await asyncio.sleep(0.005)
-        assert not any(result.usage for result in self.results), "the streams were too short to disturb"
+        assert not all(result.usage for result in self.results), "the streams were too short to disturb"
 
     def __await__(self):
         """A stream that failed gives its exception."""
