@@ -1,25 +1,35 @@
 """`baton check`: says what a model is and whether it will load here, from its configs and headers alone."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 
+from baton_engine.device import KV_DTYPES, choose_backend, choose_device, native_dtype
 from baton_engine.loading.files import FP8, main_dtype
 from baton_engine.loading.load import describe_files
 from baton_engine.loading.plan import Architecture, match_tensors, read_architecture
 from baton_engine.loading.survey import kv_elements_per_token, parameter_count, peek_tensors, weight_bytes
-from baton_engine.running.memory import HOST_SHARE
+from baton_engine.running.device_memory import DeviceMemory
+from baton_engine.running.memory import HOST_SHARE, context_length
+from baton_engine.scheduling.sequence import blocks_for
 from baton_engine.startup import DTYPES
 from baton_preprocess.chat.interface import NoChat, load_chat_encoder
 from baton_preprocess.chat.template import TemplateEncoder
 from baton_shared.errors import StartupError
 from baton_shared.machine import free_memory
 from baton_shared.model.folder import ModelFolder, open_model
+from baton_shared.model.headers import TensorInfo
 from baton_shared.prefix import BLOCK_SIZE
 from baton_shared.settings.declare import read
+from baton_shared.settings.device import DeviceSettings
 from baton_shared.settings.engine import EngineSettings
 from baton_shared.settings.model import ModelSettings
 from baton_shared.tokenizer.load import find_tokenizer, load_tokenizer
 
 RUNTIME_BYTES = 500_000_000  # Python, torch, the kernels and one step's activations
+
+WeightBytes = Callable[[torch.dtype, bool], int]  # for a type, and whether the weights become int8
 
 
 def run() -> None:
@@ -32,17 +42,19 @@ def run() -> None:
     size = f"{parameter_count(spec) / 1e6:,.1f} million parameters in {len(spec.layers)} layers"
     _say("Family", f"{architecture.family.title}, {size} ({folder.config_file})")
     _say("Context", f"{architecture.context(engine.max_model_len):,} tokens")
-    weights, checked = _check_weights(folder, architecture, engine)
-    _check_tokenizer(folder, settings)
-    _check_memory(architecture, engine, weights)
-    _say("Verdict", "it will load here" if checked else "it will load here if its tensors are as its config says")
-
-
-def _check_weights(folder: ModelFolder, architecture: Architecture, engine: EngineSettings) -> tuple[int, bool]:
-    """(the bytes that they take once loaded, whether there were headers to check)."""
     tensors = peek_tensors(folder)
     contents = None if tensors is None else match_tensors(folder, architecture, tensors)
     _say("Weights", describe_files(folder, contents))
+    stored = _describe_tensors(folder, architecture, tensors, engine)
+    _check_tokenizer(folder, settings)
+    _check_memory(architecture, engine, stored, partial(weight_bytes, architecture, contents, tensors or {}))
+    _say("Verdict", "it will load here" if tensors else "it will load here if its tensors are as its config says")
+
+
+def _describe_tensors(
+    folder: ModelFolder, architecture: Architecture, tensors: dict[str, TensorInfo] | None, engine: EngineSettings
+) -> torch.dtype:
+    """Returns the type of those that are not quantized."""
     stated = DTYPES.get(str(folder.config.get("dtype") or folder.config.get("torch_dtype")), torch.float32)
     stored = main_dtype(tensors) if tensors else stated
     kind = str(stored).removeprefix("torch.")
@@ -56,8 +68,7 @@ def _check_weights(folder: ModelFolder, architecture: Architecture, engine: Engi
     if engine.quantization:
         found.append(f"{engine.quantization} while loading")
     _say("Quantization", "; ".join(found) or "none")
-    dtype = DTYPES.get(engine.dtype, stored)
-    return weight_bytes(architecture, contents, tensors or {}, dtype, engine.quantization == "int8"), bool(tensors)
+    return stored
 
 
 def _check_tokenizer(folder: ModelFolder, settings: ModelSettings) -> None:
@@ -75,22 +86,37 @@ def _check_tokenizer(folder: ModelFolder, settings: ModelSettings) -> None:
         _say("Template", "mistral-common's chat encoding")
 
 
-def _check_memory(architecture: Architecture, engine: EngineSettings, weights: int) -> None:
-    token_bytes = kv_elements_per_token(architecture.spec) * (4 if engine.backend == "reference" else 2)
-    free = free_memory()
+def _check_memory(
+    architecture: Architecture, engine: EngineSettings, stored: torch.dtype, weights: WeightBytes
+) -> None:
+    devices = read(DeviceSettings)
+    device = choose_device(devices.device, engine.backend, devices.local_rank)
+    backend = choose_backend(engine.backend, device)
+    dtype = DTYPES.get(engine.dtype) or native_dtype(stored, device)
+    if (backend, device.type) == ("reference", "cpu"):
+        dtype = torch.float32
+    _say("Device", f"{device}, with the {backend} back end")
+    kv_dtype = KV_DTYPES.get(devices.kv_cache_dtype, torch.float16 if backend == "cpu" else dtype)
+    token_bytes = kv_elements_per_token(architecture.spec) * kv_dtype.itemsize
+    held = weights(dtype, engine.quantization == "int8")
     context = architecture.context(engine.max_model_len)
-    _say("Memory", f"{_size(weights)} of weights, and {_size(context * token_bytes)} of KV for each full context")
-    room = (free - weights - RUNTIME_BYTES) * (1 if engine.kv_cache_tokens else HOST_SHARE)
-    fits = max(0, int(room // token_bytes))
-    _say("Free", f"{_size(free)}, which leaves room for {fits:,} tokens of KV")
+    _say("Memory", f"{_size(held)} of weights, and {_size(context * token_bytes)} of KV for each full context")
+
+    needed = held + RUNTIME_BYTES
+    if device.type == "cpu":
+        free = free_memory()
+        room = int(HOST_SHARE * (free - needed))
+    else:
+        free, allowed = DeviceMemory(device, devices, engine.local_engines).left_for_pool(0)
+        room = allowed - needed
+    fits = max(0, (free - needed if engine.kv_cache_tokens else room) // token_bytes)
+    _say("Free", f"{_size(free)}, which leaves room for about {fits:,} tokens of KV")
     if fits < BLOCK_SIZE:
         advice = "Try a smaller model" if engine.quantization else "Try --quantization int8, or a smaller model"
-        raise StartupError(f"It needs {_size(weights + RUNTIME_BYTES)} to start, and {_size(free)} is free. {advice}.")
+        raise StartupError(f"It needs over {_size(needed)} to start, and {_size(free)} is free. {advice}.")
     if fits < (engine.kv_cache_tokens or 0):
         raise StartupError(f"--kv-cache-tokens {engine.kv_cache_tokens} does not fit. Pass {fits} or less.")
-    pool = -(-engine.kv_cache_tokens // BLOCK_SIZE) * BLOCK_SIZE if engine.kv_cache_tokens else fits
-    if pool < (engine.max_model_len or 0):
-        raise StartupError(f"--max-model-len {engine.max_model_len} does not fit in the KV pool. Pass {pool} or less.")
+    context_length(engine.max_model_len, context, blocks_for(engine.kv_cache_tokens or fits))
 
 
 def _say(topic: str, finding: str) -> None:

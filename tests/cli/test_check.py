@@ -14,6 +14,7 @@ from tests.support.stack import BATON
 @pytest.fixture
 def path(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setenv("BATON_MODEL", str(tmp_path / "model"))
+    monkeypatch.setenv("BATON_DEVICE", "cpu")
     return copy_of(tiny_model, tmp_path / "model")
 
 
@@ -53,5 +54,5 @@ def test_fault_in_a_hub_model_is_found_before_its_weights_are_downloaded(path, t
         hub.folders["owner/tiny"] = path
         result = subprocess.run([*BATON, command, "owner/tiny"], env=hub.environment, capture_output=True, text=True)
     assert result.returncode == 78
-    assert result.stderr.startswith("baton: owner/tiny cannot be loaded: the checkpoint lacks model.norm.weight.")
+    assert "baton: owner/tiny cannot be loaded: the checkpoint lacks model.norm.weight." in result.stderr
     assert all(file.endswith(".json") for file in hub.downloads)

@@ -41,6 +41,7 @@ def smol():
     return fetched(SMOL)
 
 
+@pytest.mark.full  # it downloads 550 MB
 def test_gpt2_matches_transformers():
     path, ids = fetched(GPT2)
     assert_prompt_logprobs_match(load(path, "cpu").logits(ids, 64), logits_of(transformers_model(path), ids), ids)

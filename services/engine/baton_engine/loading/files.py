@@ -18,7 +18,7 @@ from baton_shared.model.text import read_start
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 FP8 = "F8_E4M3"
 DTYPES = FLOATS | {FP8: torch.float8_e4m3fn}
-MAX_MAPPED_BYTES = 32 << 20  # of one torch file, apart from the tensors in use
+MAPPINGS_PER_FILE = 20  # a torch file is mapped anew this often, so that little of it is resident at once
 
 
 class SafetensorsFile:
@@ -52,6 +52,7 @@ class TorchFile:
         if self._mappable and not zipfile.is_zipfile(path):
             raise StartupError(f"{path} is truncated. A download or copy was probably interrupted; fetch it again.")
         self._unread, self._touched = self._load(), 0
+        self._most_touched = path.stat().st_size // MAPPINGS_PER_FILE
         spelling = {dtype: name for name, dtype in DTYPES.items()}
         self.tensors = {
             name: TensorInfo(path.name, spelling.get(tensor.dtype, str(tensor.dtype)), tuple(tensor.shape))
@@ -64,7 +65,7 @@ class TorchFile:
         # A mapped file loses nothing by keeping the tensor, and a stacked one is asked for once for each part.
         tensor = self._unread[name] if self._mappable else self._unread.pop(name)
         self._touched += tensor.nbytes
-        if self._mappable and self._touched > MAX_MAPPED_BYTES:
+        if self._mappable and self._touched > self._most_touched:
             self._unread = {}
         return tensor.detach()
 

@@ -25,7 +25,11 @@ class RotaryKeys(Struct):
     mrope_section: tuple[Count, Count, Count] | None = None
 
 
-HARMLESS = {"partial_rotary_factor": [1], "finetuned": [True, False], "mrope_interleaved": [False]}
+HARMLESS: dict[str, list[Any]] = {
+    "partial_rotary_factor": [1],
+    "finetuned": [True, False],
+    "mrope_interleaved": [False],
+}
 
 
 def read_rotary(config: dict[str, Any], size: int, max_positions: int) -> tuple[RotarySpec, int]:
