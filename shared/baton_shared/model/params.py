@@ -67,7 +67,8 @@ def _windows(window: Any, layers: Any, where: str) -> dict[str, Any]:
 def _yarn(yarn: Any, where: str) -> dict[str, Any]:
     if not isinstance(yarn, dict):
         raise StartupError(f"{where}: yarn must be an object.")
-    scaling: dict[str, Any] = {YARN.get(key) or key: value for key, value in yarn.items()} | {"rope_type": "yarn"}
+    scaling: dict[str, Any] = {YARN.get(key) or key: value for key, value in yarn.items()}
+    scaling["rope_type"] = "yarn"
     if not scaling.pop("apply_scale", True):
         scaling["attention_factor"] = 1.0
     return scaling

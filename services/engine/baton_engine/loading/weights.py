@@ -1,5 +1,6 @@
 """Hands the decoder each of a checkpoint's weights, in the decoder's row order and the type that was asked for."""
 
+import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -14,6 +15,9 @@ from baton_engine.loading.fp8 import Fp8
 from baton_engine.models.layout import Stored
 from baton_engine.models.spec import Module
 from baton_shared.errors import StartupError
+
+# glibc keeps the freed copies that packing goes through, since small objects land between them. Others lack this call.
+return_freed_memory = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)
 
 
 class CheckpointWeights:
@@ -33,6 +37,7 @@ class CheckpointWeights:
         self._stacked: dict[str, Weight] = {}  # read once, and held until its last part has been taken
 
     def matrix(self, module: Module) -> Weight:
+        return_freed_memory(0)
         stored = self._stored[module]
         whole = self._stacked.pop(stored.name, None) or self._read(stored)
         if module != stored.parts[-1]:
