@@ -36,4 +36,4 @@ class Transcription(Struct, omit_defaults=True):
     languages: dict[int, str] = {}  # if given, the likeliest of these tokens is to replace the one after `opening`
     no_speech_id: int | None = None  # the token that the model expects after `opening` if nobody speaks
     first_timestamp_id: int | None = None  # from here on, tokens are times and not text
-    suppressed_ids: list[int] = []
+    logit_bias: dict[int, float] = {}

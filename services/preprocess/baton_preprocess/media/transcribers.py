@@ -13,6 +13,10 @@ from baton_shared.messages.preprocess import Chat, MediaPart, TextPart, Turn
 from baton_shared.messages.transcription import TIMESTAMP_SECONDS, Recording, Transcription, Window
 
 SILENCE = 1e-4  # of full scale: three steps of 16-bit audio. Whisper makes up words for a window that is no louder.
+SUPPRESSED = -100.0
+# Whisper's own decoder ends a segment once all times together are likelier than any word. That chance is spread over
+# about a dozen neighbouring tokens, so raising each by the logarithm of twelve has nearly the same effect.
+TIMESTAMP_BIAS = 2.5
 MULTILINGUAL_VOCABULARY = 51_865
 LANGUAGE_TOKEN = re.compile(r"<\|([a-z]{2,3})\|>")
 TRANSLATE = "Translate this audio into English. Answer with the translation alone."
@@ -66,7 +70,7 @@ class WhisperTranscriber:
         self._languages = {}  # An English-only model's tokenizer has them too, but the model was never shown them.
         if config.get("is_multilingual", config.get("vocab_size", 0) >= MULTILINGUAL_VOCABULARY):
             self._languages = {match[1]: ids[name] for name in ids if (match := LANGUAGE_TOKEN.fullmatch(name))}
-        self._suppressed = [each for each in config.get("suppress_tokens") or () if each >= 0]
+        self._suppressed = {each: SUPPRESSED for each in config.get("suppress_tokens") or () if each >= 0}
         self._first_time, self._last_time = ids["<|notimestamps|>"] + 1, config.get("vocab_size", 0) - 1
         self._latest_start = config.get("max_initial_timestamp_index") or 50
         self._max_hint = config.get("max_target_positions", 448) // 2 - 1
@@ -80,7 +84,10 @@ class WhisperTranscriber:
 
     def plan(self, recording: Recording, samples: Samples) -> tuple[Transcription, list[bytes]]:
         ids, language = self._ids, recording.language if self._languages else "en"
-        prompt = self._hint(recording.hint)
+        prompt, bounds = self._hint(recording.hint), self._processor.bounds(samples)
+        # Times keep the model's place in a full window. Without them it skips and repeats sentences.
+        timed = recording.timestamps or len(bounds) > 1
+        times = range(self._first_time, self._last_time + 1) if timed else ()
         plan = Transcription(
             len(samples) / SAMPLE_RATE,
             windows=[],
@@ -89,18 +96,18 @@ class WhisperTranscriber:
             languages={} if language else {token_id: code for code, token_id in self._languages.items()},
             no_speech_id=ids.get("<|nospeech|>", ids.get("<|nocaptions|>")),
             first_timestamp_id=self._first_time,
-            suppressed_ids=self._suppressed,
+            logit_bias=self._suppressed | dict.fromkeys(times, TIMESTAMP_BIAS),
         )
         prompt.append(ids["<|startoftranscript|>"])
         if self._languages:
             prompt += [self._languages[language or "en"], ids[f"<|{recording.task}|>"]]
-        if not recording.timestamps:
+        if not timed:
             prompt.append(ids["<|notimestamps|>"])
         frames: list[bytes] = []
-        for start, stop in self._processor.bounds(samples):
+        for start, stop in bounds:
             if np.abs(samples[start:stop]).max() > SILENCE:
                 own, tensors = self._processor.window_prompt(self._processor.cut(samples[start:stop]).pieces[0], prompt)
-                grammar = self._timestamp_grammar((stop - start) / SAMPLE_RATE) if recording.timestamps else None
+                grammar = self._timestamp_grammar((stop - start) / SAMPLE_RATE) if timed else None
                 where = len(frames), len(frames) + len(tensors)
                 plan.windows.append(Window(start / SAMPLE_RATE, stop / SAMPLE_RATE, own, where, grammar))
                 frames += tensors

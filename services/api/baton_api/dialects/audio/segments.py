@@ -29,7 +29,7 @@ class Segment(Struct):
 
 
 def segments_of(plan: Transcription, window: Window, answer: Answer, temperature: float) -> list[Segment]:
-    """Times never fall, and never leave the window, whatever the model says."""
+    """Times never fall, and never leave the window. Words that the model places after its end are made up."""
     first_time = plan.first_timestamp_id or math.inf
     spoken = "".join(token.text for token in answer.tokens if token.id < first_time).encode()
     logprobs = [token.scores.chosen.logprob or 0.0 for token in answer.tokens if token.scores]
@@ -48,7 +48,7 @@ def segments_of(plan: Transcription, window: Window, answer: Answer, temperature
                 now = min(max(now, window.start + (token.id - first_time) * TIMESTAMP_SECONDS), window.end)
                 if is_open:
                     segments[-1].end, is_open = _rounded(now), False
-        elif (text := "".join(token.text for token in tokens)).strip():
+        elif now < window.end and (text := "".join(token.text for token in tokens)).strip():
             ids = [token.id for token in tokens if not (token.scores and token.scores.chosen.special)]
             segments.append(
                 Segment(round(window.start * 100), _rounded(now), _rounded(window.end), text, ids, *figures)

@@ -13,7 +13,6 @@ from baton_api.http.exchange import Exchange
 from baton_shared.messages.engine import MAX_TOP_LOGPROBS
 from baton_shared.messages.transcription import Recording, Transcription
 
-SUPPRESSED = -100.0
 # Greedy Whisper can fall into a loop, and a little noise gets it out. The seed is fixed, so the answer is repeatable.
 RETRY_TEMPERATURES = (0.4, 0.8)
 
@@ -64,7 +63,7 @@ class Transcriber:
 
     async def _write(self, plan: Transcription, inputs: list[PreparedInput]) -> list[tuple[Answer, float]]:
         """Each window's answer, and the temperature that gave it."""
-        options = replace(self._sampling, logit_bias=dict.fromkeys(plan.suppressed_ids, SUPPRESSED), min_tokens=1)
+        options = replace(self._sampling, logit_bias=plan.logit_bias, min_tokens=1)
         if plan.no_speech_id is not None:
             options.prompt_logprobs = MAX_TOP_LOGPROBS
         results = [(answer, options.temperature or 0.0) for answer in await self._answers(inputs, options, logprobs=0)]
