@@ -97,3 +97,11 @@ def test_a_cached_prefix_outweighs_some_load_but_not_a_long_queue_and_not_once_e
     assert cluster.choose(prompt) != home
     cluster.report(home, 0, evicted=PrefixChain().extend(prompt)[0])
     assert cluster.choose(prompt) != home
+
+
+def test_api_replicas_that_hear_the_same_loads_do_not_all_pick_one_engine_of_many():
+    rng, cluster = random.Random(0), Cluster(engines=32, apis=8)
+    for running, name in enumerate(cluster.cached):
+        cluster.report(name, running)
+    chosen = {cluster.choose(tokens(rng, 40), api) for api in range(8)}
+    assert len(chosen) >= 4 and chosen <= set(list(cluster.cached)[:8])

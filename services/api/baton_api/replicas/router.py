@@ -7,6 +7,7 @@ from collections import OrderedDict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
+from itertools import takewhile
 
 from baton_shared.messages.engine import EngineLoad, Step
 from baton_shared.prefix import BLOCK_SIZE, DIGEST_BYTES
@@ -24,6 +25,10 @@ HOT_LEAD_SEQUENCES = 1.5
 HOT_LEAD_SHARE = 0.25  # of the least loaded engine's load
 REMEMBERED_PREFIXES = 4096
 
+# What other API replicas have just sent shows only after an engine's next step. In a large fleet they would all pile
+# onto the one cheapest engine meanwhile, so this share of the engines, from the cheapest up, counts as tied.
+TIED_SHARE = 0.25
+
 
 @dataclass
 class _Engine:
@@ -38,7 +43,7 @@ class _Engine:
         return load.queued_tokens + SEQUENCE_COST * load.running + WAITING_COST * load.waiting + self.uncounted_cost
 
     def cached_blocks(self, digests: Sequence[bytes]) -> int:
-        return next((count for count, digest in enumerate(digests) if digest not in self.blocks), len(digests))
+        return len(list(takewhile(self.blocks.__contains__, digests)))
 
 
 class Router:
@@ -78,10 +83,11 @@ class Router:
             name: work[name] + min(MISS_COST * BLOCK_SIZE * (most_cached - cached[name]), dearest_miss)
             for name in names
         }
-        lowest = min(costs.values())
+        ranked = sorted(names, key=lambda name: (costs[name], -cached[name]))
+        dearest_tied = costs[ranked[max(0, int(TIED_SHARE * len(names)) - 1)]]
         # Hashing the prompt with the name sends like prompts to one engine, and unlike ones to different engines.
         key = digests[-1] if digests else tokens.to_bytes(8, "little")
-        tied = (name for name in names if costs[name] == lowest)
+        tied = (name for name in names if costs[name] <= dearest_tied and cached[name] >= cached[ranked[0]])
         return min(tied, key=lambda name: blake2b(key + name.encode(), digest_size=8).digest())
 
     def note_sent(self, name: str, generate_id: int, digests: Sequence[bytes], tokens: int) -> None:
