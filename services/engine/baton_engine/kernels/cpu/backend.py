@@ -105,7 +105,8 @@ class CpuKernels(Kernels):
             return Panels(values, None, bias, element, outputs, inputs, inputs, 1)
         groups = weight.scales.shape[1]
         group_size = inputs if groups == 1 else weight.group_size
-        return Panels(values, self._to_panels(weight.scales), bias, element, outputs, inputs, group_size, groups)
+        scales = self._to_panels(weight.scales.float())
+        return Panels(values, scales, bias, element, outputs, inputs, group_size, groups)
 
     def _to_panels(self, matrix: Tensor) -> Tensor:
         outputs, inputs = matrix.shape

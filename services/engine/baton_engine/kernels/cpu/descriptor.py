@@ -14,7 +14,7 @@ HEADER_WORDS = 3
 
 def describe(code: int, items: int, arguments: Any) -> bytes:
     """`arguments` is a kernel's NamedTuple. A tensor that the kernel will not read may be None."""
-    layout, fields = _layout(type(arguments))
+    layout, fields = _layout(arguments.__class__)
     words = [code, items, layout.size // 8]
     for (name, kind, dtype), value in zip(fields, arguments, strict=True):
         if kind == "number":

@@ -12,7 +12,10 @@ ARENA_BYTES = 256 << 20
 
 def reserve(size: int, huge_pages: bool = False) -> Tensor:
     """Bytes that go back to the system with their last view. One touch of a huge page makes all of it resident."""
-    mapping = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    try:
+        mapping = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        raise MemoryError(f"The system refused {size} bytes: {error.strerror}.") from None
     with contextlib.suppress(AttributeError, OSError):  # only Linux has these, and not every Linux
         mapping.madvise(getattr(mmap, "MADV_HUGEPAGE" if huge_pages else "MADV_NOHUGEPAGE"))
     return torch.frombuffer(mapping, dtype=torch.uint8)[:size]

@@ -125,7 +125,7 @@ class Team:
         self.need_scratch(1 << 16)
         alarm_in, alarm_out = os.pipe()
         self._words[ALARM] = alarm_out
-        weakref.finalize(self, os.close, alarm_out)
+        weakref.finalize(self, os.close, alarm_out).atexit = False  # at exit, helpers are best left asleep
         for thread in range(1, threads):
             arguments = address_of(assist), self._words, thread, os.dup(alarm_in)
             threading.Thread(target=_assist, args=arguments, name=f"kernels-{thread}", daemon=True).start()

@@ -72,4 +72,5 @@ def narrow(vector: Value, element: str) -> Value:
     subnormal = (magnitude.convert("bitcast", F32) * 2.0 ** (bias - 1 + mantissa) + 2.0**23).convert("bitcast", I32)
     result = normal.unless(magnitude < ((128 - bias) << 23), subnormal)
     result = result.unless(magnitude > 0x7F800000, (1 << (width - 1)) - 1)
-    return (result | ((words >> 31) << (width - 1))).convert("trunc", ELEMENTS[element])
+    sign: Value = (words >> 31) << (width - 1)
+    return (sign | result).convert("trunc", ELEMENTS[element])
