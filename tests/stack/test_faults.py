@@ -67,6 +67,12 @@ async def test_an_engine_that_hangs_is_replaced(stack, tiny_stack, beside_mates,
     assert restarts(stack) == before + 1
 
 
+async def test_an_error_that_poisons_the_cuda_context_ends_the_engine_and_no_stream(stack, tiny_stack, beside_mates):
+    request, before = chat("hello", 40, faults.BREAKS_THE_DEVICE_ONCE), restarts(stack)
+    assert [await beside_mates(request)] == await Streams(tiny_stack, [request])
+    assert "illegal memory access" in stack.log and restarts(stack) == before + 1
+
+
 @pytest.mark.parametrize(
     ("service", "request_"),
     [

@@ -40,6 +40,11 @@ def choose_device(name: str, backend: str = "auto", local_rank: int = 0) -> torc
         return _open_cuda(int(index) if index else None, local_rank)
     if not _is_available(kind):
         raise StartupError(f"--device {name}: torch {torch.__version__} finds no such device. {INSTALL}, {OR_CPU}")
+    if index and kind != "mps":
+        module = torch.get_device_module(kind)
+        if int(index) >= (count := module.device_count()):
+            raise StartupError(f"--device {name} is not there: torch sees {count} such devices, counted from 0.")
+        module.set_device(int(index))
     return torch.device(name)
 
 

@@ -106,7 +106,7 @@ def _pool_size(
     settings: EngineSettings, block_bytes: int, longest: int, memory: DeviceMemory | None, rehearsal: Rehearsal
 ) -> int:
     if memory:
-        free, room = memory.left_for_pool(rehearsal.reach_peak())
+        free, room = memory.left_for_pool(rehearsal.reach_peak)
     else:
         free = free_memory()
         room = int(HOST_SHARE * free) // settings.local_engines

@@ -71,6 +71,16 @@ def test_sampling_reads_a_vocabulary_of_several_chunks():
     check(partial(sample, vocabulary=20011, count=3, **settings), interpreted())
 
 
+def test_scales_that_were_cut_from_a_larger_weight_are_read_rightly():
+    def case(rig):
+        weight, out = rig.weight(20, 64, "fp8-groups"), rig.matrix(3, 20)
+        packed = rig.kernels.pack(replace(weight, scales=weight.scales.T.contiguous().T))
+        rig.kernels.linear(out, rig.matrix(3, 64), packed)
+        return [out]
+
+    check(case, interpreted())
+
+
 def test_every_fp8_number_is_read_exactly():
     kernels, out = interpreted(), torch.empty(1, 256)
     values = torch.arange(256, dtype=torch.uint8).view(FP8)[None]

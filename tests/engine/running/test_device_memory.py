@@ -11,6 +11,7 @@ from baton_engine import startup
 from baton_engine.running.device_memory import MARGIN_BYTES, DeviceMemory, pool_room
 from baton_engine.running.runner import Runner
 from baton_shared.errors import StartupError
+from baton_shared.settings.adapters import AdapterSettings
 from baton_shared.settings.device import DeviceSettings
 from tests.support.engines import Engine
 
@@ -39,6 +40,7 @@ def gpu(monkeypatch):
     """Gives an engine on the CPU the memory figures of a 10 GB GPU, on which its largest step takes `step` bytes."""
     gpu = SimpleNamespace(step=0, taken=0, steps=[], synchronize=lambda: None, device_count=lambda: 1)
     gpu.mem_get_info = lambda device: (10 * GB - gpu.taken, 10 * GB)
+    gpu.empty_cache = lambda: None
     gpu.memory_reserved = lambda device: gpu.taken
     submit = Runner.submit
 
@@ -80,6 +82,15 @@ def test_an_unset_context_shrinks_and_a_set_one_is_refused_with_what_fits(gpu, t
 def test_engines_on_one_gpu_divide_the_share(gpu, tiny_model):
     gpu.step = 9 * GB // 2 - 40 * BLOCK_BYTES
     assert 40 <= start(tiny_model, local_engines=2).num_blocks < 128
+
+
+def test_room_is_kept_for_adapters_if_any_may_be_loaded(gpu, tiny_model, monkeypatch):
+    gpu.step = 9 * GB - 100 * BLOCK_BYTES
+    plain, gpu.taken = start(tiny_model).num_blocks, 0
+    adapters = AdapterSettings(max_loras=2, max_lora_rank=8, allow_runtime_lora=True)
+    monkeypatch.setattr(startup, "AdapterSettings", lambda: adapters)
+    adapter_bytes = 2 * 2 * 8 * (2 * 128 + 2 * 96 + 3 * 160) * 4  # layers, slots, rank, inputs and outputs, float32
+    assert plain - start(tiny_model).num_blocks == pytest.approx(adapter_bytes / BLOCK_BYTES, abs=1)
 
 
 def test_a_pool_that_is_asked_for_must_fit_in_what_is_free(gpu, tiny_model):

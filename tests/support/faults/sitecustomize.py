@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 KILLS, NEVER_FITS, FITS_IN_SMALL_STEPS, GIVES_NAN, HANGS_ONCE, IS_SLOW, FREEZES_ONCE = range(666_001, 666_008)
+BREAKS_THE_DEVICE_ONCE = 666_008
 POISON_TEXT = "this kills the worker"
 
 
@@ -46,6 +47,8 @@ def break_engine():
             torch.empty(1 << 60, dtype=torch.uint8)
         if GIVES_NAN in late:
             logits[drawing.index(GIVES_NAN), 5] = torch.nan
+        if BREAKS_THE_DEVICE_ONCE in late and is_first_time("device"):
+            raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
         if HANGS_ONCE in late and is_first_time("hang"):
             time.sleep(3600)
         if FREEZES_ONCE in late and is_first_time("freeze"):

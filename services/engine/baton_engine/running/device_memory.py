@@ -1,6 +1,7 @@
 """Measures how much of a GPU's memory is left for the KV pool."""
 
 import logging
+from collections.abc import Callable
 
 import torch
 
@@ -37,11 +38,14 @@ class DeviceMemory:
         log.info("Keeping %.1f GB for adapters; a lower --max-loras or --max-lora-rank needs less", size / 1e9)
         self._kept = size
 
-    def left_for_pool(self, trial_pool_bytes: int) -> tuple[int, int]:
-        """(what is there, what --gpu-memory-utilization allows), right after the largest step.
+    def left_for_pool(self, reach_peak: Callable[[], int]) -> tuple[int, int]:
+        """(what is there, what --gpu-memory-utilization allows). `reach_peak` returns the bytes of its own small pool.
 
-        torch's allocator keeps that step's scratch memory for reuse, so it does not count as free.
+        torch's allocator keeps the largest step's scratch memory for reuse, so afterwards that does not count as free.
         """
+        if self._device.type != "hpu":  # which cannot hand memory back
+            self._module.empty_cache()  # What loading and the self-check left there is not needed again.
+        trial_pool_bytes = reach_peak()
         free = self._measure()[0] + trial_pool_bytes
         free_at_start = self._free_at_start
         if self._sharers > 1 and self._device.type != "mps":

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-# Above the last, a step is long enough to hide its launches. Padding never adds more than a third from 16 rows on.
+# Above the last, a step is long enough to hide its launches.
 BUCKETS = (1, 2, 4, 8, 16, 24, 32, 40, 48, 64, 80, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
 
 
