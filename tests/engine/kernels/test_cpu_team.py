@@ -1,6 +1,8 @@
 """The cpu back end's threads, its replay of a step, and the memory that it takes."""
 
 import gc
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -96,3 +98,15 @@ def test_pool_takes_memory_only_where_it_is_written():
     cache = kernels.new_cache((1 << 30) // kernels.block_bytes(4, 128), 4, 128)
     kernels.rotate_and_store(None, rows, rows, cache, torch.arange(64, dtype=torch.int32) * 8000)
     assert psutil.Process().memory_info().rss - before < 32 << 20
+
+
+def test_process_exits_cleanly_while_helpers_are_ending_or_asleep():
+    script = """
+import sys
+from baton_engine.kernels.cpu.team import Team
+sys.setswitchinterval(1e-5)
+kept, dropped = Team(3), [Team(4) for _ in range(30)]
+del dropped
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")

@@ -11,7 +11,6 @@ import threading
 import weakref
 
 import numpy as np
-import torch
 from numba import types
 
 from baton_engine.kernels.cpu.compiler import address_of
@@ -118,7 +117,8 @@ class Team:
     def __init__(self, threads: int) -> None:
         self._lead = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64)(address_of(lead))
         self._lock = threading.Lock()
-        self._words = reserve(8 * (QUEUES + LINE * threads)).view(torch.int64).numpy()
+        # Not a tensor: a helper may be the last to hold it, and freeing one on a daemon thread at exit aborts Python.
+        self._words = np.zeros(QUEUES + LINE * threads, np.int64)
         self._address = self._words.ctypes.data
         self._words[THREADS] = self.threads = threads
         self._scratch_floats = 0
