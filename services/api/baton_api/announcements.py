@@ -22,7 +22,7 @@ STATS_LINE = (
 )
 
 
-async def print_ready_line(core: Core, url: str) -> None:
+async def print_ready_line(core: Core, url: str, needs_key: bool) -> None:
     body: dict[str, Any] = {"model": core.names[0], "max_tokens": 64}
     try:
         await preprocess(core.fleet, Chat([Turn("user", [TextPart("Hello!")])]))
@@ -31,6 +31,8 @@ async def print_ready_line(core: Core, url: str) -> None:
     else:
         path, body["messages"] = "/v1/chat/completions", [{"role": "user", "content": "Hello!"}]
     command = shlex.join(["curl", url + path, "-H", "Content-Type: application/json", "-d", json.dumps(body)])
+    if needs_key:
+        command += ' -H "Authorization: Bearer $BATON_API_KEY"'
     print(f"Baton is ready at {url}. Try:\n  {command}", flush=True)
 
 

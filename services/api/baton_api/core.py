@@ -15,6 +15,8 @@ from baton_shared.model.folder import ModelFolder
 from baton_shared.settings.adapters import AdapterSettings
 from baton_shared.settings.api import ApiSettings
 
+PLACEHOLDER_NAMES = ("tgi", "dummy")  # what TGI's clients and huggingface_hub send when they mean the one model
+
 
 class Core:
     def __init__(
@@ -30,7 +32,7 @@ class Core:
         self.fleet = fleet
         self.names = settings.served_model_name or (model.name,)  # of the base model; answers give the first
         self.adapters = Adapters(adapters, self.names, fleet.engines, download_dir)
-        self.sampling_defaults = SamplingDefaults(model)
+        self.sampling_defaults = SamplingDefaults(model, settings)
         self.admission = Admission(
             settings.max_concurrent_requests, settings.max_concurrent_sequences, settings.max_held_bytes
         )
@@ -50,6 +52,8 @@ class Core:
             return ServedModel(self.names[0])
         if adapter := await self.adapters.find(name):
             return ServedModel(name, adapter)
+        if name in PLACEHOLDER_NAMES:
+            return ServedModel(self.names[0])
         raise RequestError(
             f"The model `{shorten(name)}` does not exist. This server has `{self.names[0]}`; GET /v1/models lists all.",
             param="model",

@@ -11,10 +11,13 @@ from contextlib import suppress
 import uvloop
 
 from baton_api.core import Core
+from baton_api.http.access import Access
+from baton_api.http.app import Trace
 from baton_api.replicas.fleet import Fleet
 from baton_api.server import BACKLOG, Server
 from baton_shared.errors import StartupError
 from baton_shared.model.folder import open_model
+from baton_shared.settings.access import AccessSettings, TracingSettings
 from baton_shared.settings.adapters import AdapterSettings
 from baton_shared.settings.api import ApiSettings, WorkerAddresses
 from baton_shared.settings.declare import read
@@ -26,13 +29,14 @@ OPEN_FILES = 65_536
 
 def run() -> None:
     settings, links, model_settings = read(ApiSettings), read(LinkSettings), read(ModelSettings)
+    access, trace = Access(read(AccessSettings)), _tracer(read(TracingSettings))
     _allow_many_connections()
     # The port comes first, since finding the model may take a while.
     with listen(settings.host, settings.port) as listener:
         model = open_model(model_settings)
         fleet = Fleet(read(WorkerAddresses), model, links, settings.failover_timeout)
         core = Core(settings, model, fleet, read(AdapterSettings), model_settings.download_dir)
-        uvloop.run(_serve(Server(core, listener, links.shutdown_grace)))
+        uvloop.run(_serve(Server(core, listener, links.shutdown_grace, access, trace)))
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -45,6 +49,16 @@ def listen(host: str, port: int) -> socket.socket:
                 f"Port {port} on {host} is in use: stop what holds it, or pass another --port."
             ) from None
         raise StartupError(f"Cannot listen on {host} port {port} ({error}): check --host and --port.") from None
+
+
+def _tracer(settings: TracingSettings) -> Trace | None:
+    if not settings.otlp_traces_endpoint:
+        return None
+    try:
+        from baton_api.tracing import Tracer
+    except ImportError:
+        raise StartupError("--otlp-traces-endpoint needs Baton's tracing extra: pip install '.[tracing]'.") from None
+    return Tracer(settings.otlp_traces_endpoint, settings.otlp_service_name)
 
 
 async def _serve(server: Server) -> None:

@@ -9,10 +9,12 @@ from aiohttp import web
 
 from baton_api.announcements import log_stats, print_ready_line
 from baton_api.core import Core
-from baton_api.http.app import build_app
+from baton_api.http.access import Access, hide_malformed_requests
+from baton_api.http.app import Trace, build_app
 from baton_api.replicas.discovery import Resolver, resolve
 from baton_shared import lifeline
 from baton_shared.errors import RequestError
+from baton_shared.settings.access import AccessSettings
 
 log = logging.getLogger(__name__)
 
@@ -21,11 +23,22 @@ LAST_WRITES_SECONDS = 1.0
 
 
 class Server:
-    def __init__(self, core: Core, listener: socket.socket, shutdown_grace: float) -> None:
+    def __init__(
+        self,
+        core: Core,
+        listener: socket.socket,
+        shutdown_grace: float,
+        access: Access | None = None,
+        trace: Trace | None = None,
+    ) -> None:
         self.core = core
+        self._access = access or Access(AccessSettings())
+        self._trace = trace
         host, port = listener.getsockname()[:2]
+        self._access.warn_if_open(host)
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        scheme = "https" if self._access.tls else "http"
+        self.url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
         self._listener = listener
         self._grace = shutdown_grace
         self._leaving = asyncio.Event()
@@ -42,12 +55,12 @@ class Server:
 
     async def run(self, resolver: Resolver = resolve) -> None:
         core = self.core
+        app = build_app(core, self._access, self._trace)
+        logging.getLogger("aiohttp.server").addFilter(hide_malformed_requests)
         # Without `handler_cancellation`, a request would run on after its client has left.
-        runner = web.AppRunner(
-            build_app(core), handler_cancellation=True, access_log=None, shutdown_timeout=LAST_WRITES_SECONDS
-        )
+        runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=LAST_WRITES_SECONDS)
         await runner.setup()
-        site = web.SockSite(runner, self._listener, backlog=BACKLOG)
+        site = web.SockSite(runner, self._listener, backlog=BACKLOG, ssl_context=self._access.tls)
         await site.start()
         lifeline.tell_ready()
         jobs = [self._serve(site), self._hurrying.wait(), *(pool.watch(resolver) for pool in core.fleet)]
@@ -84,4 +97,4 @@ class Server:
     async def _start(self) -> None:
         await self.core.fleet.until_ready()
         await self.core.adapters.check_given()
-        await print_ready_line(self.core, self.url)
+        await print_ready_line(self.core, self.url, self._access.needs_key)

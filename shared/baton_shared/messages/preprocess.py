@@ -55,6 +55,7 @@ class Chat(Struct, tag=True, omit_defaults=True):
     tool_choice: Literal["auto", "none", "required"] = "auto"
     named_tool: str | None = None  # the answer is one call of this tool, whatever `tool_choice` says
     parallel_tool_calls: bool = True
+    untemplated: bool = False  # the parts are the whole prompt: a text with images in it, as TGI takes one
 
 
 class Text(Struct, tag=True, omit_defaults=True):

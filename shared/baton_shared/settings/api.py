@@ -1,6 +1,7 @@
 """How the API listens, admits requests and finds its workers."""
 
 from dataclasses import dataclass
+from typing import Any, Literal
 
 from baton_shared.settings.declare import setting
 
@@ -12,6 +13,15 @@ class ApiSettings:
     host: str = setting("127.0.0.1", "The address to listen on.", flags=("--hostname",))
     port: int = setting(8000, "The port to listen on.", minimum=0, maximum=65535, variables=("PORT",))
     served_model_name: tuple[str, ...] = setting((), "The names that clients may give as `model`; by default, MODEL.")
+    max_input_tokens: int | None = setting(
+        None, "The longest prompt; by default, what the context holds.", minimum=1, flags=("--max-input-length",)
+    )
+    generation_config: Literal["auto", "vllm"] = setting(
+        "auto", "auto takes the sampling defaults from the model's generation config, and vllm takes neutral ones."
+    )
+    override_generation_config: dict[str, Any] | None = setting(  # noqa: RUF009 (it makes a field)
+        None, "A JSON object of sampling defaults, such as temperature and max_new_tokens."
+    )
     failover_timeout: float = setting(300.0, "Seconds that a request may wait for a worker to be ready.", minimum=0)
     keep_alive_interval: float = setting(
         10.0, "Seconds of silence after which a stream gets a keep-alive comment.", minimum=0.01

@@ -1,7 +1,7 @@
 """How tool calls and reasoning are written by the model. Preprocess reads these, and tells detok with each request."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from baton_shared.settings.declare import setting
 
@@ -15,4 +15,7 @@ class MarkupSettings:
     )
     reasoning_parser: Literal["auto", "none", "deepseek_r1", "qwen3", "mistral"] = setting(
         "auto", "The model's tags for reasoning; by default, recognised from its chat template and tokenizer."
+    )
+    default_chat_template_kwargs: dict[str, Any] | None = setting(  # noqa: RUF009 (it makes a field)
+        None, 'Variables for the chat template where a request sets none, such as {"enable_thinking": false}.'
     )

@@ -1,9 +1,12 @@
 """The HTTP dialects. Each is a thin translation to `Request` and from events; a new one is a folder and a line here."""
 
-from baton_api.dialects import audio, openai, operations
+from baton_api.dialects import anthropic, audio, openai, operations, responses, tgi
 
 DIALECTS = [
     openai.DIALECT,  # The first also words the error for a route that does not exist.
     audio.DIALECT,
+    responses.DIALECT,
+    anthropic.DIALECT,
+    tgi.DIALECT,
     operations.DIALECT,
 ]

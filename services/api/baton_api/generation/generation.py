@@ -97,7 +97,9 @@ class Generation:
 
     async def _prepare(self, index: int, limits: EngineInfo) -> ReadyPrompt:
         request = self.request
-        ready = await prepare(self._core.fleet, request, request.inputs[index], limits)
+        ready = await prepare(
+            self._core.fleet, request, request.inputs[index], limits, self._core.settings.max_input_tokens
+        )
         tokens = len(ready.prompt.token_ids)
         media = 0 if isinstance(request.inputs[index], PreparedInput) else request.n * sum(map(len, ready.frames))
         self._ticket.take(self._core.admission.bytes, ID_BYTES * tokens + media)

@@ -46,7 +46,9 @@ async def preprocess(
     )
 
 
-async def prepare(fleet: Fleet, request: Request, given: Input, limits: EngineInfo) -> ReadyPrompt:
+async def prepare(
+    fleet: Fleet, request: Request, given: Input, limits: EngineInfo, max_input: int | None
+) -> ReadyPrompt:
     if isinstance(given, PreparedInput):
         ready = ReadyPrompt(request, given.prompt, given.frames, None, continued=False, grammar=given.grammar)
     elif isinstance(given, list):
@@ -62,17 +64,17 @@ async def prepare(fleet: Fleet, request: Request, given: Input, limits: EngineIn
         else:
             ready = ReadyPrompt(request, prepared.prompt, frames, None, given.continue_final_message)
         ready.grammar, ready.markup = prepared.grammar, prepared.markup
-    _fit(ready, limits.max_model_len)
+    _fit(ready, limits.max_model_len, max_input or limits.max_model_len)
     return ready
 
 
-def _fit(ready: ReadyPrompt, context: int) -> None:
+def _fit(ready: ReadyPrompt, context: int, max_input: int) -> None:
     request, token_ids = ready.request, ready.prompt.token_ids
     param = request.input_param
     room = context if request.sampling.max_tokens == 0 else context - 1
     if not token_ids:
         raise RequestError(f"{param} is empty: the model needs at least one token to go on from.", param=param)
-    keep = room if request.truncate_prompt_tokens == -1 else request.truncate_prompt_tokens
+    keep = min(room, max_input) if request.truncate_prompt_tokens == -1 else request.truncate_prompt_tokens
     if keep is not None and keep < len(token_ids):
         if ready.prompt.media:
             raise RequestError("A prompt with images or audio cannot be truncated.", param="truncate_prompt_tokens")
@@ -85,3 +87,9 @@ def _fit(ready: ReadyPrompt, context: int) -> None:
             param=param,
             code="context_length_exceeded",
         )
+    if len(token_ids) > max_input:
+        problem = f"{param} has {len(token_ids)} tokens, and may have at most {max_input} (--max-input-tokens)."
+        raise RequestError(problem, param=param, code="context_length_exceeded")
+    if request.max_tokens_must_fit and len(token_ids) + (wanted := request.sampling.max_tokens or 0) > context:
+        problem = f"{param} has {len(token_ids)} tokens, so {wanted} new ones do not fit in the context of {context}."
+        raise RequestError(problem, param=param, code="context_length_exceeded")

@@ -77,6 +77,7 @@ class Request:
     skip_special_tokens: bool = True
     logprobs: int | None = None  # how many of the best tokens to report beside each drawn one
     echo: bool = False  # fill `Start.echo`, as `sampling.prompt_logprobs` also does
+    max_tokens_must_fit: bool = False  # refuse a `max_tokens` that the context has no room for, and do not lower it
     truncate_prompt_tokens: int | None = None  # keep the last so many; -1 keeps what fits the context
     cache_salt: str = ""
     constraint: Constraint | None = None

@@ -7,9 +7,10 @@ from typing import Any
 
 from baton_api.generation.request import Request, SamplingOptions
 from baton_api.validation import convert
-from baton_shared.errors import RequestError
+from baton_shared.errors import RequestError, StartupError
 from baton_shared.messages.engine import EngineInfo, Sampling
 from baton_shared.model.folder import ModelFolder
+from baton_shared.settings.api import ApiSettings
 
 log = logging.getLogger(__name__)
 
@@ -19,14 +20,20 @@ CONFIG_KEYS["max_new_tokens"] = "max_tokens"
 
 
 class SamplingDefaults:
-    def __init__(self, model: ModelFolder) -> None:
+    def __init__(self, model: ModelFolder, settings: ApiSettings) -> None:
         self._end_token_ids = model.end_token_ids
         self._values: dict[str, Any] = {}
+        overrides = settings.override_generation_config or {}
+        if unknown := overrides.keys() - CONFIG_KEYS.keys():
+            raise StartupError(f"--override-generation-config has {min(unknown)}; it takes {', '.join(CONFIG_KEYS)}.")
+        config = (model.generation_config if settings.generation_config == "auto" else {}) | overrides
         for key, name in CONFIG_KEYS.items():
-            if (value := model.generation_config.get(key)) is not None:
+            if (value := config.get(key)) is not None:
                 try:
                     self._values[name] = getattr(convert({name: value}, SamplingOptions), name)
                 except RequestError as error:
+                    if key in overrides:
+                        raise StartupError(f"--override-generation-config: {error.message}") from None
                     log.warning("Not using %s from the model's generation config (%s)", key, error.message)
 
     def apply(self, request: Request, prompt_tokens: int, limits: EngineInfo) -> Sampling:

@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import re
+import time
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
@@ -13,6 +15,7 @@ from aiohttp import web
 from baton_api.core import Core
 from baton_api.generation.admission import Ticket
 from baton_api.generation.generation import Generation
+from baton_api.generation.record import Record
 from baton_api.generation.request import Request
 from baton_api.http.body import Body, parse_fields, parse_json
 from baton_shared.errors import RequestError
@@ -20,6 +23,7 @@ from baton_shared.errors import RequestError
 log = logging.getLogger(__name__)
 
 UPLOAD_SILENCE_SECONDS = 60.0
+REQUEST_ID = re.compile(r"[!-~]{1,128}")  # A client's own is used if it is fit for a header and a log line.
 
 
 class Exchange:
@@ -27,10 +31,22 @@ class Exchange:
         self.core = core
         self.http = http
         self.ticket = ticket
-        self.id = uuid.uuid4().hex
+        given_id = http.headers.get("X-Request-Id", "")
+        self.id = given_id if REQUEST_ID.fullmatch(given_id) else uuid.uuid4().hex
+        self.arrived_at = time.monotonic()
+        self.record: Record | None = None  # of its generation
+        self.failure: RequestError | None = None
+        self._fields: dict[str, Any] | None = None
 
     async def read(self, kind: type[Body]) -> Body:
-        return parse_fields(parse_json(await self.read_bytes()), kind)
+        fields, self._fields = await self.peek(), None
+        return parse_fields(fields, kind)
+
+    async def peek(self) -> dict[str, Any]:
+        """The body's fields, which are kept for `read`."""
+        if self._fields is None:
+            self._fields = parse_json(await self.read_bytes())
+        return self._fields
 
     async def read_bytes(self) -> bytes:
         """Read the body and admit the request. Until it has all come, only its bytes count against the limits."""
@@ -47,7 +63,9 @@ class Exchange:
         raise RequestError(f"The body is larger than {limit} bytes (--max-body-bytes).", status=413)
 
     def generate(self, request: Request) -> Generation:
-        return Generation(self.core, request, self.id, self.ticket)
+        generation = Generation(self.core, request, self.id, self.ticket)
+        self.record = generation.record
+        return generation
 
     def explain(self, error: Exception) -> RequestError:
         """Count and log a failure, and give what the client is to be told."""
@@ -57,6 +75,7 @@ class Exchange:
         elif error.status == 500:
             log.warning("Request %s failed: %s", self.id, error.message)
         self.core.metrics.count_error(error.status)
+        self.failure = error
         return error
 
     async def _read_chunk(self) -> bytes:
@@ -75,6 +94,7 @@ class Route:
     path: str
     handler: Callable[[Exchange], Awaitable[web.StreamResponse]]  # its docstring describes the route
     body: type[msgspec.Struct] | None = None  # what the handler reads
+    marker: str | None = None  # It shares its path with an earlier route, and takes the bodies that have this field.
 
 
 @dataclass(frozen=True)

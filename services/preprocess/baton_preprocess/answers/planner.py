@@ -26,6 +26,7 @@ class AnswerPlanner:
     ) -> None:
         self._tokenizer = tokenizer
         self._end_token_ids = end_token_ids
+        self._template_defaults = settings.default_chat_template_kwargs or {}
         self._vocabulary = tokenizer.vocabulary
         self._reasoning_tags = formats.REASONING_TAGS.get(settings.reasoning_parser)
         if settings.reasoning_parser == "auto":
@@ -46,6 +47,7 @@ class AnswerPlanner:
     def adapt(self, chat: Chat) -> Chat:
         """The conversation as the chat encoder is to see it."""
         check_tools(chat)
+        chat = replace(chat, template_kwargs=self._template_defaults | chat.template_kwargs)
         if not _may_call(chat):
             chat = replace(chat, tools=[])
         if not self._template_has_tools:
@@ -55,7 +57,7 @@ class AnswerPlanner:
     def plan(self, request: Prepare, token_ids: list[int]) -> tuple[str | None, Markup | None]:
         """The grammar and the markup of the answer to a prompt. Call `adapt` first, which checks the tools."""
         chat, constraint = request.input if isinstance(request.input, Chat) else None, request.constraint
-        markup = self._markup(chat, token_ids) if chat else Markup()
+        markup = self._markup(chat, token_ids) if chat and not chat.untemplated else Markup()
         grammar, where = AnswerGrammar(self._vocabulary.special_ids), None
         forced = chat is not None and (chat.named_tool is not None or chat.tool_choice == "required")
         if constraint:

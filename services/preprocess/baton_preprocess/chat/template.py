@@ -26,6 +26,9 @@ class TemplateEncoder:
         as_string = self._probe([{"role": "user", "content": PROBE}])
         as_parts = self._probe([{"role": "user", "content": [{"type": "text", "text": PROBE}]}])
         self._needs_parts = PROBE not in as_string and PROBE in as_parts
+        # Coding agents put system turns in mid-conversation, which some templates refuse and some leave out.
+        turns = [Turn(role, [TextPart(PROBE * (role == "system") or "hi")]) for role in ("user", "system")]
+        self._takes_late_system = PROBE in self._probe([self._message(turn) for turn in turns])
 
     def encode(self, chat: Chat) -> list[int]:
         return self._tokenizer.encode_rendered(self.render(chat), chat.add_special_tokens)
@@ -36,7 +39,7 @@ class TemplateEncoder:
                 f"chat_template_kwargs cannot set {min(clash)!r}, which is the server's to set.",
                 param="chat_template_kwargs",
             )
-        turns = chat.turns
+        turns = chat.turns if self._takes_late_system else _without_late_system(chat.turns)
         if chat.continue_final_message:
             turns = [*turns[:-1], _with_end_mark(turns[-1])]
         opens_answer = chat.add_generation_prompt and not chat.continue_final_message
@@ -75,6 +78,20 @@ class TemplateEncoder:
             "tool_call_id": turn.tool_call_id,
         }
         return {"role": turn.role, "content": content} | {key: it for key, it in optional.items() if it is not None}
+
+
+def _without_late_system(turns: list[Turn]) -> list[Turn]:
+    """Each joins the input beside it. Moving it to the top would change the prompt's start, and so miss the cache."""
+    kept: list[Turn] = []
+    after_system = False
+    for turn in turns:
+        is_late = turn.role == "system" and bool(kept)
+        if (is_late and kept[-1].role != "assistant") or (after_system and turn.role == kept[-1].role == "user"):
+            kept[-1] = msgspec.structs.replace(kept[-1], parts=kept[-1].parts + turn.parts)
+        else:
+            kept.append(Turn("user", turn.parts) if is_late else turn)
+        after_system = is_late
+    return kept
 
 
 def _with_end_mark(turn: Turn) -> Turn:

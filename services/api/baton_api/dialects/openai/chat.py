@@ -23,6 +23,7 @@ from baton_api.generation.events import Answer, End, Start, Token
 from baton_api.generation.request import TopCount
 from baton_api.http.exchange import Exchange
 from baton_shared.errors import RequestError
+from baton_shared.messages.preprocess import Chat
 
 
 class ChatBody(GenerationBody, kw_only=True):
@@ -60,16 +61,20 @@ async def create(exchange: Exchange) -> web.StreamResponse:
         raise RequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
     if body.max_completion_tokens is not None:
         body.max_tokens = body.max_completion_tokens
-    chat = to_chat(body.messages, body, body.add_special_tokens)
-    add_tools(chat, body)
-    add_thinking(chat, body.reasoning_effort, body.thinking.type == "enabled" if body.thinking else None)
     request = body.to_request(
         await exchange.core.find_model(body.model),
-        [chat],
+        [to_conversation(body)],
         logprobs=body.top_logprobs if body.logprobs else None,
         input_param="messages",
     )
     return await ChatReply(exchange, exchange.generate(request), body).send()
+
+
+def to_conversation(body: ChatBody) -> Chat:
+    chat = to_chat(body.messages, body, body.add_special_tokens)
+    add_tools(chat, body)
+    add_thinking(chat, body.reasoning_effort, body.thinking.type == "enabled" if body.thinking else None)
+    return chat
 
 
 class ChatReply(Reply):

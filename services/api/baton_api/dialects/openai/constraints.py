@@ -22,9 +22,10 @@ class NamedSchema(Struct):
 
 
 class ResponseFormat(Struct):
-    type: Literal["text", "json_object", "json_schema"]
+    type: Literal["text", "json_object", "json_schema", "json", "regex"]  # The last two are TGI's.
     json_schema: NamedSchema | None = None
     schema: dict[str, Any] | None = None  # where llama.cpp's clients put it
+    value: Schema | None = None  # where TGI's put it, or a regular expression
 
 
 class StructuredOutputs(Struct, forbid_unknown_fields=True):
@@ -46,8 +47,9 @@ class ConstraintFields(SamplingOptions, kw_only=True):
 
     def constraint(self) -> Constraint | None:
         outputs = self.structured_outputs or StructuredOutputs()
+        is_regex = self.response_format is not None and self.response_format.type == "regex"
         fields: list[tuple[str, Any, Any]] = [
-            ("response_format", "json_schema", self._response_schema()),
+            ("response_format", "regex" if is_regex else "json_schema", self._response_form()),
             ("structured_outputs.json", "json_schema", outputs.json),
             ("structured_outputs.json_object", "json_schema", ANY_OBJECT if outputs.json_object else None),
             ("structured_outputs.regex", "regex", outputs.regex),
@@ -67,10 +69,15 @@ class ConstraintFields(SamplingOptions, kw_only=True):
             raise RequestError(f"Send {given[0].where} or {given[1].where}, not both.", param=given[1].where)
         return given[0] if given else None
 
-    def _response_schema(self) -> dict[str, Any] | None:
+    def _response_form(self) -> Schema | None:
         wanted = self.response_format
         if wanted is None or wanted.type == "text":
             return None
+        if wanted.type == "regex" and not isinstance(wanted.value, str):
+            raise RequestError("response_format.value must be a regular expression.", param="response_format.value")
+        if wanted.value is not None:
+            wrapped = wanted.type == "json_schema" and isinstance(wanted.value, dict) and wanted.value.get("schema")
+            return wrapped or wanted.value
         schema = wanted.json_schema.schema if wanted.json_schema else wanted.schema
         if schema is None and wanted.type == "json_schema":
             raise RequestError("response_format.json_schema is required.", param="response_format.json_schema")

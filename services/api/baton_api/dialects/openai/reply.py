@@ -37,6 +37,7 @@ class Reply(ABC):
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
             "model": self.request.model.name,
+            "system_fingerprint": "baton",  # TGI's clients require one.
         }
         self._options = body.stream_options or StreamOptions()
         self._chunk_head = self._head | {"usage": None} if self._options.include_usage else self._head

@@ -9,7 +9,7 @@ import msgspec
 from baton_preprocess.chat.template import TemplateEncoder
 from baton_preprocess.media.processors.interface import Cut, Model
 from baton_shared.errors import RequestError, StartupError
-from baton_shared.messages.preprocess import Chat
+from baton_shared.messages.preprocess import Chat, TextPart
 from baton_shared.messages.prompt import MediaUnit
 
 # Put inside a typed placeholder. The text on either side is tokenized separately, so no special token forms.
@@ -17,8 +17,10 @@ BREAK = secrets.token_hex(16)
 
 
 class Placeholders:
-    def __init__(self, model: Model, name: str) -> None:
+    def __init__(self, model: Model, name: str, around: tuple[str, str] = ("", "")) -> None:
+        """`around` is what the family's templates write on either side of a placeholder."""
         self.name = name
+        self._written = name.join(around)
         self._tokenizer, self._chats = model.tokenizer, model.chats
         ids = model.tokenizer.encode_rendered(name, False)
         if len(ids) != 1:
@@ -26,9 +28,14 @@ class Placeholders:
         self.id = ids[0]
 
     def encode(self, chat: Chat, cuts: Sequence[Cut]) -> list[int]:
-        if not isinstance(self._chats, TemplateEncoder):
+        if chat.untemplated:
+            parts = self._broken(chat.turns[0].parts)
+            text = "".join(part.text if isinstance(part, TextPart) else self._written for part in parts)
+        elif isinstance(self._chats, TemplateEncoder):
+            text = self._chats.render(self._broken(chat))
+        else:
             return self._chats.encode(chat)  # which explains that there is no template
-        first, *rest = self._chats.render(self._broken(chat)).split(self.name)
+        first, *rest = text.split(self.name)
         if len(rest) != len(cuts):
             raise RequestError(
                 f"The messages have {len(cuts)} images, but the model's chat template wrote {self.name}"

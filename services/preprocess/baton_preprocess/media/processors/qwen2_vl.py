@@ -52,7 +52,7 @@ class Qwen2VlProcessor:
     def __init__(self, model: Model) -> None:
         config, vision = model.folder.config, model.folder.config.get("vision_config") or {}
         self._options = options = model.options(Options)
-        self._placeholders = Placeholders(model, "<|image_pad|>")
+        self._placeholders = Placeholders(model, "<|image_pad|>", ("<|vision_start|>", "<|vision_end|>"))
         self._patch, self._merged = vision.get("patch_size", 14), vision.get("spatial_merge_size", 2)
         # A `size` that the user gives wins over the checkpoint's `min_pixels` and `max_pixels`.
         size, given = options.size, model.kwargs

@@ -1,0 +1,21 @@
+"""Text Generation Inference's routes, on which its conventions win over OpenAI's."""
+
+from baton_api.dialects import operations
+from baton_api.dialects.openai.chat import ChatBody
+from baton_api.dialects.tgi import describe, generate
+from baton_api.dialects.tgi.errors import error_response
+from baton_api.dialects.tgi.parameters import GenerateBody
+from baton_api.http.exchange import Dialect, Route
+
+DIALECT = Dialect(
+    [
+        Route("POST", "/", generate.either, GenerateBody),
+        Route("POST", "/generate", generate.whole, GenerateBody),
+        Route("POST", "/generate_stream", generate.streamed, GenerateBody),
+        Route("POST", "/tokenize", describe.tokenize, GenerateBody, marker="inputs"),
+        Route("POST", "/chat_tokenize", describe.tokenize_chat, ChatBody),
+        Route("GET", "/info", describe.info),
+        Route("GET", "/ping", operations.health),
+    ],
+    error_response,
+)

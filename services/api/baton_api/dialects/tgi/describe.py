@@ -1,0 +1,79 @@
+"""GET /info, and TGI's two ways to see a prompt's tokens."""
+
+from collections.abc import Sequence
+from importlib.metadata import version
+from itertools import accumulate
+
+from aiohttp import web
+
+from baton_api.dialects.openai.chat import ChatBody, to_conversation
+from baton_api.dialects.openai.reply import Json
+from baton_api.dialects.tgi.parameters import GenerateBody
+from baton_api.generation.choice import read_back
+from baton_api.generation.generation import TOKEN_BYTES
+from baton_api.generation.prompts import preprocess
+from baton_api.generation.request import MAX_CHOICES, MAX_PROMPTS, MAX_STOP_STRINGS
+from baton_api.http.exchange import Exchange, json_response
+from baton_shared.errors import RequestError
+from baton_shared.messages.preprocess import Text
+
+
+async def info(exchange: Exchange) -> web.Response:
+    """Describe the model and the server's limits."""
+    core = exchange.core
+    context = (await core.fleet.engines.limits()).max_model_len
+    return json_response(
+        {
+            "model_id": core.names[0],
+            "model_sha": core.model.commit,
+            "model_pipeline_tag": "text-generation",
+            "max_concurrent_requests": core.settings.max_concurrent_requests,
+            "max_best_of": MAX_CHOICES,
+            "max_stop_sequences": MAX_STOP_STRINGS,
+            "max_input_tokens": min(context - 1, core.settings.max_input_tokens or context),
+            "max_total_tokens": context,
+            "validation_workers": len(core.fleet.preprocess.ready),
+            "max_client_batch_size": MAX_PROMPTS,
+            "router": "baton",
+            "version": version("baton-llm"),
+            "sha": None,
+            "docker_label": None,
+        }
+    )
+
+
+async def tokenize(exchange: Exchange) -> web.Response:
+    """Give the tokens of `inputs`, each with its place in bytes."""
+    body = await exchange.read(GenerateBody)
+    keep = body.parameters.truncate
+    if keep is not None and keep <= 0:
+        raise RequestError("`truncate` must be strictly positive")
+    prepared, _ = await preprocess(exchange.core.fleet, Text(body.inputs), describe_tokens=True)
+    token_ids = prepared.prompt.token_ids
+    exchange.ticket.take(exchange.core.admission.bytes, TOKEN_BYTES * len(token_ids))
+    return json_response(_placed(token_ids, body.inputs, prepared.offsets or [])[-(keep or 0) :])
+
+
+async def tokenize_chat(exchange: Exchange) -> web.Response:
+    """Give a conversation's text under the chat template, and its tokens."""
+    core, body = exchange.core, await exchange.read(ChatBody)
+    await core.find_model(body.model)
+    prepared, _ = await preprocess(core.fleet, to_conversation(body))
+    token_ids = prepared.prompt.token_ids
+    exchange.ticket.take(core.admission.bytes, TOKEN_BYTES * len(token_ids))
+    texts = [token.text for token in await read_back(core.fleet.detok, 0, token_ids)]
+    ends = list(accumulate(map(len, texts)))
+    text = "".join(texts)
+    tokens = _placed(token_ids, text, list(zip([0, *ends], ends, strict=False)))
+    return json_response({"tokenize_response": tokens, "templated_text": text})
+
+
+def _placed(token_ids: list[int], text: str, spans: list[tuple[int, int]]) -> list[Json]:
+    """`spans` count characters, and TGI counts bytes."""
+    places: Sequence[int] = range(len(text) + 1)
+    if not text.isascii():
+        places = list(accumulate(map(len, map(str.encode, text)), initial=0))
+    return [
+        {"id": token_id, "text": text[start:stop], "start": places[start], "stop": places[stop]}
+        for token_id, (start, stop) in zip(token_ids, spans, strict=True)
+    ]

@@ -1,0 +1,159 @@
+"""POST /generate, /generate_stream and /, which is either."""
+
+import time
+from statistics import fmean
+
+from aiohttp import web
+
+from baton_api.dialects.openai.logprobs import LOWEST_LOGPROB
+from baton_api.dialects.openai.reply import Json
+from baton_api.dialects.tgi.errors import error_body
+from baton_api.dialects.tgi.parameters import GenerateBody, Parameters, to_request
+from baton_api.generation.events import Answer, Candidate, End, Event, Start, Token
+from baton_api.generation.record import Record
+from baton_api.http.exchange import Exchange, json_response
+from baton_api.http.sse import HEADERS, EventStream, frame
+from baton_shared.errors import RequestError
+
+
+async def either(exchange: Exchange) -> web.StreamResponse:
+    """Continue a text: as /generate_stream if `stream` is set, or else as /generate within an array."""
+    body = await exchange.read(GenerateBody)
+    if body.parameters.return_full_text is None:
+        body.parameters.return_full_text = True
+    if body.stream:
+        return await _stream(exchange, body)
+    return await _answer(exchange, body, in_array=True)
+
+
+async def whole(exchange: Exchange) -> web.StreamResponse:
+    """Continue a text."""
+    return await _answer(exchange, await exchange.read(GenerateBody), in_array=False)
+
+
+async def streamed(exchange: Exchange) -> web.StreamResponse:
+    """Continue a text, with an event for each token. An error is an event too."""
+    return await _stream(exchange, await exchange.read(GenerateBody))
+
+
+async def _answer(exchange: Exchange, body: GenerateBody, in_array: bool) -> web.Response:
+    generation = exchange.generate(await to_request(exchange.core, body, stream=False))
+    answers = await generation.answers()
+    best, *others = sorted(answers, key=_mean_logprob, reverse=True) if len(answers) > 1 else answers
+    result: Json = {"generated_text": _lead(body) + best.text}
+    if body.parameters.detailed:
+        result["details"] = _details(best, body.parameters)
+        if others:
+            result["details"]["best_of_sequences"] = [
+                {"generated_text": _lead(body) + other.text} | _details(other, body.parameters) for other in others
+            ]
+    response = json_response([result] if in_array else result)
+    response.headers.update(_compute_headers(body) | _timing_headers(exchange, generation.record, len(best.tokens)))
+    return response
+
+
+async def _stream(exchange: Exchange, body: GenerateBody) -> web.StreamResponse:
+    try:
+        generation = exchange.generate(await to_request(exchange.core, body, stream=True))
+        stream = EventStream(exchange, generation, TokenEvents(body))
+        stream.response.headers.update(_compute_headers(body))
+        return await stream.send()
+    except RequestError as error:
+        return web.Response(body=frame(error_body(exchange.explain(error))), headers=HEADERS | _compute_headers(body))
+
+
+class TokenEvents:
+    """The last token's event also says how the answer ended."""
+
+    def __init__(self, body: GenerateBody) -> None:
+        self._body = body
+        self._texts: list[str] = []
+
+    def encode(self, events: list[Event]) -> bytes:
+        chunks: list[Json] = []
+        for event in events:
+            if isinstance(event, Start):
+                self._start = event
+            elif isinstance(event, Token):
+                self._texts.append(event.text)
+                top = {"top_tokens": _top_tokens(event)} if self._body.parameters.top_n_tokens else {}
+                chunks.append(
+                    {"index": len(self._texts), "token": _token(event), **top, "generated_text": None, "details": None}
+                )
+            else:
+                chunks[-1]["generated_text"] = _lead(self._body) + "".join(self._texts)
+                if self._body.parameters.details:
+                    summary = _summary(self._start, len(self._texts), event, self._body.parameters)
+                    chunks[-1]["details"] = summary | {"input_length": len(self._start.prompt_token_ids)}
+        return b"".join(map(frame, chunks))
+
+    def finish(self) -> bytes:
+        return b""
+
+    def fail(self, error: RequestError) -> bytes:
+        return frame(error_body(error))
+
+
+def _lead(body: GenerateBody) -> str:
+    return body.inputs if body.parameters.return_full_text else ""
+
+
+def _mean_logprob(answer: Answer) -> float:
+    return fmean(_token(token)["logprob"] for token in answer.tokens)
+
+
+def _summary(start: Start, count: int, end: End, parameters: Parameters) -> Json:
+    reason = "length" if end.reason == "length" else "stop_sequence" if isinstance(end.stop, str) else "eos_token"
+    return {"finish_reason": reason, "generated_tokens": count, "seed": start.seed if parameters.samples else None}
+
+
+def _details(answer: Answer, parameters: Parameters) -> Json:
+    details = _summary(answer.start, len(answer.tokens), answer.end, parameters)
+    prefill = map(_token, answer.start.echo.tokens if answer.start.echo else [])
+    details["prefill"] = [{key: token[key] for key in ("id", "text", "logprob")} for token in prefill]
+    details["tokens"] = list(map(_token, answer.tokens))
+    if parameters.top_n_tokens:
+        details["top_tokens"] = list(map(_top_tokens, answer.tokens))
+    return details
+
+
+def _token(token: Token) -> Json:
+    """The texts of the tokens that are not special join to the answer."""
+    assert token.scores
+    entry = _candidate(token.scores.chosen)
+    return entry if entry["special"] else entry | {"text": token.text}
+
+
+def _top_tokens(token: Token) -> list[Json]:
+    assert token.scores
+    return list(map(_candidate, token.scores.top))
+
+
+def _candidate(candidate: Candidate) -> Json:
+    return {
+        "id": candidate.id,
+        "text": candidate.utf8.decode(errors="replace"),
+        "logprob": None if candidate.logprob is None else max(LOWEST_LOGPROB, candidate.logprob),
+        "special": candidate.special,
+    }
+
+
+def _compute_headers(body: GenerateBody) -> dict[str, str]:
+    return {"x-compute-type": "baton", "x-compute-characters": str(len(body.inputs))}
+
+
+def _timing_headers(exchange: Exchange, record: Record, tokens: int) -> dict[str, str]:
+    total, stages = time.monotonic() - exchange.arrived_at, record.stages
+    inference = stages.prefill + stages.decode
+    seconds = {
+        "x-total-time": total,
+        "x-validation-time": stages.preprocess,
+        "x-queue-time": stages.queue,
+        "x-inference-time": inference,
+        "x-time-per-token": inference / tokens,
+    }
+    return {name: str(int(value * 1000)) for name, value in seconds.items()} | {
+        "x-compute-time": f"{total:.6f}",
+        "x-prompt-tokens": str(record.usage.prompt_tokens),
+        "x-generated-tokens": str(tokens),
+    }

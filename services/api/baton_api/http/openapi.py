@@ -1,0 +1,69 @@
+"""GET /openapi.json, generated from the table of routes and the types that their handlers read."""
+
+import re
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from baton_api.http.access import is_public
+from baton_api.http.exchange import Dialect, Exchange, Route, json_response
+
+PLACEHOLDER = re.compile(r"\{(\w+)[^}]*\}")
+RESPONSES = {
+    "200": {"description": "The answer, as server-sent events if a stream was asked for."},
+    "default": {"description": "An error, in the shape of the route's dialect."},
+}
+SECURITY = {
+    "bearer": {"type": "http", "scheme": "bearer"},
+    "key": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+}
+
+
+def openapi_route(dialects: Sequence[Dialect], needs_key: bool) -> Route:
+    async def openapi(exchange: Exchange) -> web.Response:
+        """Describe every route."""
+        return json_response(describe([route, *(each for dialect in dialects for each in dialect.routes)], needs_key))
+
+    route = Route("GET", "/openapi.json", openapi)
+    return route
+
+
+def describe(routes: list[Route], needs_key: bool) -> dict[str, Any]:
+    bodies = list(dict.fromkeys(route.body for route in routes if route.body))
+    references, schemas = msgspec.json.schema_components(bodies, ref_template="#/components/schemas/{name}")
+    for body, reference in zip(bodies, references, strict=True):
+        schema = schemas[reference["$ref"].rpartition("/")[2]]
+        unsupported = getattr(body, "UNSUPPORTED", {})
+        schema["properties"] |= {name: {"enum": values} for name, values in unsupported.items() if values}
+        schema["additionalProperties"] = False  # as `parse_fields` has it
+    sharing: dict[tuple[str, str], list[Route]] = {}
+    for route in routes:
+        sharing.setdefault((PLACEHOLDER.sub(r"{\1}", route.path), route.method.lower()), []).append(route)
+    paths: dict[str, dict[str, Any]] = {}
+    for (path, method), same in sharing.items():
+        operation = _operation(path, same, [references[bodies.index(route.body)] for route in same if route.body])
+        if needs_key and not is_public(method.upper(), path):
+            operation["security"] = [{scheme: []} for scheme in SECURITY]
+        paths.setdefault(path, {})[method] = operation
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Baton", "version": version("baton-llm")},
+        "paths": paths,
+        "components": {"schemas": schemas, "securitySchemes": SECURITY},
+    }
+
+
+def _operation(path: str, routes: list[Route], bodies: list[dict[str, Any]]) -> dict[str, Any]:
+    summary = " Or: ".join(route.handler.__doc__ or "" for route in routes)
+    operation: dict[str, Any] = {"summary": summary, "responses": RESPONSES}
+    if names := PLACEHOLDER.findall(path):
+        operation["parameters"] = [
+            {"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in names
+        ]
+    if bodies:
+        schema = bodies[0] if len(bodies) == 1 else {"anyOf": bodies}
+        operation["requestBody"] = {"required": True, "content": {"application/json": {"schema": schema}}}
+    return operation

@@ -1,0 +1,95 @@
+"""Exports a span for each request and for each of its stages. Only this file needs the `tracing` extra.
+
+The spans are written once a request has ended, from its record, so tracing adds nothing to a token's path.
+"""
+
+import os
+import time
+from dataclasses import asdict
+from urllib.parse import urlsplit
+
+from opentelemetry.context import Context
+from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter as GrpcExporter
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter as HttpExporter
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
+from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from baton_api.generation.record import Record
+from baton_api.http.exchange import Exchange
+from baton_shared.errors import StartupError
+
+HTTP_PORT, HTTP_PATH = 4318, "/v1/traces"
+EXPORT_SECONDS = 2  # so that a collector that is down cannot hold up the server's exit for long
+
+
+class Tracer:
+    def __init__(self, endpoint: str, service_name: str) -> None:
+        # The provider sends its last spans when the process exits.
+        provider = TracerProvider(resource=Resource.create({"service.name": service_name}))
+        provider.add_span_processor(BatchSpanProcessor(_exporter(endpoint)))
+        self._tracer = provider.get_tracer("baton")
+
+    def __call__(self, exchange: Exchange) -> None:
+        """No span holds a prompt, an answer or an error's message."""
+        http, now = exchange.http, time.monotonic()
+        headers = {name: http.headers[name] for name in ("traceparent", "tracestate") if name in http.headers}
+        span = self._tracer.start_span(
+            f"{http.method} {http.path}",
+            TraceContextTextMapPropagator().extract(headers, Context()),
+            SpanKind.SERVER,
+            {"http.request.method": http.method, "http.route": http.path, "gen_ai.request.id": exchange.id},
+            start_time=_epoch_nanoseconds(exchange.arrived_at),
+        )
+        if exchange.failure:
+            span.set_attribute("error.type", str(exchange.failure.status))
+            if exchange.failure.status >= 500:
+                span.set_status(StatusCode.ERROR)
+        if exchange.record and span.is_recording():
+            self._add_stages(span, exchange.record, exchange.arrived_at, now)
+        span.end(_epoch_nanoseconds(now))
+
+    def _add_stages(self, span: Span, record: Record, arrived_at: float, ended_at: float) -> None:
+        sequences = [choice.sequence for choice in record.choices]
+        span.set_attributes(
+            {
+                "gen_ai.usage.input_tokens": record.usage.prompt_tokens,
+                "gen_ai.usage.cache_read.input_tokens": record.usage.cached_tokens,
+                "gen_ai.usage.output_tokens": record.usage.completion_tokens,
+                "gen_ai.response.finish_reasons": [each.end.reason if each.end else "abort" for each in record.choices],
+                "baton.resumes": sum(sequence.resumes for sequence in sequences),
+            }
+        )
+        # The stages follow each other, and preprocess ends where the first sequence is made.
+        start = sequences[0].created_at - record.stages.preprocess if sequences else arrived_at
+        periods = {}
+        for stage, seconds in asdict(record.stages).items():
+            periods[stage] = (start, min(start + seconds, ended_at))
+            start = periods[stage][1]
+        periods["detok"] = (periods["decode"][0], ended_at)  # Text is made while tokens are still drawn.
+        reached = len(periods) if any(sequence.started for sequence in sequences) else 2 if sequences else 1
+        for stage, (start, end) in list(periods.items())[:reached]:
+            child = self._tracer.start_span(stage, set_span_in_context(span), start_time=_epoch_nanoseconds(start))
+            child.end(_epoch_nanoseconds(end))
+
+
+def _exporter(endpoint: str) -> SpanExporter:
+    """gRPC, as for vLLM and TGI, unless the standard variables or the address say HTTP."""
+    try:
+        url = urlsplit(endpoint if "://" in endpoint else f"http://{endpoint}")
+        looks_like_http = url.port == HTTP_PORT or url.path.endswith(HTTP_PATH)
+        if url.scheme not in ("http", "https", "grpc") or not url.hostname:
+            raise ValueError
+    except ValueError:
+        raise StartupError("--otlp-traces-endpoint must be a URL, such as http://collector:4317.") from None
+    protocol = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL")
+    if protocol.startswith("http") if protocol else looks_like_http:
+        return HttpExporter(url._replace(path=url.path.rstrip("/") or HTTP_PATH).geturl(), timeout=EXPORT_SECONDS)
+    return GrpcExporter(url.netloc, insecure=url.scheme != "https", timeout=EXPORT_SECONDS)
+
+
+def _epoch_nanoseconds(moment: float) -> int:
+    """From the monotonic clock."""
+    return time.time_ns() - int((time.monotonic() - moment) * 1e9)

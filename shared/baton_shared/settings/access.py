@@ -1,0 +1,32 @@
+"""Who may use the API, and where its traces go."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from baton_shared.settings.declare import setting
+
+
+@dataclass(frozen=True)
+class AccessSettings:
+    """Access"""
+
+    api_key: tuple[str, ...] = setting(
+        (), "Clients must send one of these, as a Bearer token or x-api-key.", variables=("VLLM_API_KEY",), secret=True
+    )
+    allowed_origins: tuple[str, ...] = setting(
+        (), "The sites whose pages may call the API from a browser, or * for all.", flags=("--cors-allow-origin",)
+    )
+    ssl_certfile: str | None = setting(None, "Serve HTTPS with this PEM certificate chain.")
+    ssl_keyfile: str | None = setting(None, "The certificate's private key, unless its own file holds that too.")
+    ssl_ca_certs: str | None = setting(None, "The authorities that clients' certificates are checked against.")
+    ssl_cert_reqs: Literal["0", "1", "2"] = setting("0", "A client's certificate: 0 unasked, 1 optional, 2 required.")
+
+
+@dataclass(frozen=True)
+class TracingSettings:
+    """Tracing"""
+
+    otlp_traces_endpoint: str | None = setting(
+        None, "The OpenTelemetry collector to send spans to; needs the tracing extra.", flags=("--otlp-endpoint",)
+    )
+    otlp_service_name: str = setting("baton", "The service's name in traces.", variables=("OTEL_SERVICE_NAME",))
