@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from baton_shared.settings.access import AccessSettings, TracingSettings
 from baton_shared.settings.adapters import AdapterSettings
 from baton_shared.settings.api import ApiSettings, WorkerAddresses
 from baton_shared.settings.client import BenchSettings
@@ -9,12 +10,14 @@ from baton_shared.settings.device import DeviceSettings
 from baton_shared.settings.engine import EngineSettings
 from baton_shared.settings.links import LinkSettings, WorkerSettings
 from baton_shared.settings.logs import LogSettings
+from baton_shared.settings.markup import MarkupSettings
+from baton_shared.settings.media import MediaSettings
 from baton_shared.settings.model import ModelSettings
 from baton_shared.settings.supervisor import ReplicaCounts
 
 EVERY_SERVICE = (ModelSettings, LinkSettings, LogSettings)
-API = (ApiSettings, AdapterSettings)
-PREPROCESS = ()
+API = (ApiSettings, AccessSettings, TracingSettings, AdapterSettings)
+PREPROCESS = (MarkupSettings, MediaSettings)
 ENGINE = (EngineSettings, DeviceSettings, AdapterSettings)
 DETOK = ()
 

@@ -2,14 +2,30 @@
 
 import argparse
 import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
 from difflib import get_close_matches
 from functools import partial
 from importlib.metadata import version
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_origin
 
-from baton_cli.commands import COMMANDS, Command
+import msgspec
+
+from baton_cli import foreign_flags
+from baton_cli.commands import COMMANDS
+from baton_cli.spellings import merge, normalise, read_config, whole_number
 from baton_shared.errors import StartupError
-from baton_shared.settings.declare import TRUTH, Setting, settings_of
+from baton_shared.settings.declare import Setting, settings_of
+from baton_shared.settings.model import ModelSettings
+
+
+@dataclass
+class Invocation:
+    command: str
+    variables: dict[str, str] = field(default_factory=dict)  # to set; an empty one counts as unset
+    notices: list[str] = field(default_factory=list)
+    shows_secret: bool = False  # the command line holds one
 
 
 class Parser(argparse.ArgumentParser):
@@ -17,76 +33,174 @@ class Parser(argparse.ArgumentParser):
         raise StartupError(f"{message}. See `{self.prog} --help`.")
 
 
-def parse(arguments: list[str]) -> tuple[str, dict[str, str]]:
-    """(the command's name, the variables that its flags set)."""
-    parser = Parser(prog="baton", description="An LLM inference server that never drops a request.", allow_abbrev=False)
-    parser.add_argument("--version", action="version", version=f"baton {version('baton-llm')}")
-    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands")
-    flags = {}
+def parse(arguments: list[str], environment: Mapping[str, str]) -> Invocation:
+    """Flags win over a --config file, that over BATON_ variables, and those over TGI's."""
+    name, arguments = _find_command(arguments, environment)
+    invocation = Invocation(name)
+    flags = CommandFlags(name, invocation.notices)
+    typed, config = flags.read(arguments)
+    invocation.shows_secret = any(flags.settings[setting].secret for setting in typed)
+    values = merge(flags.read(read_config(config))[0], typed) if config else typed
+    if flags.takes_foreign:
+        variables = _tgi_variables(arguments, environment, flags)
+        inherited, _ = flags.read([f"{_flag_of(variable)}={environment[variable]}" for variable in variables])
+        values = merge({key: it for key, it in inherited.items() if not environment.get(_variable_of(key))}, values)
+        if variables:
+            invocation.notices.append(f"Read TGI's variables {', '.join(variables)}.")
+            invocation.variables = dict.fromkeys(variables, "")  # so that no worker reads them again
+    for setting, value in values.items():
+        invocation.variables[_variable_of(setting)] = value if isinstance(value, str) else json.dumps(value)
+    return invocation
+
+
+def _find_command(arguments: list[str], environment: Mapping[str, str]) -> tuple[str, list[str]]:
+    if arguments and arguments[0] in COMMANDS:
+        return arguments[0], arguments[1:]
+    # TGI's launcher and vLLM's image take flags with no command before them.
+    only_flags = arguments[0].startswith("-") if arguments else bool(environment.get("MODEL_ID"))
+    if not only_flags or {"-h", "--help", "-V", "--version"} & set(arguments[:1]):
+        _explain_commands(arguments)
+    return "serve", arguments
+
+
+def _explain_commands(arguments: list[str]) -> NoReturn:
+    parser = Parser(prog="baton", description="An LLM inference server that never drops a request.")
+    parser.add_argument("-V", "--version", action="version", version=f"baton {version('baton-llm')}")
+    subparsers = parser.add_subparsers(metavar="COMMAND", title="commands")
     for name, command in COMMANDS.items():
-        subparser = subparsers.add_parser(name, help=command.help, description=command.help, allow_abbrev=False)
-        flags[name] = _declare(subparser, command)
-    if not arguments:
-        parser.print_help()
-        parser.exit()
-    namespace, unknown = parser.parse_known_args(_normalise(arguments))
-    values = vars(namespace)
-    name = values.pop("command")
-    if unknown:
-        _refuse(unknown[0].partition("=")[0], name, flags.get(name, []))
-    variables = {key: json.dumps(value) if isinstance(value, list) else value for key, value in values.items()}
-    if (positional := variables.pop("positional", None)) not in (None, "[]"):
-        variable = f"BATON_{COMMANDS[name].positional}".upper()
-        if variables.setdefault(variable, positional) != positional:
-            raise StartupError(
-                f"Both {positional} and {variables[variable]} were given as the {COMMANDS[name].positional}."
-            )
-    return name, variables
+        subparsers.add_parser(name, help=command.help)
+    parser.parse_args(arguments[:1] or ["--help"])
+    parser.error("Name a command")
 
 
-def _normalise(arguments: list[str]) -> list[str]:
-    """Take underscores for dashes, and keep a switch from swallowing the model's name as its value."""
-    groups = {group for command in COMMANDS.values() for group in command.groups}
-    switches = {flag for g in groups for x in settings_of(g) if x.kind is bool for flag in (x.flag, *x.other_flags)}
-    normal = []
-    for argument, following in zip(arguments, [*arguments[1:], ""], strict=True):
-        flag, equals, value = argument.partition("=")
-        if flag.startswith("--"):
-            argument = flag.replace("_", "-") + equals + value
-        normal.append(f"{argument}=true" if argument in switches and following.lower() not in TRUTH else argument)
-    return normal
+def _tgi_variables(arguments: list[str], environment: Mapping[str, str], flags: "CommandFlags") -> list[str]:
+    names = foreign_flags.TGI_VARIABLES.split()
+    if environment.get("MODEL_ID") or any(each.startswith(("--model-id", "--model_id")) for each in arguments):
+        names += foreign_flags.COMMON_TGI_VARIABLES.split()
+    return [name for name in names if environment.get(name) and _flag_of(name) in flags.known]
 
 
-def _refuse(argument: str, name: str | None, flags: list[str]) -> NoReturn:
-    command = f"baton {name}" if name else "baton"
-    nearest = get_close_matches(argument, flags, n=1) if argument.startswith("-") else []
-    advice = f"Did you mean {nearest[0]}?" if nearest else f"See `{command} --help`."
-    raise StartupError(f"`{command}` does not take {argument}. {advice}")
+def _flag_of(name: str) -> str:
+    return "--" + name.lower().replace("_", "-")
 
 
-def _declare(parser: argparse.ArgumentParser, command: Command) -> list[str]:
-    flags = []
-    if command.positional:
-        metavar = command.positional.upper()
-        is_list = any(x.name == command.positional and x.is_list for g in command.groups for x in settings_of(g))
-        same = f"The same as --{command.positional}."
-        parser.add_argument("positional", nargs="*" if is_list else "?", metavar=metavar, help=same)
-        parser.usage = f"%(prog)s {metavar} [flags]"
-    for group in dict.fromkeys(command.groups):
-        section = parser.add_argument_group(group.__doc__)
-        for setting in settings_of(group):
-            names = [setting.flag, *setting.other_flags]
-            flags += names
-            add = partial(section.add_argument, dest=setting.variable, default=argparse.SUPPRESS)
-            add(*names, metavar=_metavar(setting), help=_help(setting), **_arity(setting))
-            if setting.kind is bool:
-                add(f"--no-{setting.flag[2:]}", action="store_const", const="false", help=argparse.SUPPRESS)
-    return flags
+def _variable_of(name: str) -> str:
+    return f"BATON_{name.upper()}"
+
+
+class CommandFlags:
+    """One command's flags: those of its settings, and for a service also vLLM's and TGI's."""
+
+    def __init__(self, name: str, notices: list[str]) -> None:
+        self._command = command = COMMANDS[name]
+        self.settings = {setting.name: setting for group in command.groups for setting in settings_of(group)}
+        self.known: list[str] = []
+        self.takes_foreign = ModelSettings in command.groups
+        self._notices = notices
+        self._switches: set[str] = set()
+        self._foreign: dict[str, foreign_flags.Translate] = {}
+        self._parser = Parser(prog=f"baton {name}", description=command.help, allow_abbrev=False)
+        self._declare_settings()
+        if self.takes_foreign:
+            self._declare_foreign()
+
+    def read(self, arguments: list[str]) -> tuple[dict[str, Any], str | None]:
+        """(the values by setting, the --config file)."""
+        namespace, unknown = self._parser.parse_known_args(normalise(arguments, self._switches))
+        if unknown:
+            self._refuse(unknown[0].partition("=")[0])
+        given = vars(namespace)
+        config, positional = given.pop("config", None), given.pop("positional", None)
+        values: dict[str, Any] = {}
+        for flag, translate in self._foreign.items():
+            if flag in given:
+                values = merge(values, self._translate(flag, translate, given.pop(flag)))
+        values = merge(values, given)
+        if positional and (name := self._command.positional) and values.setdefault(name, positional) != positional:
+            raise StartupError(f"Both {positional} and {values[name]} were given as the {name}.")
+        return {name: self._respell(self.settings[name], value) for name, value in values.items()}, config
+
+    def _translate(self, flag: str, translate: foreign_flags.Translate, value: str) -> dict[str, Any]:
+        try:
+            meaning = translate(value)
+        except (ValueError, TypeError) as error:
+            raise StartupError(f"{flag} {value} is not supported: {error}.") from None
+        if meaning.no_effect:
+            self._notices.append(f"{flag} has no effect: {meaning.no_effect}.")
+        elif not meaning.settings.keys() <= self.settings.keys():
+            self._notices.append(f"{flag} has no effect on `{self._parser.prog}`.")
+        return {name: value for name, value in meaning.settings.items() if name in self.settings}
+
+    def _respell(self, setting: Setting, value: Any) -> Any:
+        if isinstance(value, list) and len(value) == 1:
+            with suppress(msgspec.MsgspecError):  # --allowed-origins '["a", "b"]'
+                return msgspec.json.decode(value[0], type=list[str])
+        if not isinstance(value, str):
+            return value
+        if (nearest := foreign_flags.VALUES.get(setting.name, {}).get(value)) is not None:
+            self._notices.append(f"{setting.flag} {value} is taken as {nearest or 'the default'}.")
+            return nearest
+        return whole_number(value) if setting.kind is int else value
+
+    def _refuse(self, argument: str) -> NoReturn:
+        if not argument.startswith("-"):  # It is not quoted, as it may be the rest of a secret.
+            self._parser.error("There is a value that belongs to no flag")
+        nearest = get_close_matches(argument, self.known, n=1)
+        advice = f"Did you mean {nearest[0]}?" if nearest else f"See `{self._parser.prog} --help`."
+        raise StartupError(f"`{self._parser.prog}` does not take {argument}. {advice}")
+
+    def _declare_settings(self) -> None:
+        parser, positional = self._parser, self._command.positional
+        if positional:
+            many = "*" if self.settings[positional].is_list else "?"
+            parser.add_argument("positional", nargs=many, metavar=positional.upper(), help=f"Or use --{positional}.")
+            parser.usage = f"%(prog)s {positional.upper()} [flags]"
+        for group in dict.fromkeys(self._command.groups):
+            section = parser.add_argument_group(group.__doc__)
+            for setting in settings_of(group):
+                names = [setting.flag, *setting.other_flags]
+                add = partial(section.add_argument, dest=setting.name)
+                add(
+                    *names, metavar=_metavar(setting), help=_help(setting), default=argparse.SUPPRESS, **_arity(setting)
+                )
+                self.known += names
+                if setting.kind is bool:
+                    self._declare_switch(names, setting.name)
+
+    def _declare_foreign(self) -> None:
+        self._parser.add_argument("--config", metavar="FILE", help="A YAML file that maps flags' names to values.")
+        self.known.append("--config")
+        for table in (foreign_flags.SWITCHES, foreign_flags.VALUED):
+            rows = {flag: translate for flags, translate in table.items() for flag in flags.split()}
+            for flag in [flag for flag in rows if flag not in self.known]:
+                self._parser.add_argument(flag, dest=flag, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+                self._foreign[flag] = rows[flag]
+                self.known.append(flag)
+                if table is foreign_flags.SWITCHES:
+                    self._declare_switch([flag], flag)
+
+    def _declare_switch(self, flags: list[str], dest: str) -> None:
+        self._switches.update(flags)
+        hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
+        self._parser.add_argument(
+            f"--no-{flags[0].lstrip('-')}", dest=dest, action="store_const", const="false", **hidden
+        )
+
+
+class MergeObjects(argparse.Action):
+    """Several JSON objects for one flag make one object."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, option_string: Any = None) -> None:
+        with suppress(ValueError):  # The setting itself says what is wrong with the text.
+            value = merge(getattr(namespace, self.dest, None), json.loads(value))
+        setattr(namespace, self.dest, value)
 
 
 def _arity(setting: Setting) -> dict[str, Any]:
     if setting.is_list:
         return {"action": "extend", "nargs": "+"}
+    if get_origin(setting.kind) is dict:
+        return {"action": MergeObjects}
     bare = "true" if setting.kind is bool else setting.bare
     return {"nargs": "?", "const": bare} if bare else {}
 

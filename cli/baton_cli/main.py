@@ -1,5 +1,6 @@
 """The `baton` command: read the flags, run the command, and report a failed start in one sentence."""
 
+import logging
 import os
 import sys
 from importlib import import_module
@@ -12,6 +13,8 @@ from baton_shared.logs import set_up_logs
 from baton_shared.settings.declare import read
 from baton_shared.settings.logs import LogSettings
 from baton_shared.settings.model import ModelSettings
+
+log = logging.getLogger(__name__)
 
 INTERRUPTED_EXIT_CODE = 130
 
@@ -29,12 +32,18 @@ def main() -> None:
 
 def _run(arguments: list[str]) -> None:
     lifeline.hold()
-    name, variables = parse(arguments)
-    os.environ.update(variables)
+    invocation = parse(arguments, os.environ)
+    name = invocation.command
+    os.environ.update(invocation.variables)
     command = COMMANDS[name]
     for group in command.groups:
         read(group)  # A bad value is refused now, and not by a worker that has already loaded its weights.
     if ModelSettings in command.groups and not read(ModelSettings).model:
         raise StartupError(f"Name a model, as in `baton {name} HuggingFaceTB/SmolLM2-360M-Instruct`.")
     set_up_logs(name, read(LogSettings))
+    for notice in invocation.notices:
+        log.warning("%s", notice)
+    if invocation.shows_secret:
+        # Every user of a machine can read a command line. The settings are all in the environment by now.
+        os.execv(sys.executable, [sys.executable, "-P", "-m", "baton_cli", name])
     import_module(command.module).run()

@@ -10,12 +10,13 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from baton_cli.commands import API
 from baton_cli.preflight import refuse_before_download
 from baton_cli.replica import Replica
 from baton_shared.errors import StartupError
 from baton_shared.links.sockets import SILENCE_SECONDS
 from baton_shared.model.folder import fetch_weights, open_model
-from baton_shared.settings.declare import read
+from baton_shared.settings.declare import read, settings_of
 from baton_shared.settings.device import DeviceSettings
 from baton_shared.settings.links import LinkSettings
 from baton_shared.settings.model import ModelSettings
@@ -85,6 +86,11 @@ def _replicas(folder: Path, counts: ReplicaCounts, frozen_seconds: float) -> lis
     """The API, then the workers."""
     environment = dict(os.environ)
     environment.setdefault("BATON_LOCAL_ENGINES", str(counts.engines))
+    secrets = {
+        name for group in API for x in settings_of(group) if x.secret for name in (x.variable, *x.other_variables)
+    }
+    # Workers read users' media and templates, so they are not given what only the API needs to know.
+    for_workers = {name: it for name, it in environment.items() if name not in secrets and not name.startswith("OTEL_")}
     workers, addresses = [], {}
     for service, count in {
         "engine": counts.engines,
@@ -95,5 +101,5 @@ def _replicas(folder: Path, counts: ReplicaCounts, frozen_seconds: float) -> lis
         addresses[f"BATON_{service.upper()}_ADDRESSES"] = json.dumps(own)
         for rank, address in enumerate(own, read(DeviceSettings).local_rank):
             identity = {"BATON_LISTEN": address, "BATON_LOCAL_RANK": str(rank)}
-            workers.append(Replica(service, environment | identity, folder, frozen_seconds))
+            workers.append(Replica(service, for_workers | identity, folder, frozen_seconds))
     return [Replica("api", environment | addresses, folder, frozen_seconds), *workers]
