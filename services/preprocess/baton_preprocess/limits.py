@@ -1,8 +1,12 @@
 """How much text preprocess takes on."""
 
 from baton_shared.errors import RequestError
+from baton_shared.tokenizer.interface import Tokenizer
 
-MAX_PROMPT_CHARACTERS = 8_000_000  # about two million tokens; encoding takes a hundred bytes of memory a character
+MAX_PROMPT_CHARACTERS = 8_000_000  # about two million tokens; encoding takes 150 bytes of memory a character
+COUNT_FIRST_CHARACTERS = 500_000
+SLICE_CHARACTERS = 50_000
+CUT_TOKENS = 32  # more than cutting a text in two adds to its count
 
 
 def check_length(characters: int, param: str) -> None:
@@ -13,3 +17,20 @@ def check_length(characters: int, param: str) -> None:
             param=param,
             code="context_length_exceeded",
         )
+
+
+def check_could_fit(texts: list[str], context: int, tokenizer: Tokenizer, param: str) -> None:
+    """Count a huge prompt in slices, so that refusing it costs no more time or memory than the context explains."""
+    if sum(map(len, texts)) < COUNT_FIRST_CHARACTERS:
+        return
+    at_least = 0
+    for text in texts:
+        for start in range(0, len(text), SLICE_CHARACTERS):
+            at_least += max(0, len(tokenizer.encode(text[start : start + SLICE_CHARACTERS], False)) - CUT_TOKENS)
+            if at_least > context:
+                raise RequestError(
+                    f"This model's maximum context length is {context} tokens. However, your {param} resulted in at"
+                    f" least {at_least} tokens. Please reduce the length of the {param}.",
+                    param=param,
+                    code="context_length_exceeded",
+                )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from baton_preprocess.answers.planner import AnswerPlanner
 from baton_preprocess.chat.interface import ChatEncoder, load_chat_encoder
-from baton_preprocess.limits import check_length
+from baton_preprocess.limits import check_could_fit, check_length
 from baton_preprocess.media.processors import load_processor
 from baton_preprocess.media.processors.interface import Cut, Model
 from baton_preprocess.threads import RunStep
@@ -63,6 +63,9 @@ class Preparer:
 
     def _build(self, request: Prepare, source: Chat | Text, cuts: Sequence[Cut] = ()) -> tuple[Prepared, list[bytes]]:
         frames: list[bytes] = []
+        if request.context is not None:
+            param = "prompt" if isinstance(source, Text) else "messages"
+            check_could_fit(_certain_texts(source), request.context, self._tokenizer, param)
         if isinstance(source, Text):
             check_length(len(source.text), "prompt")
             prompt = Prompt(self._tokenizer.encode(source.text, source.add_special_tokens))
@@ -91,6 +94,14 @@ def _check_chat(chat: Chat) -> None:
 def _media_parts(source: Chat | Text) -> list[MediaPart]:
     turns = source.turns if isinstance(source, Chat) else []
     return [part for turn in turns for part in turn.parts if isinstance(part, MediaPart)]
+
+
+def _certain_texts(source: Chat | Text) -> list[str]:
+    """Those that any template keeps. Some drop the reasoning or the tool results of earlier turns."""
+    if isinstance(source, Text):
+        return [source.text]
+    turns = [turn for turn in source.turns if turn.role in ("system", "user")]
+    return [part.text for turn in turns for part in turn.parts if isinstance(part, TextPart)]
 
 
 def _size(source: Chat | Text) -> int:

@@ -79,6 +79,7 @@ class Prepare(Message):
     describe_tokens: bool = False  # fill `token_strings` and `offsets`
     isolate: bool = False  # work on it alone, and announce that with `Isolating`
     constraint: Constraint | None = None
+    context: int | None = None  # a huge prompt that surely has more tokens is refused without being encoded whole
 
 
 class Prepared(Message):

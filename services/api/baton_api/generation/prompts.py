@@ -39,10 +39,14 @@ class ReadyPrompt:
 
 
 async def preprocess(
-    fleet: Fleet, given: Chat | Text | Recording, describe_tokens: bool = False, constraint: Constraint | None = None
+    fleet: Fleet,
+    given: Chat | Text | Recording,
+    describe_tokens: bool = False,
+    constraint: Constraint | None = None,
+    context: int | None = None,
 ) -> tuple[Prepared, list[bytes]]:
     return await fleet.preprocess.call(
-        lambda call_id, isolate: Prepare(call_id, given, describe_tokens, isolate, constraint)
+        lambda call_id, isolate: Prepare(call_id, given, describe_tokens, isolate, constraint, context)
     )
 
 
@@ -58,7 +62,8 @@ async def prepare(
             prepared, _ = await preprocess(fleet, Text(""), constraint=request.constraint)
             ready.grammar, ready.markup = prepared.grammar, prepared.markup
     else:
-        prepared, frames = await preprocess(fleet, given, constraint=request.constraint)
+        context = limits.max_model_len if request.truncate_prompt_tokens is None else None
+        prepared, frames = await preprocess(fleet, given, constraint=request.constraint, context=context)
         if isinstance(given, Text):
             ready = ReadyPrompt(request, prepared.prompt, frames, given.text, continued=True)
         else:
