@@ -2,7 +2,7 @@
 
 import html
 import math
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from aiohttp import web
 from msgspec.structs import asdict
@@ -16,7 +16,7 @@ Format: TypeAlias = Literal["json", "text", "verbose_json", "srt", "vtt"]
 TIMED_FORMATS = ("verbose_json", "srt", "vtt")
 
 
-def respond(transcript: Transcript, form: Format) -> web.Response:
+def respond(transcript: Transcript, form: Format, with_logprobs: bool = False) -> web.Response:
     segments = transcript.segments
     if form == "text":
         return web.Response(text=transcript.text + "\n")
@@ -26,10 +26,22 @@ def respond(transcript: Transcript, form: Format) -> web.Response:
     if form == "vtt":
         cues = (f"{_times(each, '.')}\n{html.escape(_line(each), quote=False)}\n\n" for each in segments)
         return web.Response(text="WEBVTT\n\n" + "".join(cues), content_type="text/vtt")
-    body = {"text": transcript.text, "usage": {"type": "duration", "seconds": math.ceil(transcript.seconds)}}
+    body: dict[str, Any] = {
+        "text": transcript.text,
+        "usage": {"type": "duration", "seconds": math.ceil(transcript.seconds)},
+    }
+    if with_logprobs:
+        body["logprobs"] = [
+            {"token": token.utf8.decode(errors="replace"), "bytes": list(token.utf8), "logprob": token.logprob}
+            for each in segments
+            for token in each.tokens
+        ]
     if form == "json":
         return json_response(body)
-    numbered = [{"id": number} | asdict(each) for number, each in enumerate(segments)]
+    numbered = [
+        {"id": number} | asdict(each) | {"tokens": [token.id for token in each.tokens]}
+        for number, each in enumerate(segments)
+    ]
     details = {"task": transcript.task, "language": transcript.language, "duration": transcript.seconds}
     return json_response(details | body | {"segments": numbered})
 

@@ -28,7 +28,6 @@ class AudioBody(Struct, kw_only=True):
         "stream": [False],
         "timestamp_granularities": [["segment"], "segment"],
         "chunking_strategy": ["auto"],
-        "include": [],
     }
 
     model: str | None = None
@@ -36,6 +35,7 @@ class AudioBody(Struct, kw_only=True):
     prompt: str = ""
     response_format: Format = "json"
     temperature: Annotated[float, Meta(ge=0, le=2)] = 0.0
+    include: list[Literal["logprobs"]] = []
     user: str | None = None
     # vLLM's additions; `Request` checks them.
     seed: int | None = None
@@ -66,9 +66,12 @@ async def translate(exchange: Exchange) -> web.Response:
 async def _answer(exchange: Exchange, task: Literal["transcribe", "translate"]) -> web.Response:
     fields, content = parse_form(exchange.http.headers.get("Content-Type", ""), await exchange.read_bytes())
     body = parse_fields({name: _typed(name, value) for name, value in fields.items()}, AudioBody)
+    if body.include and "json" not in body.response_format:
+        raise RequestError("include needs response_format json or verbose_json.", param="include")
     model = await exchange.core.find_model(body.model)
     recording = Recording(content, task, _language(body.language), body.prompt, body.response_format in TIMED_FORMATS)
-    return respond(await Transcriber(exchange, model, body.sampling).run(recording), body.response_format)
+    transcript = await Transcriber(exchange, model, body.sampling).run(recording)
+    return respond(transcript, body.response_format, with_logprobs=bool(body.include))
 
 
 def _typed(name: str, value: str | list[str]) -> Any:

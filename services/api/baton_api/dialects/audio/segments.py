@@ -6,7 +6,7 @@ from itertools import groupby
 
 from msgspec import Struct
 
-from baton_api.generation.events import Answer
+from baton_api.generation.events import Answer, Candidate
 from baton_shared.messages.transcription import TIMESTAMP_SECONDS, Transcription, Window
 
 # Whisper's own rule: a window is silent if the model says so, and is also unsure of what it wrote.
@@ -21,7 +21,7 @@ class Segment(Struct):
     start: float
     end: float
     text: str
-    tokens: list[int]
+    tokens: list[Candidate]
     temperature: float
     avg_logprob: float
     compression_ratio: float
@@ -49,9 +49,9 @@ def segments_of(plan: Transcription, window: Window, answer: Answer, temperature
                 if is_open:
                     segments[-1].end, is_open = _rounded(now), False
         elif now < window.end and (text := "".join(token.text for token in tokens)).strip():
-            ids = [token.id for token in tokens if not (token.scores and token.scores.chosen.special)]
+            words = [token.scores.chosen for token in tokens if token.scores and not token.scores.chosen.special]
             segments.append(
-                Segment(round(window.start * 100), _rounded(now), _rounded(window.end), text, ids, *figures)
+                Segment(round(window.start * 100), _rounded(now), _rounded(window.end), text, words, *figures)
             )
             is_open = True
     return segments
