@@ -23,17 +23,24 @@ STATS_LINE = (
 
 
 async def print_ready_line(core: Core, url: str, needs_key: bool) -> None:
-    body: dict[str, Any] = {"model": core.names[0], "max_tokens": 64}
-    try:
-        await preprocess(core.fleet, Chat([Turn("user", [TextPart("Hello!")])]))
-    except RequestError:  # A base model has no chat template.
-        path, body["prompt"] = "/v1/completions", "Once upon a time"
-    else:
-        path, body["messages"] = "/v1/chat/completions", [{"role": "user", "content": "Hello!"}]
-    command = shlex.join(["curl", url + path, "-H", "Content-Type: application/json", "-d", json.dumps(body)])
+    command = shlex.join(["curl", *await _first_request(core, url)])
     if needs_key:
         command += ' -H "Authorization: Bearer $BATON_API_KEY"'
     print(f"Baton is ready at {url}. Try:\n  {command}", flush=True)
+
+
+async def _first_request(core: Core, url: str) -> list[str]:
+    """curl's arguments for a request that this model can answer."""
+    body: dict[str, Any] = {"model": core.names[0], "max_tokens": 64}
+    try:
+        await preprocess(core.fleet, Chat([Turn("user", [TextPart("Hello!")])]))
+    except RequestError as error:  # A base model has no chat template.
+        if error.code == "transcription_only":
+            return [f"{url}/v1/audio/transcriptions", "-F", "file=@speech.wav"]
+        path, body["prompt"] = "/v1/completions", "Once upon a time"
+    else:
+        path, body["messages"] = "/v1/chat/completions", [{"role": "user", "content": "Hello!"}]
+    return [url + path, "-H", "Content-Type: application/json", "-d", json.dumps(body)]
 
 
 async def log_stats(core: Core) -> NoReturn:

@@ -54,7 +54,10 @@ class WhisperProcessor:
         return Prompt(token_ids, [window.place(frames, 0, seen_until=-1)]), frames
 
     def prompt(self, chat: Chat, cuts: Sequence[Cut]) -> tuple[Prompt, list[bytes]]:
-        raise RequestError(f"{self._name} only writes down speech. Send a recording to /v1/audio/transcriptions.")
+        raise RequestError(
+            f"{self._name} only writes down speech. Send a recording to /v1/audio/transcriptions.",
+            code="transcription_only",
+        )
 
 
 def _quietest(samples: Samples) -> int:
