@@ -5,7 +5,8 @@ The spans are written once a request has ended, from its record, so tracing adds
 
 import os
 import time
-from dataclasses import asdict
+from collections.abc import Iterator
+from itertools import accumulate
 from urllib.parse import urlsplit
 
 from opentelemetry.context import Context
@@ -14,7 +15,7 @@ from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExport
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
-from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
+from opentelemetry.trace import SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from baton_api.generation.record import Record
@@ -35,44 +36,53 @@ class Tracer:
     def __call__(self, exchange: Exchange) -> None:
         """No span holds a prompt, an answer or an error's message."""
         http, now = exchange.http, time.monotonic()
+        lead = time.time_ns() - int(now * 1e9)
+
+        def epoch(moment: float) -> int:
+            return lead + int(moment * 1e9)
+
         headers = {name: http.headers[name] for name in ("traceparent", "tracestate") if name in http.headers}
         span = self._tracer.start_span(
             f"{http.method} {http.path}",
             TraceContextTextMapPropagator().extract(headers, Context()),
             SpanKind.SERVER,
             {"http.request.method": http.method, "http.route": http.path, "gen_ai.request.id": exchange.id},
-            start_time=_epoch_nanoseconds(exchange.arrived_at),
+            start_time=epoch(exchange.arrived_at),
         )
         if exchange.failure:
             span.set_attribute("error.type", str(exchange.failure.status))
             if exchange.failure.status >= 500:
                 span.set_status(StatusCode.ERROR)
-        if exchange.record and span.is_recording():
-            self._add_stages(span, exchange.record, exchange.arrived_at, now)
-        span.end(_epoch_nanoseconds(now))
+        if (record := exchange.record) and span.is_recording():
+            span.set_attributes(_attributes(record))
+            for stage, start, end in _stages(record, exchange.arrived_at, now):
+                self._tracer.start_span(stage, set_span_in_context(span), start_time=epoch(start)).end(epoch(end))
+        span.end(epoch(now))
 
-    def _add_stages(self, span: Span, record: Record, arrived_at: float, ended_at: float) -> None:
-        sequences = [choice.sequence for choice in record.choices]
-        span.set_attributes(
-            {
-                "gen_ai.usage.input_tokens": record.usage.prompt_tokens,
-                "gen_ai.usage.cache_read.input_tokens": record.usage.cached_tokens,
-                "gen_ai.usage.output_tokens": record.usage.completion_tokens,
-                "gen_ai.response.finish_reasons": [each.end.reason if each.end else "abort" for each in record.choices],
-                "baton.resumes": sum(sequence.resumes for sequence in sequences),
-            }
-        )
-        # The stages follow each other, and preprocess ends where the first sequence is made.
-        start = sequences[0].created_at - record.stages.preprocess if sequences else arrived_at
-        periods = {}
-        for stage, seconds in asdict(record.stages).items():
-            periods[stage] = (start, min(start + seconds, ended_at))
-            start = periods[stage][1]
-        periods["detok"] = (periods["decode"][0], ended_at)  # Text is made while tokens are still drawn.
-        reached = len(periods) if any(sequence.started for sequence in sequences) else 2 if sequences else 1
-        for stage, (start, end) in list(periods.items())[:reached]:
-            child = self._tracer.start_span(stage, set_span_in_context(span), start_time=_epoch_nanoseconds(start))
-            child.end(_epoch_nanoseconds(end))
+
+def _attributes(record: Record) -> dict[str, int | list[str]]:
+    return {
+        "gen_ai.usage.input_tokens": record.usage.prompt_tokens,
+        "gen_ai.usage.cache_read.input_tokens": record.usage.cached_tokens,
+        "gen_ai.usage.output_tokens": record.usage.completion_tokens,
+        "gen_ai.response.finish_reasons": [choice.end.reason if choice.end else "abort" for choice in record.choices],
+        "baton.resumes": sum(choice.sequence.resumes for choice in record.choices),
+    }
+
+
+def _stages(record: Record, arrived_at: float, ended_at: float) -> Iterator[tuple[str, float, float]]:
+    """(name, start, end) for those that the request reached."""
+    seconds, sequences = record.stages, [choice.sequence for choice in record.choices]
+    prepared = sequences[0].created_at if sequences else ended_at
+    yield "preprocess", max(arrived_at, prepared - seconds.preprocess), prepared
+    lengths = (seconds.queue, seconds.prefill, seconds.decode)
+    scheduled, first_token, last_token = (min(prepared + total, ended_at) for total in accumulate(lengths))
+    if sequences:
+        yield "queue", prepared, scheduled
+    if any(sequence.started for sequence in sequences):
+        yield "prefill", scheduled, first_token
+        yield "decode", first_token, last_token
+        yield "detok", first_token, ended_at  # Text is made and sent while tokens are still drawn.
 
 
 def _exporter(endpoint: str) -> SpanExporter:
@@ -88,8 +98,3 @@ def _exporter(endpoint: str) -> SpanExporter:
     if protocol.startswith("http") if protocol else looks_like_http:
         return HttpExporter(url._replace(path=url.path.rstrip("/") or HTTP_PATH).geturl(), timeout=EXPORT_SECONDS)
     return GrpcExporter(url.netloc, insecure=url.scheme != "https", timeout=EXPORT_SECONDS)
-
-
-def _epoch_nanoseconds(moment: float) -> int:
-    """From the monotonic clock."""
-    return time.time_ns() - int((time.monotonic() - moment) * 1e9)

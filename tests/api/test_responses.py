@@ -1,0 +1,134 @@
+"""The Responses API, through OpenAI's client and in the shapes that Codex sends."""
+
+import json
+from typing import Literal
+
+import openai
+import pytest
+from pydantic import BaseModel
+
+from baton_api.dialects.responses.conversation import to_turns
+from baton_api.dialects.responses.fields import ResponsesBody
+from baton_api.http.body import parse_fields
+from baton_shared.messages.preprocess import MediaPart, TextPart, ToolCall, Turn
+
+COLOUR = {"type": "object", "properties": {"colour": {"enum": ["red", "blue"]}}, "required": ["colour"]}
+PAINT = {"type": "function", "name": "paint", "description": "Paints.", "parameters": COLOUR, "strict": False}
+SHELL = {"type": "custom", "name": "shell", "format": {"type": "grammar", "syntax": "regex", "definition": 'ls "[ab]"'}}
+PATCH = {"type": "custom", "name": "patch", "format": {"type": "grammar", "syntax": "lark", "definition": 'start: "+"'}}
+STUDIO = {"type": "namespace", "name": "mcp__studio__", "description": "The studio.", "tools": [PAINT]}
+CODEX = {
+    "instructions": "You are a coding agent.",
+    "tools": [SHELL, PATCH, STUDIO, {"type": "web_search", "external_web_access": False}],
+    "parallel_tool_calls": False,
+    "reasoning": {"effort": "medium", "summary": "auto"},
+    "store": False,
+    "include": ["reasoning.encrypted_content"],
+    "prompt_cache_key": "a-thread",
+    "text": {"verbosity": "low"},
+    "extra_body": {"seed": 1, "client_metadata": {"x-codex-installation-id": "1"}},
+    "max_output_tokens": 200,
+}
+
+
+class Paint(BaseModel):
+    colour: Literal["red", "blue"]
+
+
+@pytest.fixture(scope="module")
+def responses(tiny_stack):
+    return tiny_stack.client(_strict_response_validation=True).responses
+
+
+@pytest.fixture(scope="module")
+def options(tiny_stack):
+    return {"model": tiny_stack.model, "input": "Paint it.", "max_output_tokens": 16, "extra_body": {"seed": 1}}
+
+
+def test_a_response_is_the_chat_answer_whole_or_streamed(tiny_stack, responses, options):
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Paint it."}]
+    chat = tiny_stack.request("/v1/chat/completions", {"messages": messages, "max_tokens": 16, "seed": 1})[1]
+    events = list(responses.create(instructions="Be brief.", stream=True, **options))
+    for response in (responses.create(instructions="Be brief.", **options), events[-1].response):
+        assert response.output_text == chat["choices"][0]["message"]["content"]
+        assert (response.status, response.incomplete_details.reason) == ("incomplete", "max_output_tokens")
+        assert response.usage.total_tokens == chat["usage"]["total_tokens"]
+    assert "".join(each.delta for each in events if each.type == "response.output_text.delta") == response.output_text
+    assert [each.sequence_number for each in events] == list(range(len(events)))
+    counted = responses.input_tokens.count(model=tiny_stack.model, input=messages)
+    assert counted.input_tokens == chat["usage"]["prompt_tokens"]
+
+
+def test_an_answer_is_parsed_into_a_model_whole_or_streamed(responses, options):
+    asked = options | {"text_format": Paint, "max_output_tokens": 200}
+    with responses.stream(**asked) as stream:
+        assert stream.get_final_response().output_parsed == responses.parse(**asked).output_parsed is not None
+
+
+def test_a_function_is_called_and_its_output_is_taken_back(responses, options):
+    asked = options | {"tools": [PAINT], "max_output_tokens": 200}
+    with responses.stream(tool_choice={"type": "function", "name": "paint"}, **asked) as stream:
+        pieces = [each.delta for each in stream if each.type == "response.function_call_arguments.delta"]
+        response = stream.get_final_response()
+    (call,) = response.output
+    assert (response.status, call.name, call.arguments) == ("completed", "paint", "".join(pieces))
+    Paint(**json.loads(call.arguments))
+    output = {"type": "function_call_output", "call_id": call.call_id, "output": "Done."}
+    history = [{"role": "user", "content": "Paint it."}, call, output]
+    assert responses.create(**asked | {"input": history}).usage.input_tokens > response.usage.input_tokens
+
+
+def test_codexs_custom_tool_gets_plain_text(tiny_stack, responses, options):
+    asked = options | CODEX | {"tool_choice": {"type": "custom", "name": "shell"}}
+    events = list(responses.create(stream=True, **asked))
+    (call,) = [each.item for each in events if each.type == "response.output_item.done"]
+    assert (call.type, call.name) == ("custom_tool_call", "shell")
+    assert call.input in ('ls "a"', 'ls "b"')
+    assert "".join(each.delta for each in events if each.type == "response.custom_tool_call_input.delta") == call.input
+    responses.create(**asked)
+    assert tiny_stack.log.count("Skipping the hosted tool web_search") == 1
+
+
+def test_codexs_namespaced_tool_comes_back_under_its_namespace(responses, options):
+    choice = {"type": "allowed_tools", "mode": "required", "tools": [{"type": "function", "name": "paint"}]}
+    (call,) = responses.create(**options | CODEX | {"tool_choice": choice}).output
+    assert (call.type, call.namespace, call.name) == ("function_call", "mcp__studio__", "paint")
+
+
+def test_items_become_turns():
+    image = {"type": "input_image", "image_url": "data:;base64,AAAA", "detail": "low"}
+    items = [
+        {"type": "message", "role": "developer", "content": [{"type": "input_text", "text": "Ask first."}]},
+        {"role": "user", "content": [image]},
+        {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "Hm."}]},
+        {"type": "web_search_call", "status": "completed"},
+        {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "On it."}]},
+        {"type": "function_call", "call_id": "a", "name": "paint", "namespace": "mcp__studio__", "arguments": "{}"},
+        {"type": "custom_tool_call", "call_id": "b", "name": "patch", "input": "+\n"},
+        {"type": "function_call_output", "call_id": "a", "output": [{"type": "input_text", "text": "Painted."}]},
+        {"type": "custom_tool_call_output", "call_id": "b", "output": "Patched."},
+    ]
+    calls = [ToolCall("a", "mcp__studio__paint", "{}"), ToolCall("b", "patch", '{"input":"+\\n"}')]
+    assert to_turns(parse_fields({"instructions": "Be brief.", "input": items}, ResponsesBody)) == [
+        Turn("system", [TextPart("Be brief."), TextPart("Ask first.")]),
+        Turn("user", [MediaPart("image", "data:;base64,AAAA", "input[1].content[0]", low_detail=True)]),
+        Turn("assistant", [TextPart("On it.")], reasoning="Hm.", tool_calls=calls),
+        Turn("tool", [TextPart("Painted.")], tool_call_id="a"),
+        Turn("tool", [TextPart("Patched.")], tool_call_id="b"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"previous_response_id": "resp_1"}, "stores no responses"),
+        ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "item_reference"),
+        ({"input": [{"role": "user", "content": [{"type": "input_file", "file_id": "f"}]}]}, "input_file"),
+        ({"background": True}, "background"),
+        ({"tool_choice": {"type": "file_search"}}, "tool_choice"),
+        ({"include": ["message.output_text.logprobs"]}, "logprobs"),
+    ],
+)
+def test_what_needs_state_or_a_hosted_service_is_refused_by_name(responses, options, change, words):
+    with pytest.raises(openai.BadRequestError, match=words):
+        responses.create(stream=True, **options | change)

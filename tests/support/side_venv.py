@@ -1,0 +1,47 @@
+"""Virtual environments for clients that are too heavy for the `dev` extra, or whose pins clash with Baton's.
+
+Each sees this environment's packages too, so torch is not installed twice, and it changes none of them.
+"""
+
+import os
+import site
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+from tests.support.stack import clean_environment
+
+ROOT = Path(__file__).parents[2]
+REQUIREMENTS = {
+    "text-generation": ["text-generation==0.7.0"],
+    "langchain": ["langchain>=1.7,<2", "langchain-openai>=1.8,<2"],
+    "lm-eval": ["lm-eval[api]>=0.4.13,<0.5"],
+    "schemathesis": ["schemathesis>=4.32,<5"],
+}
+NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "LANGSMITH_TRACING": "false"}
+
+
+def side_python(name):
+    """Installs the packages on first use."""
+    folder = ROOT / f".venv-{name}"
+    python, stamp = folder / "bin/python", folder / "installed"
+    wanted = repr((REQUIREMENTS[name], sys.prefix, sys.version))
+    if not stamp.exists() or stamp.read_text() != wanted:
+        venv.create(folder, clear=True, symlinks=True)
+        packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
+        (packages / "outer.pth").write_text("\n".join(site.getsitepackages()))
+        subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-compile", *REQUIREMENTS[name]], check=True)
+        stamp.write_text(wanted)
+    return python
+
+
+def run_beside(name, *arguments, cwd=None, **variables):
+    """The output of that environment's Python, which must succeed."""
+    no_proxy = ",".join(filter(None, ["127.0.0.1", os.environ.get("no_proxy")]))
+    environment = clean_environment(**NO_TELEMETRY, no_proxy=no_proxy, **variables)
+    command = [side_python(name), *map(str, arguments)]
+    ended = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, check=False)
+    assert ended.returncode == 0, ended.stdout[-10_000:] + ended.stderr[-10_000:]
+    return ended.stdout
