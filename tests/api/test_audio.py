@@ -14,7 +14,7 @@ from baton_shared.messages.prompt import Prompt
 from baton_shared.messages.transcription import Recording, Transcription, Window
 from tests.api.stand_ins import stand_in_api
 
-FILE = ("speech.wav", b"\r\n--bytes\r\n\r\n\x00\xff")
+FILE = ('Grüße; "1".wav', b"\r\n--bytes\r\n\r\n\x00\xff")
 TIME, NO_SPEECH = 1000, 999
 PLAN = Transcription(3700, [], "en", no_speech_id=NO_SPEECH, first_timestamp_id=TIME)
 

@@ -90,10 +90,10 @@ def recorded(samples, extension="wav", rate=RATE, layout="mono"):
     return file.getvalue()
 
 
-def compressed_silence(hours):
+def compressed_silence(hours, packet_samples=32_000):
     """FLAC in Matroska that is written as a stream, so that no header tells its length."""
     with av.open(file := io.BytesIO(), "w", format="matroska", options={"live": "1"}) as container:
-        stream = container.add_stream("flac", rate=RATE, layout="mono", options={"frame_size": "32000"})
+        stream = container.add_stream("flac", rate=RATE, layout="mono", options={"frame_size": str(packet_samples)})
         frame = av.AudioFrame.from_ndarray(np.zeros((1, 2 * RATE), np.int16), "s16", "mono")
         frame.sample_rate, frame.time_base = RATE, Fraction(1, RATE)
         for index in range(int(hours * 1800)):

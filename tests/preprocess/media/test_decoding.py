@@ -121,6 +121,16 @@ def test_a_claim_of_too_many_pixels_is_refused_unread():
         assert error.status == 413 and "--max-image-pixels" in error.message
 
 
+def test_files_that_are_only_slow_to_decode_are_refused(monkeypatch):
+    jpeg = saved(PHOTO, "JPEG", progressive=True)
+    assert np.abs(pixels(jpeg) - PHOTO).mean() < 12
+    assert "scans" in refusal(pixels, jpeg[:-2] + jpeg[jpeg.rindex(b"\xff\xda") : -2] * 300 + jpeg[-2:]).message
+    assert "packets" in refusal(samples, compressed_silence(hours=0.004, packet_samples=16), 60).message
+    monkeypatch.setattr("baton_preprocess.media.decoding.audio.MAX_FORMAT_CHANGES", 2)
+    first, second = (recorded(tone(1), "mp3", rate) for rate in (32_000, 48_000))
+    assert "changes its format" in refusal(samples, (first + second) * 2).message
+
+
 def test_what_is_not_a_whole_picture_is_refused_with_the_reason():
     assert "web page" in refusal(pixels, b"\n<!doctype html>").message
     assert "empty" in refusal(pixels, b"").message

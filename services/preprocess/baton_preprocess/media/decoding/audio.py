@@ -23,6 +23,8 @@ FORMATS = "Send WAV, MP3, FLAC, Ogg, M4A or WebM."
 MAX_RATE = 768_000
 # Silence compresses to nothing, so the work is bounded too: to that of the longest recording as 48 kHz with 8 channels.
 VALUES_PER_SECOND = 48_000 * 8
+PACKETS_PER_SECOND = 200  # likewise; a usual packet is four times as long
+MAX_FORMAT_CHANGES = 1000
 LOUDEST = 32_768.0  # full scale is 1, but a file of floats can hold anything
 
 
@@ -47,7 +49,10 @@ class AudioDecoder:
         """Adds up the length without decoding. A header's own figure may be missing, a guess or a lie."""
         stream, ticks = container.streams.audio[0], 0
         tick, values = float(stream.time_base or 0), stream.rate * stream.channels
-        for packet in _packets(container):
+        most_packets = max(self._max_seconds, 60) * PACKETS_PER_SECOND
+        for count, packet in enumerate(_packets(container)):
+            if count > most_packets:
+                raise RequestError(f"the recording has more than {most_packets:.0f} packets.", status=413)
             ticks += packet.duration or 0
             self._check(ticks * tick, ticks * tick * values)
 
@@ -91,7 +96,10 @@ def _packets(container: InputContainer) -> Iterator["av.Packet[av.AudioStream]"]
 
 def _resampled(frames: Iterator[av.AudioFrame]) -> Iterator[Samples]:
     """The channels are averaged here, since FFmpeg can mix only layouts that it knows."""
-    for _, alike in groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.sample_rate)):
+    stretches = groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.sample_rate))
+    for changes, (_, alike) in enumerate(stretches):
+        if changes > MAX_FORMAT_CHANGES:
+            raise RequestError(f"the recording changes its format more than {MAX_FORMAT_CHANGES} times.", status=413)
         resampler = av.AudioResampler("flt", rate=SAMPLE_RATE)
         for frame in alike:
             yield from map(_mono, resampler.resample(frame))

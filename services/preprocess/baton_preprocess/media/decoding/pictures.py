@@ -14,6 +14,7 @@ from baton_shared.errors import RequestError
 # Pillow reads many more, some of them by running other programs.
 FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF"]
 MAX_SIDE = 65_535  # resizing takes memory by the side, however thin the picture is
+MAX_SCANS = 200  # of a progressive JPEG, which usually has ten: each is a pass over the picture, for a few bytes
 WHITES = (1, 255, 65_535)  # that a picture of floats or 32-bit integers may have been scaled to
 
 pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False, decode_threads=1)
@@ -31,6 +32,8 @@ class PictureDecoder:
             picture = Image.open(io.BytesIO(content), formats=FORMATS)
             if picture.width * picture.height > self._max_pixels or max(picture.size) > MAX_SIDE:
                 raise self._too_large(f"is {picture.width} x {picture.height}")
+            if picture.info.get("progressive") and content.count(b"\xff\xda") > MAX_SCANS:
+                raise RequestError(f"the JPEG has more than {MAX_SCANS} scans.", status=413)
             picture.load()
             with suppress(Exception):  # Broken EXIF is common, and the pixels are good without it.
                 ImageOps.exif_transpose(picture, in_place=True)
