@@ -1,0 +1,127 @@
+"""Does what Compose would with docker-compose.yml: each replica gets its command, environment, volumes and address."""
+
+import json
+import re
+import subprocess
+from dataclasses import dataclass
+from http.client import HTTPConnection
+from pathlib import Path
+
+import yaml
+
+from tests.deploy.tools import ROOT, need
+from tests.support.stack import PATIENCE, clean_environment, wait_for
+
+VARIABLE = re.compile(r"\$\{(\w+):-([^{}]*)\}")
+
+
+def read_compose_file(variables):
+    text = (ROOT / "docker-compose.yml").read_text()
+    while VARIABLE.search(text):
+        text = VARIABLE.sub(lambda match: variables.get(match[1]) or match[2], text)
+    return yaml.safe_load(text)
+
+
+@dataclass
+class Container:
+    service: str
+    address: str
+    port: int  # that its health check asks
+    process: subprocess.Popen
+    log: Path
+
+    def send(self, path, body=None):
+        connection = HTTPConnection(self.address, self.port, timeout=PATIENCE)
+        data = None if body is None else json.dumps(body)
+        connection.request("POST" if data else "GET", path, data, {"Content-Type": "application/json"})
+        return connection
+
+    def ask(self, path, body=None):
+        """(status, text)."""
+        connection = self.send(path, body)
+        try:
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+        finally:
+            connection.close()
+
+    def json(self, path, body=None):
+        status, text = self.ask(path, body)
+        assert status == 200, text
+        return json.loads(text)
+
+    def is_healthy(self):
+        assert self.process.poll() is None, self.log.read_text()
+        try:
+            return self.ask("/health")[0] == 200
+        except OSError:
+            return False
+
+
+class Project:
+    def __init__(self, network, folder, dot_env):
+        self.network = network
+        self.services = read_compose_file(dot_env)["services"]
+        self._folder, self._dot_env = folder, dot_env
+        self._listed, self._started = [], []
+
+    def containers(self, service):
+        return [container for container in self._listed if container.service == service]
+
+    def start(self, service):
+        declared, address = self.services[service], self.network.add_host()
+        mounts = dict(reversed(volume.split(":")[:2]) for volume in declared["volumes"])
+        variables = self._dot_env | {k: v for k, v in declared.get("environment", {}).items() if v is not None}
+        for target, source in mounts.items():
+            if not source.startswith("."):
+                (volume := self._folder / source).mkdir(exist_ok=True)
+                variables = {name: re.sub(f"^{target}", str(volume), value) for name, value in variables.items()}
+        if service == "proxy":
+            command, port = [need("haproxy"), "-db", "-f", ROOT / mounts["/usr/local/etc/haproxy/haproxy.cfg"]], 8000
+        else:
+            command, port = [*self.network.baton, *declared["command"]], int(declared["healthcheck"]["test"][-1])
+        command, variables = self.network.on_host(address, command, variables)
+        log = self._folder / f"{service}-{address}.log"
+        with log.open("w") as output:
+            process = subprocess.Popen(command, env=clean_environment(**variables), stdout=output, stderr=output)
+        self._started.append(container := Container(service, address, port, process, log))
+        self._list([*self._listed, container])
+        return container
+
+    def scale(self, **counts):
+        """Add replicas up to these counts, and wait until every API has every worker."""
+        for service, wanted in counts.items():
+            for _ in range(wanted - len(self.containers(service))):
+                self.start(service)
+        workers = {each.address for each in self._listed if each.service not in ("api", "proxy")}
+        wait_for(lambda: all(container.is_healthy() for container in self._listed), "every container's health")
+        for api in self.containers("api"):
+            wait_for(lambda api=api: workers == set(ready_workers(api)), "the API to find every worker")
+
+    def stop(self, *containers):
+        """As Docker does it: all at once, and the name stands for a container until it has ended."""
+        for container in containers:
+            container.process.terminate()
+        for container in containers:
+            assert container.process.wait(PATIENCE) == 0, container.log.read_text()
+            self.remove(container)
+
+    def remove(self, container):
+        container.process.kill()
+        container.process.wait()
+        self._list([each for each in self._listed if each is not container])
+
+    def down(self):
+        for container in self._started:
+            self.remove(container)
+            print(f"--- {container.log.name}\n{container.log.read_text()[-3000:]}")  # shown if a test fails
+
+    def _list(self, containers):
+        self._listed = containers
+        self.network.publish({name: [each.address for each in self.containers(name)] for name in self.services})
+
+
+def ready_workers(api):
+    """Their entries in /status, by address."""
+    workers = (entry for entry in api.json("/status")["replicas"][1:] if entry["state"] == "ready")
+    return {entry["name"].partition(":")[0]: entry for entry in workers}

@@ -1,0 +1,108 @@
+"""The compose files as Compose itself reads them, offline, and the monitoring that they start."""
+
+import json
+import re
+import shutil
+import subprocess
+
+import pytest
+import yaml
+
+from baton_cli.commands import COMMANDS
+from baton_shared.settings.declare import read, settings_of
+from baton_shared.settings.links import LinkSettings
+from tests.deploy import dockerfile
+from tests.deploy.tools import ROOT, need
+
+SERVICES = ["api", "preprocess", "engine", "detok"]
+
+
+@pytest.fixture
+def config(tmp_path):
+    """In a folder of its own, so that the .env of whoever runs the tests plays no part."""
+    for file in ROOT.glob("docker-compose*.yml"):
+        shutil.copy(file, tmp_path)
+    shutil.copytree(ROOT / "deploy", tmp_path / "deploy")
+
+    def config(*flags, **variables):
+        command = [need("docker-compose"), "-f", "docker-compose.yml", *flags, "config", "--format", "json"]
+        result = subprocess.run(command, cwd=tmp_path, env=variables, capture_output=True, text=True)
+        assert (result.returncode, result.stderr) == (0, "")
+        return json.loads(result.stdout)["services"]
+
+    return config
+
+
+def test_with_no_configuration_only_the_proxy_is_published_and_only_to_this_machine(config):
+    services = config()
+    assert services.keys() == {"proxy", *SERVICES}
+    assert [(name, port["host_ip"]) for name, x in services.items() for port in x.get("ports", ())] == [
+        ("proxy", "127.0.0.1")
+    ]
+    for service in services.values():
+        assert service["restart"] == "unless-stopped" and service["healthcheck"]["test"]
+        assert int(service["stop_grace_period"].removesuffix("s")) > LinkSettings.shutdown_grace
+
+
+@pytest.mark.parametrize("flags", [(), ("-f", "docker-compose.gpu.yml")])
+@pytest.mark.parametrize("name", SERVICES)
+def test_a_service_takes_every_setting_it_is_given_and_owns_its_volumes(config, name, flags):
+    service = config(*flags)[name]
+    assert service["build"]["target"] == name and service["command"] == [name]
+    given = {key: value for key, value in service["environment"].items() if key.startswith("BATON_")}
+    assert given.keys() <= {setting.variable for group in COMMANDS[name].groups for setting in settings_of(group)}
+    for group in COMMANDS[name].groups:
+        read(group, given)
+    owned = next(rest for _, rest in dockerfile.instructions(name) if "install -d -o 1000" in rest).split()
+    assert {volume["target"] for volume in service["volumes"] if volume["type"] == "volume"} <= set(owned)
+
+
+def test_the_gpu_file_has_engines_claim_gpus_in_a_volume_that_they_share(config):
+    engine = config("-f", "docker-compose.gpu.yml")["engine"]
+    assert engine["build"]["args"]["DEVICE"] == "cuda"
+    assert engine["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+    claims = engine["environment"]["BATON_GPU_CLAIMS"]
+    assert any(claims.startswith(f"{x['target']}/") and x["type"] == "volume" for x in engine["volumes"])
+
+
+def test_proxies_tokens_and_a_ca_bundle_reach_every_service(config, tmp_path):
+    bundle = str(tmp_path / "ca.pem")
+    given = {"HTTPS_PROXY": "http://proxy.invalid", "no_proxy": "a", "HF_TOKEN": "b", "HUGGING_FACE_HUB_TOKEN": "c"}
+    services = config(**given, SSL_CERT_FILE=bundle, REQUESTS_CA_BUNDLE=bundle)
+    for service in map(services.get, SERVICES):
+        assert service["environment"].items() >= (given | {"SSL_CERT_FILE": bundle}).items()
+        assert service["build"]["args"]["HTTPS_PROXY"] == given["HTTPS_PROXY"]
+        assert [volume["source"] for volume in service["volumes"] if volume["target"] == bundle] == [bundle]
+
+
+def test_dot_env_gives_any_setting_and_moves_only_the_published_port(config, tmp_path):
+    (tmp_path / ".env").write_text("BATON_MAX_MODEL_LEN=512\nBATON_PORT=9000\nMODEL_ID=some/model\n")
+    services = config()
+    assert services["engine"]["environment"]["BATON_MAX_MODEL_LEN"] == "512"
+    assert services["detok"]["environment"]["BATON_MODEL"] == "some/model"
+    assert (services["proxy"]["ports"][0]["published"], services["api"]["environment"]["BATON_PORT"]) == (
+        "9000",
+        "8000",
+    )
+
+
+def test_the_monitoring_profile_scrapes_each_service_where_it_answers(config, tmp_path):
+    services = config("--profile", "monitoring")
+    assert {"prometheus", "grafana"} <= services.keys()
+    for volume in (volume for service in services.values() for volume in service["volumes"]):
+        assert volume["type"] == "volume" or (tmp_path / volume["source"]).is_file()
+    jobs = yaml.safe_load((ROOT / "deploy/monitoring/prometheus.yml").read_text())["scrape_configs"]
+    scraped = {found["names"][0]: str(found["port"]) for job in jobs for found in job["dns_sd_configs"]}
+    assert scraped == {name: services[name]["healthcheck"]["test"][-1] for name in SERVICES}
+
+
+def test_prometheus_accepts_its_configuration_and_the_dashboards_queries(tmp_path):
+    subprocess.run([need("promtool"), "check", "config", ROOT / "deploy/monitoring/prometheus.yml"], check=True)
+    panels = json.loads((ROOT / "deploy/monitoring/dashboard.json").read_text())["panels"]
+    rules = [
+        {"record": re.sub(r"\W", "_", panel["title"]) + target["refId"], "expr": target["expr"]}
+        for panel in panels
+        for target in panel["targets"]
+    ]
+    (tmp_path / "rules.yml").write_text(json.dumps({"groups": [{"name": "dashboard", "rules": rules}]}))
+    subprocess.run([need("promtool"), "check", "rules", tmp_path / "rules.yml"], check=True)

@@ -1,0 +1,72 @@
+"""The manifests as kustomize builds them, offline."""
+
+import re
+import shutil
+import subprocess
+
+import kubernetes_validate
+import pytest
+import yaml
+
+from baton_cli.commands import COMMANDS
+from baton_shared.settings.declare import settings_of
+from tests.deploy.tools import ROOT, need
+
+OLDEST_KUBERNETES = min(kubernetes_validate.utils.all_versions(), key=lambda each: [*map(int, each.split("."))])
+
+
+def build(folder):
+    output = subprocess.run([need("kubectl"), "kustomize", folder], capture_output=True, text=True)
+    assert (output.returncode, output.stderr) == (0, "")
+    return {(each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(output.stdout)}
+
+
+@pytest.fixture(scope="module")
+def base():
+    return build(ROOT / "deploy/kubernetes/base")
+
+
+@pytest.fixture(scope="module")
+def overlay(tmp_path_factory):
+    """The one that the manual shows, which takes in both components."""
+    folder = shutil.copytree(ROOT / "deploy/kubernetes", tmp_path_factory.mktemp("overlay") / "kubernetes") / "mine"
+    folder.mkdir()
+    [example] = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/deploy.md").read_text(), re.DOTALL)
+    (folder / "kustomization.yaml").write_text(example)
+    return build(folder)
+
+
+def pod_of(objects, service):
+    return objects["Deployment", f"baton-{service}"]["spec"]["template"]
+
+
+def test_every_manifest_fits_the_schema(base, overlay):
+    changed = [each for name, each in overlay.items() if base.get(name) != each]
+    for manifest in [*base.values(), *changed]:
+        kubernetes_validate.validate(manifest, OLDEST_KUBERNETES, strict=True)
+
+
+@pytest.mark.parametrize("service", ["api", "preprocess", "engine", "detok"])
+def test_a_service_is_found_by_name_probed_and_scaled_by_itself(base, service):
+    name, pod = f"baton-{service}", pod_of(base, service)
+    [container] = pod["spec"]["containers"]
+    headless = base["Service", name]["spec"]
+    assert headless["clusterIP"] == "None" and headless["selector"] == pod["metadata"]["labels"]
+    assert base["HorizontalPodAutoscaler", name]["spec"]["scaleTargetRef"]["name"] == name
+    assert container["args"] == [service] and container["livenessProbe"]["httpGet"]["path"] == "/live"
+    assert pod["spec"]["enableServiceLinks"] is False
+    given = {each["name"]: each["value"] for each in container["env"]}
+    assert given.keys() <= {setting.variable for group in COMMANDS[service].groups for setting in settings_of(group)}
+    if service != "api":
+        port = int(given["BATON_LISTEN"].rpartition(":")[2])
+        assert {each["name"]: each["containerPort"] for each in container["ports"]} == {"link": port, "http": port + 1}
+        address = {"name": f"BATON_{service.upper()}_ADDRESSES", "value": f"tcp://{name}:{port}"}
+        assert address in pod_of(base, "api")["spec"]["containers"][0]["env"]
+
+
+def test_the_components_add_a_gpu_and_one_cache_for_all(overlay):
+    [engine] = pod_of(overlay, "engine")["spec"]["containers"]
+    assert engine["resources"]["limits"] == {"nvidia.com/gpu": 1}
+    for service in ("api", "preprocess", "engine", "detok"):
+        volume = {"name": "cache", "persistentVolumeClaim": {"claimName": "baton-cache"}}
+        assert volume in pod_of(overlay, service)["spec"]["volumes"]
