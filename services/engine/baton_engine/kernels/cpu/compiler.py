@@ -7,7 +7,6 @@ Here a file is named by all that its code depends on, carries a checksum, and ap
 import contextlib
 import hashlib
 import os
-import tempfile
 import threading
 from collections.abc import Callable
 from functools import cache
@@ -18,6 +17,7 @@ import llvmlite
 import numba
 from llvmlite import binding as llvm
 
+from baton_engine.kernels.caches import cache_roots
 from baton_engine.kernels.cpu.language.extension import OPTIONS, numba_type
 from baton_engine.kernels.cpu.language.processor import PROCESSOR, Processor
 from baton_shared.prefix import BLOCK_SIZE
@@ -92,17 +92,7 @@ def _version() -> str:
 
 
 def cache_folders() -> list[Path]:
-    """The user's cache, and for when that is read-only, a temporary folder that nobody else can write to."""
-    folders = []
-    with contextlib.suppress(RuntimeError):  # a container's user may have no home
-        folders.append(Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "baton" / "kernels")
-    with contextlib.suppress(OSError):
-        private = Path(tempfile.gettempdir()) / f"baton-kernels-{os.getuid()}"
-        private.mkdir(mode=0o700, exist_ok=True)
-        status = private.lstat()
-        if status.st_uid == os.getuid() and not status.st_mode & 0o077:
-            folders.append(private)
-    return [folder / _version() for folder in folders]
+    return [root / _version() for root in cache_roots()]
 
 
 def _read(name: str) -> bytes | None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from baton_engine.kernels.caches import place_triton_cache
 from baton_engine.kernels.interface import Activation, KeyView, LoraWeights, Rotary, SamplingRows, Scores, Target
 from baton_engine.kernels.reference import ReferenceKernels
 from baton_engine.kernels.reference.attention import PagedKV
@@ -25,6 +26,7 @@ class TritonKernels(ReferenceKernels):
 
     def __init__(self, target: Target, chip: Chip | None = None) -> None:
         super().__init__(target)
+        place_triton_cache()
         self.chip = chip or Chip.of(target.device)
         self.deterministic = target.deterministic
         self._recorder = None
