@@ -135,7 +135,7 @@ def _tensors(value: Any) -> list[Tensor]:
 
 
 def _copy(value: Any) -> Any:
-    if is_dataclass(value):
+    if is_dataclass(value) and not isinstance(value, type):
         return replace(value, **{field.name: _copy(getattr(value, field.name)) for field in fields(value)})
     return value.clone() if isinstance(value, Tensor) else value
 
