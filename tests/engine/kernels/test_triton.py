@@ -59,11 +59,11 @@ def test_a_narrow_pool_matches_the_reference(name, kv_dtype):
     ids=["decodes", "mixed"],
 )
 def test_a_context_split_among_programs_matches_the_reference(shape):
-    kernels, grids = interpreted(processors=132), []
+    kernels, launches = interpreted(processors=132), []
     launch = kernels.chip.launch
-    kernels.chip = replace(kernels.chip, launch=lambda *a, **k: (grids.append(a[1]), launch(*a, **k)))
+    kernels.chip = replace(kernels.chip, launch=lambda *a, **k: (launches.append(a[:2]), launch(*a, **k)))
     check(partial(attention, **shape), kernels)
-    assert any(len(grid) == 3 and grid[2] > 4 for grid in grids)
+    assert min(grid[2] for kernel, grid in launches if kernel.__name__ == "_attend") >= 4
 
 
 def test_sampling_reads_a_vocabulary_of_several_chunks():
