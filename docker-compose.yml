@@ -82,6 +82,7 @@ services:
       <<: *environment
       BATON_HOST: 0.0.0.0
       BATON_PORT: "8000"
+      BATON_API_KEY:
       BATON_PREPROCESS_ADDRESSES: tcp://preprocess:7100
       BATON_ENGINE_ADDRESSES: tcp://engine:7200
       BATON_DETOK_ADDRESSES: tcp://detok:7300

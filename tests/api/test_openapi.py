@@ -38,14 +38,16 @@ def test_the_description_and_the_server_agree(tiny_stack, description, path, bod
     assert (tiny_stack.request(path, body)[0] == 200) == valid
 
 
-# Left alone, nearly every request would end at the 404 for a model of a random name.
+# Left alone, nearly every request would end at its first random name or token id. So each loses some of its fields.
 HOOKS = """
-import schemathesis
+import random, schemathesis
 
 @schemathesis.hook
 def before_call(context, case, kwargs):
-    if isinstance(case.body, dict) and isinstance(case.body.get("model"), str):
-        case.body["model"] = ""
+    if isinstance(case.body, dict):
+        draw = random.Random(repr(case.body))
+        share, needed = draw.choice([0.1, 0.3, 1]), ("prompt", "messages", "input", "inputs", "max_tokens")
+        case.body = {k: v for k, v in case.body.items() if k in needed or (k != "model" and draw.random() < share)}
 """
 
 
@@ -55,6 +57,6 @@ def test_schemathesis_finds_no_server_error(tiny_model, tmp_path):
     (tmp_path / "hooks.py").write_text(HOOKS)
     with Stack(tiny_model, "--max-model-len", 512, "--disable-log-requests") as stack:
         command = ["-m", "schemathesis.cli", "run", f"{stack.url}/openapi.json", "--checks", "not_a_server_error"]
-        options = ["--seed", 1, "--max-examples", 25, "--phases", "fuzzing", "--suppress-health-check", "all"]
+        options = ["--seed", 1, "--max-examples", 40, "--phases", "fuzzing", "--suppress-health-check", "all"]
         print(run_beside("schemathesis", *command, *options, cwd=tmp_path, SCHEMATHESIS_HOOKS="hooks"))
         assert "ERROR" not in stack.log  # A fault within a stream has the status 200.

@@ -1,6 +1,7 @@
 """The command line takes what vLLM's and TGI's launch scripts say, and passes over nothing in silence."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -132,3 +133,9 @@ def test_no_refusal_quotes_a_key(flags, tmp_path):
     with pytest.raises(StartupError) as refusal:
         launch(f"serve m {flags} {tmp_path / 'broken.yaml' if flags == '--config' else ''}")
     assert "hunter2" not in str(refusal.value)
+
+
+def test_the_manual_lists_every_flag_of_the_tables():
+    manual = (Path(__file__).parents[2] / "docs/migrating.md").read_text()
+    flags = " ".join([*foreign_flags.SWITCHES, *foreign_flags.VALUED]).split()
+    assert [flag for flag in flags if f"`{flag}`" not in manual] == []

@@ -70,6 +70,28 @@ def test_parts_are_joined_by_newlines_and_no_parts_are_an_empty_text(smollm):
     assert smollm.ids(Chat(parts)) == smollm.ids(Chat(whole))
 
 
+@pytest.mark.parametrize(
+    ("on_late_system", "expected"),
+    [
+        ("system:{{ m.content }};", "system:a;user:b;system:c;user:d;assistant:e;system:f;"),
+        ("", "system:a;user:b\nc\nd;assistant:e;user:f;"),
+        ("{{ raise_exception('system comes first') }}", "system:a;user:b\nc\nd;assistant:e;user:f;"),
+    ],
+)
+def test_a_system_turn_in_mid_conversation_keeps_its_place_under_any_template(on_late_system, expected):
+    late = "{% if m.role == 'system' and not loop.first %}" + on_late_system
+    template = "{% for m in messages %}" + late + "{% else %}{{ m.role }}:{{ m.content }};{% endif %}{% endfor %}"
+    turns = list(map(say, ["system", "user", "system", "user", "assistant", "system"], "abcdef"))
+    prompts = Prompts(smollm_path(), chat_template=template)
+    assert prompts.ids(Chat(turns)) == prompts.ids(Text(expected))
+
+
+def test_the_servers_template_variables_give_way_to_a_requests():
+    defaults = {"default_chat_template_kwargs": {"a": "one", "b": "two"}}
+    prompts = Prompts(smollm_path(), defaults, chat_template="{{ a }} {{ b }}")
+    assert prompts.ids(Chat(HELLO.turns, template_kwargs={"b": "three"})) == prompts.ids(Text("one three"))
+
+
 def test_a_template_that_reads_only_parts_gets_parts():
     prompts = Prompts(smollm_path(), chat_template=PARTS_ONLY)
     assert prompts.ids(Chat([say("user", "blue"), say("assistant")])) == prompts.ids(Text("textbluetext"))

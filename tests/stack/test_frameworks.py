@@ -101,4 +101,4 @@ def test_lm_evaluation_harness_scores_as_its_hf_back_end_does(smol_stack, tmp_pa
     assert (ours["scores"], ours["write"]) == (theirs["scores"], theirs["write"])
     likelihoods = [[value for row in run["choose"] for value, _ in row] for run in (ours, theirs)]
     print(ours["scores"], "largest gap:", max(abs(a - b) for a, b in zip(*likelihoods, strict=True)))
-    assert likelihoods[0] == pytest.approx(likelihoods[1], abs=0.1)
+    assert likelihoods[0] == pytest.approx(likelihoods[1], abs=0.02)

@@ -18,6 +18,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 
 from baton_shared.errors import RequestError, StartupError
 from baton_shared.links.tensors import detach
+from baton_shared.messages.preprocess import Chat, MediaPart, TextPart, Turn
 from tests.support.checkpoints import write_json
 from tests.support.processor_folders import (
     SMOLVLM,
@@ -233,3 +234,12 @@ def test_voxtral_gets_the_ids_of_mistral_common_and_the_spectrogram_of_transform
         request = TranscriptionRequest(audio=wav(long), language=language)
         prompt, _ = processor.transcription_prompt(processor.cut(long), language)
         assert prompt.token_ids == reference.encode_transcription(request).tokens
+
+
+@pytest.mark.parametrize("family", VISION)
+def test_an_untemplated_prompt_writes_a_picture_as_the_template_does(tmp_path, family):
+    tiny_folder(tmp_path, family)
+    processor, picture = open_processor(tmp_path), noise(64, 64)
+    parts = [TextPart("<|im_start|>user\nSee"), MediaPart("image", "", "inputs"), TextPart("<|im_end|>\nassistant\n")]
+    prompt, _ = processor.prompt(Chat([Turn("user", parts)], untemplated=True), [processor.cut(picture, False)])
+    assert prompt == process(processor, ["See", picture])[0]
