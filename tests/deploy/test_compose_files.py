@@ -20,6 +20,8 @@ SERVICES = ["api", "preprocess", "engine", "detok"]
 @pytest.fixture
 def config(tmp_path):
     """In a folder of its own, so that the .env of whoever runs the tests plays no part."""
+    if subprocess.check_output([need("docker-compose"), "version", "--short"]).startswith(b"1."):
+        pytest.skip("docker-compose is version 1")
     for file in ROOT.glob("docker-compose*.yml"):
         shutil.copy(file, tmp_path)
     shutil.copytree(ROOT / "deploy", tmp_path / "deploy")

@@ -58,10 +58,10 @@ def test_a_dependency_group_has_all_that_its_service_imports(imports, service):
     assert not missing, f"add these to the {service} group in pyproject.toml"
 
 
-def test_only_engines_get_torch_and_the_full_image_is_a_plain_install():
+def test_only_engines_get_torch_and_the_full_image_has_every_dependency():
     assert [service for service in SERVICES if "torch" in group(service)] == ["engine"]
-    plain = {Requirement(line).name for line in PROJECT["project"]["dependencies"]}
-    assert group("full") == plain - WITH_TORCH
+    declared = PROJECT["project"]["dependencies"] + PROJECT["project"]["optional-dependencies"]["tracing"]
+    assert group("full") == {Requirement(line).name for line in declared} - WITH_TORCH
 
 
 @pytest.mark.parametrize("target", dockerfile.TARGETS)
