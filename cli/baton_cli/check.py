@@ -29,7 +29,7 @@ from baton_shared.tokenizer.load import find_tokenizer, load_tokenizer
 
 RUNTIME_BYTES = 500_000_000  # Python, torch, the kernels and one step's activations
 
-WeightBytes = Callable[[torch.dtype, bool], int]  # for a type, and whether the weights become int8
+WeightBytes = Callable[[torch.dtype, bool, torch.device], int]  # the flag is whether the weights become int8
 
 
 def run() -> None:
@@ -98,7 +98,7 @@ def _check_memory(
     _say("Device", f"{device}, with the {backend} back end")
     kv_dtype = KV_DTYPES.get(devices.kv_cache_dtype, torch.float16 if backend == "cpu" else dtype)
     token_bytes = kv_elements_per_token(architecture.spec) * kv_dtype.itemsize
-    held = weights(dtype, engine.quantization == "int8")
+    held = weights(dtype, engine.quantization == "int8", device)
     context = architecture.context(engine.max_model_len)
     _say("Memory", f"{_size(held)} of weights, and {_size(context * token_bytes)} of KV for each full context")
 

@@ -23,11 +23,12 @@ class PrefixChain:
     def __init__(self, media: Sequence[MediaUnit] = (), adapter_digest: str = "", cache_salt: str = "") -> None:
         self.digests: list[bytes] = []
         self._root = _digest([adapter_digest.encode(), cache_salt.encode()])
-        # Media joins the chain at the block of the first token that sees it.
+        # Media joins the chain at the block of the first token that sees it, which with cross-attention is the first.
         self._media_by_block: dict[int, list[bytes]] = {}
         for unit in media:
             mark = unit.digest + repr((unit.spans, unit.cross_keys)).encode()
-            self._media_by_block.setdefault(unit.spans[0][0] // BLOCK_SIZE, []).append(mark)
+            first = 0 if unit.cross_keys else unit.spans[0][0]
+            self._media_by_block.setdefault(first // BLOCK_SIZE, []).append(mark)
 
     def extend(self, token_ids: Sequence[int]) -> list[bytes]:
         """Cover every full block of `token_ids`, which starts with the tokens given before."""

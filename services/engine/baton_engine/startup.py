@@ -44,6 +44,7 @@ DTYPES = {
     "half": torch.float16,
     "bfloat16": torch.bfloat16,
 }
+TOWER_OUTPUT_BYTES = 512 << 20  # kept for later questions: ten pictures of Llama 3.2 11B Vision on a GPU
 
 
 def start_engine(
@@ -81,7 +82,14 @@ def start_engine(
             rehearsal.check_kernels()
         if memory and (adapters.lora_modules or adapters.allow_runtime_lora):
             memory.keep_for_adapters(model.adapter_bytes)
-        num_blocks = _pool_size(settings, model.block_bytes, longest, memory, rehearsal)
+        sequence_tokens = longest
+        if model.tower is not None:
+            sequence_tokens += model.tower.cross_keys
+            row_bytes = model.hidden_size * kernels.activation_dtype.itemsize
+            limits = replace(limits, cached_media_rows=TOWER_OUTPUT_BYTES // row_bytes)
+            if memory:
+                memory.keep_for_tower_outputs(TOWER_OUTPUT_BYTES)
+        num_blocks = _pool_size(settings, model.block_bytes, sequence_tokens, memory, rehearsal)
         max_model_len = context_length(settings.max_model_len, model.max_positions, num_blocks)
         rehearsal.allocate_pool(num_blocks)
         if backend == "triton":

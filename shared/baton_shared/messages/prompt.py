@@ -24,11 +24,14 @@ class MediaUnit(Struct, omit_defaults=True):
     tensors: dict[str, TensorRef]
     cross_keys: int = 0  # the tower's output rows, if they are read through cross-attention
     options: dict[str, Any] = {}  # whatever else the family's tower needs, such as a grid size
+    # Rows after the `cross_keys`, which the spans do not see. The tokens before a prompt's first span see every row
+    # of every unit, these too: that is how transformers runs Llama 3.2 Vision.
+    padding_keys: int = 0
 
     @property
     def rows(self) -> int:
         """How many rows the tower gives."""
-        return self.cross_keys or sum(stop - start for start, stop in self.spans)
+        return self.cross_keys + self.padding_keys or sum(stop - start for start, stop in self.spans)
 
 
 class Prompt(Struct, omit_defaults=True):

@@ -32,11 +32,20 @@ HARMLESS = {"lora", "max_batch_size", "dropout", "model_parallel"}
 USUAL = {"model_type": "transformer", "causal": True}
 DEFAULTS = {"num_key_value_heads": None, "rope_theta": 10000.0, "max_position_embeddings": 128000}
 
+AUDIO = {
+    "dim": "hidden_size",
+    "n_layers": "num_hidden_layers",
+    "n_heads": "num_attention_heads",
+    "hidden_dim": "intermediate_size",
+    "max_source_positions": "max_source_positions",
+}
+IMPLIED_AUDIO = {"head_dim", "vocab_size", "audio_encoding_args"}  # by the tensors' shapes and by tekken.json
+
 
 def translate_params(params: dict[str, Any], where: str) -> dict[str, Any]:
     """Nearly every key of this format changes the maths, so one that is not known is refused."""
     params = {key: value for key, value in params.items() if value is not None}
-    known = {*REQUIRED, *OPTIONAL, *HARMLESS, "sliding_window", "yarn"}
+    known = {*REQUIRED, *OPTIONAL, *HARMLESS, "sliding_window", "yarn", "multimodal"}
     if unknown := [key for key, value in params.items() if key not in known and value != USUAL.get(key, False)]:
         raise StartupError(
             f"{where} sets {', '.join(unknown)}, which Baton does not implement for this layout. "
@@ -51,7 +60,20 @@ def translate_params(params: dict[str, Any], where: str) -> dict[str, Any]:
     config |= _windows(params.get("sliding_window"), params["n_layers"], where)
     if "yarn" in params:
         config["rope_scaling"] = _yarn(params["yarn"], where)
-    return config
+    return _voxtral(params["multimodal"], where) | {"text_config": config} if params.get("multimodal") else config
+
+
+def _voxtral(multimodal: Any, where: str) -> dict[str, Any]:
+    try:
+        whisper = multimodal["whisper_model_args"]
+        encoder, joined = dict(whisper["encoder_args"]), whisper["downsample_args"]["downsample_factor"]
+        audio = {"num_mel_bins": encoder["audio_encoding_args"]["num_mel_bins"]}
+    except (KeyError, TypeError, ValueError):
+        raise StartupError(f"{where} sets multimodal, which Baton implements only as Voxtral has it.") from None
+    if unknown := [key for key, value in encoder.items() if value and key not in {*AUDIO, *IMPLIED_AUDIO}]:
+        raise StartupError(f"{where} sets {', '.join(unknown)} for the audio encoder, which Baton does not implement.")
+    audio |= {theirs: encoder[key] for key, theirs in AUDIO.items() if encoder.get(key) is not None}
+    return {"model_type": "voxtral", "audio_config": audio, "downsample_factor": joined}
 
 
 def _windows(window: Any, layers: Any, where: str) -> dict[str, Any]:

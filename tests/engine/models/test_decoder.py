@@ -55,5 +55,3 @@ def test_text_model_refuses_media(tiny_model):
     model = load(tiny_model).model
     with pytest.raises(RequestError, match="only text"):
         model.encode({}, {}, lambda: None)
-    with pytest.raises(RequestError, match="only text"):
-        model.store_cross(torch.zeros(1, 64), torch.zeros(1, dtype=torch.int32))

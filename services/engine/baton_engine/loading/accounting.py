@@ -30,7 +30,7 @@ class TensorError(Exception):
 def account_for(tensors: Mapping[str, TensorInfo], modules: Sequence[Stored], fp8: Fp8, unused: str) -> None:
     shapes = {}
     for stored in modules:
-        shapes[f"{stored.name}.weight"] = stored.shape[::-1] if stored.transposed else stored.shape
+        shapes[stored.weight] = stored.shape[::-1] if stored.transposed else stored.shape
         if stored.bias:
             shapes[f"{stored.name}.bias"] = stored.shape[:1]
     scales = {scale for stored in modules if (scale := scale_name(stored, tensors))}
@@ -42,7 +42,7 @@ def account_for(tensors: Mapping[str, TensorInfo], modules: Sequence[Stored], fp
     ]
     if missing or surplus:
         raise _mismatch(missing, surplus)
-    matrices = {f"{stored.name}.weight" for stored in modules if len(stored.shape) == 2 and not stored.transposed}
+    matrices = {stored.weight for stored in modules if len(stored.shape) == 2 and not stored.transposed}
     for name, shape in shapes.items():
         info = tensors[name]
         if info.dtype not in FLOATS and not (info.dtype == FP8 and name in matrices):
@@ -66,7 +66,7 @@ def some(names: Sequence[str]) -> str:
 
 
 def _check_scale(stored: Stored, tensors: Mapping[str, TensorInfo], fp8: Fp8) -> None:
-    name, scale = f"{stored.name}.weight", scale_name(stored, tensors)
+    name, scale = stored.weight, scale_name(stored, tensors)
     if scale is None:
         if tensors[name].dtype == FP8:
             raise TensorError(f"{name} is FP8 but has no scale. It was probably lost in a conversion; convert it again")
@@ -97,7 +97,7 @@ def _mismatch(missing: Sequence[str], surplus: Sequence[str]) -> TensorError:
 def _why(found: tuple[int, ...], wanted: tuple[int, ...], name: str, modules: Sequence[Stored]) -> str:
     if 0 in found or len(found) < len(wanted):
         return "It was probably saved from one rank of a sharded training run; gather the weights and save them again"
-    role = next(stored.parts[0].role for stored in modules if name.startswith(f"{stored.name}."))
+    role = next(stored.parts[0].role for stored in modules if f"{name}.".startswith(f"{stored.name}."))
     if role == "embed" and found[1:] == wanted[1:]:
         return f"Tokens were probably added or removed; pass --hf-overrides '{{\"vocab_size\": {found[0]}}}'"
     return WRONG_CONFIG

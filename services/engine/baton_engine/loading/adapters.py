@@ -111,7 +111,7 @@ class AdapterReader:
         if unmatched := [name for name in files.tensors if name not in used]:
             raise TensorError(
                 f"no projection of this model matches {some(unmatched)}. It was made for another model, or it also "
-                "changes embeddings, the head, norms or biases, in which case merge it into the base model"
+                "changes embeddings, the head, norms, biases or a tower, in which case merge it into the base model"
             )
         pairs = []
         for module, stored in targets.items():

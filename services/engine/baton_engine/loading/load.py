@@ -55,7 +55,7 @@ def load_model(folder: ModelFolder, kernels: Kernels, options: LoadOptions) -> M
         source = CheckpointWeights(
             files, stored, architecture.fp8, options.dtype, int8, lambda m: advance(prod(m.shape))
         )
-        model = Decoder(spec, kernels, source, adapters, context)
+        model = Decoder(spec, kernels, source, adapters, context, architecture.tower)
     log.info("Loaded the weights in %.1f s", time.monotonic() - started)
     return model
 

@@ -3,12 +3,15 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+import torch
+
 from baton_engine.loading.accounting import TensorError, account_for
 from baton_engine.loading.fp8 import Fp8, read_quantization
 from baton_engine.models.families import family_of
 from baton_engine.models.families.family import UNIMPLEMENTED, ConfigError, Family, refuse
 from baton_engine.models.layout import Layout, recognise
 from baton_engine.models.spec import DecoderSpec
+from baton_engine.models.towers.tower import Tower
 from baton_shared.errors import StartupError
 from baton_shared.model.folder import ModelFolder
 from baton_shared.model.headers import TensorInfo
@@ -21,6 +24,7 @@ class Architecture:
     family: Family
     spec: DecoderSpec
     fp8: Fp8
+    tower: Tower | None = None  # with no weights yet
 
     def context(self, max_model_len: int | None) -> int:
         if max_model_len and max_model_len > self.spec.max_positions:
@@ -43,9 +47,24 @@ def read_architecture(folder: ModelFolder) -> Architecture:
     try:
         fp8, family = read_quantization(folder.config), family_of(folder.config)
         refuse(folder.config, UNIMPLEMENTED)
-        return Architecture(family, family.translate(folder.config), fp8)
+        spec = family.translate(folder.config)
+        if family.tower is None:
+            return Architecture(family, spec, fp8)
+        tower = _outline(family.tower(), folder, spec.hidden_size)
+        return Architecture(family, replace(spec, tower_modules=tower.weights()), fp8, tower)
     except ConfigError as error:
         raise StartupError(f"{folder.name} cannot be loaded: in its {folder.config_file}, {error}.") from None
+
+
+def _outline(kind: type[Tower], folder: ModelFolder, hidden_size: int) -> Tower:
+    try:
+        with torch.device("meta"):
+            return kind(folder.config, hidden_size)
+    except ConfigError:
+        raise
+    except Exception as error:  # transformers meets a bad value in any way
+        reason = " ".join(str(error).split())[:200] or type(error).__name__
+        raise ConfigError(f"the keys of the tower describe none that can be built ({reason})") from None
 
 
 def match_tensors(folder: ModelFolder, architecture: Architecture, tensors: Mapping[str, TensorInfo]) -> Contents:

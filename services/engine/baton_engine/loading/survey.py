@@ -10,6 +10,7 @@ from baton_engine.kernels.quantize import GROUP_SIZE
 from baton_engine.loading.files import FP8, TensorFiles, merge_headers
 from baton_engine.loading.plan import Architecture, Contents
 from baton_engine.models.spec import AttentionSpec, DecoderSpec
+from baton_engine.models.towers.tower import tower_dtype
 from baton_shared.model.folder import ModelFolder
 from baton_shared.model.headers import TensorInfo
 
@@ -37,13 +38,16 @@ def weight_bytes(
     tensors: Mapping[str, TensorInfo],
     dtype: torch.dtype,
     int8: bool,
+    device: torch.device,
 ) -> int:
     """Once loaded. A head that the config ties is taken to be a copy."""
     layout = contents.layout if contents else architecture.family.layouts[0]
     total = 0.0
     for stored in layout.store(architecture.spec.modules()):
-        info = tensors.get(f"{stored.name}.weight")
-        if len(stored.shape) == 1:
+        info = tensors.get(stored.weight)
+        if stored.parts[0].in_tower:
+            total += prod(stored.shape) * tower_dtype(device, dtype).itemsize
+        elif len(stored.shape) == 1:
             total += 4 * stored.shape[0]
         elif info and info.dtype == FP8:
             total += prod(stored.shape) * (1 + 4 / min([stored.shape[1], *(w for _, w in architecture.fp8.blocks)]))

@@ -53,10 +53,18 @@ class CheckpointWeights:
     def vector(self, module: Module) -> tuple[Tensor, Tensor | None]:
         stored = self._stored[module]
         self._on_read(module)
-        return self._finite(f"{stored.name}.weight"), self._bias(stored)
+        return self._finite(stored.weight), self._bias(stored)
+
+    def plain(self, module: Module, dtype: torch.dtype) -> tuple[Tensor, Tensor | None] | None:
+        if module not in self._stored:
+            return None
+        weight = self._read(self._stored[module])
+        self._on_read(module)
+        values = weight.values.to(dtype, copy=True) if weight.scales is None else weight.widen(dtype)
+        return values, None if weight.bias is None else weight.bias.to(dtype)
 
     def _read(self, stored: Stored) -> Weight:
-        values = self._files.read(f"{stored.name}.weight")
+        values = self._files.read(stored.weight)
         if scale := scale_name(stored, self._files.tensors):
             return self._fp8.weight(values, self._bias(stored), self._finite(scale))
         return Weight(values.T if stored.transposed else values, self._bias(stored))

@@ -4,22 +4,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from baton_engine.kernels.interface import KVCache
+from torch import Tensor
+
 from baton_engine.models.buffers import Rows
 from baton_engine.models.interface import Batch
 from baton_engine.models.parts import Norm, Parts
 from baton_engine.models.positions import alibi_slopes
-from baton_engine.models.spec import AttentionSpec, MlpSpec, Module
+from baton_engine.models.spec import AttentionSpec, CrossAttentionSpec, CrossMlpSpec, MlpSpec, Module
 
 
 class Block(ABC):
     norm: Norm  # the decoder applies it, fused with adding the previous block's update
     projected_widths: tuple[int, ...]  # its columns of `Rows.projected`
     mixed_widths: tuple[int, ...]  # and of `Rows.mixed`
-    block_bytes = 0  # its share of one block of the KV pool
-
-    def allocate_cache(self, num_blocks: int) -> None:  # noqa: B027 (most blocks have none)
-        """Reserve its part of the KV pool."""
+    reads_media = False  # its update is then zero for a row with no media, so a step with none leaves it out
 
     @abstractmethod
     def run(self, batch: Batch, rows: Rows) -> None:
@@ -36,16 +34,11 @@ class Attention(Block):
         self._slopes = None
         if spec.alibi_bias_max is not None:
             self._slopes = alibi_slopes(spec.heads, spec.alibi_bias_max).to(parts.kernels.device)
-        self._cache: KVCache = None
+        self._cache = parts.cache(spec.kv_heads, spec.head_size)
         self.projected_widths, self.mixed_widths = self._qkv.widths, self._qkv.widths[:1]
-        self.block_bytes = parts.kernels.block_bytes(spec.kv_heads, spec.head_size)
-
-    def allocate_cache(self, num_blocks: int) -> None:
-        self._cache = None  # the old pool goes first, so that both need not fit
-        self._cache = self._kernels.new_cache(num_blocks, self._spec.kv_heads, self._spec.head_size)
 
     def run(self, batch: Batch, rows: Rows) -> None:
-        spec, kernels = self._spec, self._kernels
+        spec, kernels, pool = self._spec, self._kernels, self._cache.pool
         qkv, attended = rows.projected[self.projected_widths], rows.mixed[self.mixed_widths].whole
         q, k, v = qkv.parts
         self._qkv.run(qkv, rows.normed, batch.adapter_slots)
@@ -54,8 +47,8 @@ class Attention(Block):
         if self._qk_norms:
             self._qk_norms[0].run(q, q)
             self._qk_norms[1].run(k, k)
-        kernels.rotate_and_store(q, k, v, self._cache, batch.cache_indices, self._rotary, batch.positions)
-        kernels.attention(attended, q, self._cache, batch.keys, spec.scale, spec.window, self._slopes)
+        kernels.rotate_and_store(q, k, v, pool, batch.cache_indices, self._rotary, batch.positions)
+        kernels.attention(attended, q, pool, batch.keys, spec.scale, spec.window, self._slopes)
         self._out.run(rows.update, attended, batch.adapter_slots)
 
 
@@ -74,4 +67,57 @@ class Mlp(Block):
         self._down.run(rows.update, activated, batch.adapter_slots)
 
 
-BLOCKS: dict[type, Callable[[Any, Mapping[str, Module], Parts], Block]] = {AttentionSpec: Attention, MlpSpec: Mlp}
+class CrossAttention(Block):
+    reads_media = True
+
+    def __init__(self, spec: CrossAttentionSpec, modules: Mapping[str, Module], parts: Parts) -> None:
+        self._spec, self._kernels = spec, parts.kernels
+        self.norm = parts.norm(modules["cross_norm"])
+        self._q = parts.linear(modules["cross_q"])
+        self._kv = parts.linear(modules["cross_k"], modules["cross_v"])
+        self._out = parts.linear(modules["cross_out"])
+        self._q_norm = parts.norm(modules["cross_q_norm"]) if spec.qk_norm else None
+        self._k_norm = parts.norm(modules["cross_k_norm"]) if spec.qk_norm else None
+        self._gate = parts.tanh_gate(modules["cross_tanh_gate"]) if spec.tanh_gate else 1.0
+        self._cache = parts.cache(spec.kv_heads, spec.head_size, cross=True)
+        self.projected_widths, self.mixed_widths = max(self._q.widths, self._kv.widths, key=sum), self._q.widths
+
+    def store(self, states: Tensor, cache_indices: Tensor, adapter_slots: Tensor | None, rows: Rows) -> None:
+        """Write the keys and values of some rows of a tower's output."""
+        kv = rows.projected[self._kv.widths]
+        k, v = kv.parts
+        self._kv.run(kv, states, adapter_slots)
+        if self._k_norm:
+            self._k_norm.run(k, k)
+        self._kernels.rotate_and_store(None, k, v, self._cache.pool, cache_indices)
+
+    def run(self, batch: Batch, rows: Rows) -> None:
+        assert batch.cross_keys is not None
+        q, attended = rows.projected[self._q.widths], rows.mixed[self.mixed_widths].whole
+        self._q.run(q, rows.normed, batch.adapter_slots)
+        if self._q_norm:
+            self._q_norm.run(q.whole, q.whole)
+        self._kernels.attention(attended, q.whole, self._cache.pool, batch.cross_keys, self._spec.head_size**-0.5)
+        self._out.run(rows.update, attended, batch.adapter_slots)
+        # A row with no keys has attended to zeros, so only a bias needs taking back.
+        self._kernels.scale(rows.update.whole, self._gate, batch.cross_rows if self._spec.bias else None)
+
+
+class CrossMlp(Mlp):
+    reads_media = True
+
+    def __init__(self, spec: CrossMlpSpec, modules: Mapping[str, Module], parts: Parts) -> None:
+        super().__init__(spec, modules, parts)
+        self._gate = parts.tanh_gate(modules["mlp_tanh_gate"])
+
+    def run(self, batch: Batch, rows: Rows) -> None:
+        super().run(batch, rows)
+        self._kernels.scale(rows.update.whole, self._gate, batch.cross_rows)
+
+
+BLOCKS: dict[type, Callable[[Any, Mapping[str, Module], Parts], Block]] = {
+    AttentionSpec: Attention,
+    MlpSpec: Mlp,
+    CrossAttentionSpec: CrossAttention,
+    CrossMlpSpec: CrossMlp,
+}

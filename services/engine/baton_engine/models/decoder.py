@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from baton_engine.kernels.interface import Kernels
-from baton_engine.models.blocks import BLOCKS
+from baton_engine.models.blocks import BLOCKS, CrossAttention
 from baton_engine.models.buffers import Buffers, Rows
 from baton_engine.models.interface import Batch
 from baton_engine.models.parts import AdapterSource, Parts, WeightSource
 from baton_engine.models.spec import DecoderSpec
+from baton_engine.models.towers.tower import Tower
 from baton_shared.errors import RequestError
 
 TEXT_ONLY = "This model reads only text. Serve a vision or audio model to send it images or sound."
@@ -21,7 +22,13 @@ class Decoder:
     """Implements `Model`. No position may reach `context`."""
 
     def __init__(
-        self, spec: DecoderSpec, kernels: Kernels, source: WeightSource, adapters: AdapterSource, context: int
+        self,
+        spec: DecoderSpec,
+        kernels: Kernels,
+        source: WeightSource,
+        adapters: AdapterSource,
+        context: int,
+        tower: Tower | None = None,
     ) -> None:
         self.vocab_size, self.hidden_size, self.max_positions = spec.vocab_size, spec.hidden_size, spec.max_positions
         self._spec, self._kernels, self._adapters = spec, kernels, adapters
@@ -38,18 +45,22 @@ class Decoder:
         ]
         self._final_norm = parts.norm(outer["final_norm"])
         self._blocks = [block for layer in self._layers for block in layer]
-        self._linears = parts.linears
-        self.block_bytes = sum(block.block_bytes for block in self._blocks)
+        self._linears, self._caches = parts.linears, list(parts.caches.values())
+        self.block_bytes = sum(cache.block_bytes for cache in self._caches)
         self.adapter_bytes = sum(linear.adapter_bytes(adapters.slots, adapters.max_rank) for linear in self._linears)
+        self.tower = tower
+        if tower is not None:
+            tower.load(source, kernels.device, kernels.activation_dtype)
 
     def allocate_buffers(self, max_rows: int) -> None:
         projected = max(sum(block.projected_widths) for block in self._blocks)
         mixed = max(sum(block.mixed_widths) for block in self._blocks)
         self._buffers = Buffers(self._kernels, max_rows, self.hidden_size, projected, mixed)
+        self._max_rows = max_rows
 
     def allocate_cache(self, num_blocks: int) -> None:
-        for block in self._blocks:
-            block.allocate_cache(num_blocks)
+        for cache in self._caches:
+            cache.allocate(num_blocks)
 
     def forward(self, batch: Batch, advance: Callable[[], None]) -> Tensor:
         rows = self._buffers.cut(batch.token_ids.shape[0])
@@ -70,6 +81,8 @@ class Decoder:
         x, residual = rows.residual, None
         for layer in self._layers:
             for block in layer:
+                if block.reads_media and batch.cross_keys is None:
+                    continue
                 block.norm.run(rows.normed, x, residual)
                 block.run(batch, rows)
                 x, residual = rows.update.whole, rows.residual
@@ -81,10 +94,19 @@ class Decoder:
             self._kernels.scale(out, self._spec.logit_scale)
 
     def encode(self, tensors: dict[str, Tensor], options: dict[str, Any], advance: Callable[[], None]) -> Tensor:
-        raise RequestError(TEXT_ONLY)
+        if self.tower is None:
+            raise RequestError(TEXT_ONLY)
+        return self.tower.encode(tensors, options, advance).to(self._kernels.activation_dtype).contiguous()
 
-    def store_cross(self, states: Tensor, cache_indices: Tensor) -> None:
-        raise RequestError(TEXT_ONLY)
+    def store_cross(
+        self, states: Tensor, cache_indices: Tensor, adapter_slot: int, advance: Callable[[], None]
+    ) -> None:
+        blocks = [block for block in self._blocks if isinstance(block, CrossAttention)]
+        for some, places in zip(states.split(self._max_rows), cache_indices.split(self._max_rows), strict=True):
+            slots = torch.full_like(places, adapter_slot) if adapter_slot >= 0 else None
+            for block in blocks:
+                block.store(some, places, slots, self._buffers.cut(len(some)))
+                advance()
 
     def check_adapter(self, path: str) -> None:
         self._adapters.check(path)

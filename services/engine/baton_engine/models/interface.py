@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from baton_engine.kernels.interface import KeyView
+from baton_engine.models.towers.tower import Tower
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class Batch:
     cache_indices: Tensor  # [rows]
     keys: KeyView
     cross_keys: KeyView | None = None  # None if no row has any
-    cross_rows: Tensor | None = None  # float32 [rows], with `cross_keys`: 1 where a row has some, else 0
+    cross_rows: Tensor | None = None  # float32 [rows], with `cross_keys`: 1 for a row in a unit's span, else 0
     adapter_slots: Tensor | None = None  # [rows], -1 for the base model; None if no row has an adapter
     embeddings: Sequence[tuple[int, Tensor]] = ()  # (first row, [n, hidden]): tower output in place of tokens
 
@@ -31,6 +32,7 @@ class Model(Protocol):
     max_positions: int  # the longest context that the checkpoint supports
     block_bytes: int  # what one block of the KV pool takes, over all layers
     adapter_bytes: int  # what the first `load_adapter` reserves for every slot
+    tower: Tower | None
 
     def allocate_buffers(self, max_rows: int) -> None:
         """Reserve the activations of the largest step."""
@@ -47,7 +49,9 @@ class Model(Protocol):
     def encode(self, tensors: dict[str, Tensor], options: dict[str, Any], advance: Callable[[], None]) -> Tensor:
         """Run the tower on one `MediaUnit`: [rows, hidden] in the activation type. May raise `RequestError`."""
 
-    def store_cross(self, states: Tensor, cache_indices: Tensor) -> None:
+    def store_cross(
+        self, states: Tensor, cache_indices: Tensor, adapter_slot: int, advance: Callable[[], None]
+    ) -> None:
         """Write the cross-attention keys and values of a tower's output, which may have any number of rows."""
 
     def load_adapter(self, slot: int, path: str) -> None:

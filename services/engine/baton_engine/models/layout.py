@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 
@@ -25,6 +25,11 @@ class Stored:
         return (sum(part.shape[0] for part in self.parts), *self.parts[0].shape[1:])
 
     @property
+    def weight(self) -> str:
+        """The name of its main tensor."""
+        return self.name if self.parts[0].bare else f"{self.name}.weight"
+
+    @property
     def bias(self) -> bool:
         return self.parts[0].bias
 
@@ -45,6 +50,9 @@ class Layout:
     unused: str = "(?!)"  # matches the tensors that checkpoints carry and that the decoder has no use for
     paired_rotary: bool = False  # a head rotates rows 2i and 2i + 1, where the decoder rotates i and i + size / 2
     transposed: bool = False  # the layers' matrices are [inputs, outputs]
+    tower_prefix: str = ""  # comes before a module's path in the tower
+    tower_spelling: Mapping[str, str] = field(default_factory=dict)  # what it writes for parts of such a path
+    tower_computes: Collection[str] = ()  # the paths that it leaves out
 
     def moved(self, old: str, new: str) -> "Layout":
         """The same, with another prefix."""
@@ -54,11 +62,20 @@ class Layout:
     def store(self, modules: Iterable[Module]) -> list[Stored]:
         groups = defaultdict(list)
         for module in modules:
-            groups[self.names[module.role].format(module.layer)].append(module)
+            if module.role not in self.tower_computes:
+                groups[self._name(module)].append(module)
         return [
             Stored(name, tuple(parts), self.paired_rotary, self.transposed and parts[0].layer is not None)
             for name, parts in groups.items()
         ]
+
+    def _name(self, module: Module) -> str:
+        if not module.in_tower:
+            return self.names[module.role].format(module.layer)
+        path = module.role
+        for part, spelling in self.tower_spelling.items():
+            path = path.replace(part, spelling)
+        return self.tower_prefix + path
 
 
 def recognise(layouts: Sequence[Layout], modules: Sequence[Module], names: Collection[str]) -> Layout:

@@ -16,6 +16,8 @@ class Module:
     bias: bool = False
     layer: int | None = None
     head_size: int = 0  # set where the outputs are heads that get rotated
+    bare: bool = False  # a tensor whose name does not end in .weight
+    in_tower: bool = False  # its role is then its path in the tower, and it may have any shape
 
 
 @dataclass(frozen=True)
@@ -45,13 +47,14 @@ class AttentionSpec:
     clip: float | None = None  # of q, k and v
     qk_norm: Literal["head", "whole"] | None = None  # what one run of the norm covers
     alibi_bias_max: float | None = None
+    unbiased_keys: bool = False  # an exception to `qkv_bias`
 
     def modules(self, hidden: int, norm: NormSpec, layer: int) -> list[Module]:
         q, kv = self.heads * self.head_size, self.kv_heads * self.head_size
         modules = [
             norm.module("attention_norm", hidden, layer),
             Module("q", (q, hidden), self.qkv_bias, layer, self.head_size),
-            Module("k", (kv, hidden), self.qkv_bias, layer, self.head_size),
+            Module("k", (kv, hidden), self.qkv_bias and not self.unbiased_keys, layer, self.head_size),
             Module("v", (kv, hidden), self.qkv_bias, layer),
             Module("out", (hidden, q), self.out_bias, layer),
         ]
@@ -78,6 +81,41 @@ class MlpSpec:
 
 
 @dataclass(frozen=True)
+class CrossAttentionSpec:
+    """Attends to a tower's output."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    bias: bool = False  # on all but the keys
+    qk_norm: bool = False  # of each head
+    tanh_gate: bool = False  # a learned number whose tanh scales the result
+
+    def modules(self, hidden: int, norm: NormSpec, layer: int) -> list[Module]:
+        q, kv = self.heads * self.head_size, self.kv_heads * self.head_size
+        modules = [
+            norm.module("cross_norm", hidden, layer),
+            Module("cross_q", (q, hidden), self.bias, layer),
+            Module("cross_k", (kv, hidden), False, layer),
+            Module("cross_v", (kv, hidden), self.bias, layer),
+            Module("cross_out", (hidden, q), self.bias, layer),
+        ]
+        if self.qk_norm:
+            modules += [norm.module(role, self.head_size, layer) for role in ("cross_q_norm", "cross_k_norm")]
+        if self.tanh_gate:
+            modules.append(Module("cross_tanh_gate", (1,), layer=layer, bare=True))
+        return modules
+
+
+@dataclass(frozen=True)
+class CrossMlpSpec(MlpSpec):
+    """An MLP behind a tanh gate, which changes only the rows in a media unit's span."""
+
+    def modules(self, hidden: int, norm: NormSpec, layer: int) -> list[Module]:
+        return [*super().modules(hidden, norm, layer), Module("mlp_tanh_gate", (1,), layer=layer, bare=True)]
+
+
+@dataclass(frozen=True)
 class DecoderSpec:
     vocab_size: int
     hidden_size: int
@@ -88,13 +126,15 @@ class DecoderSpec:
     rotary: RotarySpec | None = None
     learned_positions: bool = False
     logit_scale: float = 1.0
+    input_only_tokens: int = 0  # rows of the embedding table beyond the vocabulary
+    tower_modules: tuple[Module, ...] = ()
 
     def outer_modules(self) -> dict[str, Module]:
         """Those that belong to no layer, by role."""
-        table = (self.vocab_size, self.hidden_size)
-        modules = [Module("embed", table), self.norm.module("final_norm", self.hidden_size)]
+        embed = Module("embed", (self.vocab_size + self.input_only_tokens, self.hidden_size))
+        modules = [embed, self.norm.module("final_norm", self.hidden_size)]
         if not self.tied:
-            modules.append(Module("head", table))
+            modules.append(Module("head", (self.vocab_size, self.hidden_size)))
         if self.learned_positions:
             modules.append(Module("positions", (self.max_positions, self.hidden_size)))
         return {module.role: module for module in modules}
@@ -104,4 +144,5 @@ class DecoderSpec:
 
     def modules(self) -> list[Module]:
         inner = (self.block_modules(block, index) for index, layer in enumerate(self.layers) for block in layer)
-        return [module for group in (self.outer_modules(), *inner) for module in group.values()]
+        own = (module for group in (self.outer_modules(), *inner) for module in group.values())
+        return [*own, *self.tower_modules]

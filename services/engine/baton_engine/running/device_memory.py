@@ -36,7 +36,11 @@ class DeviceMemory:
     def keep_for_adapters(self, size: int) -> None:
         """Their memory is taken when the first one is used, long after the pool's."""
         log.info("Keeping %.1f GB for adapters; a lower --max-loras or --max-lora-rank needs less", size / 1e9)
-        self._kept = size
+        self._kept += size
+
+    def keep_for_tower_outputs(self, size: int) -> None:
+        """Their cache fills as requests come."""
+        self._kept += size
 
     def left_for_pool(self, reach_peak: Callable[[], int]) -> tuple[int, int]:
         """(what is there, what --gpu-memory-utilization allows). `reach_peak` returns the bytes of its own small pool.

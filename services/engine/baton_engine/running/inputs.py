@@ -42,21 +42,21 @@ class Inputs:
         self.table = BlockTable(num_slots, blocks_for(max_model_len), device)
         self._cross_table: BlockTable | None = None
         # By slot.
-        self._adapter_slots = np.full(num_slots, -1, np.int32)
+        self.adapter_slots = np.full(num_slots, -1, np.int32)
         self._prompt_positions: dict[int, Array] = {}
         self._cross_spans: dict[int, list[CrossSpan]] = {}
 
     @property
     def cross_table(self) -> BlockTable:
         if self._cross_table is None:
-            self._cross_table = BlockTable(len(self._adapter_slots), blocks_for(MAX_CROSS_KEYS), self._zeros.device)
+            self._cross_table = BlockTable(len(self.adapter_slots), blocks_for(MAX_CROSS_KEYS), self._zeros.device)
         return self._cross_table
 
     def admit(self, plan: StepPlan) -> None:
         self.table.update(plan.new_blocks)
         for admission in plan.admissions:
             slot = admission.slot
-            self._adapter_slots[slot] = admission.adapter_slot
+            self.adapter_slots[slot] = admission.adapter_slot
             self._prompt_positions.pop(slot, None)
             self._cross_spans.pop(slot, None)
             if admission.positions:
@@ -79,7 +79,7 @@ class Inputs:
         host["positions"][:, :rows] = indices
         host["key_ends"][:rows] = indices + 1
         host["cache_indices"][:rows] = self.table.cache_indices(row_slots, indices)
-        host["adapter_slots"][:rows] = adapters = self._adapter_slots[row_slots]
+        host["adapter_slots"][:rows] = adapters = self.adapter_slots[row_slots]
         if (num_samples := sum(plan.samples)) < rows:
             host["sample_rows"][:num_samples] = np.arange(num_samples) + (ends - samples.cumsum()).repeat(samples)
         has_cross = not self._cross_spans.keys().isdisjoint(plan.slots)
@@ -109,16 +109,16 @@ class Inputs:
 
     def _stage_cross_keys(self, plan: StepPlan, indices: Array, padded_rows: int) -> None:
         host, row = self._staging.host, 0
-        starts, ends = host["cross_starts"][:padded_rows], host["cross_ends"][:padded_rows]
-        starts[:] = ends[:] = 0
+        starts, ends, in_span = (host[name][:padded_rows] for name in ("cross_starts", "cross_ends", "cross_rows"))
+        starts[:] = ends[:] = in_span[:] = 0
         for slot, count in zip(plan.slots, plan.counts, strict=True):
             own = indices[row : row + count]
             for span in self._cross_spans.get(slot, ()):
                 seeing = row + np.flatnonzero((own >= span.start) & (own < span.stop))
                 starts[seeing] = np.where(ends[seeing] > 0, starts[seeing], span.key_start)
                 ends[seeing] = span.key_stop
+                in_span[seeing] = not span.is_leading
             row += count
-        host["cross_rows"][:padded_rows] = ends > 0
 
     def batch(self, shape: Shape) -> Batch:
         on, rows = self._staging.device, shape.rows

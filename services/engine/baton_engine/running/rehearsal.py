@@ -80,7 +80,7 @@ class Rehearsal:
             runner.forget_captures()
 
     def reach_peak(self) -> int:
-        """Make the allocator hold all that serving needs: the graphs, and the scratch memory of the largest step.
+        """Make the allocator hold all that serving needs: the graphs, and the largest step's and media unit's scratch.
 
         Returns the bytes of the small pool that this takes.
         """
@@ -94,6 +94,10 @@ class Rehearsal:
             rows -= counts[-1]
         self._lengths.clear()
         self._run(self._plan(counts, scored=True))
+        if (tower := self._model.tower) is not None:
+            tensors, options = tower.largest_unit(capacity.max_model_len)
+            on_device = {name: tensor.to(self._kernels.device) for name, tensor in tensors.items()}
+            self._model.encode(on_device, options, lambda: None)
         return REHEARSAL_BLOCKS * self._model.block_bytes
 
     def _compare_a_replay(self) -> str | None:

@@ -87,7 +87,7 @@ class Runner:
         self._provide(plan)
         draws = self._sampler.draws(plan)
         count = len(draws.slots)
-        prompt_scores = self._run_model(plan, count)
+        prompt_scores = self._run_model(plan, count) if plan.slots else []
         token_ids, logits, scores = self._token_ids[0][:count], self.logits[:count], None
         if count:
             # The device is busy with this step's layers while the last step's tokens arrive and masks are filled.
@@ -117,9 +117,10 @@ class Runner:
                     raise RequestError(f"The tower gave {len(output)} rows for a part that has {unit.rows} tokens.")
             self._tower_outputs[unit.digest] = output
         for store in plan.cross_stores:
-            states = self._tower_outputs[store.digest]
+            states = self._tower_outputs[store.digest][store.offset : store.offset + store.count]
             places = self._inputs.cross_table.cache_indices(store.slot, store.key_start + np.arange(len(states)))
-            self._model.store_cross(states, to_device(places.astype(np.int32), device))
+            adapter_slot = int(self._inputs.adapter_slots[store.slot])
+            self._model.store_cross(states, to_device(places.astype(np.int32), device), adapter_slot, self._advance)
 
     def _run_model(self, plan: StepPlan, num_samples: int) -> list[tuple[int, Scores]]:
         """Leave the sampled rows' logits in `logits`, and return the prompt logprobs."""

@@ -24,8 +24,9 @@ class MediaPlanner:
         start = sequence.num_computed
         stop = start + count
         needed = []
+        is_leading = any(span.is_leading and start < span.stop for span in sequence.cross_spans[:1])
         for index, unit in enumerate(sequence.request.prompt.media):
-            first = _first_use(unit, start)
+            first = start if is_leading else _first_use(unit, start)
             if first >= stop or index in sequence.stored_cross_units:
                 continue
             if self._provide(step, sequence, unit):
@@ -33,9 +34,9 @@ class MediaPlanner:
             else:
                 stop = first
         for index, unit in needed:
+            step.provided.add(sequence)
             if unit.cross_keys:
-                step.plan.cross_stores.append(CrossStore(sequence.slot, unit.digest, sequence.cross_starts[index]))
-                sequence.stored_cross_units.add(index)
+                _store(step, sequence, index)
             else:
                 _embed(step, unit, start, stop)
         return stop - start
@@ -71,13 +72,21 @@ class MediaPlanner:
         for encoding in step.plan.encodings:
             self._rows -= self._rows_of.pop(encoding.unit.digest)
             self._undone.append(encoding.unit.digest)
-        for sequence in step.sequences:
+        for sequence in step.provided:
             sequence.stored_cross_units.clear()
 
 
 def _first_use(unit: MediaUnit, start: int) -> int:
     """The first token from `start` on that needs the unit."""
     return next((max(start, first) for first, stop in unit.spans if stop > start or stop < 0), FOR_EVER)
+
+
+def _store(step: Step, sequence: Sequence, index: int) -> None:
+    unit, (key_start, padding_start) = sequence.request.prompt.media[index], sequence.cross_starts[index]
+    for offset, count, first in ((0, unit.cross_keys, key_start), (unit.cross_keys, unit.padding_keys, padding_start)):
+        if count:
+            step.plan.cross_stores.append(CrossStore(sequence.slot, unit.digest, offset, count, first))
+    sequence.stored_cross_units.add(index)
 
 
 def _embed(step: Step, unit: MediaUnit, start: int, stop: int) -> None:

@@ -18,6 +18,7 @@ class CrossSpan(Struct, array_like=True):
     stop: int
     key_start: int
     key_stop: int
+    is_leading: bool = False  # the tokens before the first unit's span
 
 
 class Admission(Struct):
@@ -51,10 +52,12 @@ class Embedding(Struct, array_like=True):
 
 
 class CrossStore(Struct, array_like=True):
-    """A kept output becomes a slot's cross-attention keys from `key_start` on."""
+    """`count` rows of a kept output, from `offset` on, become a slot's cross-attention keys from `key_start` on."""
 
     slot: int
     digest: bytes
+    offset: int
+    count: int
     key_start: int
 
 
@@ -75,7 +78,7 @@ class Scoring(Struct, array_like=True):
 
 class StepPlan(Struct):
     # One entry for each sequence: it computes `counts` tokens from index `starts` on, and draws from its last
-    # `samples` rows. That is more than one row only with draft tokens.
+    # `samples` rows. That is more than one row only with draft tokens. A step that only runs a tower has no entry.
     slots: list[int] = []
     starts: list[int] = []
     counts: list[int] = []

@@ -105,7 +105,7 @@ class Scheduler:
                 turns.insert(self._suspect_went_last, suspect)
         for alone in turns:
             step = self._plan(alone)
-            if step.sequences:
+            if step.sequences or step.provided:
                 self._suspect_went_last = alone is not None
                 self._media.trim(step)
                 return step
@@ -243,7 +243,7 @@ class Scheduler:
         culprit: Event | None = None
         if isinstance(cause, SequenceFailed):
             culprit = next(sequence for sequence in self._running if sequence.slot == cause.slot), cause.error
-        elif len(plan.token_ids) == 1 and step.alone:
+        elif len(plan.token_ids) <= 1 and step.alone:
             culprit = step.alone, RequestError(NO_ROOM, status=413, code="out_of_memory")
             self._budget.restore()
         else:
@@ -252,6 +252,7 @@ class Scheduler:
         for sequence, start, samples in zip(step.sequences, plan.starts, plan.samples, strict=True):
             self._residency.rewind(sequence, start)
             sequence.num_unseen -= bool(samples)
+        for sequence in step.provided.union(step.sequences):
             sequence.failed_steps += isinstance(cause, OutOfMemory)
             if sequence.runs_alone:
                 self._suspects.add(sequence)

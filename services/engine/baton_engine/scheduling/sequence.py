@@ -2,10 +2,12 @@
 
 import time
 from collections import abc
+from itertools import accumulate
 
 from baton_engine.scheduling.lookup import PromptLookup
 from baton_engine.scheduling.plan import CrossSpan
 from baton_shared.messages.engine import FinishReason, Generate, Logprobs, Output, Started
+from baton_shared.messages.prompt import MediaUnit
 from baton_shared.prefix import BLOCK_SIZE, PrefixChain
 
 # A suspect stays isolated for this many new tokens, which covers those that its last engine drew but never sent.
@@ -29,7 +31,8 @@ class Sequence:
         self.prompt_length = len(prompt.token_ids)
         self.max_length = min(max_model_len, self.prompt_length + sampling.max_tokens)
         self.chain = PrefixChain(prompt.media, request.adapter.digest if request.adapter else "", request.cache_salt)
-        self.cross_spans, self.cross_starts = _lay_out_cross_keys(request)
+        self.cross_spans, self.cross_starts = _lay_out_cross_keys(prompt.media)
+        self.num_cross_blocks = blocks_for(count_cross_keys(prompt.media))
         self.prompt_logprobs: list[Logprobs] | None = None if sampling.prompt_logprobs is None else []
         self.lookup: PromptLookup | None = None
         self.failed_steps = 0  # in a row, for lack of memory
@@ -70,10 +73,6 @@ class Sequence:
         return len(self.token_ids) < self._isolated_until or self.failed_steps >= FAILED_STEPS_BEFORE_ALONE
 
     @property
-    def num_cross_blocks(self) -> int:
-        return blocks_for(self.cross_spans[-1].key_stop) if self.cross_spans else 0
-
-    @property
     def reusable_blocks(self) -> int:
         """How many blocks may come from the prefix cache."""
         # The last token is always recomputed: a full hit would leave no logits to sample from. So is every token
@@ -104,12 +103,23 @@ class Sequence:
         return output
 
 
-def _lay_out_cross_keys(request: Generate) -> tuple[list[CrossSpan], list[int]]:
-    """The units' keys lie end to end. Gives who sees which, and each unit's first key."""
-    spans, starts, key = [], [], 0
-    for unit in request.prompt.media:
-        starts.append(key)
-        if unit.cross_keys:
-            spans += [CrossSpan(a, FOR_EVER if b < 0 else b, key, key + unit.cross_keys) for a, b in unit.spans]
-            key += unit.cross_keys
-    return spans, starts
+def count_cross_keys(media: abc.Sequence[MediaUnit]) -> int:
+    return sum(unit.rows for unit in media if unit.cross_keys)
+
+
+def _lay_out_cross_keys(media: abc.Sequence[MediaUnit]) -> tuple[list[CrossSpan], list[tuple[int, int]]]:
+    """Gives who sees which keys, and where each unit's keys and its padding start.
+
+    The units' keys lie end to end, and all padding after them, so that what any token sees is one range.
+    """
+    starts = list(accumulate((unit.cross_keys for unit in media), initial=0))
+    padding_starts = list(accumulate((unit.padding_keys for unit in media), initial=starts[-1]))
+    spans = [
+        CrossSpan(start, FOR_EVER if stop < 0 else stop, key, key + unit.cross_keys)
+        for unit, key in zip(media, starts, strict=False)
+        for start, stop in unit.spans
+        if unit.cross_keys
+    ]
+    if spans and spans[0].start:
+        spans.insert(0, CrossSpan(0, spans[0].start, 0, padding_starts[-1], is_leading=True))
+    return spans, list(zip(starts, padding_starts, strict=True))

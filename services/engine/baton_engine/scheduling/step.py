@@ -13,11 +13,12 @@ class Step:
         self.sequences: list[Sequence] = []
         self.epochs: list[int] = []
         self.admitted: list[Sequence] = []
+        self.provided: set[Sequence] = set()  # those whose media it works on; they may have no rows in it
         self.alone = alone  # the sequence that has this step to itself
         # What is left of the budget.
         self.tokens = tokens
         self.prefill_tokens = prefill_tokens
-        self.encoder_tokens = tokens
+        self.encoder_tokens = min(tokens, prefill_tokens)
 
     def admit(self, sequence: Sequence, adapter_slot: int) -> None:
         request, positions = sequence.request, sequence.request.prompt.positions

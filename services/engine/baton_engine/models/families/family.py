@@ -10,6 +10,7 @@ import msgspec
 from baton_engine.kernels.interface import Activation
 from baton_engine.models.layout import Layout
 from baton_engine.models.spec import DecoderSpec
+from baton_engine.models.towers.tower import Tower
 
 Keys = TypeVar("Keys")
 
@@ -59,6 +60,7 @@ class Family:
     title: str
     translate: Callable[[dict[str, Any]], DecoderSpec]
     layouts: Sequence[Layout]
+    tower: Callable[[], type[Tower]] | None = None  # a function, so that only such a model imports transformers
 
 
 def read_keys(config: Mapping[str, Any], keys: type[Keys]) -> Keys:

@@ -2,7 +2,8 @@
 
 A unit is one picture. Its tensor is `pixels`, uint8 [tiles, side, side, 3], row by row and black where the picture does
 not reach. The tower pads that to its full number of tiles with zeros, after normalising. Its options are `mean`, `std`
-and `aspect_ratio_id`. `cross_keys` counts the patches and the class token of the real tiles alone.
+and `aspect_ratio_id`. `cross_keys` counts the patches and the class token of the real tiles, and `padding_keys` those
+of the others.
 """
 
 import math
@@ -33,7 +34,8 @@ class MllamaProcessor:
         self._keys_per_tile = (self._side // vision.get("patch_size", 14)) ** 2 + 1
         local = layers_of(vision)
         tower = Layers(local.count + vision.get("num_global_layers", 8), local.width, local.inner)
-        self._cost = tower.cost(most * self._keys_per_tile, decoder_of(config))
+        self._all_keys = most * self._keys_per_tile
+        self._cost = tower.cost(self._all_keys, decoder_of(config))
 
     def cut(self, decoded: Image.Image, low_detail: bool = False) -> Cut:
         side = self._side
@@ -55,6 +57,8 @@ class MllamaProcessor:
             cut.pieces[0].place(frames, start, seen_until=next((group for group in groups if group > start), -1))
             for cut, start in zip(cuts, starts, strict=True)
         ]
+        for unit in units:
+            unit.padding_keys = self._all_keys - unit.cross_keys
         return Prompt(ids, units), frames
 
     def _best_grid(self, width: int, height: int) -> tuple[int, int]:

@@ -1,0 +1,25 @@
+"""SmolVLM and Idefics3: a Llama, some of whose tokens are replaced by a picture's tiles."""
+
+from dataclasses import replace
+from typing import Any
+
+from baton_engine.models.families.family import Family
+from baton_engine.models.families.llama import HUGGING_FACE
+from baton_engine.models.families.nested import llama_or_mistral, text_section
+from baton_engine.models.spec import DecoderSpec
+from baton_engine.models.towers.tower import Tower
+
+LAYOUT = replace(HUGGING_FACE.moved("model.", "model.text_model."), tower_prefix="model.")
+
+
+def translate(config: dict[str, Any]) -> DecoderSpec:
+    return llama_or_mistral(text_section(config, {}))
+
+
+def tower() -> type[Tower]:
+    from baton_engine.models.towers.idefics3 import Idefics3Tower
+
+    return Idefics3Tower
+
+
+IDEFICS3 = Family("SmolVLM (Idefics3)", translate, [LAYOUT], tower)

@@ -1,0 +1,40 @@
+"""Qwen2-VL and Qwen2.5-VL: a Qwen2 whose positions have three rows (M-RoPE). They differ only in the tower."""
+
+from typing import Any
+
+from baton_engine.models.families.family import ConfigError, Family
+from baton_engine.models.families.llama import HUGGING_FACE
+from baton_engine.models.families.nested import as_in_memory, text_section
+from baton_engine.models.families.qwen import translate_qwen2
+from baton_engine.models.spec import DecoderSpec
+from baton_engine.models.towers.tower import Tower
+
+LAYOUTS = [HUGGING_FACE, as_in_memory(HUGGING_FACE)]
+DEFAULTS = {
+    "vocab_size": 152064,
+    "hidden_size": 8192,
+    "intermediate_size": 29568,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "rms_norm_eps": 1e-5,
+    "max_window_layers": 80,
+    "rope_theta": 1e6,
+}
+
+
+def translate(config: dict[str, Any]) -> DecoderSpec:
+    spec = translate_qwen2(text_section(config, DEFAULTS))
+    if not (spec.rotary and spec.rotary.sections):
+        raise ConfigError("the rotary section lacks mrope_section")
+    return spec
+
+
+def tower() -> type[Tower]:
+    from baton_engine.models.towers.qwen2_vl import Qwen2VlTower
+
+    return Qwen2VlTower
+
+
+QWEN2_VL = Family("Qwen2-VL", translate, LAYOUTS, tower)
+QWEN2_5_VL = Family("Qwen2.5-VL", translate, LAYOUTS, tower)

@@ -1,0 +1,74 @@
+"""What every tower does: list its weights, take them from a checkpoint, and encode one media unit."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from baton_engine.models.parts import WeightSource
+from baton_engine.models.spec import Module
+
+Unit: TypeAlias = tuple[dict[str, Tensor], dict[str, Any]]  # a `MediaUnit`'s tensors and options
+
+# transformers' layers hand no callback on, so the hooks and the attention function find it here.
+ADVANCE: ContextVar[Callable[[], None]] = ContextVar("advance")
+
+
+def tower_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    """Most processors only emulate 16-bit arithmetic."""
+    return torch.float32 if device.type == "cpu" else dtype
+
+
+class Tower(nn.Module, ABC):
+    """It is built on the meta device, where it takes no memory. Its modules are named as Hugging Face stores them."""
+
+    cross_keys = 0  # the rows that one unit gives, if they are read through cross-attention
+    float32_paths: tuple[str, ...] = ()  # of the weights that 16 bits would spoil
+    dtype = torch.float32
+
+    def __init__(self, config: dict[str, Any], hidden_size: int) -> None:
+        """`hidden_size` is the decoder's, which the tower's output must have."""
+        super().__init__()
+
+    @abstractmethod
+    def forward(self, tensors: dict[str, Tensor], options: dict[str, Any]) -> Tensor:
+        """[rows, hidden]. Raises `RequestError` for a unit that the family's processor would not have made."""
+
+    @abstractmethod
+    def largest_unit(self, context: int) -> Unit:
+        """A blank one, to measure memory with."""
+
+    def weights(self) -> tuple[Module, ...]:
+        parameters, modules = dict(self.named_parameters()), []
+        for name, parameter in parameters.items():
+            path, _, leaf = name.rpartition(".")
+            if leaf == "weight":
+                modules.append(Module(path, tuple(parameter.shape), f"{path}.bias" in parameters, in_tower=True))
+            elif leaf != "bias":
+                modules.append(Module(name, tuple(parameter.shape), bare=True, in_tower=True))
+        return tuple(modules)
+
+    def load(self, source: WeightSource, device: torch.device, dtype: torch.dtype) -> None:
+        self.dtype, state = tower_dtype(device, dtype), {}
+        for module in self.weights():
+            path = module.role
+            if found := source.plain(module, torch.float32 if path in self.float32_paths else self.dtype):
+                for name, tensor in zip(
+                    (path if module.bare else f"{path}.weight", f"{path}.bias"), found, strict=True
+                ):
+                    if tensor is not None:
+                        state[name] = tensor.to(device)
+        self.load_state_dict(state, strict=False, assign=True)
+        self.to(device).requires_grad_(False).eval()  # `to` fails if anything is still without data
+        for layer in self.modules():
+            if isinstance(layer, nn.Linear):
+                layer.register_forward_hook(lambda *_: ADVANCE.get()())
+
+    @torch.no_grad()
+    def encode(self, tensors: dict[str, Tensor], options: dict[str, Any], advance: Callable[[], None]) -> Tensor:
+        """Calls `advance` after each matrix product, so that a slow picture is not taken for a stall."""
+        ADVANCE.set(advance)
+        return self.forward(tensors, options)
