@@ -78,6 +78,12 @@ class Metrics(Collector):
     def count_error(self, status: int) -> None:
         self._errors.labels(self._model_name, status).inc()
 
+    def first_token_totals(self) -> dict[str, float]:
+        """How many requests have had their first token, and how long they all waited for it."""
+        (histogram,) = self.time_to_first_token.collect()
+        totals = {sample.name.removeprefix(histogram.name): sample.value for sample in histogram.samples}
+        return {"first_tokens": int(totals["_count"]), "first_token_seconds": totals["_sum"]}
+
     def render(self) -> bytes:
         return generate_latest(self._registry)
 

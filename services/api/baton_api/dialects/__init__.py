@@ -1,6 +1,6 @@
 """The HTTP dialects. Each is a thin translation to `Request` and from events; a new one is a folder and a line here."""
 
-from baton_api.dialects import anthropic, audio, openai, operations, responses, tgi
+from baton_api.dialects import anthropic, audio, openai, operations, page, responses, tgi
 
 DIALECTS = [
     openai.DIALECT,  # The first also words the error for a route that does not exist.
@@ -9,4 +9,5 @@ DIALECTS = [
     anthropic.DIALECT,
     tgi.DIALECT,
     operations.DIALECT,
+    page.DIALECT,
 ]

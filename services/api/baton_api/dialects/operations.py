@@ -37,6 +37,7 @@ async def status(exchange: Exchange) -> web.Response:
         "prompt_tokens": core.fleet.engines.prompt_tokens,
         "generated_tokens": core.fleet.engines.generated_tokens,
         "resumes": sum(pool.resumes for pool in core.fleet),
+        **core.metrics.first_token_totals(),
     }
     workers = [pool.describe(replica) for pool in core.fleet for replica in pool.replicas.values()]
     return json_response({"model": core.names[0], "replicas": [own, *workers]})

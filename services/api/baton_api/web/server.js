@@ -1,0 +1,56 @@
+// Calls the API. Paths are relative, so the page also works under a proxy's prefix.
+
+import { currentKey, replaceKey } from "./key.js";
+
+const CHAT = "v1/chat/completions";
+const PATIENCE_MS = 10_000;
+
+export async function getJson(path) {
+  return (await call(path, () => ({ signal: AbortSignal.timeout(PATIENCE_MS) }))).json();
+}
+
+/** Yields the chunks of a streamed answer. */
+export async function* streamChat(body, signal) {
+  const response = await call(CHAT, () => ({ method: "POST", body: JSON.stringify(body), signal }));
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinished = "";
+  for (;;) {
+    const { done, value } = await reader.read().catch(() => ({ done: true }));
+    if (done) throw new Error("The connection closed before the answer ended.");
+    const lines = (unfinished + value).split("\n");
+    unfinished = lines.pop();
+    for (const line of lines.filter((each) => each.startsWith("data:"))) {
+      const data = line.slice("data:".length).trim();
+      if (data === "[DONE]") return;
+      const chunk = JSON.parse(data);
+      if (chunk.error) throw new Error(chunk.error.message);
+      yield chunk;
+    }
+  }
+}
+
+/** The same request for a shell. The body is a here-document, since a picture would not fit in an argument. */
+export function chatAsCurl({ stream, stream_options, ...body }) {
+  const url = new URL(CHAT, location).href.replaceAll("'", "%27");
+  const parts = [
+    `curl '${url}'`,
+    "-H 'Content-Type: application/json'",
+    currentKey() && '-H "Authorization: Bearer $BATON_API_KEY"',
+    `--data-binary @- <<'JSON'\n${JSON.stringify(body, null, 2)}\nJSON\n`,
+  ];
+  return parts.filter(Boolean).join(" \\\n  ");
+}
+
+/** `options` is a function, so that a time limit starts afresh after the wait for a key. */
+async function call(path, options) {
+  for (;;) {
+    const key = currentKey();
+    const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
+    const response = await fetch(path, { headers, ...options() }).catch(() => null);
+    if (!response) throw new Error("The server cannot be reached.");
+    if (response.ok) return response;
+    const refusal = await response.json().catch(() => null);
+    if (response.status !== 401) throw new Error(refusal?.error?.message ?? `The server answered ${response.status}.`);
+    await replaceKey(key);
+  }
+}
