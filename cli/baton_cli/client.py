@@ -1,5 +1,7 @@
 """Reaches a running server, for the commands that are its clients."""
 
+import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +10,7 @@ import aiohttp
 from baton_shared.errors import StartupError
 
 TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10, sock_read=1800)
+TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but tab and newline
 
 
 def base_url(typed: str) -> str:
@@ -41,8 +44,17 @@ async def first_model(http: aiohttp.ClientSession, url: str) -> str:
 
 
 async def refusal(response: aiohttp.ClientResponse) -> str:
+    return f"HTTP {response.status}: {reason_in(await response.read())}" + " Pass --api-key." * (response.status == 401)
+
+
+def reason_in(body: bytes) -> str:
+    """What an error's body says, whether it comes from the server or from a proxy before it."""
     try:
-        reason = (await response.json(content_type=None))["error"]["message"]
+        return printable(json.loads(body)["error"]["message"])
     except (ValueError, LookupError, TypeError):
-        reason = (await response.text(errors="replace"))[:300]
-    return f"HTTP {response.status}: {reason}" + " Pass --api-key." * (response.status == 401)
+        return printable(body.decode(errors="replace")[:300])
+
+
+def printable(text: str) -> str:
+    """Without the characters by which a model's or a server's words could command the terminal."""
+    return TERMINAL_CONTROLS.sub("", text)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from baton_shared.settings.access import AccessSettings, TracingSettings
 from baton_shared.settings.adapters import AdapterSettings
 from baton_shared.settings.api import ApiSettings, WorkerAddresses
-from baton_shared.settings.client import BenchSettings
+from baton_shared.settings.client import BatchSettings, BenchSettings, ChatSettings, ClientSettings, StatusSettings
 from baton_shared.settings.device import DeviceSettings
 from baton_shared.settings.engine import EngineSettings
 from baton_shared.settings.links import LinkSettings, WorkerSettings
@@ -20,6 +20,7 @@ API = (ApiSettings, AccessSettings, TracingSettings, AdapterSettings)
 PREPROCESS = (MarkupSettings, MediaSettings)
 ENGINE = (EngineSettings, DeviceSettings, AdapterSettings)
 DETOK = ()
+OWN_SERVER = (ModelSettings, ApiSettings, *ENGINE, *PREPROCESS, *DETOK, ReplicaCounts)  # the one that a batch starts
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,16 @@ COMMANDS = {
         "Serve a model: start all four services and keep them running.",
         "baton_cli.serve",
         (ModelSettings, *API, *ENGINE, *PREPROCESS, *DETOK, ReplicaCounts, *EVERY_SERVICE),
+    ),
+    "chat": Command("Talk to a running server.", "baton_cli.chat", (ClientSettings, ChatSettings), None),
+    "status": Command(
+        "Show each replica of a running server.", "baton_cli.status", (ClientSettings, StatusSettings), None
+    ),
+    "batch": Command(
+        "Answer a file of requests in OpenAI's batch format.",
+        "baton_cli.batch.main",
+        (BatchSettings, ClientSettings, *OWN_SERVER, LogSettings),
+        "input_file",
     ),
     "check": Command(
         "Say what a model is and whether it will load here, without its weights.",

@@ -38,7 +38,7 @@ def _run(arguments: list[str]) -> None:
     command = COMMANDS[name]
     for group in command.groups:
         read(group)  # A bad value is refused now, and not by a worker that has already loaded its weights.
-    if ModelSettings in command.groups and not read(ModelSettings).model:
+    if command.positional == "model" and not read(ModelSettings).model:
         raise StartupError(f"Name a model, as in `baton {name} HuggingFaceTB/SmolLM2-360M-Instruct`.")
     set_up_logs(name, read(LogSettings))
     for notice in invocation.notices:

@@ -24,8 +24,11 @@ MAX_FAILED_FIRST_STARTS = 2
 
 
 class Replica:
-    def __init__(self, service: str, environment: dict[str, str], folder: Path, frozen_seconds: float) -> None:
+    def __init__(
+        self, service: str, environment: dict[str, str], folder: Path, frozen_seconds: float, quiet: bool = False
+    ) -> None:
         self.service = service
+        self._stdout = subprocess.DEVNULL if quiet else None
         self._environment = environment | {lifeline.FOLDER: str(folder)}
         self._frozen_seconds = frozen_seconds
         self._process: subprocess.Popen[bytes] | None = None
@@ -63,6 +66,7 @@ class Replica:
                 [sys.executable, "-P", "-m", "baton_cli", self.service],
                 env=self._environment | {lifeline.DESCRIPTOR: str(theirs.fileno())},
                 stdin=subprocess.DEVNULL,
+                stdout=self._stdout,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )

@@ -8,6 +8,45 @@ DEFAULT_URL = "http://127.0.0.1:8000"
 
 
 @dataclass(frozen=True)
+class ClientSettings:
+    """A running server"""
+
+    url: str | None = setting(None, f"The server's address; by default {DEFAULT_URL}, or for a batch, one of its own.")
+    api_key: tuple[str, ...] = setting((), "The key that the server asks for.", secret=True)
+
+
+@dataclass(frozen=True)
+class ChatSettings:
+    """Chat"""
+
+    model_name: str | None = setting(None, "The model or adapter to talk to; by default, the first that is listed.")
+    system_prompt: str | None = setting(None, "The system message.")
+    quick: str | None = setting(None, "Send this one message, print the answer and leave.", flags=("-q",))
+    temperature: float | None = setting(None, "0 is greedy; by default, the model's own.", minimum=0, maximum=1000)
+    top_p: float | None = setting(None, "The share of probability to sample from.", minimum=0, maximum=1)
+    max_tokens: int | None = setting(None, "The longest answer; by default, what the context holds.", minimum=1)
+    seed: int | None = setting(None, "Makes the answers the same each time.")
+
+
+@dataclass(frozen=True)
+class StatusSettings:
+    """Status"""
+
+    json: bool = setting(False, "Print all of /status as JSON, and no table.")
+
+
+@dataclass(frozen=True)
+class BatchSettings:
+    """Batch"""
+
+    input_file: str | None = setting(None, "The requests, one a line, in OpenAI's batch format.", flags=("-i",))
+    output_file: str | None = setting(None, "The results. If it exists, the batch goes on from there.", flags=("-o",))
+    concurrency: int = setting(200, "How many requests are in flight at once.", minimum=1, maximum=100_000)
+    retry_failed: bool = setting(False, "Send the lines that failed in an earlier run again.")
+    retry_timeout: float = setting(300.0, "Seconds that the server may be away before the batch stops.", minimum=0)
+
+
+@dataclass(frozen=True)
 class BenchSettings:
     """Load"""
 

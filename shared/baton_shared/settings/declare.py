@@ -65,6 +65,15 @@ class Setting:
     def is_list(self) -> bool:
         return get_origin(self.kind) is tuple
 
+    @property
+    def shown_default(self) -> str:
+        """As it would be typed; empty if there is none."""
+        if isinstance(self.default, tuple):
+            return " ".join(self.default)
+        if isinstance(self.default, bool):
+            return str(self.default).lower()
+        return "" if self.default is None else str(self.default).removesuffix(".0")
+
     def parse(self, text: str) -> Any:
         try:
             value = self._convert(text)

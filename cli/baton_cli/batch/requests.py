@@ -1,0 +1,108 @@
+"""Reads a batch file, however it was saved, as a stream of requests with ids that are the same on every run."""
+
+import hashlib
+import io
+import json
+import re
+import shutil
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import msgspec
+
+from baton_shared.errors import StartupError
+
+ID_PREFIX = "batch_req_"
+ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
+PADDING = " \t\n\u00a0\ufeff\u200b\x00\x1a"  # Joined files have a BOM in the middle, and DOS ends a file with ^Z.
+HEAD_BYTES = 4096
+
+# What a whole file may be instead, told by its start. Reading on would only give an error for every line.
+OTHER_FORMATS = {
+    r"\x1f.\x08|PK\x03\x04": "is compressed. Unpack it first",
+    r"\s*\[\s*\{": "is a JSON array, and a batch file has one request a line. Convert it with `jq -c '.[]'`",
+    r'\s*\{\s*\n\s*"': "spreads each request over several lines, where it must have one. Convert it with `jq -c .`",
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    id: str  # from what the line says and how often that was said before, so neither its place nor custom_id matters
+    line: int
+    custom_id: Any
+    route: str = ""
+    body: bytes = b""
+    problem: str | None = None  # why it cannot be sent
+
+
+@contextmanager
+def open_batch(path: Path) -> Iterator[IO[str]]:
+    with ExitStack() as stack:
+        try:
+            file: IO[bytes] = stack.enter_context(path.open("rb"))
+            if not file.seekable():  # It is read twice.
+                pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
+                shutil.copyfileobj(pipe, file)
+                file.seek(0)
+            head = file.read(HEAD_BYTES)
+        except OSError as error:
+            raise StartupError(f"Cannot read {path}: {error.strerror}.") from None
+        encoding = json.detect_encoding(head)
+        for start, advice in OTHER_FORMATS.items():
+            if re.match(start, head.decode(encoding, "replace")):
+                raise StartupError(f"{path} {advice}.")
+        try:
+            yield io.TextIOWrapper(file, encoding, "surrogateescape")
+        except UnicodeDecodeError as error:
+            raise StartupError(f"{path} starts as {encoding}, but has {error.reason}. Save it as UTF-8.") from None
+
+
+def read_requests(file: IO[str]) -> Iterator[Request]:
+    file.seek(0)
+    seen: Counter[str] = Counter()
+    for number, line in enumerate(file, 1):
+        if not (text := line.strip(PADDING)):
+            continue
+        digest = hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:24]
+        seen[digest] += 1
+        id, fields = f"{ID_PREFIX}{digest}_{seen[digest]}", {}
+        try:
+            fields = _parse(text)
+            request = Request(id, number, fields.get("custom_id"), _route(fields), _body(fields))
+        except ValueError as error:
+            request = Request(id, number, fields.get("custom_id"), problem=f"Line {number}: {error}.")
+        yield request
+
+
+def _parse(text: str) -> dict[str, Any]:
+    try:
+        fields = msgspec.json.decode(text.encode())
+    except UnicodeEncodeError:
+        raise ValueError("it has bytes that are not UTF-8. Save the file as UTF-8") from None
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ValueError(f"it is not JSON ({str(error).removeprefix('JSON is malformed: ')})") from None
+    if not isinstance(fields, dict):
+        raise ValueError("it must be an object with custom_id, method, url and body")
+    return fields
+
+
+def _route(fields: dict[str, Any]) -> str:
+    if str(fields.get("method", "POST")).upper() != "POST":
+        raise ValueError("method must be POST")
+    if fields.get("url") not in ROUTES:
+        raise ValueError(f"url must be one of {', '.join(ROUTES)}")
+    return str(fields["url"])
+
+
+def _body(fields: dict[str, Any]) -> bytes:
+    body = fields.get("body")
+    if not isinstance(body, dict):
+        raise ValueError("body must be an object, with the request's fields")
+    if body.get("stream"):
+        raise ValueError("body.stream cannot be true in a batch")
+    return msgspec.json.encode(body)

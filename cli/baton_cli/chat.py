@@ -1,0 +1,148 @@
+"""`baton chat`: a conversation with a running server, in the terminal."""
+
+import asyncio
+import base64
+import json
+import mimetypes
+import sys
+import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+from rich.console import Console
+
+from baton_cli.client import base_url, first_model, open_session, printable, refusal
+from baton_shared.errors import RequestError
+from baton_shared.settings.client import DEFAULT_URL, ChatSettings, ClientSettings
+from baton_shared.settings.declare import read
+
+HELP = "/attach FILE adds a picture or a recording, /clear starts again, /exit leaves. Ctrl-C stops an answer."
+
+
+def run() -> None:
+    settings = read(ChatSettings)
+    chat = Conversation(read(ClientSettings), settings)
+    is_interactive = sys.stdin.isatty() and not settings.quick
+    if is_interactive:
+        chat.note(f"{chat.model}\n{HELP}")
+    for line in [settings.quick] if settings.quick else _typed_lines(is_interactive):
+        command, _, argument = line.partition(" ")
+        if command in ("/exit", "/quit"):
+            return
+        try:
+            if command == "/help":
+                chat.note(HELP)
+            elif command == "/clear":
+                chat.clear()
+            elif command == "/attach":
+                chat.attach(argument)
+            else:
+                asyncio.run(chat.ask(line))
+        except RequestError as error:
+            chat.note(error.message, "red")
+            if not is_interactive:
+                sys.exit(1)
+        except KeyboardInterrupt:
+            if not is_interactive:
+                raise
+            chat.note("Stopped.")
+
+
+def _typed_lines(is_interactive: bool) -> Iterator[str]:
+    if is_interactive:
+        with suppress(ImportError):
+            import_module("readline")  # gives `input` its editing keys and history
+    with suppress(EOFError):
+        while True:
+            if line := input("\n> " if is_interactive else "").strip():
+                yield line
+
+
+class Conversation:
+    """Answers go to standard output and all else to standard error, so that a pipe gets the answers alone."""
+
+    def __init__(self, client: ClientSettings, settings: ChatSettings) -> None:
+        self._url = base_url(client.url or DEFAULT_URL)
+        self._keys = client.api_key
+        self._settings = settings
+        self._notes = Console(stderr=True)
+        served = asyncio.run(self._first_model())  # A wrong address or key shows before anything is typed.
+        self.model = settings.model_name or served
+        self.clear()
+
+    def clear(self) -> None:
+        system = self._settings.system_prompt
+        self._messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
+        self._attached: list[dict[str, Any]] = []
+
+    def attach(self, typed: str) -> None:
+        path = Path(typed.strip().strip("'\"").replace("\\ ", " ")).expanduser()  # as a terminal pastes a dropped file
+        media_type = mimetypes.guess_type(path)[0] or ""
+        if not media_type.startswith(("image/", "audio/", "video/")):
+            raise RequestError("/attach takes a picture or a recording, such as photo.jpg or speech.wav.")
+        try:
+            url = f"data:{media_type};base64,{base64.b64encode(path.read_bytes()).decode()}"
+        except OSError as error:
+            raise RequestError(f"Cannot read {path}: {error.strerror}.") from None
+        kind = "image_url" if media_type.startswith("image/") else "audio_url"
+        self._attached.append({"type": kind, kind: {"url": url}})
+        self.note(f"{path.name} goes with your next message.")
+
+    def note(self, text: str, style: str = "dim", end: str = "\n") -> None:
+        self._notes.out(printable(text), style=style, end=end, highlight=False)
+
+    async def ask(self, text: str) -> None:
+        """A stopped answer is kept as far as it came. A question that got none is forgotten."""
+        attached, self._attached = self._attached, []
+        question = {"role": "user", "content": [*attached, {"type": "text", "text": text}] if attached else text}
+        answer, times, ending = "", [time.monotonic()], None
+        try:
+            async for choice in self._stream([*self._messages, question]):
+                delta = choice["delta"]
+                ending = choice["finish_reason"]
+                if not ending and "role" not in delta:  # Each of the others is one token.
+                    times.append(time.monotonic())
+                if reasoning := delta.get("reasoning"):
+                    self.note(reasoning, end="")
+                answer += delta.get("content") or ""
+                print(printable(delta.get("content") or ""), end="", flush=True)
+        finally:
+            if answer:
+                print(flush=True)
+                self._messages += [question, {"role": "assistant", "content": answer}]
+        if self._notes.is_terminal and len(times) > 2:
+            self.note(_speed(times) + " · reached the token limit" * (ending == "length"))
+
+    async def _first_model(self) -> str:
+        async with open_session(self._keys) as http:
+            return await first_model(http, self._url)
+
+    async def _stream(self, messages: list[dict[str, Any]]) -> AsyncIterator[dict[str, Any]]:
+        sampling = {name: getattr(self._settings, name) for name in ("temperature", "top_p", "max_tokens", "seed")}
+        body = {"model": self.model, "messages": messages, "stream": True} | sampling
+        with suppress(aiohttp.ClientError, TimeoutError):
+            async with (
+                open_session(self._keys) as http,
+                http.post(f"{self._url}/v1/chat/completions", json=body) as reply,
+            ):
+                if reply.status != 200:
+                    raise RequestError(await refusal(reply))
+                async for line in reply.content:
+                    if line.startswith(b"data: [DONE]"):
+                        return
+                    chunk = json.loads(line.removeprefix(b"data:")) if line.startswith(b"data:") else {}
+                    if "error" in chunk:
+                        raise RequestError(chunk["error"]["message"])
+                    for choice in chunk.get("choices", ()):
+                        yield choice
+        raise RequestError(f"The connection to {self._url} was lost. Is the server running?")
+
+
+def _speed(times: list[float]) -> str:
+    sent, first, *later = times
+    rate = len(later) / max(later[-1] - first, 1e-6)
+    return f"{len(later) + 1} tokens · {rate:.1f} tokens/s · first in {1000 * (first - sent):.0f} ms"
