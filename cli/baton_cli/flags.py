@@ -40,6 +40,7 @@ def parse(arguments: list[str], environment: Mapping[str, str]) -> Invocation:
     flags = CommandFlags(name, invocation.notices)
     typed, config = flags.read(arguments)
     invocation.shows_secret = any(flags.settings[setting].secret for setting in typed)
+    invocation.shows_secret |= any(each.replace("_", "-").startswith(foreign_flags.SECRET_FLAGS) for each in arguments)
     values = merge(flags.read(read_config(config))[0], typed) if config else typed
     if flags.takes_foreign:
         variables = _tgi_variables(arguments, environment, flags)

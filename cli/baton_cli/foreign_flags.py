@@ -113,6 +113,7 @@ VALUED: dict[str, Translate] = {
     "--speculate --num-speculative-tokens": _sets("speculative_ngram"),
     "--speculative-config": _speculation,
     "--speculative-model": _no_effect(NO_DRAFT_MODELS),
+    "--ngram-prompt-lookup-max --ngram-prompt-lookup-min": _no_effect("the lookup picks its own lengths"),
     "--rope-scaling": _sets("hf_overrides", _rope_scaling),
     "--rope-factor": _sets("hf_overrides", lambda value: {"rope_scaling": {"type": "linear", "factor": float(value)}}),
     "--rope-theta": _sets("hf_overrides", lambda value: {"rope_theta": float(value)}),
@@ -140,6 +141,7 @@ VALUED: dict[str, Translate] = {
     "--usage-stats": _no_effect("Baton sends no usage statistics"),
     "--watermark-gamma --watermark-delta": _no_effect("there is no watermarking, and a request for it is refused"),
     "--ngrok-authtoken --ngrok-edge": _no_effect("Baton opens no tunnel"),
+    "--hf-token": _no_effect("set HF_TOKEN, or run `hf auth login`"),
     "--code-revision": _no_effect("no code from a checkpoint is run"),
     "--tokenizer-revision": _only("main", why="give a folder to --tokenizer for a tokenizer of another revision"),
     "--tokenizer-config-path": _only(why="give its template to --chat-template, or its folder to --tokenizer"),
@@ -151,6 +153,8 @@ VALUED: dict[str, Translate] = {
     "--middleware --tool-parser-plugin --logits-processors": _only(why="Baton loads no plug-ins"),
     "--kv-transfer-config": _only(why="engines do not pass KV to each other"),
 }
+
+SECRET_FLAGS = ("--hf-token", "--ngrok-authtoken")
 
 # By setting: the other servers' values, and the nearest of Baton's. An empty one leaves the setting unset.
 VALUES = {

@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
+import ssl
 from contextlib import asynccontextmanager
 
 import pytest
 import trustme
+from aiohttp import ClientConnectionError
 from aiohttp.test_utils import TestClient, TestServer
 
 from baton_api.dialects import DIALECTS
@@ -109,6 +111,23 @@ async def test_a_clients_request_id_is_used_if_it_is_fit_for_a_log():
         ]
         assert (fit.headers["X-Request-Id"], (await fit.json())["id"]) == ("a-1", "cmpl-a-1")
         assert len(unfit.headers["X-Request-Id"]) == 32
+
+
+async def test_a_client_certificate_can_be_required(tmp_path):
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(tmp_path / "authority")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "both")
+    files = {"ssl_certfile": str(tmp_path / "both"), "ssl_ca_certs": str(tmp_path / "authority")}
+    access = Access(AccessSettings(ssl_cert_reqs="2", **files))
+    stranger, member = (ssl.create_default_context(cafile=tmp_path / "authority") for _ in range(2))
+    authority.issue_cert("member").configure_cert(member)
+    async with stand_in_api() as api:
+        server = TestServer(build_app(api.core, access, None))
+        await server.start_server(ssl=access.tls)
+        async with TestClient(server) as client:
+            assert (await client.get("/live", ssl=member)).status == 200
+            with pytest.raises(ClientConnectionError):
+                await client.get("/live", ssl=stranger)
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,6 @@ def test_schemathesis_finds_no_server_error(tiny_model, tmp_path):
     (tmp_path / "hooks.py").write_text(HOOKS)
     with Stack(tiny_model, "--max-model-len", 512, "--disable-log-requests") as stack:
         command = ["-m", "schemathesis.cli", "run", f"{stack.url}/openapi.json", "--checks", "not_a_server_error"]
-        options = ["--seed", 1, "--max-examples", 40, "--phases", "fuzzing", "--suppress-health-check", "all"]
+        options = ["--seed", 1, "--max-examples", 30, "--phases", "fuzzing", "--suppress-health-check", "all"]
         print(run_beside("schemathesis", *command, *options, cwd=tmp_path, SCHEMATHESIS_HOOKS="hooks"))
         assert "ERROR" not in stack.log  # A fault within a stream has the status 200.

@@ -101,6 +101,7 @@ class OutputConfig(Struct):
 class CountBody(SamplingOptions, kw_only=True):
     UNSUPPORTED: ClassVar[dict[str, list[Any]]] = {"container": [], "mcp_servers": [[]]}
 
+    prompt_logprobs: None = None  # The answer has no place for them.
     model: str | None = None
     messages: Annotated[list[InputMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
     system: str | list[TextBlock] = []

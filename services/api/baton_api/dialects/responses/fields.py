@@ -85,6 +85,7 @@ class ResponsesBody(SamplingOptions, kw_only=True):
         "moderation": [],
     }
 
+    prompt_logprobs: None = None  # The answer has no place for them.
     model: str | None = None
     input: str | Annotated[list[Item], Meta(min_length=1, max_length=MAX_MESSAGES)]
     instructions: str | None = None
