@@ -1,3 +1,5 @@
+from tokenizers import Regex, Tokenizer, models, normalizers
+
 from baton_shared.messages.preprocess import Chat, MediaPart, Prepare, Prepared, Text, TextPart, Turn
 from baton_shared.messages.session import Cancel, Isolating
 from tests.support.lone_worker import lone_worker
@@ -36,3 +38,17 @@ async def test_huge_prompts_hold_up_no_small_one_look_like_no_stall_and_can_be_c
         worker.link.send(Prepare(7, Text("hi")))
         answers = [await worker.next(Prepared) for _ in range(3)]
         assert [answer.id for answer in answers] == [7, 1, 6]
+
+
+async def test_a_text_on_which_the_tokenizer_panics_is_answered(tmp_path):
+    tokenizer = Tokenizer(models.BPE({"a": 0, "b": 1}, []))
+    tokenizer.normalizer = normalizers.Replace(Regex("(a|aa)+$"), "")  # backtracks until the regex engine gives up
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    text = Text("a" * 60 + "b")
+    async with lone_worker("preprocess", tmp_path, RUST_BACKTRACE="0") as worker:
+        failure = await worker.ask(Prepare(1, text))
+        assert failure.status == 500 and "PanicException" in failure.message
+        assert await worker.ask(Prepare(2, text, isolate=True)) == Isolating(2)
+        assert await worker.next() == Isolating(None) and (await worker.next()).status == 500
+        assert (await worker.ask(Prepare(3, Text("ab")))).prompt.token_ids == [0, 1]

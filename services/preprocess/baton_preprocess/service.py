@@ -1,17 +1,13 @@
 """Gives each `Prepare` a task on the event loop, and sends its answer."""
 
 import asyncio
-import logging
 from functools import partial
 
 from baton_preprocess.preparer import Preparer
 from baton_preprocess.threads import Threads
-from baton_shared.errors import RequestError
 from baton_shared.messages.preprocess import Prepare
 from baton_shared.messages.session import Cancel, Failure
 from baton_shared.worker.worker import Session, Worker
-
-log = logging.getLogger(__name__)
 
 TICK_SECONDS = 0.1
 
@@ -68,9 +64,8 @@ class PreprocessService:
             preparer = await self._preparer
             prepared, frames = await preparer.prepare(request, partial(self._threads.run, isolation=isolation))
             self._worker.send(session, prepared, frames)
-        except RequestError as error:
-            self._worker.send(session, Failure(request.id, error.message, error.param, error.status, error.code))
-        except Exception as error:
-            log.exception("A request could not be prepared")
-            message = f"The prompt could not be prepared ({type(error).__name__}); the server's log has the cause."
-            self._worker.send(session, Failure(request.id, message, status=500))
+        except BaseException as error:
+            # A panic in a Rust library is no `Exception`. Unanswered, its request would wait for ever.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            self._worker.send(session, Failure.of(request.id, error))

@@ -54,7 +54,7 @@ class Threads:
             with self._turn(size, alone=isolation is not None), isolation() if isolation else nullcontext():
                 try:
                     return step()
-                except Exception as error:
+                except BaseException as error:
                     failure = error  # The worker lives on, so the isolation has to end in the ordinary way.
             raise failure
 
