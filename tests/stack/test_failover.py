@@ -70,3 +70,15 @@ async def test_sixteen_streams_outlive_each_kind_of_worker_unchanged(stack, undi
     results, latecomer = await disturb(stack, number)
     assert results == undisturbed and latecomer == undisturbed[1]
     assert stack.replicas("api")[0]["resumes"] > 0
+
+
+async def test_sigterm_makes_each_kind_of_worker_hand_its_work_back_which_is_no_loss(tiny_model, tiny_stack):
+    requests = [chat("hello", 2000, seed) for seed in range(3)]
+    with Stack(tiny_model) as stack:
+        streams, victims = Streams(stack, requests), [busiest(stack, service) for service in SERVICES]
+        await streams.flow()
+        for victim in victims:
+            os.kill(victim, signal.SIGTERM)
+        assert await streams == await Streams(tiny_stack, requests)
+        recover(stack, victims)
+        assert stack.log.count("exited with status 0") == len(SERVICES)

@@ -30,15 +30,12 @@ class Watchdog:
             self._end()
         if self._armed:
             # This timer is a C thread, so it fires even when a hung call holds the GIL and no `observe` comes.
+            # It is never cancelled: after a drain, Python's exit waits for any thread that is stuck.
             faulthandler.dump_traceback_later(self._stall_timeout + FROZEN_MARGIN_SECONDS, exit=True)
 
     def give_up(self) -> None:
         log.error("An API saw no progress from this worker (--stall-timeout); exiting")
         self._end()
-
-    def stop(self) -> None:
-        if self._armed:
-            faulthandler.cancel_dump_traceback_later()
 
     def _end(self) -> None:
         if self._armed:

@@ -106,7 +106,6 @@ class Worker:
             self._closing = True
             self._listener.wake()
             thread.join()
-            self._watchdog.stop()
             self._listener.close()
             if probes:
                 probes.shutdown()

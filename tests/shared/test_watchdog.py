@@ -1,0 +1,32 @@
+"""A worker that is stuck ends itself, with no API or supervisor to tell it to."""
+
+import subprocess
+import sys
+from tempfile import TemporaryDirectory
+
+import pytest
+
+from tests.support.stack import PATIENCE, clean_environment
+
+PROGRAM = """
+import os, signal, sys, threading, time, types
+from baton_shared.messages.detok import ToDetok
+from baton_shared.worker import Worker, watchdog
+
+watchdog.FROZEN_MARGIN_SECONDS = 1
+worker = Worker("detok", ToDetok, types.SimpleNamespace(name="model", fingerprint="0"))
+with worker.serving(types.SimpleNamespace(pending=1)):
+    threading.Thread(target=time.sleep, args=[3600]).start()
+    worker.ready()
+    if sys.argv[1] == "drained":
+        os.kill(os.getpid(), signal.SIGTERM)
+    worker.drained.wait()
+"""
+
+
+@pytest.mark.parametrize("state", ["serving", "drained"])
+def test_a_worker_with_a_stuck_thread_exits_with_its_stacks(state):
+    with TemporaryDirectory(dir="/tmp") as folder:
+        env = clean_environment(BATON_LISTEN=f"ipc://{folder}/link", BATON_STALL_TIMEOUT="1", BATON_SHUTDOWN_GRACE="0")
+        ended = subprocess.run([sys.executable, "-c", PROGRAM, state], env=env, capture_output=True, timeout=PATIENCE)
+    assert ended.returncode == 1 and b"most recent call first" in ended.stderr
