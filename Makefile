@@ -34,9 +34,11 @@ lint: $(VENV)/.installed-dev
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Baton needs Python 3.11 or newer: set PYTHON=")'
-	$(PYTHON) -m venv $(VENV)
+	@# Without Debian's python3-venv this fails half-way, and what it leaves must not pass for done.
+	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
 
 $(TORCH): | $(BIN)/python
+	$(if $(TORCH_INDEX),rm -f $(VENV)/.torch-*)
 	$(if $(TORCH_INDEX),$(BIN)/python -m pip uninstall --quiet --yes torch)
 	$(if $(TORCH_INDEX),$(BIN)/python -m pip install --index-url '$(TORCH_INDEX)' $$(grep '^torch==' constraints.txt))
 	@touch $@
