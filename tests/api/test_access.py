@@ -15,7 +15,7 @@ from baton_api.http.access import Access
 from baton_api.http.app import build_app
 from baton_shared.errors import StartupError
 from baton_shared.settings.access import AccessSettings
-from tests.api.stand_ins import stand_in_api
+from tests.api.stand_ins import stand_in_api, until
 
 PROMPT = {"prompt": "hi", "max_tokens": 2}
 SITE = "https://chat.example"
@@ -101,6 +101,14 @@ async def test_a_malformed_header_does_not_bring_its_key_into_the_log(caplog):
         writer.close()
     assert "not valid HTTP" in caplog.text
     assert "hunter2" not in caplog.text
+
+
+async def test_a_body_that_is_not_compressed_as_it_says_leaves_no_traceback(caplog):
+    async with stand_in_api() as api:
+        async with api.http.post("/v1/completions", data=b"{}", headers={"Content-Encoding": "gzip"}) as response:
+            assert response.status == 400
+        await until(lambda: caplog.records)
+    assert "Traceback" not in caplog.text
 
 
 async def test_a_clients_request_id_is_used_if_it_is_fit_for_a_log():

@@ -1,10 +1,13 @@
 import asyncio
 import json
+import resource
 import socket
 
 import aiohttp
 import pytest
 
+from baton_api.dialects.openai.completions import CompletionReply
+from baton_api.main import _allow_many_connections
 from baton_shared.messages.detok import Detokenize
 from baton_shared.messages.engine import Generate
 from baton_shared.settings.links import LinkSettings
@@ -42,6 +45,27 @@ async def test_admission_bounds_requests_sequences_and_bytes(settings, fields):
 async def test_a_request_that_could_never_be_admitted_is_not_told_to_retry():
     async with stand_in_api(max_concurrent_sequences=4) as api:
         assert (await api.complete(n=5))[0] == 400
+
+
+@pytest.mark.parametrize("fields", [{"logit_bias": dict.fromkeys(range(256), 1)}, {"allowed_token_ids": [97] * 512}])
+async def test_the_options_that_an_engine_holds_for_each_choice_count_once_for_each(fields):
+    async with stand_in_api(max_held_bytes=200_000) as api:
+        assert (await api.complete(n=2, max_tokens=1, **fields))[0] == 200
+        assert (await api.complete(n=20, max_tokens=1, **fields))[1]["error"]["code"] == "request_too_large"
+
+
+def test_the_limit_on_open_files_rises_as_far_as_macos_allows(monkeypatch):
+    limits = [(256, resource.RLIM_INFINITY)]
+
+    def set_limit(_, pair):
+        if pair[0] > 24_576:
+            raise ValueError("not allowed to raise maximum limit")
+        limits.append(pair)
+
+    monkeypatch.setattr(resource, "getrlimit", lambda _: limits[-1])
+    monkeypatch.setattr(resource, "setrlimit", set_limit)
+    _allow_many_connections()
+    assert limits[-1][0] == 10_240
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -83,6 +107,32 @@ async def test_a_client_that_stops_reading_costs_no_detok_work_delays_nobody_and
             object.__setattr__(api.core.settings, "send_timeout", 0.1)
             await until(lambda: holds_nothing(api))
             assert unread() > 0
+
+
+@pytest.fixture
+def large_answer(monkeypatch):
+    """Far more than the kernel's socket buffers take."""
+    text = "x" * (32 << 20)
+    monkeypatch.setattr(CompletionReply, "whole", lambda *_: {"choices": [{"text": text}]})
+    return text
+
+
+async def test_a_large_answer_counts_until_it_is_read_and_a_drain_waits_for_it(large_answer):
+    async with stand_in_api() as api:
+        async with api.post() as response:
+            api.server.drain()
+            await until(lambda: api.core.draining)
+            assert api.core.admission.requests.used == 1 and response.headers["X-Request-Id"]
+            assert (await response.json())["choices"][0]["text"] == large_answer
+        await api.running
+
+
+async def test_a_large_answer_that_nobody_reads_is_dropped(large_answer, caplog):
+    async with stand_in_api(send_timeout=0.1) as api, api.post() as response:
+        await until(lambda: holds_nothing(api))
+        with pytest.raises(aiohttp.ClientError):
+            await response.read()
+    assert not caplog.records
 
 
 async def test_the_tokens_of_one_step_share_a_detok_call_and_each_is_one_event():

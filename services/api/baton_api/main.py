@@ -24,7 +24,7 @@ from baton_shared.settings.declare import read
 from baton_shared.settings.links import LinkSettings
 from baton_shared.settings.model import ModelSettings
 
-OPEN_FILES = 65_536
+OPEN_FILES = (65_536, 10_240)  # macOS may refuse the first, whatever hard limit it reports
 
 
 def run() -> None:
@@ -72,7 +72,9 @@ async def _serve(server: Server) -> None:
 def _allow_many_connections() -> None:
     """The usual limit of 1,024 open files, or 256 on macOS, is below what admission allows."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
-    if 0 <= soft < wanted:
+    for count in OPEN_FILES:
+        wanted = count if hard == resource.RLIM_INFINITY else min(count, hard)
         with suppress(OSError, ValueError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+            if 0 <= soft < wanted:
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+            return

@@ -26,7 +26,7 @@ class ApiSettings:
     keep_alive_interval: float = setting(
         10.0, "Seconds of silence after which a stream gets a keep-alive comment.", minimum=0.01
     )
-    send_timeout: float = setting(300.0, "Seconds that a client may leave its stream unread.", minimum=0.01)
+    send_timeout: float = setting(300.0, "Seconds that a client may leave its answer unread.", minimum=0.01)
     max_concurrent_requests: int = setting(1024, "The most requests in flight; more get a 429.", minimum=1)
     max_concurrent_sequences: int = setting(4096, "The same for sequences: prompts times `n`.", minimum=1)
     max_held_bytes: int = setting(

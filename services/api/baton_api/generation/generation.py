@@ -102,7 +102,10 @@ class Generation:
         )
         tokens = len(ready.prompt.token_ids)
         media = 0 if isinstance(request.inputs[index], PreparedInput) else request.n * sum(map(len, ready.frames))
-        self._ticket.take(self._core.admission.bytes, ID_BYTES * tokens + media)
+        # An engine gets a copy of these for each choice, and a bias may name the whole vocabulary.
+        option_ids = 2 * len(request.sampling.logit_bias) + len(request.sampling.allowed_token_ids or ())
+        options = request.n * (ID_BYTES * option_ids + len(ready.grammar or ""))
+        self._ticket.take(self._core.admission.bytes, ID_BYTES * tokens + media + options)
         if request.echo or request.sampling.prompt_logprobs is not None:
             self._hold_tokens(request.n * tokens, request.sampling.prompt_logprobs)
         return ready

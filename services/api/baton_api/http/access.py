@@ -92,7 +92,7 @@ def _digest(key: str) -> bytes:
 
 def hide_malformed_requests(record: logging.LogRecord) -> bool:
     """A filter for aiohttp's log, which quotes the line that it could not parse. That line may hold a key."""
-    if record.exc_info and isinstance(record.exc_info[1], HttpProcessingError):
+    if record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError):
         record.msg, record.args = "Refused a request that is not valid HTTP (%s)", (type(record.exc_info[1]).__name__,)
         record.exc_info, record.levelno, record.levelname = None, logging.WARNING, "WARNING"
     return True

@@ -11,6 +11,7 @@ from baton_api.core import Core
 from baton_api.dialects import DIALECTS
 from baton_api.http.access import Access, is_public
 from baton_api.http.exchange import Dialect, Exchange, Route
+from baton_api.http.large import send_if_large
 from baton_api.http.openapi import openapi_route
 from baton_api.validation import shorten
 from baton_shared.errors import RequestError
@@ -70,11 +71,12 @@ async def _handle(
         finally:
             if trace and route.method == "POST":  # Probes and scrapes would drown the rest.
                 trace(exchange)
-    if core.draining:
-        response.force_close()
-    if not response.prepared:
+        if core.draining:
+            response.force_close()
+        if response.prepared:
+            return response
         response.headers["X-Request-Id"] = exchange.id
-    return response
+        return await send_if_large(http, response, core.settings.send_timeout)
 
 
 def _error_response(dialect: Dialect, error: RequestError) -> web.Response:
