@@ -8,12 +8,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from baton_engine import startup
+from baton_engine.models.towers.tower import Tower
 from baton_engine.running.device_memory import MARGIN_BYTES, DeviceMemory, pool_room
 from baton_engine.running.runner import Runner
 from baton_shared.errors import StartupError
 from baton_shared.settings.adapters import AdapterSettings
 from baton_shared.settings.device import DeviceSettings
 from tests.support.engines import Engine
+from tests.support.media_checkpoints import tiny_media_checkpoint
 
 GB = 1 << 30
 BLOCK_BYTES = 2 * 2 * 16 * 32 * 4  # of the tiny model: layers, keys and values, tokens, width, float32
@@ -91,6 +93,18 @@ def test_room_is_kept_for_adapters_if_any_may_be_loaded(gpu, tiny_model, monkeyp
     monkeypatch.setattr(startup, "AdapterSettings", lambda: adapters)
     adapter_bytes = 2 * 2 * 8 * (2 * 128 + 2 * 96 + 3 * 160) * 4  # layers, slots, rank, inputs and outputs, float32
     assert plain - start(tiny_model).num_blocks == pytest.approx(adapter_bytes / BLOCK_BYTES, abs=1)
+
+
+def test_room_is_kept_for_a_towers_largest_unit_and_its_outputs(gpu, tmp_path, monkeypatch):
+    encode = Tower.encode
+
+    def measured_encode(tower, *unit):
+        gpu.taken += GB
+        return encode(tower, *unit)
+
+    monkeypatch.setattr(Tower, "encode", measured_encode)
+    gpu.step = 8 * GB - startup.TOWER_OUTPUT_BYTES - 100 * BLOCK_BYTES  # its decoder has the tiny model's KV
+    assert 100 <= start(tiny_media_checkpoint(tmp_path, "qwen2_vl")).num_blocks < 128
 
 
 def test_a_pool_that_is_asked_for_must_fit_in_what_is_free(gpu, tiny_model):

@@ -1,0 +1,157 @@
+"""Vision and audio checkpoints load in each of their layouts, with every tensor of the tower accounted for."""
+
+import json
+import re
+import subprocess
+import sys
+from functools import cache
+
+import pytest
+import torch
+
+from baton_engine.loading.plan import read_architecture
+from baton_engine.loading.survey import weight_bytes
+from baton_shared.errors import StartupError
+from baton_shared.model.folder import open_model
+from baton_shared.settings.model import ModelSettings
+from tests.support import rewrites
+from tests.support.checkpoints import write_json
+from tests.support.engines import Engine
+from tests.support.media_cases import TOP, Reference, run
+from tests.support.media_checkpoints import MEDIA_FAMILIES, make_native_voxtral, tiny_media_checkpoint
+from tests.support.media_files import asking, audio_part, recorded
+from tests.support.models import load
+from tests.support.rewrites import copy_of, edit_json, edit_tensors, save_tensors, tensors_of
+from tests.support.stack import Stack
+
+TOLERANCE = 2e-3
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return cache(lambda family: tiny_media_checkpoint(tmp_path_factory.mktemp(family), family, window_seconds=2.56))
+
+
+def assert_matches(engine, reference, tolerance=TOLERANCE):
+    one, two = reference.part(0), reference.part(1)
+    cases = [reference.case(["What is", one, "?"]), reference.case([two, "and", one, "?"])]
+    for case, answer in zip(cases, run(engine, *cases, prompt_logprobs=TOP), strict=True):
+        assert reference.distance(case, answer) < tolerance
+
+
+@pytest.fixture(scope="module")
+def voxtral_twins(original, tmp_path_factory):
+    """(native FP8, Hugging Face FP8, the reference on the dequantized weights). Part of the tower is FP8 too."""
+    root = tmp_path_factory.mktemp("twins")
+    quantized, twin = (copy_of(original("voxtral"), root / name) for name in ("fp8", "twin"))
+    save_tensors(twin, rewrites.make_fp8(quantized, keep=["audio_tower.layers.0"]))
+    scheme = rewrites.compressed_tensors()
+    native = make_native_voxtral(copy_of(quantized, root / "native"), quantization=scheme | {"ignore": ["output"]})
+    edit_json(quantized / "config.json", quantization_config=scheme)
+    return native, quantized, Reference(twin, "voxtral")
+
+
+@pytest.mark.parametrize("layout", [0, 1], ids=["native", "hugging face"])
+def test_fp8_voxtral_matches_its_twin_on_dequantized_weights(voxtral_twins, layout):
+    assert_matches(Engine(voxtral_twins[layout], threads=1), voxtral_twins[2])
+
+
+def test_native_fp8_voxtral_is_served_with_the_flags_that_mistral_gives(voxtral_twins):
+    native, _, reference = voxtral_twins
+    sound = (reference.part(1) * 32768).round() / 32768  # as a WAV file holds it
+    case = reference.case([sound, "What is this?"])
+    [expected] = run(Engine(reference.path, threads=1), case)
+    assert reference.distance(case, expected) < TOLERANCE
+    with Stack(
+        native, "--tokenizer_mode", "mistral", "--config_format", "mistral", "--load_format", "mistral"
+    ) as stack:
+        messages = asking(audio_part(recorded(sound)), "What is this?")
+        reply = stack.client().chat.completions.create(
+            model=stack.model, messages=messages, temperature=0, max_tokens=6, logprobs=True
+        )
+    assert reply.usage.prompt_tokens == len(case.prompt.token_ids)
+    logprobs = [token.logprob for token in reply.choices[0].logprobs.content]
+    assert logprobs == pytest.approx([each.logprob for each in expected.logprobs], abs=TOLERANCE)
+
+
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "mllama", "voxtral"])
+def test_tensors_may_be_named_as_transformers_holds_them(original, family, tmp_path):
+    reference, path = Reference(original(family), family), copy_of(original(family), tmp_path / "copy")
+    assert reference.model.state_dict().keys() != tensors_of(path).keys()
+    save_tensors(path, {name: tensor.clone() for name, tensor in reference.model.state_dict().items()})
+    assert_matches(Engine(path, threads=1), reference)
+
+
+def test_qwen2_vl_loads_as_it_was_first_published(tmp_path):
+    """With a flat config, a tied head and bfloat16."""
+    path = tiny_media_checkpoint(tmp_path, "qwen2_vl", dtype=torch.bfloat16)
+    config = json.loads((path / "config.json").read_text())
+    text = config.pop("text_config")
+    rotary = text.pop("rope_parameters")
+    scaling = {"type": "mrope", "mrope_section": rotary["mrope_section"]}
+    del config["vision_config"]["rope_parameters"], text["layer_types"]
+    changes = {"rope_theta": rotary["rope_theta"], "rope_scaling": scaling, "tie_word_embeddings": True}
+    write_json(path / "config.json", text | config | changes)
+    edit_tensors(path, {"lm_head.weight": None})
+    assert_matches(Engine(path, threads=1), Reference(path, "qwen2_vl"), tolerance=0.05)
+
+
+def test_cross_attention_layers_take_no_room_of_their_own_in_the_pool(original):
+    self_attention_layers, keys_and_values = 3, 2 * 16 * 2 * 16 * 4  # tokens, heads, head size, float32
+    assert load(original("mllama")).model.block_bytes == self_attention_layers * keys_and_values
+
+
+@pytest.mark.parametrize("family", MEDIA_FAMILIES)
+def test_a_tower_is_sized_and_accounted_for_from_the_headers(original, family, tmp_path):
+    path = copy_of(original(family), tmp_path / "copy")
+    tensors, architecture = tensors_of(path), read_architecture(open_model(ModelSettings(str(path))))
+    weights = sum(tensor.nbytes for name, tensor in tensors.items() if not name.endswith(".bias"))
+    assert weight_bytes(architecture, None, {}, torch.float32, False, torch.device("cpu")) == weights
+    name = next(name for name in tensors if re.search(r"vision_model|visual|audio_tower|encoder\.", name))
+    for changes, fault in (
+        ({name: None}, f"lacks {name}"),
+        ({name: tensors[name][None]}, f"{name} is .*where the config implies"),
+        ({f"{name}_extra": torch.ones(2)}, f"no place for {name}_extra"),
+    ):
+        save_tensors(path, tensors)
+        edit_tensors(path, changes)
+        with pytest.raises(StartupError, match=fault):
+            load(path)
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "fault"),
+    [
+        ("idefics3", {"text_config": {"model_type": "gemma"}}, "text_config.model_type"),
+        ("idefics3", {"text_config": {"logits_scaling": 2}}, "text_config.logits_scaling"),
+        ("idefics3", {"vision_config": {"num_hidden_layers": 10**9}}, "num_hidden_layers"),
+        ("idefics3", {"vision_config": {"patch_size": "wide"}}, "tower.*patch_size"),
+        ("qwen2_vl", {"text_config": {"rope_parameters": {}}}, "lacks mrope_section"),
+        ("qwen2_5_vl", {"vision_config": {"out_hidden_size": 64}}, "out_hidden_size is 64"),
+        ("mllama", {"vision_config": {"intermediate_layers_indices": [0, 7]}}, "intermediate_layers_indices"),
+        ("whisper", {"scale_embedding": True}, "scale_embedding"),
+    ],
+)
+def test_a_config_that_cannot_be_run_is_refused_by_name(original, family, overrides, fault):
+    with pytest.raises(StartupError, match=fault):
+        load(original(family), hf_overrides=overrides)
+
+
+def test_a_config_cannot_choose_the_towers_attention_code(original):
+    chosen = dict.fromkeys(["attn_implementation", "_attn_implementation"], "eager")
+    tower = load(original("idefics3"), hf_overrides={"vision_config": chosen}).model.tower
+    assert tower.vision_model.config._attn_implementation == "baton"
+
+
+def test_a_native_audio_encoder_of_another_kind_is_refused(voxtral_twins, tmp_path):
+    path = copy_of(voxtral_twins[0], tmp_path / "copy")
+    params = json.loads((path / "params.json").read_text())
+    params["multimodal"]["whisper_model_args"]["encoder_args"]["causal"] = True
+    write_json(path / "params.json", params)
+    with pytest.raises(StartupError, match="sets causal for the audio encoder"):
+        load(path)
+
+
+def test_an_engine_imports_transformers_only_for_a_tower():
+    code = "import sys, baton_engine.startup; sys.exit('transformers' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
