@@ -77,6 +77,10 @@ def test_proxies_tokens_and_a_ca_bundle_reach_every_service(config, tmp_path):
         assert [volume["source"] for volume in service["volumes"] if volume["target"] == bundle] == [bundle]
 
 
+def test_an_api_key_from_the_shell_is_not_lost(config):
+    assert config(BATON_API_KEY="secret")["api"]["environment"]["BATON_API_KEY"] == "secret"
+
+
 def test_dot_env_gives_any_setting_and_moves_only_the_published_port(config, tmp_path):
     (tmp_path / ".env").write_text("BATON_MAX_MODEL_LEN=512\nBATON_PORT=9000\nMODEL_ID=some/model\n")
     services = config()
