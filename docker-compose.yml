@@ -80,7 +80,6 @@ services:
     command: [api]
     environment:
       <<: *environment
-      BATON_API_KEY:
       BATON_HOST: 0.0.0.0
       BATON_PORT: "8000"
       BATON_API_KEY:
