@@ -44,6 +44,15 @@ def test_replay_reads_new_contents_and_keeps_its_buffers_alive():
     assert not any(tensor.any() for tensor in bystanders)
 
 
+def test_a_step_too_long_to_go_without_reporting_progress_is_not_replayed(monkeypatch):
+    monkeypatch.setattr("baton_engine.kernels.cpu.backend.MAX_CAPTURED_PRODUCTS", 3 * 70 * 40)
+    rig, buckets = Rig(cpu_kernels(1)), []
+    for _ in range(4):
+        rig.kernels.pack(rig.weight(70, 40, "bfloat16"))
+        buckets.append(rig.kernels.buckets(64))
+    assert buckets == [[1, 2, 3], [1], [1], []]
+
+
 def test_every_item_runs_once_and_after_the_operation_before_it_with_more_threads_than_cores():
     kernels = cpu_kernels(8)
     x, y, rows = torch.arange(37.0)[:, None].repeat(1, 64), torch.empty(37, 64), torch.arange(37).roll(1).int()

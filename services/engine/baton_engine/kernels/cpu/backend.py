@@ -31,6 +31,8 @@ from baton_shared.prefix import BLOCK_SIZE
 
 KV_DTYPES = (torch.float32, torch.float16, torch.float8_e4m3fn)
 MAX_CAPTURED_ROWS = 64  # beyond this, Python's share of a step is small
+# Rows times weights: about a second's work. A replay reports no progress, so a long one would look like a stall.
+MAX_CAPTURED_PRODUCTS = 50_000_000_000
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,7 @@ class CpuKernels(Kernels):
         self._kv_element = _element(self.kv_dtype)
         self._team, self._arena = Team(max(1, target.threads)), Arena()
         self._recorded: list[tuple[bytes, Any]] | None = None
+        self._num_weights = 0
         for kernel in (rowwise.norm, rowwise.activate, rowwise.copy, adapters.add_lora, sampling.sample, scoring.score):
             address_of(kernel, "")
         address_of(pool.rotate_and_store, self._kv_element)
@@ -82,7 +85,8 @@ class CpuKernels(Kernels):
                 self._recorded.append((descriptor, arguments))
 
     def buckets(self, max_rows: int) -> list[int]:
-        return list(range(1, min(max_rows, MAX_CAPTURED_ROWS) + 1))
+        quick_rows = MAX_CAPTURED_PRODUCTS // max(1, self._num_weights)
+        return list(range(1, min(max_rows, MAX_CAPTURED_ROWS, quick_rows) + 1))
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         recorded = self._recorded = []
@@ -94,6 +98,7 @@ class CpuKernels(Kernels):
 
     def pack(self, weight: Weight) -> Panels:
         element, outputs, inputs = _element(weight.values.dtype), weight.outputs, weight.inputs
+        self._num_weights += outputs * inputs
         address_of(linear.linear, element)
         address_of(weights.embed, element)
         self._team.need_scratch(linear.scratch_floats(inputs))
