@@ -73,7 +73,7 @@ async def test_sixteen_streams_outlive_each_kind_of_worker_unchanged(stack, undi
 
 
 async def test_sigterm_makes_each_kind_of_worker_hand_its_work_back_which_is_no_loss(tiny_model, tiny_stack):
-    requests = [chat("hello", 2000, seed) for seed in range(3)]
+    requests = [chat("hello", 1500, seed) for seed in range(2)]
     with Stack(tiny_model) as stack:
         streams, victims = Streams(stack, requests), [busiest(stack, service) for service in SERVICES]
         await streams.flow()

@@ -5,6 +5,8 @@ import re
 import signal
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from operator import itemgetter
 from pathlib import Path
 
 import psutil
@@ -54,12 +56,18 @@ def test_ctrl_c_leaves_no_process_and_no_socket_file(tiny_model, tmp_path):
         assert all(map(has_gone, processes)) and not folder.exists() and "Traceback" not in stack.log
 
 
-def test_a_killed_api_is_restarted_and_a_killed_supervisor_leaves_nothing(tiny_model):
+def test_a_killed_api_frees_its_work_and_is_restarted_and_a_killed_supervisor_leaves_nothing(tiny_model):
     with Stack(tiny_model) as stack:
-        old_api = stack.replicas("api")[0]["pid"]
-        os.kill(old_api, signal.SIGKILL)
+        old_api, engine = stack.replicas("api")[0]["pid"], stack.replicas("engine")[0]["pid"]
+        minutes_of_work = {"prompt": [[9]] * 32, "n": 128, "max_tokens": 2000, "ignore_eos": True}
+        with ThreadPoolExecutor(1) as client:
+            client.submit(stack.request, "/v1/completions", minutes_of_work)
+            wait_for(lambda: stack.replicas("engine")[0]["waiting"] > 2000, "the engine to take the work")
+            os.kill(old_api, signal.SIGKILL)
         wait_for(lambda: old_api not in [child.pid for child in stack.children()], "the API to be gone")
         stack.wait_until_healthy()
+        load = itemgetter("pending", "used_blocks", "pid")
+        wait_for(lambda: load(stack.replicas("engine")[0]) == (0, 0, engine), "the dead API's work to be freed", 30)
         processes, folder = footprint(stack)
         stack.process.kill()
         wait_for(lambda: all(map(has_gone, processes)) and not folder.exists(), "the services to end", 30)
