@@ -22,6 +22,11 @@ def tower_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if device.type == "cpu" else dtype
 
 
+def _advance(*_: Any) -> None:
+    """A hook must return nothing, or that replaces its layer's output."""
+    ADVANCE.get()()
+
+
 class Tower(nn.Module, ABC):
     """It is built on the meta device, where it takes no memory. Its modules are named as Hugging Face stores them."""
 
@@ -65,7 +70,7 @@ class Tower(nn.Module, ABC):
         self.to(device).requires_grad_(False).eval()  # `to` fails if anything is still without data
         for layer in self.modules():
             if isinstance(layer, nn.Linear):
-                layer.register_forward_hook(lambda *_: ADVANCE.get()())
+                layer.register_forward_hook(_advance)
 
     @torch.no_grad()
     def encode(self, tensors: dict[str, Tensor], options: dict[str, Any], advance: Callable[[], None]) -> Tensor:
