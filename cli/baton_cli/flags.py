@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from difflib import get_close_matches
@@ -14,6 +14,7 @@ import msgspec
 
 from baton_cli import foreign_flags
 from baton_cli.commands import COMMANDS
+from baton_cli.help import command_help, overview
 from baton_cli.spellings import merge, normalise, read_config, whole_number
 from baton_shared.errors import StartupError
 from baton_shared.settings.declare import Setting, settings_of
@@ -29,6 +30,13 @@ class Invocation:
 
 
 class Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, explain: Callable[[], str]) -> None:
+        super().__init__(prog, allow_abbrev=False, argument_default=argparse.SUPPRESS)
+        self._explain = explain
+
+    def format_help(self) -> str:
+        return self._explain()
+
     def error(self, message: str) -> NoReturn:
         raise StartupError(f"{message}. See `{self.prog} --help`.")
 
@@ -65,11 +73,9 @@ def _find_command(arguments: list[str], environment: Mapping[str, str]) -> tuple
 
 
 def _explain_commands(arguments: list[str]) -> NoReturn:
-    parser = Parser(prog="baton", description="An LLM inference server that never drops a request.")
+    parser = Parser("baton", overview)
     parser.add_argument("-V", "--version", action="version", version=f"baton {version('baton-llm')}")
-    subparsers = parser.add_subparsers(metavar="COMMAND", title="commands")
-    for name, command in COMMANDS.items():
-        subparsers.add_parser(name, help=command.help)
+    parser.add_argument("COMMAND", choices=COMMANDS)
     parser.parse_args(arguments[:1] or ["--help"])
     parser.error("Name a command")
 
@@ -100,7 +106,7 @@ class CommandFlags:
         self._notices = notices
         self._switches: set[str] = set()
         self._foreign: dict[str, foreign_flags.Translate] = {}
-        self._parser = Parser(prog=f"baton {name}", description=command.help, allow_abbrev=False)
+        self._parser = Parser(f"baton {name}", partial(command_help, name, command))
         self._declare_settings()
         if self.takes_foreign:
             self._declare_foreign()
@@ -151,30 +157,22 @@ class CommandFlags:
         raise StartupError(f"`{self._parser.prog}` does not take {argument}. {advice}")
 
     def _declare_settings(self) -> None:
-        parser, positional = self._parser, self._command.positional
-        if positional:
-            many = "*" if self.settings[positional].is_list else "?"
-            parser.add_argument("positional", nargs=many, metavar=positional.upper(), help=f"Or use --{positional}.")
-            parser.usage = f"%(prog)s {positional.upper()} [flags]"
-        for group in dict.fromkeys(self._command.groups):
-            section = parser.add_argument_group(group.__doc__)
-            for setting in settings_of(group):
-                names = [setting.flag, *setting.other_flags]
-                add = partial(section.add_argument, dest=setting.name)
-                add(
-                    *names, metavar=_metavar(setting), help=_help(setting), default=argparse.SUPPRESS, **_arity(setting)
-                )
-                self.known += names
-                if setting.kind is bool:
-                    self._declare_switch(names, setting.name)
+        if positional := self._command.positional:
+            self._parser.add_argument("positional", nargs="*" if self.settings[positional].is_list else "?")
+        for setting in self.settings.values():
+            names = [setting.flag, *setting.other_flags]
+            self._parser.add_argument(*names, dest=setting.name, **_arity(setting))
+            self.known += names
+            if setting.kind is bool:
+                self._declare_switch(names, setting.name)
 
     def _declare_foreign(self) -> None:
-        self._parser.add_argument("--config", metavar="FILE", help="A YAML file that maps flags' names to values.")
+        self._parser.add_argument("--config")
         self.known.append("--config")
         for table in (foreign_flags.SWITCHES, foreign_flags.VALUED):
             rows = {flag: translate for flags, translate in table.items() for flag in flags.split()}
             for flag in [flag for flag in rows if flag not in self.known]:
-                self._parser.add_argument(flag, dest=flag, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+                self._parser.add_argument(flag, dest=flag)
                 self._foreign[flag] = rows[flag]
                 self.known.append(flag)
                 if table is foreign_flags.SWITCHES:
@@ -182,10 +180,7 @@ class CommandFlags:
 
     def _declare_switch(self, flags: list[str], dest: str) -> None:
         self._switches.update(flags)
-        hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
-        self._parser.add_argument(
-            f"--no-{flags[0].lstrip('-')}", dest=dest, action="store_const", const="false", **hidden
-        )
+        self._parser.add_argument(f"--no-{flags[0].lstrip('-')}", dest=dest, action="store_const", const="false")
 
 
 class MergeObjects(argparse.Action):
@@ -204,15 +199,3 @@ def _arity(setting: Setting) -> dict[str, Any]:
         return {"action": MergeObjects}
     bare = "true" if setting.kind is bool else setting.bare
     return {"nargs": "?", "const": bare} if bare else {}
-
-
-def _metavar(setting: Setting) -> str:
-    if setting.choices:
-        return "{" + ",".join(setting.choices) + "}"
-    return {bool: "BOOL", int: "N", float: "X"}.get(setting.kind, "VALUE")
-
-
-def _help(setting: Setting) -> str:
-    default = " ".join(setting.default) if isinstance(setting.default, tuple) else setting.default
-    shown = "" if default in (None, "") else f"default: {str(default).lower() if setting.kind is bool else default}; "
-    return f"{setting.help} ({shown}{setting.variable})".replace("%", "%%")
