@@ -1,0 +1,204 @@
+"""`baton batch` gives each line exactly one result, however the file was saved and whenever a run is killed."""
+
+import codecs
+import gzip
+import json
+import signal
+import subprocess
+
+import psutil
+import pytest
+
+from baton_cli.batch.requests import open_batch, read_requests
+from baton_cli.batch.results import Failure, Result, Results
+from baton_shared.errors import StartupError
+from tests.support.ports import free_port
+from tests.support.stack import BATON, Stack, clean_environment, wait_for
+
+
+def line(custom_id, seed=0, tokens=4, **fields):
+    body = {"prompt": "café 🦊\u2028", "seed": seed, "max_tokens": tokens, "ignore_eos": True}
+    request = {"custom_id": custom_id, "method": "POST", "url": "/v1/completions", "body": body} | fields
+    return json.dumps({name: value for name, value in request.items() if value is not None}, ensure_ascii=False)
+
+
+class Batch:
+    def __init__(self, folder):
+        self.input, self.output = folder / "in.jsonl", folder / "out.jsonl"
+
+    def write(self, lines):
+        self.input.write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+    def start(self, *flags):
+        command = [*BATON, "batch", self.input, "-o", self.output, *map(str, flags)]
+        return subprocess.Popen(command, env=clean_environment(), stderr=subprocess.PIPE, text=True)
+
+    def run(self, *flags, code=0):
+        with self.start(*flags) as process:
+            said = process.communicate()[1]
+        assert process.returncode == code and "Traceback" not in said, said
+        return said
+
+    @property
+    def results(self):
+        whole_lines = self.output.read_bytes().split(b"\n")[:-1] if self.output.exists() else []
+        return [json.loads(each) for each in whole_lines]
+
+
+@pytest.fixture
+def batch(tmp_path):
+    return Batch(tmp_path)
+
+
+def text_of(result):
+    return result["response"]["body"]["choices"][0]["text"]
+
+
+def requests_in(path):
+    with open_batch(path) as file:
+        return [(each.id, each.custom_id, each.route, each.body, each.problem) for each in read_requests(file)]
+
+
+CLEAN = "".join(f"{line(name, seed)}\n" for seed, name in enumerate("abc"))
+SAVED = {
+    "a BOM": CLEAN.encode("utf-8-sig"),
+    "CRLF": CLEAN.replace("\n", "\r\n").encode(),
+    "CR": CLEAN.replace("\n", "\r").encode(),
+    "blank lines": ("\n" + CLEAN.replace("\n", " \n\t\n\n")).encode(),
+    "no last newline": CLEAN.strip().encode(),
+    "joined files": b"".join(f"{each}\n".encode("utf-8-sig") for each in CLEAN.strip().split("\n")),
+    "UTF-16 from PowerShell": CLEAN.replace("\n", "\r\n").encode("utf-16"),
+    "UTF-16, big-endian": codecs.BOM_UTF16_BE + CLEAN.encode("utf-16-be"),
+    "UTF-16 with no BOM": CLEAN.encode("utf-16-le"),
+    "UTF-32": CLEAN.encode("utf-32"),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_file_as_people_save_it_holds_the_clean_files_requests(batch, form):
+    batch.input.write_bytes(CLEAN.encode())
+    clean = requests_in(batch.input)
+    batch.input.write_bytes(SAVED[form])
+    assert requests_in(batch.input) == clean and [each[-1] for each in clean] == [None] * 3
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (f"[\n{line('a')}\n]".encode(), "is a JSON array"),
+        (json.dumps(json.loads(line("a")), indent=2).encode(), "over several lines"),
+        (gzip.compress(CLEAN.encode(), mtime=0), "is compressed"),
+        (CLEAN.encode("utf-16")[:-1], "starts as utf-16, but has truncated data"),
+    ],
+    ids=["array", "indented", "gzip", "cut short"],
+)
+def test_a_file_in_another_format_is_refused_by_name(batch, content, cause):
+    batch.input.write_bytes(content)
+    with pytest.raises(StartupError, match=cause):
+        requests_in(batch.input)
+
+
+def test_a_line_in_a_legacy_encoding_is_not_guessed_at(batch):
+    batch.input.write_bytes(line("a").encode("cp1252", "ignore"))
+    assert "not UTF-8" in requests_in(batch.input)[0][-1]
+
+
+def test_bad_lines_and_unclear_ids_stop_nothing_and_a_mended_line_runs_next_time(batch, tiny_stack):
+    chat = line(
+        "chat", url="/v1/chat/completions", body={"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
+    )
+    good = [line("a", 1), line("a", 2), line("a", 2), line(None, 3), chat]
+    bad = {
+        '{"custom_id": "cut': "Line 6: it is not JSON",
+        "[1]": "must be an object",
+        '{"a":' * 100_000: "it is not JSON",
+        line("b", url="/v1/load_lora_adapter"): "url must be one of",
+        line("c", method="GET"): "method must be POST",
+        line("d", body={"prompt": "x", "stream": True}): "stream cannot be true",
+        line("e", tokens=-1): "Line 12: max_tokens",
+    }
+    batch.write([*good, *bad])
+    said = batch.run("--url", tiny_stack.url)
+    assert "5 answered and 7 failed" in said and "4 requests have no custom_id of their own" in said
+    first = batch.results
+    assert [each["custom_id"] for each in first] == ["a", "a", "a", None, "chat", None, None, None, *"bcde"]
+    assert all(each["error"] is None and each["response"]["status_code"] == 200 for each in first[:5])
+    assert all(cause in each["error"]["message"] for cause, each in zip(bad.values(), first[5:], strict=True))
+    alone = tiny_stack.request("/v1/completions", json.loads(good[1])["body"])[1]["choices"][0]["text"]
+    assert text_of(first[0]) != text_of(first[1]) == text_of(first[2]) == alone
+
+    batch.write([line("c"), *good, line("e", tokens=-1)])
+    batch.run("--url", tiny_stack.url, "--retry-failed")
+    mended, *same, again = batch.results
+    assert same == first[:5] and (mended["custom_id"], mended["error"]) == ("c", None)
+    assert again["response"]["request_id"] != first[-1]["response"]["request_id"]
+
+
+def test_a_killed_batch_takes_its_server_along_and_a_rerun_loses_and_doubles_nothing(batch, tiny_model, tiny_stack):
+    batch.write(line(index, index, tokens=100) for index in range(100))
+    with batch.start("--model", tiny_model, "--concurrency", 1) as process:
+        wait_for(lambda: batch.results or process.poll() is not None, "a first result")
+        process.send_signal(signal.SIGSTOP)
+        server = psutil.Process(process.pid).children(recursive=True)
+        assert "Another `baton batch` is writing" in batch.run("--url", tiny_stack.url, code=78)
+        process.kill()
+        process.communicate()  # It ends once every process that shares this standard error has.
+    assert len(server) >= 5
+    before = batch.results
+    assert 0 < len(before) < 100
+    with batch.output.open("ab") as file:
+        file.write(b'{"id":"batch_req_0123","custom_id":"caf\xc3')
+
+    batch.run("--url", tiny_stack.url)
+    after = batch.results
+    assert [each["custom_id"] for each in after] == list(range(100)) and after[: len(before)] == before
+    assert not any(each["error"] for each in after)
+    assert "100 of 100 lines are already done" in batch.run("--model", "needs/no-server") and batch.results == after
+
+
+def test_an_output_cut_at_any_byte_keeps_exactly_its_whole_lines(batch):
+    with Results(batch.output) as results:
+        for index in range(2):
+            results.add(Result(f"batch_req_{index}", "é\n", None, Failure("bad_line", "x")))
+    whole = batch.output.read_bytes()
+    for size in range(len(whole) + 1):
+        batch.output.write_bytes(whole[:size])
+        with Results(batch.output) as results:
+            assert len(results.entries) == whole[:size].count(b"\n")
+        assert batch.output.read_bytes() == whole[: whole.rfind(b"\n", 0, size) + 1]
+
+
+def test_a_file_that_is_not_this_batchs_output_is_left_alone(batch, tiny_stack):
+    batch.write([line("a")])
+    batch.output.write_text("my notes")
+    assert "is not a batch's result" in batch.run("--url", tiny_stack.url, code=78)
+    assert batch.output.read_text() == "my notes"
+    batch.output.unlink()
+    batch.run("--url", tiny_stack.url)
+    before = batch.results
+    batch.write([line("a", seed=1)])
+    assert "answers to requests that are not in" in batch.run("--url", tiny_stack.url, code=78)
+    assert batch.results == before
+
+
+def test_a_server_that_cannot_be_had_is_one_sentence_and_no_failed_line(batch, tmp_path):
+    batch.write([line("a")])
+    assert "Give one of --model" in batch.run(code=78)
+    assert "Is the server running?" in batch.run("--url", f"127.0.0.1:{free_port()}", code=78)
+    (tmp_path / "empty").mkdir()
+    assert "Give the folder that holds" in batch.run("--model", tmp_path / "empty", code=78)
+    assert batch.results == []
+
+
+@pytest.mark.full
+def test_a_busy_or_lost_server_fails_no_line_and_a_batch_stops_its_own(batch, tiny_model):
+    batch.write(line(index, index, tokens=100) for index in range(200))
+    with (
+        Stack(tiny_model, "--max-concurrent-requests", 2) as stack,
+        batch.start("--url", stack.url, "--retry-timeout", 0) as process,
+    ):
+        wait_for(lambda: len(batch.results) > 4, "results of requests that had to wait")
+        stack.process.kill()
+        assert "The same command goes on from here" in process.communicate()[1]
+    assert "200 answered and 0 failed" in batch.run("--model", tiny_model)
+    assert [each["custom_id"] for each in batch.results] == list(range(200))

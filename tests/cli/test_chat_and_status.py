@@ -1,0 +1,79 @@
+"""`baton chat` and `baton status`, against a real server."""
+
+import json
+import os
+import pty
+import select
+import signal
+import subprocess
+
+from baton_cli.client import printable
+from tests.support.media_files import square
+from tests.support.ports import free_port
+from tests.support.stack import BATON, clean_environment, wait_for
+
+
+def baton(command, url, *flags, typed=""):
+    arguments = [*BATON, command, "--url", url, *map(str, flags)]
+    return subprocess.run(arguments, input=typed, env=clean_environment(), capture_output=True, text=True)
+
+
+def test_chat_remembers_its_turns_until_they_are_cleared(tiny_stack):
+    def answer(*texts):
+        roles = ["system", "user", "assistant", "user"]
+        messages = [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)]
+        body = {"messages": messages, "temperature": 0, "max_tokens": 20}
+        return tiny_stack.request("/v1/chat/completions", body)[1]["choices"][0]["message"]["content"]
+
+    flags = ["--temperature", 0, "--max-tokens", 20, "--system-prompt", "s"]
+    ended = baton("chat", tiny_stack.url, *flags, typed="a\n\nb\n/clear\nb\n/exit\nc\n")
+    answers = [answer("s", "a"), answer("s", "a", answer("s", "a"), "b"), answer("s", "b")]
+    assert (ended.returncode, ended.stdout) == (0, "".join(f"{printable(each)}\n" for each in answers))
+    assert baton("chat", tiny_stack.url, *flags, "-q", "a").stdout == f"{printable(answers[0])}\n"
+
+
+def test_an_answer_cannot_command_the_terminal():
+    assert printable("a\x1b]0;title\x07\x9b2J\r\n\tb é") == "a]0;title2J\n\tb é"
+
+
+def test_ctrl_c_stops_an_answer_and_not_the_chat(smol_stack):
+    ours, theirs = pty.openpty()
+    command = [*BATON, "chat", "--url", smol_stack.url, "--temperature", "1000"]  # It will hardly come to an end.
+    process = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=clean_environment())
+    screen = bytearray()
+
+    def shows(text, times=1):
+        if select.select([ours], [], [], 0)[0]:
+            screen.extend(os.read(ours, 65536))
+        return screen.count(text) >= times
+
+    try:
+        wait_for(lambda: shows(b"\n> "), "the prompt")
+        os.write(ours, b"Hello\n")
+        wait_for(lambda: smol_stack.replicas("api")[0]["sequences"], "the answer to start")
+        process.send_signal(signal.SIGINT)
+        wait_for(lambda: shows(b"Stopped.") and shows(b"\n> ", 2), "the next prompt")
+        wait_for(lambda: not smol_stack.replicas("api")[0]["sequences"], "the request to end")
+        os.write(ours, b"/exit\n")
+        assert process.wait(60) == 0
+    finally:
+        process.kill()
+        os.close(ours)
+        os.close(theirs)
+
+
+def test_what_stops_a_chat_is_said_in_a_sentence(tiny_stack, tmp_path):
+    (tmp_path / "a b.png").write_bytes(square("red"))
+    ended = baton("chat", tiny_stack.url, typed=f"/attach '{tmp_path}/a b.png'\nWhat is it?\n")
+    assert ended.returncode == 1 and "HTTP 400: messages[0].content[0]" in ended.stderr
+    assert "HTTP 404" in baton("chat", tiny_stack.url, "--model-name", "other", "-q", "a").stderr
+    assert "Is the server running?" in baton("chat", f"127.0.0.1:{free_port()}").stderr
+
+
+def test_status_lists_every_replica(tiny_stack):
+    replicas = json.loads(baton("status", tiny_stack.url, "--json").stdout)["replicas"]
+    ended = baton("status", f"{tiny_stack.url}/v1")
+    assert ended.returncode == 0 and len(replicas) == 4
+    for replica in replicas:
+        (row,) = [each for each in ended.stdout.splitlines() if each.startswith(f"{replica['service']} ")]
+        assert {"ready", str(replica["pid"])} <= set(row.split())
