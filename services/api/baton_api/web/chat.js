@@ -5,16 +5,16 @@ import { byId } from "./dom.js";
 import { checkSettings, requestFor, startSettings } from "./settings.js";
 import { Turn } from "./turn.js";
 
-const FOLLOW_PIXELS = 40; // A reader who has scrolled up further than this is left there.
-
 const message = byId("message");
 const scroller = byId("scroller");
 const turns = [];
 let running = null; // the AbortController of the answer that is streaming
+let isFollowing = true;
 
 export function startChat() {
   startSettings();
   listenForFiles();
+  followTheEnd();
   byId("composer").onsubmit = (event) => {
     event.preventDefault();
     send();
@@ -58,9 +58,9 @@ async function ask(text, attachments) {
   const request = requestFor([...turns.flatMap((each) => each.messages), turn.question]);
   turns.push(turn);
   byId("turns").append(turn.node);
-  scroller.scrollTop = scroller.scrollHeight;
+  isFollowing = true;
   setRunning(new AbortController());
-  await turn.answer(request, running.signal, follow);
+  await turn.answer(request, running.signal);
   setRunning(null);
 }
 
@@ -73,10 +73,17 @@ function setRunning(controller) {
   if (wouldBeLost && matchMedia("(pointer: fine)").matches) message.focus();
 }
 
-function follow(change) {
-  const wasAtEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < FOLLOW_PIXELS;
-  change();
-  if (wasAtEnd) scroller.scrollTop = scroller.scrollHeight;
+/** Keeps the end of the conversation in view, unless the reader has scrolled up. */
+function followTheEnd() {
+  let lastTop = 0;
+  scroller.onscroll = () => {
+    const { scrollTop, scrollHeight, clientHeight } = scroller;
+    isFollowing = scrollHeight - scrollTop - clientHeight < 2 || (isFollowing && scrollTop >= lastTop);
+    lastTop = scrollTop;
+  };
+  const observer = new ResizeObserver(() => isFollowing && (scroller.scrollTop = scroller.scrollHeight));
+  observer.observe(scroller);
+  observer.observe(byId("turns"));
 }
 
 function fitMessage() {

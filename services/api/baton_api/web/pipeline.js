@@ -53,12 +53,12 @@ function showHealth(state, text) {
 
 function noteChanges(workers) {
   const seen = new Map(workers.map((worker) => [nameOf(worker), worker]));
-  for (const [name, { state, pid, problem }] of seen) {
+  for (const [name, { state, pid }] of seen) {
     const before = lastSeen.get(name);
     // A worker may die and come back between two polls.
     if (before && before.state !== "down" && before.pid !== pid) addEvent("down", `${name} went down`);
     if (before ? before.state === state && before.pid === pid : !lastSeen.size) continue;
-    addEvent(state, state === "down" ? `${name} went down: ${problem}` : `${name} is ${state}`);
+    addEvent(state, state === "down" ? `${name} went down` : `${name} is ${state}`);
   }
   for (const name of lastSeen.keys()) if (!seen.has(name)) addEvent("draining", `${name} has left`);
   lastSeen = seen;

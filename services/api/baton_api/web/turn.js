@@ -6,7 +6,7 @@ import { element, say, update } from "./dom.js";
 import { renderMarkdown } from "./markdown.js";
 import { chatAsCurl, streamChat } from "./server.js";
 
-const DRAW_MS = 40;
+const DRAW_MS = 60;
 const ENDINGS = { length: "reached the token limit", stopped: "stopped" };
 
 export class Turn {
@@ -14,6 +14,7 @@ export class Turn {
   #text = "";
   #reasoning = "";
   #tokens = 0;
+  #drawnTokens = 0;
   #ending = null; // the finish reason, "stopped" or "failed"
   #sentAt;
   #firstAt;
@@ -29,7 +30,8 @@ export class Turn {
     this.question = { role: "user", content: attachments.length ? parts : text };
     const again = element("button.quiet.again", "Try again");
     again.onclick = askAgain;
-    const copies = [copyButton("Copy", () => this.#text), copyButton("Copy as curl", () => chatAsCurl(this.#request))];
+    const copyText = element("span.copy-text", copyButton("Copy", () => this.#text));
+    const copyCurl = copyButton("Copy as curl", () => chatAsCurl(this.#request));
     this.node = element(
       "article.turn",
       { "aria-busy": "true" }, // A screen reader waits for the whole answer.
@@ -37,7 +39,7 @@ export class Turn {
       this.#thoughts,
       this.#answer,
       this.#problem,
-      element("footer", this.#speed, element("div.actions", again, copies)),
+      element("footer", this.#speed, element("div.actions", again, copyText, copyCurl)),
     );
   }
 
@@ -46,11 +48,10 @@ export class Turn {
     return this.#text ? [this.question, { role: "assistant", content: this.#text }] : [];
   }
 
-  /** `redraw` is handed each change to the page, to make it and keep its scroll position. */
-  async answer(request, signal, redraw) {
+  async answer(request, signal) {
     this.#request = request;
     this.#sentAt = performance.now();
-    const timer = setInterval(() => this.#tokens && redraw(() => this.#draw()), DRAW_MS);
+    const timer = setInterval(() => this.#tokens > this.#drawnTokens && this.#draw(), DRAW_MS);
     let problem = "";
     try {
       for await (const chunk of streamChat(request, signal)) this.#take(chunk);
@@ -59,11 +60,9 @@ export class Turn {
       if (!signal.aborted) problem = error.message;
     }
     clearInterval(timer);
-    redraw(() => {
-      this.#draw();
-      say(this.#problem, problem);
-      this.node.setAttribute("aria-busy", "false");
-    });
+    this.#draw();
+    say(this.#problem, problem);
+    this.node.setAttribute("aria-busy", "false");
   }
 
   #take({ choices: [choice], usage }) {
@@ -78,6 +77,7 @@ export class Turn {
   }
 
   #draw() {
+    this.#drawnTokens = this.#tokens;
     this.#thoughts.hidden = !this.#reasoning;
     this.#thoughts.lastChild.textContent = this.#reasoning.trim();
     update(this.#answer, renderMarkdown(this.#text));
