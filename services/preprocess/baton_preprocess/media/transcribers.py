@@ -15,8 +15,10 @@ from baton_shared.messages.transcription import TIMESTAMP_SECONDS, Recording, Tr
 SILENCE = 1e-4  # of full scale: three steps of 16-bit audio. Whisper makes up words for a window that is no louder.
 SUPPRESSED = -100.0
 # Whisper's own decoder ends a segment once all times together are likelier than any word. That chance is spread over
-# about a dozen neighbouring tokens, so raising each by the logarithm of twelve has nearly the same effect.
+# about a dozen neighbouring tokens, so raising each by the logarithm of twelve has nearly the same effect. The end
+# token, which may only follow a time, is raised with them, so that no segment is opened that the model did not want.
 TIMESTAMP_BIAS = 2.5
+SHORTEST_SEGMENT = 0.5  # seconds
 MULTILINGUAL_VOCABULARY = 51_865
 LANGUAGE_TOKEN = re.compile(r"<\|([a-z]{2,3})\|>")
 TRANSLATE = "Translate this audio into English. Answer with the translation alone."
@@ -87,7 +89,7 @@ class WhisperTranscriber:
         prompt, bounds = self._hint(recording.hint), self._processor.bounds(samples)
         # Times keep the model's place in a full window. Without them it skips and repeats sentences.
         timed = recording.timestamps or len(bounds) > 1
-        times = range(self._first_time, self._last_time + 1) if timed else ()
+        raised = [ids["<|endoftext|>"], *range(self._first_time, self._last_time + 1)] if timed else ()
         plan = Transcription(
             len(samples) / SAMPLE_RATE,
             windows=[],
@@ -96,7 +98,7 @@ class WhisperTranscriber:
             languages={} if language else {token_id: code for code, token_id in self._languages.items()},
             no_speech_id=ids.get("<|nospeech|>", ids.get("<|nocaptions|>")),
             first_timestamp_id=self._first_time,
-            logit_bias=self._suppressed | dict.fromkeys(times, TIMESTAMP_BIAS),
+            logit_bias=self._suppressed | dict.fromkeys(raised, TIMESTAMP_BIAS),
         )
         prompt.append(ids["<|startoftranscript|>"])
         if self._languages:
@@ -120,11 +122,19 @@ class WhisperTranscriber:
         return [self._ids["<|startofprev|>"], *words[-self._max_hint :]] if words else []
 
     def _timestamp_grammar(self, seconds: float) -> str:
-        """Each segment is words between two times. One that is opened must be written: no later window repeats it."""
-        first = self._first_time
-        last = max(first, min(self._last_time, first + round((seconds + 1) / TIMESTAMP_SECONDS)))
+        """Each segment is words between two times. One that is opened must be written: no later window repeats it.
+
+        None may open in the window's last moments or after them, where the model would go on making words up.
+        """
+
+        def token(time: float, spare: int = 0) -> int:
+            return min(self._first_time + round(max(0, time) / TIMESTAMP_SECONDS), self._last_time - spare)
+
+        first, late = self._first_time, token(seconds - SHORTEST_SEGMENT, spare=1) + 1
         return (
-            f"start: <[{first}-{min(last, first + self._latest_start)}]> word+ (time time word+)* time?\n"
-            f"time: <[{first}-{last}]>\n"
+            f"start: <[{first}-{min(late - 1, first + self._latest_start)}]> word+"
+            " (early early word+)* (early | late)\n"
+            f"early: <[{first}-{late - 1}]>\n"
+            f"late: <[{late}-{token(seconds + 1)}]>\n"
             f"word: <[0-{self._ids['<|endoftext|>'] - 1}]>\n"
         )
