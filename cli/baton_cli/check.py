@@ -10,6 +10,7 @@ from baton_engine.loading.files import FP8, main_dtype
 from baton_engine.loading.load import describe_files
 from baton_engine.loading.plan import Architecture, match_tensors, read_architecture
 from baton_engine.loading.survey import kv_elements_per_token, parameter_count, peek_tensors, weight_bytes
+from baton_engine.models.sharding import Share
 from baton_engine.running.device_memory import DeviceMemory
 from baton_engine.running.memory import HOST_SHARE, context_length
 from baton_engine.scheduling.sequence import blocks_for
@@ -25,11 +26,12 @@ from baton_shared.settings.declare import read
 from baton_shared.settings.device import DeviceSettings
 from baton_shared.settings.engine import EngineSettings
 from baton_shared.settings.model import ModelSettings
+from baton_shared.settings.parallel import ParallelSettings
 from baton_shared.tokenizer.load import find_tokenizer, load_tokenizer
 
 RUNTIME_BYTES = 500_000_000  # Python, torch, the kernels and one step's activations
 
-WeightBytes = Callable[[torch.dtype, bool, torch.device], int]  # the flag is whether the weights become int8
+WeightBytes = Callable[[torch.dtype, bool, torch.device, Share], int]  # the flag is whether the weights become int8
 
 
 def run() -> None:
@@ -97,14 +99,20 @@ def _check_memory(
         dtype = torch.float32
     _say("Device", f"{device}, with the {backend} back end")
     kv_dtype = KV_DTYPES.get(devices.kv_cache_dtype, torch.float16 if backend == "cpu" else dtype)
-    token_bytes = kv_elements_per_token(architecture.spec) * kv_dtype.itemsize
-    held = weights(dtype, engine.quantization == "int8", device)
+    parallel = read(ParallelSettings)
+    shards, stages = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
+    shares = [Share(shard, shards, stage, stages) for stage in range(stages) for shard in {0, shards - 1}]
+    shares[0].check(architecture.spec)
+    token_bytes = max(kv_elements_per_token(architecture.spec, share) for share in shares) * kv_dtype.itemsize
+    held = max(weights(dtype, engine.quantization == "int8", device, share) for share in shares)
+    if parallel.world_size > 1:
+        _say("Ranks", f"{parallel.world_size}; the figures below are those of the fullest one")
     context = architecture.context(engine.max_model_len)
     _say("Memory", f"{_size(held)} of weights, and {_size(context * token_bytes)} of KV for each full context")
 
     needed = held + RUNTIME_BYTES
     if device.type == "cpu":
-        free = free_memory()
+        free = free_memory() * parallel.nnodes // parallel.world_size
         room = int(HOST_SHARE * (free - needed))
     else:
         free, allowed = DeviceMemory(device, devices, engine.local_engines).left_for_pool(0)
@@ -113,6 +121,7 @@ def _check_memory(
     _say("Free", f"{_size(free)}, which leaves room for about {fits:,} tokens of KV")
     if fits < BLOCK_SIZE:
         advice = "Try a smaller model" if engine.quantization else "Try --quantization int8, or a smaller model"
+        advice += "" if device.type == "cpu" else ", or more GPUs with --tensor-parallel-size"
         raise StartupError(f"It needs over {_size(needed)} to start, and {_size(free)} is free. {advice}.")
     if fits < (engine.kv_cache_tokens or 0):
         raise StartupError(f"--kv-cache-tokens {engine.kv_cache_tokens} does not fit. Pass {fits} or less.")

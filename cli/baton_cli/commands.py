@@ -13,12 +13,13 @@ from baton_shared.settings.logs import LogSettings
 from baton_shared.settings.markup import MarkupSettings
 from baton_shared.settings.media import MediaSettings
 from baton_shared.settings.model import ModelSettings
+from baton_shared.settings.parallel import ParallelSettings
 from baton_shared.settings.supervisor import ReplicaCounts
 
 EVERY_SERVICE = (ModelSettings, LinkSettings, LogSettings)
 API = (ApiSettings, AccessSettings, TracingSettings, AdapterSettings)
 PREPROCESS = (MarkupSettings, MediaSettings)
-ENGINE = (EngineSettings, DeviceSettings, AdapterSettings)
+ENGINE = (EngineSettings, DeviceSettings, ParallelSettings, AdapterSettings)
 DETOK = ()
 OWN_SERVER = (ModelSettings, ApiSettings, *ENGINE, *PREPROCESS, *DETOK, ReplicaCounts)  # the one that a batch starts
 

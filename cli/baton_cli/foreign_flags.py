@@ -103,8 +103,6 @@ VALUED: dict[str, Translate] = {
     "-p": _sets("port"),
     "-q": _sets("quantization"),
     "-dp": _sets("engines"),
-    "-tp": _sets("tensor_parallel_size"),
-    "-pp": _sets("pipeline_parallel_size"),
     "--validation-workers --tokenizer-pool-size": _sets("preprocessors", lambda value: max(1, int(value))),
     "--max-batch-size": _sets("max_num_seqs"),
     "--graceful-termination-timeout -g --shutdown-timeout": _sets("shutdown_grace"),

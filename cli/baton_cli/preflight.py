@@ -9,6 +9,7 @@ from baton_shared.model.folder import ModelFolder, open_model
 from baton_shared.settings.declare import read
 from baton_shared.settings.engine import EngineSettings
 from baton_shared.settings.model import ModelSettings
+from baton_shared.settings.parallel import ParallelSettings
 
 
 def refuse_before_download(folder: ModelFolder) -> None:
@@ -22,10 +23,13 @@ def refuse_before_download(folder: ModelFolder) -> None:
 def _inspect() -> None:
     from baton_engine.loading.plan import match_tensors, read_architecture
     from baton_engine.loading.survey import peek_tensors
+    from baton_engine.models.sharding import Share
 
     folder, tensors = open_model(read(ModelSettings)), None
     architecture = read_architecture(folder)
     architecture.context(read(EngineSettings).max_model_len)
+    parallel = read(ParallelSettings)
+    Share(shards=parallel.tensor_parallel_size, stages=parallel.pipeline_parallel_size).check(architecture.spec)
     with suppress(StartupError):  # A mirror may serve whole files and not their headers.
         tensors = peek_tensors(folder)
     if tensors:

@@ -13,6 +13,7 @@ from pathlib import Path
 from baton_cli.commands import API
 from baton_cli.preflight import refuse_before_download
 from baton_cli.replica import Replica
+from baton_engine.parallel.place import find_place, is_under_torchrun
 from baton_shared.errors import StartupError
 from baton_shared.links.sockets import SILENCE_SECONDS
 from baton_shared.model.folder import fetch_weights, open_model
@@ -20,6 +21,7 @@ from baton_shared.settings.declare import read, settings_of
 from baton_shared.settings.device import DeviceSettings
 from baton_shared.settings.links import LinkSettings
 from baton_shared.settings.model import ModelSettings
+from baton_shared.settings.parallel import ParallelSettings
 from baton_shared.settings.supervisor import ReplicaCounts
 
 log = logging.getLogger(__name__)
@@ -31,7 +33,8 @@ LONGEST_SOCKET_NAME = "/baton-12345678/preprocess-63"
 
 
 def run() -> None:
-    links = read(LinkSettings)
+    links, counts, parallel = read(LinkSettings), read(ReplicaCounts), read(ParallelSettings)
+    _check_group(parallel, counts)
     model = open_model(read(ModelSettings))
     refuse_before_download(model)
     fetch_weights(model)
@@ -42,7 +45,11 @@ def run() -> None:
         if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # nohup means it
             signal.signal(number, lambda received, _: signals.append(received))
     folder = _socket_folder()
-    api, *workers = replicas = _replicas(folder, read(ReplicaCounts), min(SILENCE_SECONDS, links.stall_timeout))
+    replicas = _replicas(folder, counts, min(SILENCE_SECONDS, links.stall_timeout))
+    if parallel.node_rank:
+        # Host 0 has the other services. The ranks here stand in for the API: they end when their streams have.
+        replicas = [replica for replica in replicas if replica.service == "engine"]
+    api, *workers = replicas
     try:
         while not signals:
             for replica in replicas:
@@ -61,6 +68,15 @@ def run() -> None:
         for replica in replicas:
             replica.kill()
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def _check_group(parallel: ParallelSettings, counts: ReplicaCounts) -> None:
+    if parallel.world_size > 1 and is_under_torchrun():
+        raise StartupError("torchrun starts a process for each rank, so give it `baton engine` and not `baton serve`.")
+    if parallel.nnodes > 1 and counts.engines > 1:
+        raise StartupError("--nnodes spreads one engine. For more, run `baton engine` with a --master-port for each.")
+    if not is_under_torchrun():
+        find_place(parallel)
 
 
 def _wait(seconds: float, is_over: Callable[[], bool], tended: list[Replica]) -> None:

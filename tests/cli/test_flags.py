@@ -86,7 +86,7 @@ def test_a_flag_that_would_change_what_is_served_is_refused(flags):
 def test_every_variable_and_value_in_the_tables_belongs_to_a_flag():
     flags = CommandFlags("serve", [])
     for variable in (foreign_flags.TGI_VARIABLES + foreign_flags.COMMON_TGI_VARIABLES).split():
-        assert "--" + variable.lower().replace("_", "-") in flags.known or variable == "NUM_SHARD"
+        assert "--" + variable.lower().replace("_", "-") in flags.known
     assert foreign_flags.VALUES.keys() <= flags.settings.keys()
 
 

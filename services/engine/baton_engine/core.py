@@ -52,9 +52,7 @@ class Core:
         try:
             self._in_flight.append((step, self.executor.submit(step.plan)))
         except (OutOfMemory, SequenceFailed) as cause:
-            if isinstance(cause, OutOfMemory):
-                log.warning("A step of %d tokens ran out of memory; going on with less", len(step.plan.token_ids))
-            events = self.scheduler.undo(step, cause)
+            events = self._undo(step, cause)
             while self._in_flight:
                 events += self._finish()
             return events
@@ -64,4 +62,15 @@ class Core:
         if not self._in_flight:
             return []
         step, pending = self._in_flight.popleft()
-        return self.scheduler.update(step, pending.result())
+        try:
+            result = pending.result()
+        except OutOfMemory as cause:
+            while self._in_flight:  # These may have read the KV that it was to write.
+                self.scheduler.undo(self._in_flight.pop()[0], None)
+            return self._undo(step, cause)
+        return self.scheduler.update(step, result)
+
+    def _undo(self, step: Step, cause: OutOfMemory | SequenceFailed) -> list[Event]:
+        if isinstance(cause, OutOfMemory):
+            log.warning("A step of %d tokens ran out of memory; going on with less", len(step.plan.token_ids))
+        return self.scheduler.undo(step, cause)

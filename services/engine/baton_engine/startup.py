@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import torch
@@ -12,12 +13,18 @@ from baton_engine.core import Core
 from baton_engine.device import choose_backend, choose_device, choose_target, native_dtype
 from baton_engine.kernels import create_kernels
 from baton_engine.loading import LoadOptions, checkpoint_dtype, load_model
+from baton_engine.models.sharding import Ranks
+from baton_engine.parallel.collectives import Collectives
+from baton_engine.parallel.executor import executor_for
+from baton_engine.parallel.follower import Follower
+from baton_engine.parallel.leader import Leader
+from baton_engine.parallel.rank_runner import RankRunner
 from baton_engine.running.device_memory import DeviceMemory, device_memory
 from baton_engine.running.grammars import Grammars
 from baton_engine.running.memory import HOST_MIN_TOKENS, HOST_SHARE, context_length, pool_blocks
 from baton_engine.running.rehearsal import Rehearsal
 from baton_engine.running.runner import Capacity, Runner
-from baton_engine.scheduling.plan import OutOfMemory
+from baton_engine.scheduling.plan import Executor, OutOfMemory, OutOfStep
 from baton_engine.scheduling.scheduler import Limits, Scheduler
 from baton_engine.scheduling.sequence import Sequence, blocks_for
 from baton_shared.errors import StartupError
@@ -53,7 +60,10 @@ def start_engine(
     adapters: AdapterSettings | None = None,
     advance: Callable[[], None] = lambda: None,
     devices: DeviceSettings | None = None,
+    group: Collectives | None = None,
 ) -> tuple[Core, EngineInfo]:
+    """In a group every rank calls this. A follower then hands the core's executor to `Follower.follow`."""
+    ranks = group or Ranks()
     adapters, devices = adapters or AdapterSettings(), devices or read(DeviceSettings)
     threads = settings.threads or max(1, usable_cores() // settings.local_engines)
     torch.set_num_threads(threads)
@@ -67,47 +77,60 @@ def start_engine(
         max_model_len=settings.max_model_len,
         max_loras=adapters.max_loras,
         max_lora_rank=adapters.max_lora_rank,
+        ranks=ranks,
     )
     try:
         memory = device_memory(device, devices, settings.local_engines)
         model = load_model(folder, kernels, options)
         grammars = Grammars(partial(_grammar_tokenizer, folder, model.vocab_size), model.vocab_size)
-        limits = _limits(settings, adapters, on_cpu=device.type == "cpu")
+        limits = _limits(settings, adapters, on_cpu=device.type == "cpu", stages=ranks.share.stages)
         max_sample_rows = limits.max_num_seqs + limits.max_drafts * limits.max_drafting_seqs
         longest = min(settings.max_model_len or model.max_positions, model.max_positions)
         capacity = Capacity(limits.max_step_tokens, max_sample_rows, limits.max_num_seqs, longest)
-        runner = Runner(model, kernels, capacity, grammars, advance, capture=not devices.enforce_eager)
-        rehearsal = Rehearsal(runner, model, kernels, capacity)
+        capture = not devices.enforce_eager and not (group and device.type == "cpu")  # gloo cannot be captured
+        runner = (partial(RankRunner, group) if group else Runner)(model, kernels, capacity, grammars, advance, capture)
+        rehearsal = Rehearsal(runner, model, kernels, capacity, ranks)
         if backend == "triton":
             rehearsal.check_kernels()
         if memory and (adapters.lora_modules or adapters.allow_runtime_lora):
             memory.keep_for_adapters(model.adapter_bytes)
         sequence_tokens = longest
-        if model.tower is not None:
-            sequence_tokens += model.tower.cross_keys
+        # Only the leader has the tower. This also waits for every rank's weights before memory is measured.
+        cross_keys = ranks.exchange(None if model.tower is None else model.tower.cross_keys, int | None)[0]
+        if cross_keys is not None:
+            sequence_tokens += cross_keys
             row_bytes = model.hidden_size * kernels.activation_dtype.itemsize
             limits = replace(limits, cached_media_rows=TOWER_OUTPUT_BYTES // row_bytes)
             if memory:
                 memory.keep_for_tower_outputs(TOWER_OUTPUT_BYTES)
         num_blocks = _pool_size(settings, model.block_bytes, sequence_tokens, memory, rehearsal)
+        num_blocks = min(ranks.exchange(num_blocks, int))
         max_model_len = context_length(settings.max_model_len, model.max_positions, num_blocks)
         rehearsal.allocate_pool(num_blocks)
         if backend == "triton":
             rehearsal.capture_graphs()
         limits = replace(limits, num_blocks=num_blocks)
-        _warm_up(runner, limits, max_model_len)
-    except (torch.OutOfMemoryError, OutOfMemory):
+        executor = executor_for(runner, group.member) if group else runner
+        _warm_up(executor, limits, max_model_len, group.member if group else None)
+    except (torch.OutOfMemoryError, OutOfMemory, OutOfStep):
         raise StartupError(
             f"The model and its largest step do not fit in the memory of {device}. Free it of other programs, or try"
-            " --quantization int8, or a lower --max-num-batched-tokens or --max-num-seqs."
+            " --quantization int8, a lower --max-num-batched-tokens or --max-num-seqs, or more devices with"
+            " --tensor-parallel-size."
         ) from None
     log.info(
         "%s back end on %s; the context is %d tokens and the KV pool holds %d (%.1f GB)",
         *(kernels.name, device if memory else f"{threads} threads", max_model_len),
         *(num_blocks * BLOCK_SIZE, num_blocks * model.block_bytes / 1e9),
     )
-    info = EngineInfo(kernels.name, kernels.fallbacks, max_model_len, model.vocab_size, num_blocks, limits.max_num_seqs)
-    return Core(Scheduler(limits), runner, max_in_flight=2 if limits.lookahead else 1), info
+    fallbacks = list(dict.fromkeys(chain(*ranks.exchange(kernels.fallbacks, list[str]))))
+    info = EngineInfo(kernels.name, fallbacks, max_model_len, model.vocab_size, num_blocks, limits.max_num_seqs)
+    return Core(Scheduler(limits), executor, max_in_flight=2 if limits.lookahead else limits.stages), info
+
+
+def connect_ranks(member: Leader | Follower, settings: EngineSettings, devices: DeviceSettings) -> Collectives:
+    device = choose_device(devices.device, settings.backend, devices.local_rank)
+    return Collectives(member, device, ordered=device.type == "cpu" or devices.deterministic)
 
 
 def _pool_size(
@@ -129,7 +152,7 @@ def _pool_size(
     return num_blocks
 
 
-def _limits(settings: EngineSettings, adapters: AdapterSettings, on_cpu: bool) -> Limits:
+def _limits(settings: EngineSettings, adapters: AdapterSettings, on_cpu: bool, stages: int) -> Limits:
     return Limits(
         num_blocks=0,  # known once the largest step that these limits allow has been measured
         max_num_seqs=settings.max_num_seqs,
@@ -137,8 +160,9 @@ def _limits(settings: EngineSettings, adapters: AdapterSettings, on_cpu: bool) -
         interleaved_prefill_tokens=settings.interleaved_prefill_tokens or (128 if on_cpu else 2048),
         prefix_caching=settings.enable_prefix_caching,
         max_loras=adapters.max_loras,
-        # A CPU step is over when `submit` returns, and a draft needs the token before it.
-        lookahead=not on_cpu and not settings.speculative_ngram,
+        # A CPU step is over when `submit` returns, and a draft or a pipeline's first stage needs the token before it.
+        lookahead=not on_cpu and not settings.speculative_ngram and stages == 1,
+        stages=stages,
         max_drafts=settings.speculative_ngram,
         max_drafting_seqs=4 if on_cpu else 32,
     )
@@ -150,10 +174,15 @@ def _grammar_tokenizer(folder: ModelFolder, vocab_size: int) -> "LLTokenizer":
     return grammar_tokenizer(folder, read(ModelSettings), vocab_size)
 
 
-def _warm_up(runner: Runner, limits: Limits, max_model_len: int) -> None:
+def _warm_up(executor: Executor, limits: Limits, max_model_len: int, member: Leader | Follower | None) -> None:
     """Take one short request through every kernel, so that nothing is left to compile after "ready"."""
-    core = Core(Scheduler(replace(limits, max_drafts=0)), runner)
+    if isinstance(member, Follower):
+        member.follow(executor)
+        return
+    core = Core(Scheduler(replace(limits, max_drafts=0)), executor)
     sampling = Sampling(seed=0, max_tokens=2, top_p=0.9, logprobs=1)
     core.scheduler.add(Sequence(Generate(0, Prompt([0] * min(4, max_model_len - 1)), sampling), max_model_len))
     while core.has_work:
         core.turn()
+    if member:
+        member.tell(None)

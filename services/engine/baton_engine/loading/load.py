@@ -2,7 +2,7 @@
 
 import logging
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import prod
 from typing import Literal
 
@@ -16,6 +16,7 @@ from baton_engine.loading.progress import progress
 from baton_engine.loading.weights import CheckpointWeights
 from baton_engine.models.decoder import Decoder
 from baton_engine.models.interface import Model
+from baton_engine.models.sharding import Ranks, Share
 from baton_shared.model.folder import ModelFolder, fetch_weights
 from baton_shared.model.weight_files import stored_sets
 from baton_shared.settings.adapters import AdapterSettings
@@ -30,6 +31,7 @@ class LoadOptions:
     max_model_len: int | None = None
     max_loras: int = AdapterSettings.max_loras
     max_lora_rank: int = AdapterSettings.max_lora_rank
+    ranks: Ranks = field(default_factory=Ranks)
 
 
 def checkpoint_dtype(folder: ModelFolder) -> torch.dtype:
@@ -40,22 +42,23 @@ def checkpoint_dtype(folder: ModelFolder) -> torch.dtype:
 
 def load_model(folder: ModelFolder, kernels: Kernels, options: LoadOptions) -> Model:
     architecture = read_architecture(folder)
-    context = architecture.context(options.max_model_len)
+    context, share = architecture.context(options.max_model_len), options.ranks.share
+    share.check(architecture.spec)
     files, started = TensorFiles(fetch_weights(folder)), time.monotonic()
     contents = match_tensors(folder, architecture, files.tensors)
     log.info("Loading %s as %s from %s", folder.name, architecture.family.title, describe_files(folder, contents))
     spec = contents.spec
     if architecture.spec.tied and not spec.tied:
-        spec = replace(spec, tied=_head_is_a_copy(files, contents))
+        spec = replace(spec, tied=_head_is_a_copy(files, contents, share))
 
     modules, int8 = spec.modules(), options.quantization == "int8"
     adapters = AdapterReader(modules, architecture.family.layouts, options.max_loras, options.max_lora_rank)
-    with progress("Loading weights", sum(prod(module.shape) for module in modules)) as advance:
+    with progress("Loading weights", sum(prod(module.shape) for module in share.modules(spec))) as advance:
         stored = contents.layout.store(modules)
         source = CheckpointWeights(
-            files, stored, architecture.fp8, options.dtype, int8, lambda m: advance(prod(m.shape))
+            files, stored, architecture.fp8, options.dtype, int8, share, lambda m: advance(prod(m.shape))
         )
-        model = Decoder(spec, kernels, source, adapters, context, architecture.tower)
+        model = Decoder(spec, kernels, source, adapters, context, architecture.tower, options.ranks)
     log.info("Loaded the weights in %.1f s", time.monotonic() - started)
     return model
 
@@ -72,10 +75,12 @@ def describe_files(folder: ModelFolder, contents: Contents | None) -> str:
     return text
 
 
-def _head_is_a_copy(files: TensorFiles, contents: Contents) -> bool:
+def _head_is_a_copy(files: TensorFiles, contents: Contents, share: Share) -> bool:
     """Many saves of a tied model hold the table twice, and some fine-tunes untie it without saying so."""
     names = [f"{contents.layout.names[role]}.weight" for role in ("embed", "head")]
-    if all(files.tensors[name].dtype in FLOATS for name in names) and torch.equal(*map(files.read, names)):
+    rows = share.outputs(contents.spec.outer_modules()["head"])
+    tables = (files.read(name)[rows] for name in names)
+    if all(files.tensors[name].dtype in FLOATS for name in names) and torch.equal(*tables):
         return True
     log.warning("The config ties %s to %s, but they differ, so both are used.", *names)
     return False

@@ -9,7 +9,8 @@ import torch
 from baton_engine.kernels.quantize import GROUP_SIZE
 from baton_engine.loading.files import FP8, TensorFiles, merge_headers
 from baton_engine.loading.plan import Architecture, Contents
-from baton_engine.models.spec import AttentionSpec, DecoderSpec
+from baton_engine.models.sharding import Share
+from baton_engine.models.spec import DecoderSpec
 from baton_engine.models.towers.tower import tower_dtype
 from baton_shared.model.folder import ModelFolder
 from baton_shared.model.headers import TensorInfo
@@ -39,23 +40,24 @@ def weight_bytes(
     dtype: torch.dtype,
     int8: bool,
     device: torch.device,
+    share: Share,
 ) -> int:
     """Once loaded. A head that the config ties is taken to be a copy."""
     layout = contents.layout if contents else architecture.family.layouts[0]
     total = 0.0
-    for stored in layout.store(architecture.spec.modules()):
+    for stored in layout.store(share.modules(architecture.spec)):
         info = tensors.get(stored.weight)
+        size = sum(prod(part.shape) * share.fraction(part) for part in stored.parts)
         if stored.parts[0].in_tower:
-            total += prod(stored.shape) * tower_dtype(device, dtype).itemsize
+            total += size * tower_dtype(device, dtype).itemsize
         elif len(stored.shape) == 1:
             total += 4 * stored.shape[0]
         elif info and info.dtype == FP8:
-            total += prod(stored.shape) * (1 + 4 / min([stored.shape[1], *(w for _, w in architecture.fp8.blocks)]))
+            total += size * (1 + 4 / min([stored.shape[1], *(w for _, w in architecture.fp8.blocks)]))
         else:
-            total += prod(stored.shape) * (1 + 4 / GROUP_SIZE if int8 else dtype.itemsize)
+            total += size * (1 + 4 / GROUP_SIZE if int8 else dtype.itemsize)
     return int(total)
 
 
-def kv_elements_per_token(spec: DecoderSpec) -> int:
-    blocks = (block for layer in spec.layers for block in layer)
-    return sum(2 * block.kv_heads * block.head_size for block in blocks if isinstance(block, AttentionSpec))
+def kv_elements_per_token(spec: DecoderSpec, share: Share) -> int:
+    return sum(round(x.shape[0] * share.fraction(x)) for x in share.modules(spec) if x.role in ("k", "v"))

@@ -1,4 +1,4 @@
-"""Hands the decoder each of a checkpoint's weights, in the decoder's row order and the type that was asked for."""
+"""Hands the decoder its share of each weight, in the decoder's row order and the type that was asked for."""
 
 import ctypes
 from collections.abc import Callable, Sequence
@@ -7,12 +7,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from baton_engine.kernels.quantize import quantize_int8
+from baton_engine.kernels.quantize import GROUP_SIZE, quantize_int8
 from baton_engine.kernels.weight import Weight
 from baton_engine.loading.accounting import scale_name
 from baton_engine.loading.files import TensorFiles
 from baton_engine.loading.fp8 import Fp8
 from baton_engine.models.layout import Stored
+from baton_engine.models.sharding import Share
 from baton_engine.models.spec import Module
 from baton_shared.errors import StartupError
 
@@ -30,9 +31,11 @@ class CheckpointWeights:
         fp8: Fp8,
         dtype: torch.dtype,
         int8: bool,
+        share: Share,
         on_read: Callable[[Module], None],
     ) -> None:
         self._files, self._fp8, self._dtype, self._int8, self._on_read = files, fp8, dtype, int8, on_read
+        self._share = share
         self._stored = {part: stored for stored in modules for part in stored.parts}
         self._stacked: dict[str, Weight] = {}  # read once, and held until its last part has been taken
 
@@ -42,12 +45,17 @@ class CheckpointWeights:
         whole = self._stacked.pop(stored.name, None) or self._read(stored)
         if module != stored.parts[-1]:
             self._stacked[stored.name] = whole
-        weight = stored.cut(whole, module)
+        # Up to here it is a view of the file, so what is sliced off is never read.
+        weight, inputs = stored.cut(whole, module, self._share.outputs(module)), self._share.inputs(module)
         self._on_read(module)
         if weight.scales is not None:
-            return weight
+            return weight.take_columns(inputs.start, inputs.stop)
         if self._int8 and module.role != "positions":
-            return quantize_int8(weight)
+            # Whole groups are rounded, so that the weights are the same however the model is split.
+            first, last = inputs.start - inputs.start % GROUP_SIZE, inputs.stop + -inputs.stop % GROUP_SIZE
+            rounded = quantize_int8(weight.take_columns(first, last))
+            return rounded.take_columns(inputs.start - first, inputs.stop - first)
+        weight = weight.take_columns(inputs.start, inputs.stop)
         return replace(weight, values=weight.values.to(self._dtype).contiguous())
 
     def vector(self, module: Module) -> tuple[Tensor, Tensor | None]:

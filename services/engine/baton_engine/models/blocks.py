@@ -8,7 +8,7 @@ from torch import Tensor
 
 from baton_engine.models.buffers import Rows
 from baton_engine.models.interface import Batch
-from baton_engine.models.parts import Norm, Parts
+from baton_engine.models.parts import Norm, NormOverShards, Parts
 from baton_engine.models.positions import alibi_slopes
 from baton_engine.models.spec import AttentionSpec, CrossAttentionSpec, CrossMlpSpec, MlpSpec, Module
 
@@ -30,11 +30,19 @@ class Attention(Block):
         self.norm = parts.norm(modules["attention_norm"])
         self._qkv = parts.linear(modules["q"], modules["k"], modules["v"])
         self._out = parts.linear(modules["out"])
-        self._qk_norms = (parts.norm(modules["q_norm"]), parts.norm(modules["k_norm"])) if spec.qk_norm else None
+        share = parts.ranks.share
+        self._qk_norms = [parts.norm(modules[f"{role}_norm"]) for role in "qk" if spec.qk_norm]
+        self._qk_norms_over_shards = [
+            NormOverShards(norm, parts.ranks, share.spans(modules[role]))
+            for role, norm in zip("qk", self._qk_norms, strict=False)
+            if spec.qk_norm == "whole" and share.shards > 1
+        ]
         self._slopes = None
         if spec.alibi_bias_max is not None:
-            self._slopes = alibi_slopes(spec.heads, spec.alibi_bias_max).to(parts.kernels.device)
-        self._cache = parts.cache(spec.kv_heads, spec.head_size)
+            # A slope depends on how many heads the whole model has.
+            slopes = alibi_slopes(spec.heads, spec.alibi_bias_max).chunk(share.shards)[share.shard]
+            self._slopes = slopes.to(parts.kernels.device, copy=True)
+        self._cache = parts.cache(self._qkv.widths[1] // spec.head_size, spec.head_size)
         self.projected_widths, self.mixed_widths = self._qkv.widths, self._qkv.widths[:1]
 
     def run(self, batch: Batch, rows: Rows) -> None:
@@ -44,7 +52,10 @@ class Attention(Block):
         self._qkv.run(qkv, rows.normed, batch.adapter_slots)
         if spec.clip:
             kernels.clamp(qkv.whole, spec.clip)
-        if self._qk_norms:
+        if self._qk_norms_over_shards:
+            self._qk_norms_over_shards[0].run(q, rows.update.whole)
+            self._qk_norms_over_shards[1].run(k, rows.update.whole)
+        elif self._qk_norms:
             self._qk_norms[0].run(q, q)
             self._qk_norms[1].run(k, k)
         kernels.rotate_and_store(q, k, v, pool, batch.cache_indices, self._rotary, batch.positions)
@@ -79,7 +90,7 @@ class CrossAttention(Block):
         self._q_norm = parts.norm(modules["cross_q_norm"]) if spec.qk_norm else None
         self._k_norm = parts.norm(modules["cross_k_norm"]) if spec.qk_norm else None
         self._gate = parts.tanh_gate(modules["cross_tanh_gate"]) if spec.tanh_gate else 1.0
-        self._cache = parts.cache(spec.kv_heads, spec.head_size, cross=True)
+        self._cache = parts.cache(self._kv.widths[0] // spec.head_size, spec.head_size, cross=True)
         self.projected_widths, self.mixed_widths = max(self._q.widths, self._kv.widths, key=sum), self._q.widths
 
     def store(self, states: Tensor, cache_indices: Tensor, adapter_slots: Tensor | None, rows: Rows) -> None:

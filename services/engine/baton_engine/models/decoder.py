@@ -11,6 +11,7 @@ from baton_engine.models.blocks import BLOCKS, CrossAttention
 from baton_engine.models.buffers import Buffers, Rows
 from baton_engine.models.interface import Batch
 from baton_engine.models.parts import AdapterSource, Parts, WeightSource
+from baton_engine.models.sharding import Ranks
 from baton_engine.models.spec import DecoderSpec
 from baton_engine.models.towers.tower import Tower
 from baton_shared.errors import RequestError
@@ -19,7 +20,7 @@ TEXT_ONLY = "This model reads only text. Serve a vision or audio model to send i
 
 
 class Decoder:
-    """Implements `Model`. No position may reach `context`."""
+    """Implements `Model`, or one rank's share of it. No position may reach `context`."""
 
     def __init__(
         self,
@@ -29,28 +30,32 @@ class Decoder:
         adapters: AdapterSource,
         context: int,
         tower: Tower | None = None,
+        ranks: Ranks | None = None,
     ) -> None:
         self.vocab_size, self.hidden_size, self.max_positions = spec.vocab_size, spec.hidden_size, spec.max_positions
         self._spec, self._kernels, self._adapters = spec, kernels, adapters
+        self._ranks = ranks or Ranks()
+        self._share = share = self._ranks.share
         # The largest weights go first, while there is still room for a second copy of one.
-        outer = spec.outer_modules()
-        self._embedding = kernels.pack(source.matrix(outer["embed"]))
-        self._head = self._embedding if spec.tied else kernels.pack(source.matrix(outer["head"]))
-        self._positions = kernels.pack(source.matrix(outer["positions"])) if spec.learned_positions else None
+        outer, held, head = spec.outer_modules(), share.modules(spec), "embed" if spec.tied else "head"
+        tables = {x.role: kernels.pack(source.matrix(x)) for x in outer.values() if len(x.shape) == 2 and x in held}
+        self._embedding, self._head, self._positions = map(tables.get, ("embed", head, "positions"))
+        self._first_id, self._head_spans = share.outputs(outer["embed"]).start, share.spans(outer[head])
 
-        parts = Parts(kernels, source, spec.norm, spec.rotary.build(context, kernels.device) if spec.rotary else None)
+        rotary = spec.rotary.build(context, kernels.device) if spec.rotary else None
+        parts = Parts(kernels, source, spec.norm, rotary, self._ranks)
         self._layers = [
-            [BLOCKS[type(block)](block, spec.block_modules(block, index), parts) for block in layer]
-            for index, layer in enumerate(spec.layers)
+            [BLOCKS[type(block)](block, spec.block_modules(block, index), parts) for block in spec.layers[index]]
+            for index in share.layers(len(spec.layers))
         ]
-        self._final_norm = parts.norm(outer["final_norm"])
+        self._final_norm = parts.norm(outer["final_norm"]) if share.has_head else None
         self._blocks = [block for layer in self._layers for block in layer]
         self._linears, self._caches = parts.linears, list(parts.caches.values())
         self.block_bytes = sum(cache.block_bytes for cache in self._caches)
         self.adapter_bytes = sum(linear.adapter_bytes(adapters.slots, adapters.max_rank) for linear in self._linears)
-        self.tower = tower
-        if tower is not None:
-            tower.load(source, kernels.device, kernels.activation_dtype)
+        self.tower = tower if share.has_tower else None
+        if self.tower is not None:
+            self.tower.load(source, kernels.device, kernels.activation_dtype)
 
     def allocate_buffers(self, max_rows: int) -> None:
         projected = max(sum(block.projected_widths) for block in self._blocks)
@@ -64,20 +69,28 @@ class Decoder:
 
     def forward(self, batch: Batch, advance: Callable[[], None]) -> Tensor:
         rows = self._buffers.cut(batch.token_ids.shape[0])
-        self._embed(batch, rows)
-        self._run_layers(batch, rows, advance)
-        self._final_norm.run(rows.normed, rows.update.whole, rows.residual)
+        if self._share.embeds:
+            self._embed(batch, rows)
+        else:
+            self._ranks.receive(rows.residual)
+        x, residual = self._run_layers(batch, rows, advance)
+        if self._final_norm:
+            self._final_norm.run(rows.normed, x, residual)
+        else:
+            self._ranks.send(x if residual is None else residual.add_(x))
         return rows.normed
 
     def _embed(self, batch: Batch, rows: Rows) -> None:
-        self._kernels.embed(rows.residual, self._embedding, batch.token_ids)
+        self._kernels.embed(rows.residual, self._embedding, batch.token_ids, self._first_id)
+        if self._share.shards > 1:
+            self._ranks.add_up(rows.residual)
         for first, states in batch.embeddings:
             rows.residual[first : first + len(states)] = states
         if self._positions is not None:
             self._kernels.embed(rows.residual, self._positions, batch.positions[0], add=True)
 
-    def _run_layers(self, batch: Batch, rows: Rows, advance: Callable[[], None]) -> None:
-        """Starts from `rows.residual`, and leaves the last block's update still to be added to it."""
+    def _run_layers(self, batch: Batch, rows: Rows, advance: Callable[[], None]) -> tuple[Tensor, Tensor | None]:
+        """Starts from `rows.residual`. The stream is then the sum of the two results, or the first if no block ran."""
         x, residual = rows.residual, None
         for layer in self._layers:
             for block in layer:
@@ -87,9 +100,16 @@ class Decoder:
                 block.run(batch, rows)
                 x, residual = rows.update.whole, rows.residual
             advance()
+        return x, residual
 
     def logits(self, out: Tensor, hidden: Tensor) -> None:
-        self._kernels.linear(out, hidden, self._head)
+        if not self._share.has_head:
+            return
+        if self._share.shards == 1:
+            self._kernels.linear(out, hidden, self._head)
+        else:
+            self._kernels.linear(out[:, self._head_spans[self._share.shard]], hidden, self._head)
+            self._ranks.join_columns(out, self._head_spans)
         if self._spec.logit_scale != 1:
             self._kernels.scale(out, self._spec.logit_scale)
 

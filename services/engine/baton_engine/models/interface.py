@@ -25,7 +25,11 @@ class Batch:
 
 
 class Model(Protocol):
-    """`forward` and `logits` call only kernels, on buffers that never move, so that a step can be captured."""
+    """`forward` and `logits` call only kernels, on buffers that never move, so that a step can be captured.
+
+    A rank's share of a model also calls collectives, which only a GPU can capture. Before the last stage of a
+    pipeline, what the two give means nothing.
+    """
 
     vocab_size: int
     hidden_size: int

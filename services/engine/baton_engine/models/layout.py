@@ -33,12 +33,12 @@ class Stored:
     def bias(self) -> bool:
         return self.parts[0].bias
 
-    def cut(self, weight: Weight, part: Module) -> Weight:
-        """That part's rows, in the decoder's order. Base weights and LoRA's B matrices both come through here."""
+    def cut(self, weight: Weight, part: Module, rows: slice = slice(None)) -> Weight:
+        """Those rows of that part, in the decoder's order, for base weights and LoRA's B matrices alike."""
         start = sum(earlier.shape[0] for earlier in self.parts[: self.parts.index(part)])
-        weight = weight.take_rows(slice(start, start + part.shape[0]))
+        weight = weight.take_rows(slice(start, start + part.shape[0])).take_rows(rows)
         if self.paired_rotary and part.head_size:
-            pairs = torch.arange(part.shape[0]).view(-1, part.head_size // 2, 2)
+            pairs = torch.arange(weight.outputs).view(-1, part.head_size // 2, 2)
             weight = weight.take_rows(pairs.transpose(1, 2).flatten())
         return weight
 

@@ -1,4 +1,7 @@
-"""The one linear layer: several projections of one input as one product, 8-bit or not, with any adapters added."""
+"""The one linear layer: several projections of one input as one product, 8-bit or not, with any adapters added.
+
+A shard holds some of the outputs, or else some of the inputs, and then the shards' products are added up.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -9,6 +12,7 @@ from torch import Tensor
 from baton_engine.kernels.interface import Kernels, LoraWeights
 from baton_engine.kernels.weight import Weight
 from baton_engine.models.buffers import Columns
+from baton_engine.models.sharding import Ranks
 from baton_engine.models.spec import Module
 
 
@@ -20,10 +24,12 @@ class LowRank(NamedTuple):
 
 
 class Linear:
-    def __init__(self, kernels: Kernels, weights: Mapping[Module, Weight]) -> None:
+    def __init__(self, kernels: Kernels, weights: Mapping[Module, Weight], ranks: Ranks) -> None:
         parts = list(weights.values())
         self.widths = tuple(part.outputs for part in parts)
         self._kernels, self._modules, self._inputs = kernels, list(weights), parts[0].inputs
+        self._ranks = ranks
+        self._is_partial = self._modules[0].split == "inputs" and ranks.share.shards > 1
         # A checkpoint may have quantized only some of them.
         joined = all(parts[0].can_join(part) for part in parts)
         self._packed = [kernels.pack(weight) for weight in ([Weight.join(parts)] if joined else parts)]
@@ -38,6 +44,8 @@ class Linear:
         if adapter_slots is not None:
             for part, lora in zip(out.parts, self._adapters, strict=False):
                 self._kernels.add_lora(part, x, lora, adapter_slots)
+        if self._is_partial:
+            self._ranks.add_up(out.whole)
 
     def adapter_bytes(self, slots: int, max_rank: int) -> int:
         elements = sum(self._inputs + width for width in self.widths)
@@ -59,6 +67,7 @@ class Linear:
         for module, lora in zip(self._modules, self._adapters, strict=True):
             rank = 0
             if change := changes.get(module):
-                rank = len(change.a)
-                lora.a[slot, :rank], lora.b[slot, :rank] = change
+                rank, share = len(change.a), self._ranks.share
+                lora.a[slot, :rank] = change.a[:, share.inputs(module)]
+                lora.b[slot, :rank] = change.b[:, share.outputs(module)]
             lora.ranks[slot] = rank

@@ -11,6 +11,7 @@ from torch import Tensor
 from baton_engine.kernels.interface import Kernels, KVCache, Rotary
 from baton_engine.kernels.weight import Weight
 from baton_engine.models.linear import Linear, LowRank
+from baton_engine.models.sharding import Ranks
 from baton_engine.models.spec import Module, NormSpec
 
 
@@ -18,7 +19,7 @@ class WeightSource(Protocol):
     """A checkpoint whose tensors have all been accounted for."""
 
     def matrix(self, module: Module) -> Weight:
-        """Where nothing needs converting it is a view of the file, so a slice of it reads only that slice."""
+        """This rank's share of it, and only that is read."""
 
     def vector(self, module: Module) -> tuple[Tensor, Tensor | None]:
         """A norm's weight and bias, in float32."""
@@ -49,6 +50,23 @@ class Norm:
         self.kernels.norm(out, x, self.weight, self.bias, self.spec.eps, self.spec.centered, residual)
 
 
+@dataclass(frozen=True)
+class NormOverShards:
+    """A norm over all the outputs of a projection, of which this shard has some."""
+
+    norm: Norm
+    ranks: Ranks
+    spans: list[slice]
+
+    def run(self, x: Tensor, scratch: Tensor) -> None:
+        """In place. `scratch` has at least as many columns as the whole projection."""
+        whole, own = scratch[:, : len(self.norm.weight)], self.spans[self.ranks.share.shard]
+        whole[:, own] = x
+        self.ranks.join_columns(whole, self.spans)
+        self.norm.run(whole, whole)
+        x.copy_(whole[:, own])
+
+
 class LayerCache:
     """One layer's part of the KV pool."""
 
@@ -70,6 +88,7 @@ class Parts:
     source: WeightSource
     norm_spec: NormSpec
     rotary: Rotary | None
+    ranks: Ranks
     linears: list[Linear] = field(default_factory=list)  # all that were made, for adapters to be loaded into
     caches: dict[tuple[int, int, int], LayerCache] = field(default_factory=dict)
     _cache_users: Counter[tuple[int, int, bool]] = field(default_factory=Counter)
@@ -80,7 +99,8 @@ class Parts:
         return Norm(self.kernels, self.norm_spec, weight.to(device), None if bias is None else bias.to(device))
 
     def linear(self, *modules: Module) -> Linear:
-        self.linears.append(Linear(self.kernels, {module: self.source.matrix(module) for module in modules}))
+        weights = {module: self.source.matrix(module) for module in modules}
+        self.linears.append(Linear(self.kernels, weights, self.ranks))
         return self.linears[-1]
 
     def tanh_gate(self, module: Module) -> float:

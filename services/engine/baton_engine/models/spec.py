@@ -1,6 +1,7 @@
 """What a decoder computes, and so which weights it needs. A family translates its config into these terms."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, Protocol
 
 from baton_engine.kernels.interface import Activation
@@ -18,6 +19,8 @@ class Module:
     head_size: int = 0  # set where the outputs are heads that get rotated
     bare: bool = False  # a tensor whose name does not end in .weight
     in_tower: bool = False  # its role is then its path in the tower, and it may have any shape
+    split: Literal["outputs", "inputs"] | None = None  # the side that tensor parallelism cuts; None is held whole
+    grain: int = 0  # cuts fall on multiples of this, the size of a head; 0 if anywhere will do
 
 
 @dataclass(frozen=True)
@@ -51,12 +54,13 @@ class AttentionSpec:
 
     def modules(self, hidden: int, norm: NormSpec, layer: int) -> list[Module]:
         q, kv = self.heads * self.head_size, self.kv_heads * self.head_size
+        by_head = partial(Module, split="outputs", grain=self.head_size)
         modules = [
             norm.module("attention_norm", hidden, layer),
-            Module("q", (q, hidden), self.qkv_bias, layer, self.head_size),
-            Module("k", (kv, hidden), self.qkv_bias and not self.unbiased_keys, layer, self.head_size),
-            Module("v", (kv, hidden), self.qkv_bias, layer),
-            Module("out", (hidden, q), self.out_bias, layer),
+            by_head("q", (q, hidden), self.qkv_bias, layer, self.head_size),
+            by_head("k", (kv, hidden), self.qkv_bias and not self.unbiased_keys, layer, self.head_size),
+            by_head("v", (kv, hidden), self.qkv_bias, layer),
+            by_head("out", (hidden, q), self.out_bias, layer, split="inputs"),
         ]
         if self.qk_norm:
             q_run, k_run = (q, kv) if self.qk_norm == "whole" else (self.head_size, self.head_size)
@@ -75,8 +79,8 @@ class MlpSpec:
         inward = ("gate", "up") if self.gated else ("up",)
         return [
             norm.module("mlp_norm", hidden, layer),
-            *(Module(role, (self.width, hidden), self.bias, layer) for role in inward),
-            Module("down", (hidden, self.width), self.bias, layer),
+            *(Module(role, (self.width, hidden), self.bias, layer, split="outputs") for role in inward),
+            Module("down", (hidden, self.width), self.bias, layer, split="inputs"),
         ]
 
 
@@ -93,12 +97,13 @@ class CrossAttentionSpec:
 
     def modules(self, hidden: int, norm: NormSpec, layer: int) -> list[Module]:
         q, kv = self.heads * self.head_size, self.kv_heads * self.head_size
+        by_head = partial(Module, split="outputs", grain=self.head_size)
         modules = [
             norm.module("cross_norm", hidden, layer),
-            Module("cross_q", (q, hidden), self.bias, layer),
-            Module("cross_k", (kv, hidden), False, layer),
-            Module("cross_v", (kv, hidden), self.bias, layer),
-            Module("cross_out", (hidden, q), self.bias, layer),
+            by_head("cross_q", (q, hidden), self.bias, layer),
+            by_head("cross_k", (kv, hidden), False, layer),
+            by_head("cross_v", (kv, hidden), self.bias, layer),
+            by_head("cross_out", (hidden, q), self.bias, layer, split="inputs"),
         ]
         if self.qk_norm:
             modules += [norm.module(role, self.head_size, layer) for role in ("cross_q_norm", "cross_k_norm")]
@@ -131,10 +136,10 @@ class DecoderSpec:
 
     def outer_modules(self) -> dict[str, Module]:
         """Those that belong to no layer, by role."""
-        embed = Module("embed", (self.vocab_size + self.input_only_tokens, self.hidden_size))
+        embed = Module("embed", (self.vocab_size + self.input_only_tokens, self.hidden_size), split="outputs")
         modules = [embed, self.norm.module("final_norm", self.hidden_size)]
         if not self.tied:
-            modules.append(Module("head", (self.vocab_size, self.hidden_size)))
+            modules.append(Module("head", (self.vocab_size, self.hidden_size), split="outputs"))
         if self.learned_positions:
             modules.append(Module("positions", (self.max_positions, self.hidden_size)))
         return {module.role: module for module in modules}

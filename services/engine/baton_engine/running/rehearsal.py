@@ -7,9 +7,11 @@ from baton_engine.kernels.interface import Kernels
 from baton_engine.kernels.reference import ReferenceKernels
 from baton_engine.kernels.self_check import NOT_CAPTURABLE, SelfCheck, explain, give_up
 from baton_engine.models.interface import Model
+from baton_engine.models.sharding import Ranks
 from baton_engine.running.runner import SCORED_ROWS, Capacity, Runner
-from baton_engine.scheduling.plan import Admission, OutOfMemory, Scoring, StepPlan
+from baton_engine.scheduling.plan import Admission, OutOfMemory, OutOfStep, Scoring, StepPlan
 from baton_engine.scheduling.sequence import blocks_for
+from baton_shared.errors import StartupError
 from baton_shared.messages.engine import MAX_TOP_LOGPROBS, Sampling
 
 # The new rows of each sequence in a prompt step, a mixed step and a decode step: one for each size of matrix tile.
@@ -29,9 +31,13 @@ EAGER = "decode steps run without graphs, which is slower"
 
 
 class Rehearsal:
-    """Its steps leave rubbish in the pool, which does no harm: a block is written before it is read."""
+    """Its steps leave rubbish in the pool, which does no harm: a block is written before it is read.
 
-    def __init__(self, runner: Runner, model: Model, kernels: Kernels, capacity: Capacity) -> None:
+    Every rank of a group makes the same steps, and all give up their graphs if one does.
+    """
+
+    def __init__(self, runner: Runner, model: Model, kernels: Kernels, capacity: Capacity, ranks: Ranks) -> None:
+        self._ranks = ranks
         self._runner = runner
         self._model = model
         self._kernels = kernels
@@ -55,7 +61,8 @@ class Rehearsal:
         with check.watching():
             for counts in CHECKED_STEPS:
                 self._run(self._plan(counts, scored=counts is CHECKED_STEPS[0]))
-        if buckets and (blocking := check.replaced & NOT_CAPTURABLE):
+        replaced = set().union(*self._ranks.exchange(check.replaced, set[str]))
+        if buckets and (blocking := replaced & NOT_CAPTURABLE):
             give_up(self._kernels, "graphs", f"the fallback of {min(blocking)} cannot be captured", EAGER)
         else:
             self._runner.buckets = buckets
@@ -70,11 +77,11 @@ class Rehearsal:
                 self._lengths.clear()
                 self._run(self._plan([1] * rows))
             fault = self._compare_a_replay()
-        except OutOfMemory:
+        except (OutOfMemory, OutOfStep, StartupError):
             raise
         except Exception as error:
             fault = explain(self._kernels, "graphs", error)
-        if fault:
+        if fault := next(filter(None, self._ranks.exchange(fault, str | None)), None):
             give_up(self._kernels, "graphs", fault, EAGER)
             runner.buckets = []
             runner.forget_captures()

@@ -71,23 +71,27 @@ class Runner:
         self._captured.clear()
 
     def submit(self, plan: StepPlan) -> LaunchedStep:
-        self._inputs.admit(plan)
-        for digest in plan.dropped_outputs:
-            self._tower_outputs.pop(digest, None)
-        try:
-            self._previous = self._launch(plan)
-        except (MemoryError, RuntimeError) as error:
-            if not _is_out_of_memory(error):
-                raise
-            raise OutOfMemory from None
+        self.provide(plan)
+        return self.launch(plan)
+
+    def provide(self, plan: StepPlan) -> None:
+        """Do what must come before the layers."""
+        self._take_blocks(plan)
+        with within_memory():
+            self._admit_samplings(plan)
+            self._load_adapters(plan)
+            self._encode(plan)
+            self._store_cross(plan)
+
+    def launch(self, plan: StepPlan) -> LaunchedStep:
+        with within_memory():
+            self._previous = self._draw(plan, self.compute(plan))
         self._token_ids.append(self._token_ids.pop(0))
         return self._previous
 
-    def _launch(self, plan: StepPlan) -> LaunchedStep:
-        self._provide(plan)
+    def _draw(self, plan: StepPlan, prompt_scores: list[tuple[int, Scores]]) -> LaunchedStep:
         draws = self._sampler.draws(plan)
         count = len(draws.slots)
-        prompt_scores = self._run_model(plan, count) if plan.slots else []
         token_ids, logits, scores = self._token_ids[0][:count], self.logits[:count], None
         if count:
             # The device is busy with this step's layers while the last step's tokens arrive and masks are filled.
@@ -98,16 +102,24 @@ class Runner:
                 scores = self._score(logits, token_ids, draws.top)
         return LaunchedStep(draws, token_ids, scores, prompt_scores)
 
-    def _provide(self, plan: StepPlan) -> None:
-        """Do what must come before the layers: admissions, adapters, towers and cross-attention keys."""
-        device = self._kernels.device
+    def _take_blocks(self, plan: StepPlan) -> None:
+        self._inputs.admit(plan)
+        for digest in plan.dropped_outputs:
+            self._tower_outputs.pop(digest, None)
+
+    def _admit_samplings(self, plan: StepPlan) -> None:
         for admission in plan.admissions:
             with _blaming(admission.slot):
                 self._sampler.admit(admission)
+
+    def _load_adapters(self, plan: StepPlan) -> None:
         for load in plan.adapter_loads:
             with _blaming(load.slot):
                 self._model.load_adapter(load.adapter_slot, load.path)
             self._advance()
+
+    def _encode(self, plan: StepPlan) -> None:
+        device = self._kernels.device
         for encoding in plan.encodings:
             unit = encoding.unit
             tensors = {name: to_device(detach(plan.frames, ref), device) for name, ref in unit.tensors.items()}
@@ -116,14 +128,20 @@ class Runner:
                 if len(output) != unit.rows:
                     raise RequestError(f"The tower gave {len(output)} rows for a part that has {unit.rows} tokens.")
             self._tower_outputs[unit.digest] = output
+
+    def _store_cross(self, plan: StepPlan) -> None:
+        device = self._kernels.device
         for store in plan.cross_stores:
             states = self._tower_outputs[store.digest][store.offset : store.offset + store.count]
             places = self._inputs.cross_table.cache_indices(store.slot, store.key_start + np.arange(len(states)))
             adapter_slot = int(self._inputs.adapter_slots[store.slot])
             self._model.store_cross(states, to_device(places.astype(np.int32), device), adapter_slot, self._advance)
 
-    def _run_model(self, plan: StepPlan, num_samples: int) -> list[tuple[int, Scores]]:
+    def compute(self, plan: StepPlan) -> list[tuple[int, Scores]]:
         """Leave the sampled rows' logits in `logits`, and return the prompt logprobs."""
+        if not plan.slots:
+            return []
+        num_samples = sum(plan.samples)
         bucket = self._bucket(plan, num_samples)
         shape = self._inputs.stage(plan, bucket or len(plan.token_ids))
         if LAST_SAMPLED in plan.token_ids:
@@ -198,7 +216,17 @@ def _blaming(slot: int) -> Iterator[None]:
         raise SequenceFailed(slot, error) from None
 
 
-def _is_out_of_memory(error: BaseException) -> bool:
+@contextmanager
+def within_memory() -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise OutOfMemory from None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
     """Only an allocator's refusal counts. Other errors may have left the device unusable, so they end the process."""
     refusals = ("can't allocate memory", "MPS backend out of memory")
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(text in str(error) for text in refusals)

@@ -32,7 +32,8 @@ class AdapterSlots:
 
     def forget(self, slot: int) -> None:
         """The load into this slot may not have happened. No sequence uses it."""
-        self._evict(next(digest for digest, taken in self._slot_of.items() if taken == slot))
+        for digest in [digest for digest, taken in self._slot_of.items() if taken == slot]:
+            self._evict(digest)
 
     def _evict(self, digest: str) -> None:
         self._empty.append(self._slot_of.pop(digest))

@@ -70,7 +70,7 @@ class MediaPlanner:
 
     def undo(self, step: Step) -> None:
         for encoding in step.plan.encodings:
-            self._rows -= self._rows_of.pop(encoding.unit.digest)
+            self._rows -= self._rows_of.pop(encoding.unit.digest, 0)  # A later step may have dropped it.
             self._undone.append(encoding.unit.digest)
         for sequence in step.provided:
             sequence.stored_cross_units.clear()

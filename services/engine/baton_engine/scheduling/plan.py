@@ -106,6 +106,10 @@ class OutOfMemory(Exception):
     """The step did not fit."""
 
 
+class OutOfStep(Exception):
+    """A step failed on one rank where it could not go on to the collectives that the others wait in."""
+
+
 class SequenceFailed(Exception):
     """The step cannot run because of one sequence."""
 
@@ -117,7 +121,7 @@ class SequenceFailed(Exception):
 
 class PendingStep(Protocol):
     def result(self) -> StepResult:
-        """Wait for the step."""
+        """Wait for the step. After `OutOfMemory`, neither it nor any step submitted since has drawn anything."""
 
 
 class Executor(Protocol):

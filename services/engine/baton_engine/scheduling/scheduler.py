@@ -43,10 +43,11 @@ class Limits:
     max_drafts: int = 0
     max_drafting_seqs: int = 4  # with more running, a step has no idle arithmetic to spend on guesses
     cached_media_rows: int = 16384
+    stages: int = 1  # of a pipeline: the streams are dealt out to so many steps, for each stage to have one
 
 
 class Scheduler:
-    """`schedule` plans a step; each planned step then goes to `update` in order, or at once to `undo`."""
+    """`schedule` plans a step; planned steps then go to `update` oldest first, or to `undo` newest first."""
 
     def __init__(self, limits: Limits) -> None:
         self.pool = BlockPool(limits.num_blocks)
@@ -116,10 +117,13 @@ class Scheduler:
         streaming = any(len(sequence.token_ids) - sequence.num_computed <= 1 for sequence in running)
         step = Step(tokens, self._limits.interleaved_prefill_tokens if streaming else tokens, alone)
         preemptions = self._counts.preemptions
+        seats = len(running) if self._suspects else -(-len(running) // self._limits.stages)
         # A preemption takes sequences off the end of the list, which then just ends sooner.
         for index, sequence in enumerate(running):
-            if step.tokens and self._belongs(step, sequence):
+            is_stream = len(sequence.token_ids) - sequence.num_computed == 1
+            if step.tokens and (seats or not is_stream) and self._belongs(step, sequence):
                 self._advance(step, sequence, reserved=len(running) - index - 1)
+                seats -= is_stream
         while self._waiting and step.tokens and step.prefill_tokens > 0 and preemptions == self._counts.preemptions:
             sequence = next(iter(self._waiting))
             if not (self._belongs(step, sequence) and self._admit(step, sequence)):
@@ -237,28 +241,34 @@ class Scheduler:
         self._residency.rewind(sequence, 0)  # so that no other request finds its KV
         return RequestError(NOT_A_NUMBER, status=500, code="nan_logits")
 
-    def undo(self, step: Step, cause: OutOfMemory | SequenceFailed) -> list[Event]:
-        """Take back the step that was planned last, which could not run."""
+    def undo(self, step: Step, cause: OutOfMemory | SequenceFailed | None) -> list[Event]:
+        """Take back the newest step in flight. One that has no `cause` only came after a step that failed."""
         plan = step.plan
         culprit: Event | None = None
         if isinstance(cause, SequenceFailed):
             culprit = next(sequence for sequence in self._running if sequence.slot == cause.slot), cause.error
-        elif len(plan.token_ids) <= 1 and step.alone:
+        elif cause and len(plan.token_ids) <= 1 and step.alone and step.alone.slot >= 0:
             culprit = step.alone, RequestError(NO_ROOM, status=413, code="out_of_memory")
             self._budget.restore()
-        else:
+        elif cause:
             self._budget.shrink(len(plan.token_ids))
         self._media.undo(step)
-        for sequence, start, samples in zip(step.sequences, plan.starts, plan.samples, strict=True):
-            self._residency.rewind(sequence, start)
-            sequence.num_unseen -= bool(samples)
+        for sequence, epoch, blocks, start, samples in zip(
+            step.sequences, step.epochs, step.blocks, plan.starts, plan.samples, strict=True
+        ):
+            if sequence.epoch == epoch:
+                self._residency.rewind(sequence, start)
+                sequence.num_unseen -= bool(samples)
+            else:
+                self.pool.forget(blocks[start // BLOCK_SIZE :])
         for sequence in step.provided.union(step.sequences):
             sequence.failed_steps += isinstance(cause, OutOfMemory)
-            if sequence.runs_alone:
+            if sequence.runs_alone and sequence.slot >= 0:
                 self._suspects.add(sequence)
         # These may rest on blocks or adapters that this very step was to fill.
         for sequence in reversed(step.admitted):
-            self._requeue(sequence)
+            if sequence.slot >= 0:
+                self._requeue(sequence)
         self._residency.forget_loads(step)
         if culprit is None:
             return []

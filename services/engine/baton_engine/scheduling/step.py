@@ -12,6 +12,7 @@ class Step:
         self.plan = StepPlan()
         self.sequences: list[Sequence] = []
         self.epochs: list[int] = []
+        self.blocks: list[list[int]] = []  # each one's, even if it has left since
         self.admitted: list[Sequence] = []
         self.provided: set[Sequence] = set()  # those whose media it works on; they may have no rows in it
         self.alone = alone  # the sequence that has this step to itself
@@ -61,6 +62,7 @@ class Step:
         plan.samples.append(1 + len(drafts) if draws else 0)
         self.sequences.append(sequence)
         self.epochs.append(sequence.epoch)
+        self.blocks.append(sequence.blocks)
         sequence.num_computed = stop  # drafts count only once they are accepted
         sequence.num_unseen += draws
         self.tokens -= count

@@ -1,0 +1,109 @@
+"""The operations that join the ranks' shares, on torch.distributed: NCCL on GPUs, and gloo on CPUs."""
+
+import os
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+
+from baton_engine.models.sharding import Ranks, Share, Value
+from baton_engine.parallel.addresses import interface_toward
+from baton_engine.parallel.follower import Follower
+from baton_engine.parallel.leader import Leader
+from baton_engine.parallel.member import Member
+from baton_shared.errors import StartupError
+
+BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
+NO_TIMEOUT = timedelta(days=7)  # The links and the watchdog decide when a rank is lost.
+SCRATCH_BYTES = 64 << 20  # a gather that is larger goes through it in runs of rows
+
+all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # its name before torch 2.13
+
+
+class Collectives(Ranks):
+    """With `ordered`, a sum's bits do not depend on where its row stands in the step, as they do in a ring."""
+
+    def __init__(self, member: Leader | Follower, device: torch.device, ordered: bool) -> None:
+        place = member.place
+        super().__init__(Share(place.shard, place.shards, place.stage, place.stages))
+        _check_devices(member, device)
+        _connect(member, BACKENDS[device.type])
+        self.member, self._rank, self._ordered = member, place.rank, ordered
+        self._stage = None  # the default group, if the ranks are all one stage
+        if place.stages > 1 and place.shards > 1:
+            self._stage, _ = dist.new_subgroups(place.shards, timeout=NO_TIMEOUT)
+        self._scratch = torch.empty(SCRATCH_BYTES, dtype=torch.uint8, device=device)
+        # NCCL takes its buffers at the first use, which must come before the KV pool takes what is left.
+        self.spread(self._scratch[:1024])
+
+    def exchange(self, value: Value, kind: Any) -> list[Value]:
+        return self.member.exchange(value, kind)
+
+    def add_up(self, x: Tensor) -> None:
+        if not self._ordered:
+            dist.all_reduce(x, group=self._stage)
+            return
+        for rows, (first, second, *rest) in self._gather(x, slice(None), x.shape[1]):
+            torch.add(first, second, out=rows)
+            for part in rest:
+                rows.add_(part)
+
+    def join_columns(self, x: Tensor, spans: Sequence[slice]) -> None:
+        widths = [span.stop - span.start for span in spans]
+        for rows, parts in self._gather(x, spans[self.share.shard], max(widths)):
+            for span, width, part in zip(spans, widths, parts, strict=True):
+                rows[:, span] = part[:, :width]
+
+    def _gather(self, x: Tensor, own: slice, width: int) -> Iterator[tuple[Tensor, Sequence[Tensor]]]:
+        """For each run of x's rows, every shard's own columns of it, padded to `width`."""
+        shards, scratch = self.share.shards, self._scratch.view(x.dtype)
+        for rows in x.split(len(scratch) // ((shards + 1) * width)):
+            parts = scratch[: (shards + 1) * len(rows) * width].view(shards + 1, len(rows), width)
+            sent, received, columns = parts[0], parts[1:], rows[:, own]
+            sent[:, : columns.shape[1]] = columns
+            all_gather(received.flatten(0, 1), sent, group=self._stage)
+            yield rows, received.unbind()
+
+    def receive(self, x: Tensor) -> None:
+        dist.recv(x, self._rank + self.share.shards)
+
+    def send(self, x: Tensor) -> None:
+        dist.send(x, self._rank - self.share.shards)
+
+    def spread(self, x: Tensor) -> None:
+        """Give every rank of every stage the leader's x."""
+        dist.broadcast(x, 0)
+
+
+def _check_devices(member: Member, device: torch.device) -> None:
+    if device.type not in BACKENDS:
+        raise StartupError(f"A model can be spread over NVIDIA GPUs or CPUs, but not over {device.type} devices.")
+    if device.type == "cuda" and (count := torch.cuda.device_count()) < member.place.local_ranks:
+        raise StartupError(
+            f"This host runs {member.place.local_ranks} ranks, each with a GPU of its own, but torch sees {count}. "
+            "Lower --tensor-parallel-size or --pipeline-parallel-size, or add hosts with --nnodes."
+        )
+    kinds = member.exchange(device.type, str)
+    if odd := [rank for rank, kind in enumerate(kinds) if kind != kinds[0]]:
+        raise StartupError(f"Rank 0 runs on {kinds[0]} and rank {odd[0]} on {kinds[odd[0]]}. Give all one --device.")
+
+
+def _connect(member: Member, backend: str) -> None:
+    place, interface = member.place, interface_toward(member.master)
+    for variable, value in (("GLOO_SOCKET_IFNAME", interface), ("NCCL_SOCKET_IFNAME", f"={interface}")):
+        # Between hosts a user may know a faster network. On one host nothing listens beyond loopback.
+        if not (place.spans_hosts and os.environ.get(variable)):
+            os.environ[variable] = value
+    descriptor = member.store_socket.detach() if isinstance(member, Leader) else None
+    store = dist.TCPStore(
+        member.master,
+        member.store_port,
+        is_master=place.rank == 0,
+        timeout=NO_TIMEOUT,
+        wait_for_workers=False,
+        master_listen_fd=descriptor,
+    )
+    dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.size, timeout=NO_TIMEOUT)

@@ -1,0 +1,100 @@
+"""Runs the scheduler's plans on every rank: the leader hands each out, and then does its own part."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from baton_engine.parallel.follower import Follower
+from baton_engine.parallel.leader import Leader
+from baton_engine.parallel.rank_runner import needs_vote
+from baton_engine.running.runner import Runner
+from baton_engine.scheduling.plan import Executor, OutOfMemory, PendingStep, StepPlan, StepResult
+from baton_shared.messages.engine import Sampling
+
+
+def executor_for(runner: Runner, member: Leader | Follower) -> Executor:
+    if isinstance(member, Follower):
+        return runner
+    return (Pipeline if member.place.stages > 1 else Lockstep)(runner, member)
+
+
+class Lockstep:
+    """The executor of a group with one stage, whose ranks all run a step at the same time."""
+
+    def __init__(self, runner: Runner, leader: Leader) -> None:
+        self._runner, self._leader = runner, leader
+
+    def submit(self, plan: StepPlan) -> PendingStep:
+        self._hand_out(plan)
+        return self._runner.submit(plan)
+
+    def prepare(self, sampling: Sampling) -> None:
+        self._runner.prepare(sampling)
+
+    def check_adapter(self, path: str) -> None:
+        self._runner.check_adapter(path)
+
+    def _hand_out(self, plan: StepPlan) -> None:
+        if plan.encodings:  # Pixels and samples are for the tower alone.
+            wanted = {admission.positions.frame for admission in plan.admissions if admission.positions}
+            plan = replace(plan, frames=[frame if at in wanted else b"" for at, frame in enumerate(plan.frames)])
+        self._leader.tell(plan)
+
+
+@dataclass
+class PipedStep:
+    plan: StepPlan
+    finish: Callable[["PipedStep"], StepResult]
+    outcome: StepResult | None = None
+
+    def result(self) -> StepResult:
+        return self.finish(self)
+
+
+class Pipeline(Lockstep):
+    """The executor of a group with several stages, the last of which is the leader's.
+
+    `submit` only starts a step on the earlier stages. The leader does its part when the result is asked for, and
+    meanwhile the earlier stages work on the steps that were submitted since.
+    """
+
+    def __init__(self, runner: Runner, leader: Leader) -> None:
+        super().__init__(runner, leader)
+        self._unrun: deque[PipedStep] = deque()
+        self._has_failed = False  # and the scheduler does not know yet
+
+    def submit(self, plan: StepPlan) -> PendingStep:
+        if needs_vote(plan):
+            self._run_all()  # The vote takes every rank, and each takes the steps in order.
+        self._hand_out(plan)
+        if needs_vote(plan):
+            self._runner.provide(plan)
+        self._unrun.append(PipedStep(plan, self._finish))
+        return self._unrun[-1]
+
+    def _finish(self, step: PipedStep) -> StepResult:
+        if self._unrun and self._unrun[0] is step:
+            self._run_next()
+        if step.outcome is None:
+            self._run_all()
+            self._has_failed = False
+            raise OutOfMemory
+        return step.outcome
+
+    def _run_all(self) -> None:
+        while self._unrun:
+            self._run_next()
+
+    def _run_next(self) -> None:
+        step = self._unrun.popleft()
+        if not needs_vote(step.plan):
+            self._runner.provide(step.plan)
+        try:
+            if self._has_failed:
+                self._runner.compute(step.plan)  # It will be undone, but the other ranks are already running it.
+            else:
+                step.outcome = self._runner.launch(step.plan).result()
+        except OutOfMemory:
+            self._has_failed = True

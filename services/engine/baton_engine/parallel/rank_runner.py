@@ -1,0 +1,140 @@
+"""A runner that stays in step with the other ranks, even when a step fails on it alone."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from msgspec import Struct
+from msgspec.structs import replace
+
+from baton_engine.kernels.interface import Scores
+from baton_engine.kernels.self_check import WRITES
+from baton_engine.parallel.collectives import Collectives
+from baton_engine.parallel.leader import Leader
+from baton_engine.running.inputs import Shape
+from baton_engine.running.launched import LaunchedStep
+from baton_engine.running.runner import Runner, is_out_of_memory, within_memory
+from baton_engine.scheduling.plan import OutOfMemory, OutOfStep, SequenceFailed, StepPlan
+from baton_shared.errors import RequestError, StartupError
+
+
+class Refusal(Struct):
+    """`SequenceFailed`, on its way to the other ranks."""
+
+    slot: int
+    message: str
+    param: str | None
+    status: int
+    code: str | None
+
+
+def needs_vote(plan: StepPlan) -> bool:
+    """Whether the step holds what a request can make fail."""
+    return bool(plan.adapter_loads or plan.encodings)
+
+
+class RankRunner(Runner):
+    """Every rank is given every plan. Only the leader runs the tower, and only the leader draws.
+
+    Adapters and media are dealt with first, and all ranks vote on whether to go on. After that only memory can fail.
+    A kernel that finds none is skipped, so that the rank still takes part in each collective, and the leader hears
+    of it before it draws.
+    """
+
+    def __init__(self, ranks: Collectives, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._member, self._ranks = ranks.member, ranks
+        self._leads = isinstance(ranks.member, Leader)
+        self._ran_short = False
+        for name in WRITES.keys() - {"sample", "score"}:
+            setattr(self._kernels, name, partial(self._try, getattr(self._kernels, name)))
+
+    def provide(self, plan: StepPlan) -> None:
+        self._take_blocks(plan)
+        if needs_vote(plan):
+            self._vote(plan)
+        for encoding in plan.encodings:
+            self._ranks.spread(self._tower_outputs[encoding.unit.digest])
+        if self._leads:
+            with self._in_step():  # Grammars have been compiled by `prepare`.
+                self._admit_samplings(plan)
+        if plan.cross_stores:
+            self._try(self._store_cross, plan)
+
+    def compute(self, plan: StepPlan) -> list[tuple[int, Scores]]:
+        if not self._ranks.share.has_head:
+            plan = replace(plan, scorings=[])
+        with self._in_step():
+            prompt_scores = super().compute(plan)
+        ran_short, self._ran_short = self._ran_short, False
+        if isinstance(self._member, Leader):
+            ran_short |= any(self._member.collect(bool))
+        else:
+            self._member.report(ran_short)
+        if ran_short:
+            raise OutOfMemory
+        return prompt_scores
+
+    def _draw(self, plan: StepPlan, prompt_scores: list[tuple[int, Scores]]) -> LaunchedStep:
+        return super()._draw(plan, prompt_scores) if self._leads else super()._draw(StepPlan(), [])
+
+    def _fill_last_sampled(self, plan: StepPlan) -> None:
+        if self._leads:
+            super()._fill_last_sampled(plan)
+        self._ranks.spread(self._inputs.token_ids[: len(plan.token_ids)])
+
+    def _replay(self, shape: Shape) -> None:
+        try:
+            super()._replay(shape)
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
+            # One rank cannot fall back by itself: the others may have made more of the capture's collectives.
+            reason = str(error).strip().partition("\n")[0]
+            raise StartupError(f"The group's steps cannot run as graphs ({reason}). Pass --enforce-eager.") from error
+
+    def _vote(self, plan: StepPlan) -> None:
+        """Raises the same on every rank."""
+        own: Refusal | bool = False  # True if it is out of memory
+        try:
+            with within_memory():
+                self._load_adapters(plan)
+                if self._leads:
+                    self._encode(plan)
+                else:
+                    self._make_room_for_outputs(plan)
+        except OutOfMemory:
+            own = True
+        except SequenceFailed as failure:
+            error, where = failure.error, "" if self._leads else f"On rank {self._member.place.rank}: "
+            own = Refusal(failure.slot, where + error.message, error.param, error.status, error.code)
+        fault = next(filter(None, self._ranks.exchange(own, Refusal | bool)), None)
+        if isinstance(fault, Refusal):
+            error = RequestError(fault.message, param=fault.param, status=fault.status, code=fault.code)
+            raise SequenceFailed(fault.slot, error)
+        if fault:
+            raise OutOfMemory
+
+    def _make_room_for_outputs(self, plan: StepPlan) -> None:
+        for unit in (encoding.unit for encoding in plan.encodings):
+            self._tower_outputs[unit.digest] = self._sampled_hidden.new_empty(unit.rows, self._model.hidden_size)
+
+    def _try(self, operation: Callable[..., None], *positional: Any, **named: Any) -> None:
+        try:
+            operation(*positional, **named)
+        except (MemoryError, RuntimeError) as error:
+            is_capturing = self._kernels.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+            if is_capturing or not is_out_of_memory(error):  # A graph would lack this kernel for good.
+                raise
+            self._ran_short = True
+
+    @contextmanager
+    def _in_step(self) -> Iterator[None]:
+        """Nothing that the scheduler would take for a step that can be undone may come out of this block."""
+        try:
+            with within_memory():
+                yield
+        except (OutOfMemory, SequenceFailed) as error:
+            raise OutOfStep from error
