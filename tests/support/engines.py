@@ -34,10 +34,10 @@ def ask(token_ids, max_tokens=8, seed=0, choice=0, output_ids=(), **sampling):
 class Engine:
     """The model is loaded once; `restart` gives it a new scheduler, with other limits and an empty prefix cache."""
 
-    def __init__(self, model, devices=None, **settings):
+    def __init__(self, model, devices=None, group=None, **settings):
         folder = open_model(ModelSettings(str(model)))
         settings = EngineSettings(**{"kv_cache_tokens": POOL_TOKENS} | settings)
-        self.core, self.info = start_engine(folder, settings, devices=devices)
+        self.core, self.info = start_engine(folder, settings, devices=devices, group=group)
         self.restart()
 
     def restart(self, in_flight=1, **limits):
