@@ -7,7 +7,7 @@ from baton_engine.intake import accept
 from baton_engine.scheduling.scheduler import Limits, Scheduler
 from baton_engine.startup import start_engine
 from baton_shared.errors import RequestError
-from baton_shared.messages.engine import Generate, Sampling
+from baton_shared.messages.engine import Generate, Logprobs, Sampling
 from baton_shared.messages.prompt import Prompt
 from baton_shared.model.folder import open_model
 from baton_shared.settings.engine import EngineSettings
@@ -19,8 +19,8 @@ POOL_TOKENS = 4096
 @dataclass
 class Answer:
     token_ids: list = field(default_factory=list)
-    logprobs: list = field(default_factory=list)
-    prompt_logprobs: list | None = None
+    logprobs: list[Logprobs] = field(default_factory=list)
+    prompt_logprobs: list[Logprobs] | None = None
     finish_reason: str | None = None
     error: str | None = None
     cached_tokens: int = field(default=0, compare=False)
