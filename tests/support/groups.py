@@ -47,6 +47,7 @@ class Job:
     settings: dict = field(default_factory=dict)
     devices: dict = field(default_factory=dict)
     limits: dict = field(default_factory=dict)
+    ordered: bool = True  # False adds up as GPUs do without --deterministic
     # What goes wrong on the last rank alone.
     calls_out_of_memory: list[int] = field(default_factory=list)  # these calls of the activation kernel
     lacks_adapter: str = ""
@@ -157,10 +158,10 @@ def _be_a_rank(file, shards, stages, device):
         member.join()
         local = {"device": device, "local_rank": place.rank}
         jobs, outcomes = msgpack.decode(Path(file).read_bytes(), type=dict[str, Job]), {}
-        deterministic = any(job.devices.get("deterministic") for job in jobs.values())
-        group = connect_ranks(member, EngineSettings(), DeviceSettings(**local, deterministic=deterministic))
+        group = connect_ranks(member, EngineSettings(), DeviceSettings(**local))
         gc.freeze()
         for name, job in jobs.items():
+            group.ordered = job.ordered
             job.devices |= local
             job.settings |= {"threads": 1}
             outcomes[name] = run_job(job, group)

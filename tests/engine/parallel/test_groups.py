@@ -68,6 +68,7 @@ def jobs(tmp_path_factory):
     kinds = [{}, {"frequency_penalty": 0.7}, {"top_p": 0.9}]
     crowd = [ask(random_ids(20 + at), 6, seed=at, logprobs=2, **kinds[at % 3]) for at in range(6)]
     jobs["crowd"] = Job(llama.model, crowd)
+    jobs["ring"] = Job(llama.model, crowd, ordered=False)
     jobs["overlapped"] = Job(llama.model, crowd, limits={"lookahead": True, "max_step_tokens": 24})
     jobs["out-of-memory"] = replace(jobs["overlapped"], calls_out_of_memory=[7, 14, 20])
     jobs["big"] = Job(str(tiny_checkpoint(folder / "big", **BIG)), [], settings={"max_num_seqs": 1})
@@ -98,6 +99,10 @@ def test_chunks_and_steps_in_flight_change_no_bit_of_an_answer(group, alone):
     assert max(map(distance, group["crowd"].answers, alone["crowd"])) < TOLERANCE
 
 
+def test_the_all_reduce_that_gpus_use_gives_the_same_sums(group, alone):
+    assert max(map(distance, group["ring"].answers, alone["crowd"])) < TOLERANCE
+
+
 def test_steps_that_run_out_of_memory_on_one_rank_are_made_again(group):
     assert group["out-of-memory"].answers == group["crowd"].answers
 
@@ -121,7 +126,6 @@ def test_the_ranks_agree_on_one_pool(group):
 def test_a_ranks_peak_memory_is_close_to_its_share_of_the_weights(group, jobs):
     peaks = group["big"].peak_bytes
     share = Path(jobs["big"].model, "model.safetensors").stat().st_size / len(peaks)
-    print("PEAKS", share, [round(p / share, 3) for p in peaks])
     assert all(0.9 * share < peak < 1.2 * share for peak in peaks)
 
 

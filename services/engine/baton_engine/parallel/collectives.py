@@ -1,8 +1,11 @@
 """The operations that join the ranks' shares, on torch.distributed: NCCL on GPUs, and gloo on CPUs."""
 
 import os
+import sys
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,10 +34,11 @@ class Collectives(Ranks):
         super().__init__(Share(place.shard, place.shards, place.stage, place.stages))
         _check_devices(member, device)
         _connect(member, BACKENDS[device.type])
-        self.member, self._rank, self._ordered = member, place.rank, ordered
+        self.member, self._rank, self.ordered = member, place.rank, ordered
         self._stage = None  # the default group, if the ranks are all one stage
         if place.stages > 1 and place.shards > 1:
             self._stage, _ = dist.new_subgroups(place.shards, timeout=NO_TIMEOUT)
+        _calm_gloo()
         self._scratch = torch.empty(SCRATCH_BYTES, dtype=torch.uint8, device=device)
         # NCCL takes its buffers at the first use, which must come before the KV pool takes what is left.
         self.spread(self._scratch[:1024])
@@ -43,7 +47,7 @@ class Collectives(Ranks):
         return self.member.exchange(value, kind)
 
     def add_up(self, x: Tensor) -> None:
-        if not self._ordered:
+        if not self.ordered:
             dist.all_reduce(x, group=self._stage)
             return
         for rows, (first, second, *rest) in self._gather(x, slice(None), x.shape[1]):
@@ -89,6 +93,15 @@ def _check_devices(member: Member, device: torch.device) -> None:
     kinds = member.exchange(device.type, str)
     if odd := [rank for rank, kind in enumerate(kinds) if kind != kinds[0]]:
         raise StartupError(f"Rank 0 runs on {kinds[0]} and rank {odd[0]} on {kinds[odd[0]]}. Give all one --device.")
+
+
+def _calm_gloo() -> None:
+    """gloo's socket thread spins on a lock. With no idle core it must not preempt the thread that holds that lock."""
+    if sys.platform == "linux":
+        for thread in Path("/proc/self/task").glob("*"):
+            with suppress(OSError):
+                if (thread / "comm").read_text().startswith("gloo_tcp"):
+                    os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
 
 
 def _connect(member: Member, backend: str) -> None:
