@@ -115,7 +115,7 @@ def _check_memory(
         free = free_memory() * parallel.nnodes // parallel.world_size
         room = int(HOST_SHARE * (free - needed))
     else:
-        free, allowed = DeviceMemory(device, devices, engine.local_engines).left_for_pool(0)
+        free, allowed = DeviceMemory(device, devices, engine.local_engines).left_for_pool(lambda: 0)
         room = allowed - needed
     fits = max(0, (free - needed if engine.kv_cache_tokens else room) // token_bytes)
     _say("Free", f"{_size(free)}, which leaves room for about {fits:,} tokens of KV")

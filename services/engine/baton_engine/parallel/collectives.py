@@ -111,7 +111,7 @@ def _connect(member: Member, backend: str) -> None:
         if not (place.spans_hosts and os.environ.get(variable)):
             os.environ[variable] = value
     descriptor = member.store_socket.detach() if isinstance(member, Leader) else None
-    store = dist.TCPStore(
+    store = dist.TCPStore(  # type: ignore[attr-defined]
         member.master,
         member.store_port,
         is_master=place.rank == 0,

@@ -124,7 +124,7 @@ class Follower(Member):
                 self._send(self._beat)
                 if self._watchdog:
                     self._watchdog.observe(self._beat.progress, pending=0)  # The leader's judges progress.
-            stirring = dict(poller.poll(1000 * BEAT_SECONDS))
+            stirring = dict(poller.poll(round(1000 * BEAT_SECONDS)))
             while has_input(self._link):
                 self._take(decode(self._link.recv()))
             if monitor in stirring:
