@@ -38,15 +38,15 @@ def wait_for(condition, what, seconds=PATIENCE):
 class Stack:
     """`with Stack(model, "--engines", "2") as stack:` waits until it is healthy, and stops it afterwards."""
 
-    def __init__(self, model, *flags, env=None):
+    def __init__(self, model, *flags, env=None, host="127.0.0.1", baton=BATON):
         self.model = str(model)
         self.port = free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.url = f"http://{host}:{self.port}"
         self._folder = tempfile.TemporaryDirectory(prefix="stack-")
         self._log = Path(self._folder.name, "log")
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                [*BATON, "serve", self.model, "--port", str(self.port), *map(str, flags)],
+                [*baton, "serve", self.model, "--port", str(self.port), *map(str, flags)],
                 env=clean_environment(**(env or {})),
                 stdout=log,
                 stderr=log,

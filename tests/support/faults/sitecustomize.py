@@ -8,6 +8,7 @@ from pathlib import Path
 
 KILLS, NEVER_FITS, FITS_IN_SMALL_STEPS, GIVES_NAN, HANGS_ONCE, IS_SLOW, FREEZES_ONCE = range(666_001, 666_008)
 BREAKS_THE_DEVICE_ONCE = 666_008
+HANGS_A_FOLLOWER_ONCE = 666_020
 POISON_TEXT = "this kills the worker"
 
 
@@ -35,6 +36,9 @@ def break_engine():
     def faulty_submit(runner, plan):
         seed_of.update((admission.slot, admission.sampling.seed) for admission in plan.admissions)
         step.update(plan=plan, seeds={seed_of[slot] for slot in plan.slots}, runner=runner)
+        is_follower = "BATON_GROUP_INDEX" in os.environ
+        if is_follower and HANGS_A_FOLLOWER_ONCE in step["seeds"] and max(plan.starts) > 60 and is_first_time("rank"):
+            time.sleep(3600)
         return submit(runner, plan)
 
     # The faults strike late in a step, when its KV has been written.
