@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import io
 import json
 import mimetypes
 import sys
@@ -25,6 +26,8 @@ HELP = "/attach FILE adds a picture or a recording, /clear starts again, /exit l
 
 def run() -> None:
     settings = read(ChatSettings)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A terminal that is not UTF-8 cannot show every answer.
     chat = Conversation(read(ClientSettings), settings)
     is_interactive = sys.stdin.isatty() and not settings.quick
     if is_interactive:
