@@ -1,9 +1,9 @@
 """Measures what media costs the requests around it, and a picture against transformers, on the real SmolVLM.
 
-    python -m bench.media [hanging] [picture] [--longest-edge 2048]
+    python -m bench.media [hanging] [picture] [pause] [--longest-edge 2048] [--height 2560]
 
 `hanging` compares text requests alone and beside 50 downloads that hang, in alternating rounds. `picture` asks about a
-large photo, asks a second question, and notes the longest pause in a stream while a photo of several tiles is encoded.
+large photo, and then a second question. `pause` notes the longest pause in a stream while such a photo is encoded.
 """
 
 import argparse
@@ -64,7 +64,7 @@ async def lateness(client, url):
     raise SystemExit("A download that hangs did not end as a timeout.")
 
 
-async def hanging(client):
+async def hanging(client, options):
     alone, beside, late = [], [], []
     with Origin() as origin:
         url = origin.serve("a.png", b"") + "?fault=hang"
@@ -85,32 +85,36 @@ async def hanging(client):
     }
 
 
-async def picture(client, longest_edge):
-    def about(seed, detail="auto", height=2560):
-        return asking(image_part(saved(photo(2560, height, seed), "JPEG"), detail), QUESTION)
+def about(image, detail="auto"):
+    return asking(image_part(saved(image, "JPEG"), detail), QUESTION)
 
-    await arrivals(client, about(0, "low"), 1)
-    tile = await arrivals(client, about(1, "low"), 1)
-    messages = about(2)
+
+async def picture(client, options):
+    await arrivals(client, about(photo(64, 64), "low"), 1)
+    image = photo(2560, options.height)
+    messages = about(image)
     first = await arrivals(client, messages, ANSWER_TOKENS)
     second = await arrivals(client, [*messages, {"role": "assistant", "content": "Colours."}, *asking("Which?")], 1)
-    bystander, another = [], about(3, height=600)
-    stream = asyncio.create_task(arrivals(client, asking("Tell me a story."), 200, bystander))
-    while len(bystander) < 3:
-        await asyncio.sleep(0.01)
-    await arrivals(client, another, 1)
-    stream.cancel()
-    pause = max(after - before for before, after in pairwise(bystander[1:]))
-    peer = await asyncio.to_thread(transformers_seconds, photo(2560, 2560, 2), longest_edge)
+    peer = await asyncio.to_thread(transformers_seconds, image, options.longest_edge)
     return {
         "picture_s": first[-1] - first[0],
         "transformers_s": peer,
         "picture_ratio": (first[-1] - first[0]) / peer,
         "second_question_s": second[1] - second[0],
         "second_question_sooner": (first[1] - first[0]) / (second[1] - second[0]),
-        "one_tile_s": tile[1] - tile[0],
-        "longest_pause_s": pause,
     }
+
+
+async def pause(client, options):
+    tile = await arrivals(client, about(photo(64, 64, seed=1), "low"), 1)
+    bystander, messages = [], about(photo(2560, options.height, seed=2))
+    stream = asyncio.create_task(arrivals(client, asking("Tell me a story."), 200, bystander))
+    while len(bystander) < 3:
+        await asyncio.sleep(0.01)
+    await arrivals(client, messages, 1)
+    stream.cancel()
+    longest = max(after - before for before, after in pairwise(bystander[1:]))
+    return {"one_tile_s": tile[1] - tile[0], "longest_pause_s": longest}
 
 
 def transformers_seconds(image, longest_edge):
@@ -130,22 +134,28 @@ def transformers_seconds(image, longest_edge):
     return time.perf_counter() - start
 
 
-async def measure(stack, parts, longest_edge):
+PARTS = {"hanging": hanging, "picture": picture, "pause": pause}
+
+
+async def measure(stack, options):
     async with stack.async_client() as client:
         await text_load(client, 0.5)
-        for part in parts:
-            figures = await (hanging(client) if part == "hanging" else picture(client, longest_edge))
+        for part in options.parts:
+            figures = await PARTS[part](client, options)
             print(json.dumps({"part": part} | {name: round(value, 3) for name, value in figures.items()}), flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("parts", nargs="*", default=["hanging", "picture"])
-    parser.add_argument("--longest-edge", type=int, default=2048, help="2048 makes 17 tiles, and 1024 makes 5")
+    parser.add_argument("parts", nargs="*", default=list(PARTS))
+    parser.add_argument(
+        "--longest-edge", type=int, default=2048, help="the processor's size; the defaults make 17 tiles"
+    )
+    parser.add_argument("--height", type=int, default=2560, help="of the photo, which is 2560 pixels wide")
     options = parser.parse_args()
-    if unknown := set(options.parts) - {"hanging", "picture"}:
+    if unknown := set(options.parts) - PARTS.keys():
         parser.error(f"there is no part {unknown.pop()}")
     flags = ["--media-timeout", DEADLINE, "--allowed-media-domains", "127.0.0.1", "--log-level", "error"]
     flags += ["--mm-processor-kwargs", json.dumps({"size": {"longest_edge": options.longest_edge}})]
     with Stack(SMOLVLM, *flags, env=NO_PROXIES) as stack:
-        asyncio.run(measure(stack, options.parts, options.longest_edge))
+        asyncio.run(measure(stack, options))
