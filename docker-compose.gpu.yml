@@ -1,6 +1,8 @@
 # Runs the engines on NVIDIA GPUs:
 #
 #   docker compose -f docker-compose.yml -f docker-compose.gpu.yml up --detach --scale engine=2
+#
+# Each engine takes as many GPUs as BATON_TENSOR_PARALLEL_SIZE times BATON_PIPELINE_PARALLEL_SIZE.
 services:
   engine:
     image: baton-engine:cuda
@@ -12,6 +14,9 @@ services:
       # Compose gives every replica the same devices, so each engine locks the ones that it takes.
       BATON_GPU_CLAIMS: /var/lib/baton/gpus
       CUDA_VISIBLE_DEVICES:
+      BATON_TENSOR_PARALLEL_SIZE:
+      BATON_PIPELINE_PARALLEL_SIZE:
+    shm_size: 16gb  # NCCL's buffers between an engine's ranks; only what is used takes memory
     ulimits:
       memlock: -1  # for pinned buffers
     deploy:

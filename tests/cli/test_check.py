@@ -22,6 +22,21 @@ def findings(output):
     return dict(line.split(maxsplit=1) for line in output.splitlines())
 
 
+def test_a_group_is_told_one_ranks_share_or_the_sizes_that_would_do(path, capsys, monkeypatch):
+    def kv_megabytes():
+        check.run()
+        return float(findings(capsys.readouterr().out)["Memory"].split()[5])
+
+    edit_json(path / "config.json", max_position_embeddings=200_000)
+    whole = kv_megabytes()
+    monkeypatch.setenv("BATON_TENSOR_PARALLEL_SIZE", "2")
+    monkeypatch.setenv("BATON_PIPELINE_PARALLEL_SIZE", "2")
+    assert kv_megabytes() == pytest.approx(whole / 4, abs=0.1)
+    monkeypatch.setenv("BATON_TENSOR_PARALLEL_SIZE", "3")
+    with pytest.raises(StartupError, match="These sizes do: 1, 2, 4"):
+        check.run()
+
+
 def test_native_fp8_base_model_is_described(path, capsys):
     make_fp8(path)
     make_native(path, quantization={"qformat_weight": "fp8_e4m3"})

@@ -2,7 +2,7 @@
 
 import signal
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import psutil
 import pytest
@@ -33,15 +33,21 @@ def test_what_one_host_refuses_comes_out_on_both_as_one_sentence(tiny_model, fla
 
 
 @pytest.mark.full
-def test_under_torchrun_the_group_gets_ready_and_ends_as_a_whole(tiny_model):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-addr", "127.0.0.1"]
-    baton = [*torchrun, "--master-port", free_port(), "--module", "--", "baton_cli"]
-    with engine_process(tiny_model, "-tp", 2, "--master-port", free_port(), baton=baton) as engine:
-        wait_until_ready(engine)  # which a group is only once it has generated tokens
-        ranks = psutil.Process(engine.pid).children(recursive=True)
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_under_torchrun_the_group_gets_ready_and_ends_as_a_whole(tiny_model, nodes):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes", nodes, "--nproc-per-node", 2 // nodes]
+    torchrun += ["--master-addr", "127.0.0.1", "--master-port", free_port(), "--no-python"]
+    flags = "-tp", 2, "--master-port", free_port()
+    with ExitStack() as running:
+        agents = [
+            running.enter_context(engine_process(tiny_model, *flags, baton=[*torchrun, "--node-rank", n, "--", *BATON]))
+            for n in range(nodes)
+        ]
+        wait_until_ready(agents[0])  # which a group is only once it has generated tokens
+        ranks = [rank for agent in agents for rank in psutil.Process(agent.pid).children(recursive=True)]
         assert len(ranks) == 2
         ranks[1].kill()
-        assert engine.wait(PATIENCE) != 0 and have_ended(ranks)
+        assert all(agent.wait(PATIENCE) != 0 for agent in agents) and have_ended(ranks)
 
 
 @pytest.mark.full

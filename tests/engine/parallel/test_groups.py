@@ -81,7 +81,11 @@ def alone(jobs):
     return {name: run_job(jobs[name]).answers for name in [*TEXT_CASES, *MEDIA_CASES, "crowd"]}
 
 
-@pytest.fixture(scope="module", params=[(2, 1), (1, 2), (2, 2)], ids=["tp2", "pp2", "tp2-pp2"])
+@pytest.fixture(
+    scope="module",
+    params=[(2, 2), *(pytest.param(sizes, marks=pytest.mark.full) for sizes in [(2, 1), (1, 2)])],
+    ids=["tp2-pp2", "tp2", "pp2"],
+)
 def group(request, jobs):
     return run_in_group(jobs, *request.param)
 
