@@ -1,6 +1,6 @@
 // Turns the counters in successive answers from /status into the points that the plots show.
 
-export const WINDOW_MS = 120_000;
+const WINDOW_MS = 120_000;
 const FORGET_API_MS = 10_000;
 
 /** Behind a proxy each poll may reach another API replica, whose counters are its own: so rates are kept for each. */

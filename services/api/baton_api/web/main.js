@@ -16,7 +16,7 @@ function show(chosen) {
 }
 
 function choose(view) {
-  history.replaceState(null, "", `#${view}`);
+  history.replaceState(null, "", `#/${view}`); // With no slash it would name an element, and focus it.
   show(view);
   byId(`${view}-tab`).focus();
 }
@@ -25,7 +25,7 @@ for (const [index, view] of VIEWS.entries()) {
   byId(`${view}-tab`).onclick = () => choose(view);
   byId(`${view}-tab`).onkeydown = ({ key }) => ["ArrowLeft", "ArrowRight"].includes(key) && choose(VIEWS[1 - index]);
 }
-window.onhashchange = () => show(location.hash === "#pipeline" ? "pipeline" : "chat");
+window.onhashchange = () => show(location.hash === "#/pipeline" ? "pipeline" : "chat");
 window.onhashchange();
 
 startChat();

@@ -1,9 +1,9 @@
 // A small plot of one figure over time, under its latest value.
 
 import { element } from "./dom.js";
-import { WINDOW_MS } from "./history.js";
 
 const SVG = "http://www.w3.org/2000/svg";
+const MIN_SPAN_MS = 20_000;
 
 export const formatNumber = (value) => value.toLocaleString("en", { maximumFractionDigits: value < 10 ? 1 : 0 });
 
@@ -11,8 +11,9 @@ export const formatNumber = (value) => value.toLocaleString("en", { maximumFract
 export function plot({ title, key, unit, sparse }, points, now) {
   const known = points.filter((point) => point[key] !== null);
   const top = roundUp(Math.max(1, ...known.map((point) => point[key])));
+  const span = Math.max(MIN_SPAN_MS, now - points[0].at);
   // The drawing is 100 by 100, stretched to fit.
-  const spots = known.map((point) => [100 * (1 - (now - point.at) / WINDOW_MS), 100 * (1 - point[key] / top)]);
+  const spots = known.map((point) => [100 * (1 - (now - point.at) / span), 100 * (1 - point[key] / top)]);
   const svg = shape("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none", "aria-hidden": "true" });
   if (sparse) {
     svg.append(shape("path", { class: "dots", d: spots.map((spot) => `M${spot}h0`).join("") }));
@@ -22,7 +23,8 @@ export function plot({ title, key, unit, sparse }, points, now) {
   }
   const value = element("span.value", known.length ? formatNumber(known.at(-1)[key]) : "–", element("small", unit));
   const caption = element("figcaption", element("span.note", title), value);
-  return element("figure.plot", caption, element("span.top.note", { "aria-hidden": "true" }, formatNumber(top)), svg);
+  const scale = element("span.scale.note", element("span", `last ${Math.round(span / 1000)} s`), `0 to ${formatNumber(top)}`);
+  return element("figure.plot", caption, svg, scale);
 }
 
 /** To 1, 2 or 5 times a power of ten. */

@@ -1,0 +1,53 @@
+"""Installed in a clean environment, far from the checkout, Baton answers a request and serves its page."""
+
+import shutil
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+
+from tests.support.stack import Stack
+
+pytestmark = [pytest.mark.full, pytest.mark.timeout(1800)]
+
+ROOT = Path(__file__).parents[2]
+
+
+def run(*command, cwd=None):
+    return subprocess.run(command, cwd=cwd, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def built_wheel(folder):
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", folder, ROOT)
+    return next(folder.glob("*.whl"))
+
+
+def git_url(_):
+    if not (ROOT / ".git").exists():
+        pytest.skip("this is not a git checkout")
+    return f"git+{ROOT.as_uri()}@{run('git', 'rev-parse', 'HEAD', cwd=ROOT).strip()}"
+
+
+@pytest.fixture(params=[built_wheel, git_url])
+def baton(request, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.chdir(tmp_path)
+    source, environment = request.param(tmp_path), tmp_path / "venv"
+    venv.create(environment, symlinks=True)
+    pip = [sys.executable, "-m", "pip", "--python", environment / "bin/python"]
+    run(*pip, "install", "--no-compile", "--constraint", ROOT / "constraints.txt", source)
+    yield environment / "bin/baton"
+    shutil.rmtree(environment)  # It takes gigabytes.
+
+
+def test_an_installed_baton_answers_and_serves_its_page(baton, tiny_model):
+    with Stack(tiny_model, baton=[baton]) as stack:
+        body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 5, "ignore_eos": True}
+        assert stack.request("/v1/chat/completions", body)[1]["usage"]["completion_tokens"] == 5
+        assert all(child.cmdline()[0].startswith(str(baton.parent)) for child in stack.children())
+        web = ROOT / "services/api/baton_api/web"
+        assert stack.request("/") == (200, (web / "index.html").read_text())
+        for file in web.iterdir():
+            assert stack.request(f"/static/{file.name}") == (200, file.read_text())
