@@ -114,6 +114,11 @@ def test_what_the_model_cannot_take_is_explained_and_spoils_no_later_turn(visito
     expect(visitor.turn.get_by_role("alert")).to_contain_text("messages[0].content[0]")
     visitor.ask("Hello")
     assert visitor.bodies[1]["messages"] == [{"role": "user", "content": "Hello"}] and tokens_shown(visitor)
+    visitor.page.get_by_role("button", name="Try again").click()
+    visitor.wait_for_the_end()
+    visitor.page.get_by_role("button", name="New chat").click()
+    visitor.ask("Hello")
+    assert visitor.bodies[1:] == [visitor.bodies[1]] * 3 and visitor.page.locator(".turn").count() == 1
 
 
 def test_a_pasted_picture_reaches_the_model(visit, tmp_path):
