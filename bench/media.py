@@ -22,7 +22,7 @@ from tests.support.stack import Stack
 
 DEADLINE = 3.0  # --media-timeout
 DOWNLOADS = 50
-ROUNDS = 3
+ROUNDS = 5
 STREAMS = 4
 ANSWER_TOKENS = 16
 QUESTION = "Describe this picture."
@@ -69,9 +69,12 @@ async def hanging(client, options):
     with Origin() as origin:
         url = origin.serve("a.png", b"") + "?fault=hang"
         for _ in range(ROUNDS):
-            alone.append(await text_load(client, DEADLINE))
+            alone.append(await text_load(client, DEADLINE - 1))
             downloads = asyncio.gather(*(lateness(client, url) for _ in range(DOWNLOADS)))
-            beside.append(await text_load(client, DEADLINE))
+            # This process is their client and their host too, so its own work on them is kept out of the timing.
+            while len(origin.requests) < len(late) + DOWNLOADS and not downloads.done():
+                await asyncio.sleep(0.01)
+            beside.append(await text_load(client, DEADLINE - 1))
             late += await downloads
     (wait, speed), (wait_beside, speed_beside) = (
         map(statistics.median, zip(*it, strict=True)) for it in (alone, beside)
