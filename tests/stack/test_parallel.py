@@ -57,10 +57,12 @@ def test_a_group_is_one_engine_that_listens_only_on_loopback(stack):
     ],
 )
 async def test_streams_outlive_one_rank_unchanged_and_no_rank_is_left(stack, undisturbed, rank, number):
-    ranks, streams = ranks_of(stack), Streams(stack, STORIES)
+    ranks, resumes = ranks_of(stack), stack.replicas("api")[0]["resumes"]
+    streams = Streams(stack, STORIES)
     await streams.flow()
     ranks[rank].send_signal(number)
     assert await streams == undisturbed
+    assert stack.replicas("api")[0]["resumes"] > resumes or number == signal.SIGTERM
     wait_for(lambda: have_ended(ranks), "the old ranks to end")
     assert "Traceback" not in stack.log
 
