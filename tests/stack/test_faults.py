@@ -18,7 +18,7 @@ MATES = [chat(f"mate {number}", 300, number, logprobs=True) for number in range(
 def stack(tiny_model, tmp_path_factory):
     path = os.pathsep.join(filter(None, [str(Path(faults.__file__).parent), os.environ.get("PYTHONPATH")]))
     env = {"PYTHONPATH": path, "FAULT_MARKS": str(tmp_path_factory.mktemp("marks"))}
-    with Stack(tiny_model, "--stall-timeout", 3, env=env) as stack:
+    with Stack(tiny_model, "--stall-timeout", 4, env=env) as stack:
         yield stack
 
 

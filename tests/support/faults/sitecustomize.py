@@ -58,7 +58,7 @@ def break_engine():
         if FREEZES_ONCE in late and is_first_time("freeze"):
             ctypes.PyDLL(None).sleep(3600)  # keeps the GIL
         if IS_SLOW in late:
-            for _ in range(50):
+            for _ in range(70):
                 time.sleep(0.1)
                 step["runner"]._advance()
         sample(sampler, out, logits, draws)

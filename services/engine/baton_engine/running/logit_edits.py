@@ -44,7 +44,7 @@ class LogitEdits:
         if self.sampling.has_penalties:
             column = self._column_of.setdefault(token, len(self._column_of))
             if column == len(self._ids):
-                tables = self._ids, self._bias, self._in_prompt, self._counts
+                tables: list[Array] = [self._ids, self._bias, self._in_prompt, self._counts]
                 self._ids, self._bias, self._in_prompt, self._counts = (np.pad(x, (0, column + 16)) for x in tables)
             self._ids[column] = token
             self._counts[column] += 1

@@ -117,7 +117,8 @@ class Sampler:
     def _with_edits(self, rows: SamplingRows, draws: Draws) -> SamplingRows:
         host, device = self._staging.host, self._kernels.device
         starts = host["edit_starts"][: len(draws.slots) + 1]
-        parts, masks = [], []
+        parts: list[tuple[Array, Array, Array]] = []
+        masks: list[Array] = []
         for row, edits in draws.edited:
             parts.append(edits.edits(draws.indices[row]))
             starts[row + 1] = len(parts[-1][0])
