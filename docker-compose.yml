@@ -131,6 +131,16 @@ services:
     <<: *confined
     profiles: [monitoring]
     image: prom/prometheus:v3.5.0
+    # The API's /metrics needs the key, which Prometheus takes only from a file. Of several keys, it gets the first.
+    environment:
+      BATON_API_KEY:
+    entrypoint:
+      - sh
+      - -c
+      - >-
+        printf %s "$${BATON_API_KEY%%[, ]*}" > /tmp/api-key &&
+        exec prometheus --config.file=/etc/prometheus/prometheus.yml --storage.tsdb.path=/prometheus
+    tmpfs: [/tmp]
     volumes:
       - ./deploy/monitoring/prometheus.yml:/etc/prometheus/prometheus.yml:ro
       - prometheus:/prometheus

@@ -4,6 +4,7 @@ global:
 
 scrape_configs:
   - job_name: api
+    authorization: {credentials_file: /tmp/api-key}  # which docker-compose.yml writes
     dns_sd_configs: [{names: [api], type: A, port: 8000, refresh_interval: 5s}]
   - job_name: preprocess
     dns_sd_configs: [{names: [preprocess], type: A, port: 7101, refresh_interval: 5s}]

@@ -102,8 +102,21 @@ def test_the_monitoring_profile_scrapes_each_service_where_it_answers(config, tm
     assert scraped == {name: services[name]["healthcheck"]["test"][-1] for name in SERVICES}
 
 
+@pytest.mark.parametrize(("keys", "sent"), [("", ""), ("a%s$b", "a%s$b"), ("new,old", "new"), ("new old", "new")])
+def test_prometheus_is_given_a_key_for_the_apis_metrics(config, tmp_path, keys, sent):
+    service = config("--profile", "monitoring", BATON_API_KEY=keys)["prometheus"]
+    api, *_ = yaml.safe_load((ROOT / "deploy/monitoring/prometheus.yml").read_text())["scrape_configs"]
+    # `config` prints a compose file, in which each $ is doubled.
+    *shell, script = (part.replace("$$", "$") for part in service["entrypoint"])
+    script = script.replace(api["authorization"]["credentials_file"], "key").replace("exec prometheus", "true")
+    variables = {name: value.replace("$$", "$") for name, value in service["environment"].items()}
+    subprocess.run([*shell, script], cwd=tmp_path, env=variables, check=True)
+    assert (tmp_path / "key").read_text() == sent
+
+
 def test_prometheus_accepts_its_configuration_and_the_dashboards_queries(tmp_path):
-    subprocess.run([need("promtool"), "check", "config", ROOT / "deploy/monitoring/prometheus.yml"], check=True)
+    check = [need("promtool"), "check", "config", "--syntax-only"]  # The key's file is only in the container.
+    subprocess.run([*check, ROOT / "deploy/monitoring/prometheus.yml"], check=True)
     panels = json.loads((ROOT / "deploy/monitoring/dashboard.json").read_text())["panels"]
     rules = [
         {"record": re.sub(r"\W", "_", panel["title"]) + target["refId"], "expr": target["expr"]}
