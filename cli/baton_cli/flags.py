@@ -15,7 +15,7 @@ import msgspec
 from baton_cli import foreign_flags
 from baton_cli.commands import COMMANDS
 from baton_cli.help import command_help, overview
-from baton_cli.spellings import merge, normalise, read_config, whole_number
+from baton_cli.spellings import counts, merge, normalise, read_config, whole_number
 from baton_shared.errors import StartupError
 from baton_shared.settings.declare import Setting, settings_of
 from baton_shared.settings.model import ModelSettings
@@ -147,6 +147,8 @@ class CommandFlags:
         if (nearest := foreign_flags.VALUES.get(setting.name, {}).get(value)) is not None:
             self._notices.append(f"{setting.flag} {value} is taken as {nearest or 'the default'}.")
             return nearest
+        if setting.kind == dict[str, int]:
+            return counts(value)
         return whole_number(value) if setting.kind is int else value
 
     def _refuse(self, argument: str) -> NoReturn:

@@ -67,6 +67,7 @@ PROCESSES = _no_effect("the API, preprocess, the engine and detok always run as 
 KERNELS = _no_effect("Baton picks its own kernels and graph sizes; see --backend and --enforce-eager")
 GRAMMARS = _no_effect("structured output is always on, through llguidance")
 HTTP_LOG = _no_effect("there is one log, with a line for each request and no prompts in it; see --log-level")
+MEDIA_CACHE = _no_effect("each preprocess worker always keeps up to 128 MiB of recent media")
 ALWAYS_ON = _no_effect("this is always on")
 OFF = ("false", "0", "no", "off")
 
@@ -87,7 +88,7 @@ SWITCHES: dict[str, Translate] = {
     "--disable-grammar-support --guided-decoding-disable-any-whitespace": GRAMMARS,
     "--disable-uvicorn-access-log --enable-log-outputs": HTTP_LOG,
     "--disable-fastapi-docs": _no_effect("there is no such page, only /openapi.json"),
-    "--disable-mm-preprocessor-cache": _no_effect("preprocess keeps nothing between requests"),
+    "--disable-mm-preprocessor-cache": MEDIA_CACHE,
     "--allow-credentials": _no_effect("Baton reads no cookies, and an allowed origin may always send the API key"),
     "--enable-force-include-usage": _no_effect("a client asks for usage with stream_options.include_usage"),
     "--return-tokens-as-token-ids": _only(*OFF, why="a client asks for this with return_tokens_as_token_ids"),
@@ -122,6 +123,8 @@ VALUED: dict[str, Translate] = {
     "--swap-space --preemption-mode": _no_effect("a preempted request is recomputed, never swapped"),
     "--block-size --num-gpu-blocks-override --kv-cache-memory-bytes": _no_effect("size the pool by --kv-cache-tokens"),
     "--cpu-offload-gb": _only("0", why="weights are never offloaded; see --quantization and --tensor-parallel-size"),
+    "--mm-encoder-tp-mode": _no_effect("the whole vision or audio tower runs on rank 0"),
+    "--max-parallel-loading-workers": _no_effect("all ranks load at once, and each reads only its share"),
     "--distributed-executor-backend --api-server-count --shard-uds-path": PROCESSES,
     "--compilation-config -O --cuda-graphs --cuda-graph-sizes --max-seq-len-to-capture --attention-backend": KERNELS,
     "--guided-decoding-backend --structured-outputs-config": GRAMMARS,
@@ -132,7 +135,7 @@ VALUED: dict[str, Translate] = {
     "--max-top-n-tokens --max-logprobs": _no_effect("a request may always ask for up to 20 top tokens"),
     "--max-client-batch-size": _no_effect("a request may always have up to 1024 prompts"),
     "--chat-template-content-format": _no_effect("the form of content that a template wants is detected"),
-    "--mm-processor-cache-gb": _no_effect("preprocess keeps nothing between requests"),
+    "--mm-processor-cache-gb": MEDIA_CACHE,
     "--allowed-methods --allowed-headers": _no_effect("an allowed origin may use every method and header"),
     "--prometheus-port": _no_effect("/metrics is on the main port"),
     "--collect-detailed-traces": _no_effect("a trace always has a span for each stage"),

@@ -46,6 +46,13 @@ def whole_number(text: str) -> str:
     return str(round(float(found[1]) * MULTIPLES[found[2]])) if found else text
 
 
+def counts(text: str) -> dict[str, int] | str:
+    """image=2,audio=1, as vLLM wrote it before it took JSON."""
+    if not re.fullmatch(r"\w+=\d{1,9}(, ?\w+=\d{1,9})*", text):
+        return text
+    return {name: int(count) for name, count in re.findall(r"(\w+)=(\d+)", text)}
+
+
 def merge(earlier: Any, later: Any) -> Any:
     if isinstance(earlier, dict) and isinstance(later, dict):
         return earlier | {key: merge(earlier.get(key), value) for key, value in later.items()}
