@@ -119,6 +119,8 @@ async def test_a_clients_request_id_is_used_if_it_is_fit_for_a_log():
         ]
         assert (fit.headers["X-Request-Id"], (await fit.json())["id"]) == ("a-1", "cmpl-a-1")
         assert len(unfit.headers["X-Request-Id"]) == 32
+        in_body = await api.http.post("/v1/completions", json=PROMPT | {"request_id": "b-2"})
+        assert (in_body.headers["X-Request-Id"], (await in_body.json())["id"]) == ("b-2", "cmpl-b-2")
 
 
 async def test_a_client_certificate_can_be_required(tmp_path):

@@ -31,12 +31,17 @@ class Exchange:
         self.core = core
         self.http = http
         self.ticket = ticket
-        given_id = http.headers.get("X-Request-Id", "")
-        self.id = given_id if REQUEST_ID.fullmatch(given_id) else uuid.uuid4().hex
+        self.id = uuid.uuid4().hex
+        self.adopt_id(None)
         self.arrived_at = time.monotonic()
         self.record: Record | None = None  # of its generation
         self.failure: RequestError | None = None
         self._fields: dict[str, Any] | None = None
+
+    def adopt_id(self, from_body: str | None) -> None:
+        """Go by the client's own id. As in vLLM, the header's wins over the body's."""
+        if REQUEST_ID.fullmatch(given := self.http.headers.get("X-Request-Id") or from_body or ""):
+            self.id = given
 
     async def read(self, kind: type[Body]) -> Body:
         fields, self._fields = await self.peek(), None

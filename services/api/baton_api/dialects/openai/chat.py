@@ -57,6 +57,7 @@ class ChatBody(GenerationBody, kw_only=True):
 async def create(exchange: Exchange) -> web.StreamResponse:
     """Answer a conversation."""
     body = await exchange.read(ChatBody)
+    exchange.adopt_id(body.request_id)
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
     if body.max_completion_tokens is not None:

@@ -34,13 +34,13 @@ class GenerationBody(ConstraintFields, kw_only=True):
     skip_special_tokens: bool = True
     truncate_prompt_tokens: int | None = None
     cache_salt: str = ""
+    request_id: str | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
 
     # These cannot change the answer.
     user: str | None = None
     metadata: dict[str, Any] | None = None
-    request_id: str | None = None
     store: bool | None = None
     service_tier: str | None = None
     safety_identifier: str | None = None
