@@ -1,5 +1,6 @@
 """What a GPU asks of a step, shown without one: it never reads the device, and its launches can be replayed."""
 
+import gc
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import create_autospec
@@ -98,13 +99,24 @@ def test_buckets_rise_to_the_largest_decode_step(max_rows):
     assert sizes == sorted(set(sizes)) and (sizes[0], sizes[-1]) == (1, min(max_rows, 512))
 
 
-def test_a_capture_follows_a_plain_run_and_shares_one_pool_and_stream(monkeypatch):
-    """Against stand-ins that take only the arguments that torch's own do."""
+@pytest.fixture
+def cuda(monkeypatch):
+    """Stand-ins that take only the arguments that torch's own do."""
     cuda = SimpleNamespace()
     for name in ("Stream", "CUDAGraph", "graph", "graph_pool_handle", "current_stream", "stream"):
         setattr(cuda, name, create_autospec(getattr(torch.cuda, name)))
         monkeypatch.setattr(torch.cuda, name, getattr(cuda, name))
     cuda.stream.side_effect = lambda stream: torch.no_grad()
+    return cuda
+
+
+def test_no_garbage_is_collected_during_a_capture(cuda):
+    collecting = []
+    GraphRecorder(torch.device("cuda", 0)).capture(lambda: collecting.append(gc.isenabled()))
+    assert collecting == [True, False] and gc.isenabled()
+
+
+def test_a_capture_follows_a_plain_run_and_shares_one_pool_and_stream(cuda):
     recorder, capturing = GraphRecorder(torch.device("cuda", 0)), []
     for _ in range(2):
         replay = recorder.capture(lambda: capturing.append(cuda.graph.return_value.__enter__.call_count))

@@ -1,6 +1,8 @@
 """Records a step as a CUDA graph, so that its hundreds of launches cost the host one call."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -35,7 +37,23 @@ class GraphRecorder:
         graph = torch.cuda.CUDAGraph()
         # If a capture fails, `torch.cuda.graph` leaves its stream current; the outer context puts ours back.
         # "thread_local" lets other threads, such as NCCL's watchdog, go on calling CUDA.
-        with torch.cuda.stream(main), torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+        with (
+            _no_collection(),
+            torch.cuda.stream(main),
+            torch.cuda.graph(graph, self._pool, self._stream, "thread_local"),
+        ):
             step()
         self._first = self._first or graph
         return graph.replay
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Freeing an old graph or a compiled kernel in the middle of a capture spoils it, and torch does not prevent it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
