@@ -34,6 +34,8 @@ class Qwen2VlTower(Tower):
         self.visual = layers(vision)
         with torch.device("cpu"):  # no checkpoint holds its frequencies
             self.visual.rotary_emb = type(self.visual.rotary_emb)(vision)
+        # On an H100 torch prefers cuDNN's attention, which would stop to build a plan for each new size of picture.
+        torch.backends.cuda.enable_cudnn_sdp(False)
 
     def forward(self, tensors: dict[str, Tensor], options: dict[str, Any]) -> Tensor:
         pixels = read_pixels(tensors, options, None, None).to(self.dtype)
