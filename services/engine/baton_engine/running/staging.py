@@ -40,7 +40,8 @@ class Staging:
         following = (self._turn + 1) % HOST_COPIES
         if self._uploaded:
             self._uploaded[self._turn].record()
-            self._uploaded[following].synchronize()  # This waits only after steps that failed, which nobody awaits.
+            # This waits only where nobody awaits the steps: after ones that failed, and on a group's followers.
+            self._uploaded[following].synchronize()
         self._turn, self.host = following, self._hosts[following]
 
 
