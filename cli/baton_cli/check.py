@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from baton_engine.device import KV_DTYPES, choose_backend, choose_device, native_dtype
+from baton_engine.device import DTYPES, KV_DTYPES, choose_backend, choose_device, native_dtype
 from baton_engine.loading.files import FP8, main_dtype
 from baton_engine.loading.load import describe_files
 from baton_engine.loading.plan import Architecture, match_tensors, read_architecture
@@ -14,7 +14,6 @@ from baton_engine.models.sharding import Share
 from baton_engine.running.device_memory import DeviceMemory
 from baton_engine.running.memory import HOST_SHARE, context_length
 from baton_engine.scheduling.sequence import blocks_for
-from baton_engine.startup import DTYPES
 from baton_preprocess.chat.interface import NoChat, load_chat_encoder
 from baton_preprocess.chat.template import TemplateEncoder
 from baton_shared.errors import StartupError

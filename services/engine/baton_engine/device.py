@@ -16,6 +16,13 @@ from baton_shared.settings.device import DeviceSettings
 log = logging.getLogger(__name__)
 
 DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu", "hpu")
+DTYPES = {
+    "float32": torch.float32,
+    "float": torch.float32,
+    "float16": torch.float16,
+    "half": torch.float16,
+    "bfloat16": torch.bfloat16,
+}
 KV_DTYPES = {
     "fp8": torch.float8_e4m3fn,
     "fp8_e4m3": torch.float8_e4m3fn,

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from baton_engine.core import Core
-from baton_engine.device import choose_backend, choose_device, choose_target, native_dtype
+from baton_engine.device import DTYPES, choose_backend, choose_device, choose_target, native_dtype
 from baton_engine.kernels import create_kernels
 from baton_engine.loading import LoadOptions, checkpoint_dtype, load_model
 from baton_engine.models.sharding import Ranks
@@ -44,13 +44,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-DTYPES = {
-    "float32": torch.float32,
-    "float": torch.float32,
-    "float16": torch.float16,
-    "half": torch.float16,
-    "bfloat16": torch.bfloat16,
-}
 TOWER_OUTPUT_BYTES = 512 << 20  # kept for later questions: ten pictures of Llama 3.2 11B Vision on a GPU
 
 

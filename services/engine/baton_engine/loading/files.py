@@ -17,7 +17,7 @@ from baton_shared.model.text import read_start
 
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 FP8 = "F8_E4M3"
-DTYPES = FLOATS | {FP8: torch.float8_e4m3fn}
+READABLE = FLOATS | {FP8: torch.float8_e4m3fn}
 MAPPINGS_PER_FILE = 20  # a torch file is mapped anew this often, so that little of it is resident at once
 
 
@@ -28,12 +28,12 @@ class SafetensorsFile:
         self._path = path
         self.tensors = read_header(path)
         for name, info in self.tensors.items():
-            if info.dtype in DTYPES and info.stop - info.start != prod(info.shape) * DTYPES[info.dtype].itemsize:
+            if info.dtype in READABLE and info.stop - info.start != prod(info.shape) * READABLE[info.dtype].itemsize:
                 raise StartupError(f"{path} is damaged: the size of {name} does not fit its shape. Download it again.")
 
     def read(self, name: str) -> Tensor:
         info = self.tensors[name]
-        dtype, skipped = DTYPES[info.dtype], info.start % mmap.ALLOCATIONGRANULARITY
+        dtype, skipped = READABLE[info.dtype], info.start % mmap.ALLOCATIONGRANULARITY
         with self._path.open("rb") as file:
             first = info.start - skipped
             mapped = mmap.mmap(file.fileno(), info.stop - first, access=mmap.ACCESS_COPY, offset=first)
@@ -53,7 +53,7 @@ class TorchFile:
             raise StartupError(f"{path} is truncated. A download or copy was probably interrupted; fetch it again.")
         self._unread, self._touched = self._load(), 0
         self._most_touched = path.stat().st_size // MAPPINGS_PER_FILE
-        spelling = {dtype: name for name, dtype in DTYPES.items()}
+        spelling = {dtype: name for name, dtype in READABLE.items()}
         self.tensors = {
             name: TensorInfo(path.name, spelling.get(tensor.dtype, str(tensor.dtype)), tuple(tensor.shape))
             for name, tensor in self._unread.items()
