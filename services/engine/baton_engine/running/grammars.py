@@ -15,10 +15,15 @@ if TYPE_CHECKING:
 CACHED_GRAMMARS = 256
 
 
+def mask_words(vocab_size: int) -> int:
+    """A mask has one bit for each token, in int32 words."""
+    return -(-vocab_size // 32)
+
+
 class Grammar:
     def __init__(self, matcher: "LLMatcher", vocab_size: int) -> None:
         self._matcher = matcher
-        self._words = -(-vocab_size // 32)
+        self._words = mask_words(vocab_size)
 
     @property
     def error(self) -> str:

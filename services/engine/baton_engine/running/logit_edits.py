@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from baton_engine.running.grammars import Grammar
+from baton_engine.running.grammars import Grammar, mask_words
 from baton_engine.running.staging import Array
 from baton_engine.scheduling.plan import Admission
 from baton_shared.messages.engine import Sampling
@@ -77,6 +77,6 @@ class LogitEdits:
 
 
 def _bits(token_ids: list[int], vocab_size: int) -> Array:
-    allowed = np.zeros(-(-vocab_size // 32) * 32, np.bool_)
+    allowed = np.zeros(mask_words(vocab_size) * 32, np.bool_)
     allowed[token_ids] = True
     return np.packbits(allowed, bitorder="little").view(np.int32)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from baton_engine.kernels.interface import Kernels, SamplingRows
-from baton_engine.running.grammars import Grammars
+from baton_engine.running.grammars import Grammars, mask_words
 from baton_engine.running.logit_edits import LogitEdits, has_edits
 from baton_engine.running.staging import Array, Staging, to_device
 from baton_engine.scheduling.plan import Admission, StepPlan
@@ -74,7 +74,7 @@ class Sampler:
         )
         self._no_ids = torch.zeros(1, dtype=torch.int32, device=kernels.device)
         self._no_floats = torch.zeros(1, dtype=torch.float32, device=kernels.device)
-        self._no_masks = torch.zeros(1, -(-vocab_size // 32), dtype=torch.int32, device=kernels.device)
+        self._no_masks = torch.zeros(1, mask_words(vocab_size), dtype=torch.int32, device=kernels.device)
         self._views: dict[int, SamplingRows] = {}
 
     def admit(self, admission: Admission) -> None:
