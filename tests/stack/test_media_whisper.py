@@ -113,6 +113,13 @@ def test_what_it_cannot_do_is_refused_with_advice(stack):
         stack.client().chat.completions.create(model=WHISPER, messages=asking("Hello"))
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("prompt", ["Hello", [50258, 50259]])
+def test_a_completion_is_refused_and_told_where_to_go(stack, prompt, stream):
+    with pytest.raises(openai.BadRequestError, match="Send a recording to /v1/audio/transcriptions"):
+        stack.client().completions.create(model=WHISPER, prompt=prompt, stream=stream)
+
+
 def test_a_long_recording_is_whole_and_an_engines_death_changes_nothing(stack):
     content, before = recorded(np.tile(padded(PERIOD), REPEATS)), generated_tokens(stack)
     victim = stack.replicas("engine")[0]["pid"]

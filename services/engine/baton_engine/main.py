@@ -1,7 +1,9 @@
 """Runs one engine replica, or one rank of it."""
 
+import atexit
 import gc
 import logging
+import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
@@ -70,6 +72,8 @@ def _start(
     group = connect_ranks(member, settings, devices) if member else None
     started = start_engine(folder, settings, read(AdapterSettings), advance, devices, group)
     gc.freeze()
+    if "triton" in sys.modules:  # At exit it would report its frozen objects as leaks. Any tower imports it.
+        atexit.register(gc.unfreeze)
     return started
 
 

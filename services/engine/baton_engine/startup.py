@@ -118,6 +118,7 @@ def start_engine(
     )
     fallbacks = list(dict.fromkeys(chain(*ranks.exchange(kernels.fallbacks, list[str]))))
     info = EngineInfo(kernels.name, fallbacks, max_model_len, model.vocab_size, num_blocks, limits.max_num_seqs)
+    info.needs_audio = model.tower is not None and model.tower.is_essential
     return Core(Scheduler(limits), executor, max_in_flight=2 if limits.lookahead else limits.stages), info
 
 

@@ -138,6 +138,7 @@ class EngineInfo(Message):
     vocab_size: int
     num_blocks: int
     max_num_seqs: int
+    needs_audio: bool = False  # whether every prompt must have a recording, as Whisper's must
 
 
 ToEngine: TypeAlias = AlwaysToWorker | Generate | CheckAdapter

@@ -2,10 +2,12 @@
 
 import json
 import re
+import signal
 import subprocess
 import sys
 from functools import cache
 
+import openai
 import pytest
 import torch
 
@@ -72,6 +74,24 @@ def test_native_fp8_voxtral_is_served_with_the_flags_that_mistral_gives(voxtral_
     assert reply.usage.prompt_tokens == len(case.prompt.token_ids)
     logprobs = [token.logprob for token in reply.choices[0].logprobs.content]
     assert logprobs == pytest.approx([each.logprob for each in expected.logprobs], abs=TOLERANCE)
+
+
+def test_voxtral_transcribes_and_translates_and_then_stops_quietly(original):
+    reference = Reference(original("voxtral"), "voxtral")
+    file, fields = ("speech.wav", recorded(reference.part(1))), {"extra_body": {"max_completion_tokens": 6}}
+    with Stack(reference.path) as stack:
+        audio, fields["model"] = stack.client().audio, stack.model
+        plain = audio.transcriptions.create(file=file, include=["logprobs"], **fields)
+        german = audio.transcriptions.create(file=file, language="de", response_format="verbose_json", **fields)
+        assert plain.text == "".join(each.token for each in plain.logprobs).strip() != ""
+        [segment] = german.segments
+        assert (german.language, segment.start) == ("de", 0) and german.text not in ("", plain.text)
+        assert segment.end == pytest.approx(german.duration, abs=1e-3)
+        assert audio.translations.create(file=file, **fields).text not in ("", plain.text)
+        with pytest.raises(openai.BadRequestError, match="takes no prompt"):
+            audio.transcriptions.create(file=file, prompt="Baton", **fields)
+        stack.process.send_signal(signal.SIGINT)
+        assert stack.process.wait(30) == 0 and "leaked" not in stack.log
 
 
 @pytest.mark.parametrize("family", ["qwen2_5_vl", "mllama", "voxtral"])

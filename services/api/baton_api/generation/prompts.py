@@ -55,6 +55,11 @@ async def prepare(
 ) -> ReadyPrompt:
     if isinstance(given, PreparedInput):
         ready = ReadyPrompt(request, given.prompt, given.frames, None, continued=False, grammar=given.grammar)
+    elif limits.needs_audio:
+        raise RequestError(
+            "This model only writes down speech. Send a recording to /v1/audio/transcriptions.",
+            code="transcription_only",
+        )
     elif isinstance(given, list):
         check_token_ids(given, limits, request.input_param)
         ready = ReadyPrompt(request, Prompt(given), [], None, continued=True)

@@ -31,6 +31,7 @@ class Tower(nn.Module, ABC):
     """It is built on the meta device, where it takes no memory. Its modules are named as Hugging Face stores them."""
 
     cross_keys = 0  # the rows that one unit gives, if they are read through cross-attention
+    is_essential = False  # whether the decoder was never trained to run without it
     float32_paths: tuple[str, ...] = ()  # of the weights that 16 bits would spoil
     dtype = torch.float32
 

@@ -13,6 +13,8 @@ from baton_engine.models.towers.units import read_features
 
 
 class WhisperTower(Tower):
+    is_essential = True
+
     def __init__(self, config: dict[str, Any], hidden_size: int) -> None:
         super().__init__(config, hidden_size)
         audio = tower_config(WhisperConfig, config)
