@@ -15,6 +15,7 @@ from baton_cli.client import get_json, open_session
 from baton_cli.replica import Replica
 from baton_cli.serve import TICK_SECONDS
 from baton_shared.errors import StartupError
+from baton_shared.hosts import host_url
 from baton_shared.links.sockets import SILENCE_SECONDS
 from baton_shared.settings.access import AccessSettings
 from baton_shared.settings.api import ApiSettings
@@ -29,7 +30,7 @@ async def own_server(tasks: asyncio.TaskGroup, keys: tuple[str, ...]) -> AsyncIt
     api, keys = read(ApiSettings), keys or (secrets.token_hex(),)
     with listen(api.host, api.port if os.environ.get("BATON_PORT") else 0) as listener:  # finds a port that is free
         host, port = listener.getsockname()[:2]
-    url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    url = host_url("http", host, port)
     environment = dict(os.environ) | {setting.variable: "" for setting in settings_of(AccessSettings)}
     environment |= {"BATON_PORT": str(port), "BATON_API_KEY": keys[0]}
     environment.setdefault("BATON_LOG_LEVEL", "warning")  # A line for each request would bury the progress bar.

@@ -16,6 +16,7 @@ from baton_api.http.app import Trace
 from baton_api.replicas.fleet import Fleet
 from baton_api.server import BACKLOG, Server
 from baton_shared.errors import StartupError
+from baton_shared.hosts import socket_family
 from baton_shared.model.folder import open_model
 from baton_shared.settings.access import AccessSettings, TracingSettings
 from baton_shared.settings.adapters import AdapterSettings
@@ -40,7 +41,7 @@ def run() -> None:
 
 
 def listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    family = socket_family(host)
     try:
         return socket.create_server((host, port), family=family, backlog=BACKLOG, dualstack_ipv6=host == "::")
     except (OSError, ValueError) as error:

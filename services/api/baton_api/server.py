@@ -14,6 +14,7 @@ from baton_api.http.app import Trace, build_app
 from baton_api.replicas.discovery import Resolver, resolve
 from baton_shared import lifeline
 from baton_shared.errors import RequestError
+from baton_shared.hosts import host_url
 from baton_shared.settings.access import AccessSettings
 
 log = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ class Server:
         self._access.warn_if_open(host)
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         scheme = "https" if self._access.tls else "http"
-        self.url = f"{scheme}://[{host}]:{port}" if ":" in host else f"{scheme}://{host}:{port}"
+        self.url = host_url(scheme, host, port)
         self._listener = listener
         self._grace = shutdown_grace
         self._leaving = asyncio.Event()

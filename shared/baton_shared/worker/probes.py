@@ -1,6 +1,5 @@
 """Serves /live, /health and /metrics for a worker that runs by itself."""
 
-import socket
 import threading
 from collections.abc import Callable, Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -11,6 +10,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from baton_shared.errors import StartupError
+from baton_shared.hosts import socket_family
 
 Figures: TypeAlias = Callable[[], tuple[str, dict[str, float]]]  # the worker's state and its gauges
 
@@ -53,7 +53,7 @@ def serve_probes(host: str, port: int, service: str, figures: Figures) -> Thread
             """Probes come every few seconds, and are not worth a line each."""
 
     class Server(ThreadingHTTPServer):
-        address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        address_family = socket_family(host)
 
     try:
         server = Server(("" if host == "*" else host, port), Probe)

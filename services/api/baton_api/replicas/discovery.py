@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from ipaddress import ip_address
 from typing import TypeAlias
 
+from baton_shared.hosts import host_url
 from baton_shared.links.sockets import tcp_host_and_port
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ async def follow(address: str, resolver: Resolver, on_found: Callable[[set[str]]
             failing = True
         else:
             failing = False
-            on_found({f"tcp://[{each}]:{port}" if ":" in each else f"tcp://{each}:{port}" for each in hosts})
+            on_found({host_url("tcp", each, port) for each in hosts})
         await asyncio.sleep(RESOLVE_SECONDS)
 
 

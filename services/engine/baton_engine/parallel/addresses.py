@@ -8,6 +8,7 @@ from itertools import count
 import psutil
 
 from baton_shared.errors import StartupError
+from baton_shared.hosts import socket_family
 from baton_shared.links.sockets import is_loopback
 
 log = logging.getLogger(__name__)
@@ -35,17 +36,9 @@ def resolve_master(name: str, port: int) -> str:
     )
 
 
-def family_of(address: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in address else socket.AF_INET
-
-
-def link_address(address: str, port: int) -> str:
-    return f"tcp://[{address}]:{port}" if ":" in address else f"tcp://{address}:{port}"
-
-
 def interface_toward(address: str) -> str:
     """The network interface that reaches an address. Connecting a datagram socket sends nothing."""
-    with socket.socket(family_of(address), socket.SOCK_DGRAM) as probe:
+    with socket.socket(socket_family(address), socket.SOCK_DGRAM) as probe:
         probe.connect((address, 1))
         own = probe.getsockname()[0]
     for name, entries in psutil.net_if_addrs().items():

@@ -12,7 +12,7 @@ from typing import Any
 import zmq
 from msgspec import Raw, msgpack
 
-from baton_engine.parallel.addresses import link_address, resolve_master
+from baton_engine.parallel.addresses import resolve_master
 from baton_engine.parallel.member import (
     BEAT_SECONDS,
     LAST_WORDS_SECONDS,
@@ -25,6 +25,7 @@ from baton_engine.parallel.messages import Beat, End, Join, Start, ToFollower, T
 from baton_engine.parallel.place import Place
 from baton_engine.scheduling.plan import Executor, OutOfMemory, SequenceFailed, StepPlan
 from baton_shared import lifeline
+from baton_shared.hosts import host_url
 from baton_shared.links.security import find_cluster_key, secure_connection
 from baton_shared.links.sockets import SILENCE_SECONDS, Socket, has_input, new_socket
 from baton_shared.settings.links import LinkSettings
@@ -98,7 +99,7 @@ class Follower(Member):
     def _watch(self) -> None:
         while not self._whole.is_set():
             self.master = resolve_master(self.place.master, self.place.port)
-            address = os.environ.get(PRIVATE_ADDRESS) or link_address(self.master, self.place.port)
+            address = os.environ.get(PRIVATE_ADDRESS) or host_url("tcp", self.master, self.place.port)
             with new_socket(self._context, zmq.DEALER, self._links.stall_timeout) as self._link:
                 self._link.connect_timeout = round(1000 * SILENCE_SECONDS)
                 if self._key and address.startswith("tcp:"):

@@ -13,7 +13,7 @@ from typing import Any
 
 from msgspec import MsgspecError, Raw, msgpack
 
-from baton_engine.parallel.addresses import family_of, link_address, resolve_master
+from baton_engine.parallel.addresses import resolve_master
 from baton_engine.parallel.member import (
     BEAT_SECONDS,
     LAST_WORDS_SECONDS,
@@ -25,6 +25,7 @@ from baton_engine.parallel.member import (
 from baton_engine.parallel.messages import Beat, End, Join, Start, ToLeader, Word
 from baton_engine.parallel.place import Place
 from baton_shared.errors import StartupError
+from baton_shared.hosts import host_url, socket_family
 from baton_shared.links.listener import Listener
 from baton_shared.settings.links import LinkSettings
 
@@ -48,13 +49,13 @@ class Leader(Member):
         self.master = resolve_master(place.master, place.port)
         try:
             # torch's store would listen on every address if it made its own socket.
-            self.store_socket = socket.create_server((self.master, 0), family=family_of(self.master))
+            self.store_socket = socket.create_server((self.master, 0), family=socket_family(self.master))
         except OSError as error:
             raise StartupError(
                 f"--master-addr {place.master} must be this host's, as it has --node-rank 0: {error.strerror}."
             ) from None
         self.store_port = self.store_socket.getsockname()[1]
-        address = link_address(self.master, place.port)
+        address = host_url("tcp", self.master, place.port)
         if place.spans_hosts:
             log.warning("The group's links between hosts are not encrypted; keep them on a private network")
         elif not place.under_torchrun:

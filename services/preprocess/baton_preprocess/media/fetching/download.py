@@ -17,6 +17,7 @@ from yarl import URL
 from baton_preprocess.media.fetching.guards import Guard, Refused, Resolver, literal_address, plain_host, resolve
 from baton_preprocess.media.fetching.proxies import Proxy, choose_proxy
 from baton_shared.errors import RequestError, StartupError
+from baton_shared.hosts import socket_family
 from baton_shared.settings.media import MediaSettings
 
 MAX_URL_LENGTH = 16_384
@@ -183,7 +184,7 @@ class _Pinned(AbstractResolver):
         self._addresses = addresses
 
     async def resolve(self, host: str, port: int = 0, family: int = 0) -> list[ResolveResult]:
-        families = {each: socket.AF_INET6 if ":" in each else socket.AF_INET for each in self._addresses}
+        families = {each: socket_family(each) for each in self._addresses}
         return [
             ResolveResult(hostname=host, host=address, port=port, family=own, proto=0, flags=socket.AI_NUMERICHOST)
             for address, own in families.items()
