@@ -61,10 +61,13 @@ class Probe(NamedTuple):
 
 
 def read_memory(op: Probe, item: int, scratch: Floats) -> None:
-    data, total = op.data + item * op.count, splat(0.0)
-    for at in range(0, op.count, 2 * LANES):
-        prefetch(data + at + 512, 2 * LANES)
-        total += load(data + at) + load(data + at + LANES)
+    """Several streams at once keep more reads in flight than one does."""
+    data, total, part = op.data + item * op.count, splat(0.0), op.count // 4
+    for at in range(0, part, 2 * LANES):
+        for stream in range(4):
+            here = data + stream * part + at
+            prefetch(here + 128, 2 * LANES)
+            total += load(here) + load(here + LANES)
     store(scratch, total)
 
 
