@@ -30,7 +30,7 @@ async def get_json(http: aiohttp.ClientSession, url: str) -> Any:
                 raise StartupError(f"{url} answered {await refusal(response)}")
             return await response.json(content_type=None)
     except (aiohttp.ClientError, TimeoutError) as error:
-        raise StartupError(f"No answer from {url} ({error or 'timed out'}). Is the server running?") from None
+        raise StartupError(f"No answer from {url} ({str(error) or 'timed out'}). Is the server running?") from None
     except ValueError:
         raise StartupError(f"{url} did not answer in JSON. Is that the server's address?") from None
 
