@@ -1,6 +1,7 @@
 """The servers that tests share, and the settings that keep property tests seeded and quick."""
 
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -12,6 +13,8 @@ settings.load_profile("seeded")
 
 # The suite means the same on every machine. Tests in tests/gpu name their device.
 os.environ["BATON_DEVICE"] = "cpu"
+# A shell starts background jobs with Ctrl-C ignored, and the processes that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
