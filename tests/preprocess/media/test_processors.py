@@ -175,7 +175,7 @@ def test_units_are_named_by_their_content_and_low_detail_is_cheaper(tmp_path, fa
     first, again, other = (process(processor, [noise(width, 600)])[0].media for width in (700, 700, 701))
     assert first[0].digest == again[0].digest != other[0].digest
     low = process(processor, [noise(700, 600)], low_detail=True)[0].media
-    assert sum(unit.rows for unit in low) < sum(unit.rows for unit in first)
+    assert sum(unit.cross_keys or unit.rows for unit in low) < sum(unit.cross_keys or unit.rows for unit in first)
 
 
 def test_processor_kwargs_are_obeyed_or_refused_by_name(tmp_path):
