@@ -14,6 +14,7 @@ from baton_shared.errors import RequestError
 # Pillow reads many more, some of them by running other programs.
 FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF"]
 MAX_SIDE = 65_535  # resizing takes memory by the side, however thin the picture is
+MAX_TILE_PIXELS = 4096 * 4096
 MAX_SCANS = 200  # of a progressive JPEG, which usually has ten: each is a pass over the picture, for a few bytes
 WHITES = (1, 255, 65_535)  # that a picture of floats or 32-bit integers may have been scaled to
 
@@ -24,7 +25,8 @@ warnings.filterwarnings("ignore", module=r"PIL\.")  # They are about clients' fi
 class PictureDecoder:
     def __init__(self, max_pixels: int) -> None:
         self._max_pixels = max_pixels
-        Image.MAX_IMAGE_PIXELS = max_pixels  # Pillow also checks the sizes that it meets further into a file.
+        # Pillow also checks the sizes that it meets further into a file, and the tiles that processors cut.
+        Image.MAX_IMAGE_PIXELS = max(max_pixels, MAX_TILE_PIXELS)
 
     def decode(self, content: bytes) -> Image.Image:
         """Of an animation, the first frame."""
