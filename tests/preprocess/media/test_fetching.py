@@ -33,7 +33,10 @@ async def resolver(name):
 
 
 async def fetch(url, environment=None, resolver=resolver, **settings):
-    return await Downloader(MediaSettings(**settings), environment or {}, resolver).download(url, lambda size: None)
+    with Holdings().share() as share:
+        content = await Downloader(MediaSettings(**settings), environment or {}, resolver).download(url, share)
+        assert share.held == len(content)  # whatever the retries and redirects
+    return content
 
 
 async def refusal(*arguments, **settings):
@@ -273,9 +276,9 @@ def test_files_are_read_only_within_the_allowed_folder(tmp_path):
 def test_held_bytes_are_bounded_for_a_request_and_for_the_worker():
     holdings = Holdings(request_bytes=10)
 
-    def status(hold, size):
+    def status(share, size):
         try:
-            return hold(size)
+            return share.hold(size)
         except RequestError as error:
             return error.status
 
@@ -284,3 +287,4 @@ def test_held_bytes_are_bounded_for_a_request_and_for_the_worker():
         with holdings.share() as second:
             assert (status(second, 10), status(late, 1)) == (None, 429)
         assert status(late, 10) is None
+    assert holdings.held == 0

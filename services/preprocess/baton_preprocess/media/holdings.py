@@ -1,6 +1,9 @@
-"""Bounds the bytes of files and tensors that a worker holds for requests that it has not answered yet."""
+"""Bounds the bytes of files and tensors that a worker holds for requests that it has not answered yet.
 
-from collections.abc import Callable, Iterator
+Decoded pixels and samples are not counted: they live only within a step, so the media threads bound them.
+"""
+
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from baton_shared.errors import RequestError
@@ -12,26 +15,37 @@ class Holdings:
     """Used on the event loop only. It has room for two of the largest requests."""
 
     def __init__(self, request_bytes: int = REQUEST_BYTES) -> None:
-        self._request_bytes = request_bytes
-        self._held = 0
+        self.request_bytes = request_bytes
+        self.held = 0
 
     @contextmanager
-    def share(self) -> Iterator[Callable[[int], None]]:
-        """Gives a function that counts bytes as one request's until the block ends, or refuses them."""
-        own = 0
-
-        def hold(size: int) -> None:
-            nonlocal own
-            if own + size > self._request_bytes:
-                raise RequestError(
-                    f"the request's media takes more than {self._request_bytes} bytes. Send fewer parts.", status=413
-                )
-            if self._held + size > 2 * self._request_bytes:
-                raise RequestError("the server holds too much media. Try again shortly.", status=429, code="overloaded")
-            own += size
-            self._held += size
-
+    def share(self) -> Iterator["Share"]:
+        share = Share(self)
         try:
-            yield hold
+            yield share
         finally:
-            self._held -= own
+            share.release(share.held)
+
+
+class Share:
+    """What one request holds."""
+
+    def __init__(self, holdings: Holdings) -> None:
+        self._holdings = holdings
+        self.held = 0
+
+    def hold(self, size: int) -> None:
+        """Count these bytes, or refuse them."""
+        limit = self._holdings.request_bytes
+        if self.held + size > limit:
+            raise RequestError(
+                f"the request's media takes more than {limit} bytes. Send fewer or smaller parts.", status=413
+            )
+        if self._holdings.held + size > 2 * limit:
+            raise RequestError("the server holds too much media. Try again shortly.", status=429, code="overloaded")
+        self.held += size
+        self._holdings.held += size
+
+    def release(self, size: int) -> None:
+        self.held -= size
+        self._holdings.held -= size

@@ -1,14 +1,14 @@
 """Takes each part of a request from its URL to its cut: downloads on the event loop, the rest on the media threads."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
 from baton_preprocess.media.decoding.audio import AudioDecoder
 from baton_preprocess.media.decoding.pictures import PictureDecoder
 from baton_preprocess.media.fetching.download import Downloader
 from baton_preprocess.media.fetching.local import LocalReader, check_size, scheme_of
-from baton_preprocess.media.holdings import REQUEST_BYTES, Holdings
+from baton_preprocess.media.holdings import REQUEST_BYTES, Holdings, Share
 from baton_preprocess.media.processors.interface import Cut, Model, Processor
 from baton_preprocess.media.recent import RecentCuts
 from baton_preprocess.media.transcribers import load_transcriber
@@ -40,8 +40,8 @@ class MediaLoader:
         """They count as held until the block ends. The first part to fail ends the others."""
         self._check_count([part.where for part in parts])
         turn = asyncio.Lock()  # One part at a time is decoded, so that other requests' parts come in between.
-        with self._holdings.share() as hold:
-            tasks = [asyncio.create_task(self._load(part, run, hold, turn)) for part in parts]
+        with self._holdings.share() as share:
+            tasks = [asyncio.create_task(self._load(part, run, share, turn)) for part in parts]
             try:
                 yield await asyncio.gather(*tasks)
             finally:
@@ -53,20 +53,24 @@ class MediaLoader:
         assert transcriber is not None  # Every audio model has one.
         self._check_count(["file"])
         transcriber.check(recording)
-        with _naming("file"), self._holdings.share() as hold:
+        with _naming("file"), self._holdings.share() as share:
             check_size(len(recording.content), self._max_bytes)
-            hold(len(recording.content))
-            return await run(
+            share.hold(len(recording.content))
+            plan, frames = await run(
                 lambda: transcriber.plan(recording, self._audio.decode(recording.content)), STEP_SIZE, media=True
             )
+            share.hold(sum(map(len, frames)))
+            return plan, frames
 
-    async def _load(self, part: MediaPart, run: RunStep, hold: Callable[[int], None], turn: asyncio.Lock) -> Cut:
+    async def _load(self, part: MediaPart, run: RunStep, share: Share, turn: asyncio.Lock) -> Cut:
         with _naming(part.where):
+            share.hold(len(part.url))  # A data: URL is the file.
             is_remote = scheme_of(part.url) in ("http", "https")
-            downloaded = await self._downloader.download(part.url, hold) if is_remote else None
+            downloaded = await self._downloader.download(part.url, share) if is_remote else None
             async with turn:
                 cut = await run(lambda: self._cut(part, downloaded), STEP_SIZE, media=True)
-                hold(cut.nbytes)
+                share.release(len(downloaded or b""))
+                share.hold(cut.nbytes)
             return cut
 
     def _cut(self, part: MediaPart, downloaded: bytes | None) -> Cut:

@@ -25,7 +25,7 @@ class RecentCuts:
                 return self._cuts[key]
         cut = make()
         with self._lock:
-            if key not in self._cuts:
+            if key not in self._cuts and cut.nbytes <= MAX_BYTES:  # A larger one would only push out all the others.
                 self._cuts[key] = cut
                 self._bytes += cut.nbytes
             while self._bytes > MAX_BYTES or len(self._cuts) > MAX_CUTS:

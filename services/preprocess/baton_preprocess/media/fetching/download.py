@@ -4,7 +4,7 @@ import asyncio
 import os
 import socket
 import ssl
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
@@ -16,6 +16,7 @@ from yarl import URL
 
 from baton_preprocess.media.fetching.guards import Guard, Refused, Resolver, literal_address, plain_host, resolve
 from baton_preprocess.media.fetching.proxies import Proxy, choose_proxy
+from baton_preprocess.media.holdings import Share
 from baton_shared.errors import RequestError, StartupError
 from baton_shared.hosts import socket_family
 from baton_shared.settings.media import MediaSettings
@@ -51,13 +52,13 @@ class Downloader:
                     f" read: {error.strerror}."
                 ) from None
 
-    async def download(self, url: str, hold: Callable[[int], None]) -> bytes:
-        """`hold` is told of bytes before they are kept, and may refuse them."""
+    async def download(self, url: str, share: Share) -> bytes:
+        """The bytes count as `share`'s from when they arrive, and those that are returned stay so."""
         try:
             target = _web_url(url)
         except Refused as error:
             raise RequestError(f"{error}.") from None
-        return await _Download(self, target, hold).run()
+        return await _Download(self, target, share).run()
 
 
 class _Failed(Exception):
@@ -70,15 +71,15 @@ class _Failed(Exception):
 class _Download:
     """Keeps track of how far it has come, which is what an error has to say."""
 
-    def __init__(self, downloader: Downloader, url: URL, hold: Callable[[int], None]) -> None:
-        self._shared = downloader
+    def __init__(self, downloader: Downloader, url: URL, share: Share) -> None:
+        self._downloader = downloader
         self._url = url
-        self._hold = hold
+        self._share = share
         self._proxy: Proxy | None = None
         self._phase = RESOLVING
 
     async def run(self) -> bytes:
-        seconds = self._shared.settings.media_timeout
+        seconds = self._downloader.settings.media_timeout
         try:
             async with asyncio.timeout(seconds):
                 for _ in range(MAX_REDIRECTS + 1):
@@ -106,9 +107,9 @@ class _Download:
 
     async def _hop(self) -> bytes | URL:
         """The body, or where it has moved."""
-        shared = self._shared
+        downloader = self._downloader
         self._phase, self._proxy = RESOLVING, None
-        self._proxy = choose_proxy(self._url, shared.environment)
+        self._proxy = choose_proxy(self._url, downloader.environment)
         try:
             addresses = await self._addresses_to_dial()
             self._phase = CONNECTING
@@ -116,8 +117,8 @@ class _Download:
             trace.on_connection_create_end.append(self._on_connected)
             async with (
                 aiohttp.ClientSession(
-                    connector=aiohttp.TCPConnector(resolver=_Pinned(addresses), ssl=shared.tls, force_close=True),
-                    headers=shared.headers,
+                    connector=aiohttp.TCPConnector(resolver=_Pinned(addresses), ssl=downloader.tls, force_close=True),
+                    headers=downloader.headers,
                     timeout=aiohttp.ClientTimeout(),
                     trace_configs=[trace],
                     max_field_size=MAX_HEADER_BYTES,
@@ -130,7 +131,7 @@ class _Download:
 
     async def _addresses_to_dial(self) -> list[str]:
         """The name is looked up once, so the addresses that are judged are the ones that are dialled."""
-        guard, host = self._shared.guard, plain_host(self._url)
+        guard, host = self._downloader.guard, plain_host(self._url)
         guard.check_name(host)
         if self._proxy is None:
             addresses = await self._look_up(host)
@@ -138,13 +139,13 @@ class _Download:
             return addresses
         if guard.judges_addresses:
             with suppress(OSError):  # A name that is not known here is left to the proxy.
-                async with asyncio.timeout(min(LOOKUP_SECONDS_WITH_PROXY, self._shared.settings.media_timeout / 4)):
+                async with asyncio.timeout(min(LOOKUP_SECONDS_WITH_PROXY, self._downloader.settings.media_timeout / 4)):
                     guard.check_addresses(await self._look_up(host))
         return await self._look_up(plain_host(self._proxy.url))
 
     async def _look_up(self, host: str) -> list[str]:
         address = literal_address(host)
-        return [address] if address else await self._shared.resolver(host)
+        return [address] if address else await self._downloader.resolver(host)
 
     async def _on_connected(self, *_: Any) -> None:
         self._phase = WAITING
@@ -156,15 +157,19 @@ class _Download:
             raise _Failed(f"the answer was HTTP {answer.status}", passing=answer.status in PASSING_STATUSES)
         self._phase = READING
         chunks: list[bytes] = []
-        limit, size = self._shared.settings.max_media_bytes, 0
-        while max(size, answer.content_length or 0) <= limit:
-            if not (chunk := await answer.content.readany()):
-                return b"".join(chunks)
-            self._hold(len(chunk))
-            chunks.append(chunk)
-            size += len(chunk)
-            await asyncio.sleep(0)  # A read that finds data waiting does not yield by itself.
-        raise _Failed(f"the file is larger than {limit} bytes (--max-media-bytes)", status=413)
+        limit, size = self._downloader.settings.max_media_bytes, 0
+        try:
+            while max(size, answer.content_length or 0) <= limit:
+                if not (chunk := await answer.content.readany()):
+                    return b"".join(chunks)
+                self._share.hold(len(chunk))
+                chunks.append(chunk)
+                size += len(chunk)
+                await asyncio.sleep(0)  # A read that finds data waiting does not yield by itself.
+            raise _Failed(f"the file is larger than {limit} bytes (--max-media-bytes)", status=413)
+        except Exception:
+            self._share.release(size)  # A retry starts from the first byte.
+            raise
 
     def _error(self, reason: str, code: str, status: int = 400) -> RequestError:
         """Names the host alone, since the rest of a URL may be a secret."""
