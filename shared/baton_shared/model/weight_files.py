@@ -54,7 +54,8 @@ def choose_weight_files(name: str, path: Path, files: Collection[str], load_form
             raise StartupError(f"{path / found[0].index} has no weight_map from tensors to files. Download it again.")
         chosen = sorted(set(weight_map.values()))
     elif shard := SHARD.fullmatch(chosen[0]):
-        chosen = sorted({*chosen, *(f"{shard[1]}{n:05}{shard[3]}" for n in range(1, int(shard[4])))})
+        first = 0 if int(shard[2]) == 0 else 1  # A few tools count from 0.
+        chosen = sorted({*chosen, *(f"{shard[1]}{first + n:05}{shard[3]}" for n in range(int(shard[4])))})
     if missing := [file for file in chosen if file not in files]:
         raise StartupError(
             f"{name} lacks {missing[0]} ({len(missing)} of its {len(chosen)} weight files are missing). "
