@@ -2,7 +2,8 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
+from socketserver import ThreadingTCPServer
 from typing import TypeAlias
 
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, ProcessCollector, generate_latest
@@ -28,7 +29,7 @@ class _Gauges(Collector):
             yield family
 
 
-def serve_probes(host: str, port: int, service: str, figures: Figures) -> ThreadingHTTPServer:
+def serve_probes(host: str, port: int, service: str, figures: Figures) -> ThreadingTCPServer:
     registry = CollectorRegistry()
     registry.register(_Gauges(service, figures))
     ProcessCollector(registry=registry)
@@ -37,12 +38,12 @@ def serve_probes(host: str, port: int, service: str, figures: Figures) -> Thread
         timeout = 5
 
         def do_GET(self) -> None:
-            state = figures()[0]
+            state, path = figures()[0], self.path.partition("?")[0]
             status, kind, body = 404, "text/plain", b"Try /live, /health or /metrics.\n"
-            if self.path == "/metrics":
+            if path == "/metrics":
                 status, kind, body = 200, CONTENT_TYPE_LATEST, generate_latest(registry)
-            elif self.path in ("/live", "/health"):
-                status, body = 200 if self.path == "/live" or state == "ready" else 503, f"{state}\n".encode()
+            elif path in ("/live", "/health"):
+                status, body = 200 if path == "/live" or state == "ready" else 503, f"{state}\n".encode()
             self.send_response(status)
             self.send_header("Content-Type", kind)
             self.send_header("Content-Length", str(len(body)))
@@ -52,8 +53,11 @@ def serve_probes(host: str, port: int, service: str, figures: Figures) -> Thread
         def log_message(self, *_: object) -> None:
             """Probes come every few seconds, and are not worth a line each."""
 
-    class Server(ThreadingHTTPServer):
+    class Server(ThreadingTCPServer):
+        """http.server's own looks its address up in DNS, which would hold up the start where DNS is silent."""
+
         address_family = socket_family(host)
+        allow_reuse_address = daemon_threads = True
 
     try:
         server = Server(("" if host == "*" else host, port), Probe)
