@@ -165,6 +165,11 @@ def test_with_tools_and_a_constraint_the_answer_is_one_or_the_other(plain):
     assert {(content, bool(calls)) for _, content, calls in answers} == {("yes", False), ("no", False), ("", True)}
 
 
+def test_a_schemas_size_is_counted_in_its_own_characters(plain):
+    schema = json.dumps(FLAG | {"description": "模" * 200_000}, ensure_ascii=False)
+    assert Model(plain).prepare(Text("a"), constraint=Constraint("json_schema", schema, "field")).grammar
+
+
 CHAIN = {"$ref": "#/$defs/0", "$defs": {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(3000)}}
 BAD_CONSTRAINTS = [
     ("json_schema", '{"type": "array", "uniqueItems": true, "x-guidance": {"lenient": true}}', "uniqueItems"),

@@ -54,7 +54,7 @@ def compile_schema(schema: Any, where: str) -> Grammar:
         schema = {}
     if not isinstance(schema, dict):
         raise RequestError(f"{where}: a JSON schema must be an object.", param=where)
-    _check_size(json.dumps(schema), where)
+    _check_size(json.dumps(schema, ensure_ascii=False, separators=(",", ":")), where)
     depths = {reference: depth for depth, reference in sorted(_references(schema, 1))}
     if sum(depths.values()) > MAX_CHAIN:
         raise RequestError(

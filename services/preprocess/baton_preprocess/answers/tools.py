@@ -30,7 +30,10 @@ def check_tools(chat: Chat) -> None:
     for index, tool in enumerate(chat.tools):
         where = f"tools[{index}]"
         if not TOOL_NAME.fullmatch(tool.name):
-            raise RequestError(f"{where}: a name has 1 to 128 letters, digits, _, - or dots.", param=where)
+            raise RequestError(
+                f"{where}: a name has 1 to 128 letters, digits, _, - or dots, and starts with neither of the last two.",
+                param=where,
+            )
         if tool.name in names:
             raise RequestError(f"{where}: an earlier tool is also named {tool.name}.", param=where)
         if not isinstance(read_json_field(tool.parameters or "{}", where), dict):
