@@ -92,6 +92,11 @@ def test_the_servers_template_variables_give_way_to_a_requests():
     assert prompts.ids(Chat(HELLO.turns, template_kwargs={"b": "three"})) == prompts.ids(Text("one three"))
 
 
+def test_a_server_variable_that_every_chat_would_be_refused_for_ends_start_up():
+    with pytest.raises(StartupError, match=r"--default-chat-template-kwargs .* cannot set 'tools'"):
+        Prompts(smollm_path(), {"default_chat_template_kwargs": {"tools": []}})
+
+
 def test_a_template_that_reads_only_parts_gets_parts():
     prompts = Prompts(smollm_path(), chat_template=PARTS_ONLY)
     assert prompts.ids(Chat([say("user", "blue"), say("assistant")])) == prompts.ids(Text("textbluetext"))
@@ -134,7 +139,9 @@ def test_a_template_file_with_a_bom_and_crlf_is_the_clean_template(tmp_path):
     assert Prompts(tmp_path).ids(HELLO) == Prompts(smollm_path(), chat_template=str(file)).ids(HELLO) == expected
 
 
-@pytest.mark.parametrize("template", ["no/such/file.jinja", "{% for %}"])
-def test_a_wrong_template_ends_start_up(template):
+@pytest.mark.parametrize("template", ["no/such/file.jinja", "{% for %}", "empty.jinja"])
+def test_a_wrong_template_ends_start_up(template, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "empty.jinja").touch()
     with pytest.raises(StartupError, match="--chat-template"):
         Prompts(smollm_path(), chat_template=template)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace as replace_fields
 from functools import cached_property
+from typing import Any
 
 from llguidance import LLTokenizer
 from msgspec.structs import replace
@@ -12,7 +13,7 @@ from baton_preprocess.answers.grammar import AnswerGrammar
 from baton_preprocess.answers.tools import check_tools, string_parameters, with_tools_as_text
 from baton_preprocess.chat.interface import ChatEncoder
 from baton_preprocess.chat.openai_shapes import with_mistral_call_ids
-from baton_shared.errors import RequestError
+from baton_shared.errors import RequestError, StartupError
 from baton_shared.messages.detok import CONTEXT_TOKENS, Markup
 from baton_shared.messages.preprocess import Chat, Prepare, TextPart, Tool, ToolCall, Turn
 from baton_shared.settings.markup import MarkupSettings
@@ -27,6 +28,7 @@ class AnswerPlanner:
         self._tokenizer = tokenizer
         self._end_token_ids = end_token_ids
         self._template_defaults = settings.default_chat_template_kwargs or {}
+        _check_template_defaults(chats, self._template_defaults)
         self._vocabulary = tokenizer.vocabulary
         self._reasoning_tags = formats.REASONING_TAGS.get(settings.reasoning_parser)
         if settings.reasoning_parser == "auto":
@@ -111,6 +113,15 @@ class AnswerPlanner:
     @cached_property
     def _grammar_tokenizer(self) -> LLTokenizer:
         return wrap_for_grammars(self._tokenizer, self._end_token_ids, len(self._vocabulary.token_bytes))
+
+
+def _check_template_defaults(chats: ChatEncoder, defaults: dict[str, Any]) -> None:
+    """Or else every chat would be refused, as if its client were at fault."""
+    try:
+        chats.encode(Chat([Turn("user", [TextPart("Hello")])], template_kwargs=defaults))
+    except RequestError as error:
+        if error.param == "chat_template_kwargs":
+            raise StartupError(f"--default-chat-template-kwargs does not fit this model: {error.message}") from None
 
 
 def _may_call(chat: Chat) -> bool:
