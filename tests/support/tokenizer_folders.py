@@ -10,8 +10,8 @@ from pathlib import Path
 from baton_shared.model.folder import open_model
 from baton_shared.settings.model import ModelSettings
 from baton_shared.tokenizer.load import load_tokenizer
+from tests.support.checkpoints import SMOL
 
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # The real tokenizers that mistral-common ships, and the name that each has in a checkpoint.
 MISTRAL = {
     "v1": ("tokenizer.model.v1", "tokenizer.model.v1"),
@@ -58,7 +58,7 @@ def new_folder(path, model_type="llama", **tokenizer_config):
 
 @cache
 def smollm_path():
-    return open_model(ModelSettings(SMOLLM)).path
+    return open_model(ModelSettings(SMOL)).path
 
 
 def smollm_folder(path, model_type="llama", **changes):

@@ -12,7 +12,7 @@ from baton_shared.settings.declare import read
 from baton_shared.settings.markup import MarkupSettings
 from baton_shared.settings.media import MediaSettings
 from baton_shared.settings.model import ModelSettings
-from baton_shared.worker.worker import Worker
+from baton_shared.worker import Worker
 
 
 def run() -> None:

@@ -7,7 +7,7 @@ from baton_preprocess.preparer import Preparer
 from baton_preprocess.threads import Threads
 from baton_shared.messages.preprocess import Prepare
 from baton_shared.messages.session import Cancel, Failure
-from baton_shared.worker.worker import Session, Worker
+from baton_shared.worker import Session, Worker
 
 TICK_SECONDS = 0.1
 

@@ -8,7 +8,6 @@ from baton_shared.messages.session import AlwaysFromWorker, AlwaysToWorker, Mess
 
 CONTEXT_TOKENS = 8  # how much of the prompt's end detok needs, to space the answer's first word
 
-
 CallSyntax: TypeAlias = Literal["hermes", "llama3", "mistral"]  # hermes includes Qwen's XML, which has the same tags
 CALL_MARKERS: dict[CallSyntax, str] = {"hermes": "<tool_call>", "llama3": "<|python_tag|>", "mistral": "[TOOL_CALLS]"}
 

@@ -12,11 +12,9 @@ from baton_shared.model.fingerprint import weight_samples
 from baton_shared.model.headers import gguf_refusal
 from baton_shared.model.hub import Snapshot, open_snapshot
 from baton_shared.model.params import translate_params
-from baton_shared.model.text import read_json, read_text
+from baton_shared.model.text import read_json
 from baton_shared.model.weight_files import choose_weight_files, not_a_model, stored_sets
 from baton_shared.settings.model import ModelSettings
-
-__all__ = ["ModelFolder", "fetch_weights", "open_model", "read_json", "read_text"]
 
 VOCABULARY_FILES = ["tokenizer.json", "tekken.json", "tokenizer.model*", "vocab.json", "merges.txt"]
 TOKENIZER_FILES = [
@@ -36,10 +34,13 @@ MISTRAL_END_TOKEN = 2  # </s>, in every tokenizer that mistral-common reads
 class ModelFolder:
     name: str  # as the user gave it
     path: Path
-    commit: str | None  # for a Hub model
     other_tokenizer: Path | None = None
     settings: ModelSettings = field(default_factory=ModelSettings)
-    snapshot: Snapshot | None = None
+    snapshot: Snapshot | None = None  # for a Hub model
+
+    @property
+    def commit(self) -> str | None:
+        return self.snapshot.commit if self.snapshot else None
 
     @property
     def tokenizer_path(self) -> Path:
@@ -134,7 +135,7 @@ def open_model(settings: ModelSettings) -> ModelFolder:
     tokenizer = None
     if settings.tokenizer and settings.tokenizer != settings.model:
         tokenizer, _ = locate(settings.tokenizer, TOKENIZER_FILES, None, settings.download_dir)
-    return ModelFolder(settings.model, path, snapshot.commit if snapshot else None, tokenizer, settings, snapshot)
+    return ModelFolder(settings.model, path, tokenizer, settings, snapshot)
 
 
 def fetch_weights(folder: ModelFolder) -> list[Path]:

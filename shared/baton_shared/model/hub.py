@@ -159,9 +159,7 @@ def _explained(name: str, revision: str = "main") -> Iterator[None]:
         ) from None
     except errors.HFValidationError:
         raise StartupError(f"{name} is not a folder, nor a Hub name: owner/name.") from None
-    except (
-        Exception
-    ) as error:  # The HTTP client's errors have no base that is the same in every version of the library.
+    except Exception as error:  # The HTTP client's errors have no common base across the library's versions.
         if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
             raise StartupError(f"{name} cannot be saved ({error}). Pass another --download-dir.") from None
         reason = str(error.__cause__ or error).partition("\n")[0].rstrip(".") or type(error).__name__

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from baton_shared.errors import StartupError
-from baton_shared.model.folder import read_json, read_text
+from baton_shared.model.text import read_json, read_text
 
 Json: TypeAlias = dict[str, Any]
 

@@ -12,7 +12,7 @@ from mistral_common.tokens.tokenizers.base import SpecialTokenPolicy
 from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
 from baton_shared.errors import StartupError
-from baton_shared.model.folder import read_text
+from baton_shared.model.text import read_text
 from baton_shared.tokenizer.interface import Vocabulary, sentencepiece_bytes
 
 

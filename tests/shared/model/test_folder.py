@@ -2,7 +2,8 @@
 
 import pytest
 
-from baton_shared.model.folder import open_model, read_text
+from baton_shared.model.folder import open_model
+from baton_shared.model.text import read_text
 from baton_shared.settings.model import ModelSettings
 from tests.support.checkpoints import CHAT_TEMPLATE
 from tests.support.rewrites import copy_of, edit_json, edit_tensors, make_native, shard, tensors_of

@@ -6,6 +6,7 @@ from typing import Any
 
 from baton_preprocess.answers.constraints import Grammar, compile_schema, lark_string, read_json_field
 from baton_preprocess.answers.formats import CallFormat
+from baton_preprocess.answers.tools import must_call
 from baton_shared.errors import RequestError
 from baton_shared.messages.detok import CALL_MARKERS, Markup
 from baton_shared.messages.preprocess import Chat, Tool
@@ -30,7 +31,7 @@ class AnswerGrammar:
 
     def allow_calls(self, chat: Chat, calls: CallFormat, parallel: bool, after_text: bool) -> None:
         """With `after_text`, the model is free until it starts a call, and need not start one."""
-        forced = chat.named_tool is not None or chat.tool_choice == "required"
+        forced = must_call(chat)
         offered = [(index, tool) for index, tool in enumerate(chat.tools) if chat.named_tool in (None, tool.name)]
         if sum(len(tool.parameters or "") for _, tool in offered if forced or tool.strict) > MAX_TOOL_CHARACTERS:
             raise RequestError(

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from baton_preprocess.answers import formats
 from baton_preprocess.answers.constraints import compile_constraint, validate
 from baton_preprocess.answers.grammar import AnswerGrammar
-from baton_preprocess.answers.tools import check_tools, string_parameters, with_tools_as_text
+from baton_preprocess.answers.tools import check_tools, may_call, must_call, string_parameters, with_tools_as_text
 from baton_preprocess.chat.interface import ChatEncoder
 from baton_preprocess.chat.openai_shapes import with_mistral_call_ids
 from baton_shared.errors import RequestError, StartupError
@@ -43,14 +43,14 @@ class AnswerPlanner:
             calls = replace_fields(calls, opening="[TOOL_CALLS] [")
         self._calls = calls or formats.HERMES
         self._template_has_tools = calls is not None and self._shows_calls(chats, 1)
-        # What the model is let write has to be accepted back as history.
+        # Whatever the model may write has to be accepted back as history.
         self._parallel = not self._template_has_tools or self._shows_calls(chats, 2)
 
     def adapt(self, chat: Chat) -> Chat:
         """The conversation as the chat encoder is to see it."""
         check_tools(chat)
         chat = replace(chat, template_kwargs=self._template_defaults | chat.template_kwargs)
-        if not _may_call(chat):
+        if not may_call(chat):
             chat = replace(chat, tools=[])
         if not self._template_has_tools:
             return with_tools_as_text(chat, self._calls)
@@ -61,7 +61,7 @@ class AnswerPlanner:
         chat, constraint = request.input if isinstance(request.input, Chat) else None, request.constraint
         markup = self._markup(chat, token_ids) if chat and not chat.untemplated else Markup()
         grammar, where = AnswerGrammar(self._vocabulary.special_ids), None
-        forced = chat is not None and (chat.named_tool is not None or chat.tool_choice == "required")
+        forced = chat is not None and must_call(chat)
         if constraint:
             content, where = compile_constraint(constraint), constraint.where
             markup = replace(markup, constrained=True)
@@ -86,7 +86,7 @@ class AnswerPlanner:
                 markup = Markup(tags, in_reasoning=True)
             elif not begun and not end.endswith(tags[1]):  # a closed tag is how templates turn thinking off
                 markup = Markup(tags)
-        if not _may_call(chat):
+        if not may_call(chat):
             return markup
         return replace(
             markup,
@@ -122,7 +122,3 @@ def _check_template_defaults(chats: ChatEncoder, defaults: dict[str, Any]) -> No
     except RequestError as error:
         if error.param == "chat_template_kwargs":
             raise StartupError(f"--default-chat-template-kwargs does not fit this model: {error.message}") from None
-
-
-def _may_call(chat: Chat) -> bool:
-    return bool(chat.tools) and (chat.tool_choice != "none" or chat.named_tool is not None)

@@ -45,6 +45,14 @@ def check_tools(chat: Chat) -> None:
         raise RequestError("tool_choice is required, but there are no tools.", param="tool_choice")
 
 
+def may_call(chat: Chat) -> bool:
+    return bool(chat.tools) and (chat.tool_choice != "none" or chat.named_tool is not None)
+
+
+def must_call(chat: Chat) -> bool:
+    return chat.tool_choice == "required" or chat.named_tool is not None
+
+
 def string_parameters(tool: Tool) -> dict[str, bool]:
     """The parameters whose values are strings, and for each whether it may be null instead."""
     schema = json.loads(tool.parameters or "{}")

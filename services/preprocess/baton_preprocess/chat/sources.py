@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from baton_shared.errors import StartupError
-from baton_shared.model.folder import read_json, read_text
+from baton_shared.model.text import read_json, read_text
 
 
 def find_templates(folder: Path, override: str | None) -> dict[str, str]:

@@ -14,7 +14,8 @@ from baton_shared.errors import StartupError
 from baton_shared.links.tensors import attach
 from baton_shared.messages.preprocess import Chat
 from baton_shared.messages.prompt import MediaUnit, Prompt
-from baton_shared.model.folder import ModelFolder, read_json
+from baton_shared.model.folder import ModelFolder
+from baton_shared.model.text import read_json
 from baton_shared.prefix import DIGEST_BYTES
 from baton_shared.tokenizer.interface import Tokenizer
 
