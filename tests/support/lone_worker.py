@@ -1,7 +1,6 @@
 """One real preprocess or detok process, and a link to it with no API in between."""
 
 import asyncio
-import os
 import subprocess
 import sys
 from contextlib import asynccontextmanager
@@ -12,6 +11,7 @@ from baton_shared.messages.detok import FromDetok
 from baton_shared.messages.preprocess import FromPreprocess
 from baton_shared.messages.session import Hello, Report
 from baton_shared.settings.links import LinkSettings
+from tests.support.stack import clean_environment
 
 # The exit code also says whether the service kept clear of the two slow imports.
 PROGRAM = "import sys, baton_{}.main as m; m.run(); sys.exit(9 * bool({{'torch', 'transformers'}} & set(sys.modules)))"
@@ -49,7 +49,7 @@ class LoneWorker:
 async def lone_worker(service, model, **variables):
     with TemporaryDirectory(dir="/tmp") as folder:
         variables |= {"BATON_MODEL": str(model), "BATON_LISTEN": f"ipc://{folder}/link"}
-        process = subprocess.Popen([sys.executable, "-c", PROGRAM.format(service)], env=os.environ | variables)
+        process = subprocess.Popen([sys.executable, "-c", PROGRAM.format(service)], env=clean_environment(**variables))
         worker = LoneWorker(process)
         try:
             await worker.connect(variables["BATON_LISTEN"], FromDetok if service == "detok" else FromPreprocess)

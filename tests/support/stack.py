@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -22,7 +23,7 @@ PATIENCE = 240  # seconds; a first start compiles the kernels, and the machine m
 
 def clean_environment(**variables):
     """Without the settings of whoever runs the tests, and on the processor even if there is a GPU."""
-    kept = {k: v for k, v in os.environ.items() if not k.startswith("BATON_") and k not in ("PORT", "MODEL_ID")}
+    kept = {k: v for k, v in os.environ.items() if not re.fullmatch("(BATON|VLLM)_.*|PORT|MODEL_ID", k)}
     return kept | {"BATON_DEVICE": "cpu"} | variables
 
 
