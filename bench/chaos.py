@@ -38,9 +38,8 @@ KINDS = [
 
 def make_requests(rng, count):
     for seed in range(count):
-        question = f"Guest {seed} asks about {rng.choice(['tides', 'breakfast', '🦊 foxes'])}. " * rng.choice(
-            [1, 1, 12]
-        )
+        topic = rng.choice(["tides", "breakfast", "🦊 foxes"])
+        question = f"Guest {seed} asks about {topic}. " * rng.choice([1, 1, 12])
         messages = [{"role": "system", "content": SYSTEM}] * (seed % 2) + [{"role": "user", "content": question}]
         yield {"messages": messages, "seed": seed, "max_tokens": rng.choice([8, 40, 120])} | KINDS[seed % len(KINDS)]
 

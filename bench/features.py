@@ -37,26 +37,26 @@ PASSAGE = (
 
 
 def workload(name, seed, vary=lambda number: {}):
-    """(clients, path, bodies)."""
+    """(clients, bodies)."""
     load, rng = WORKLOADS[name], random.Random(seed)
     common = SAMPLING | {"max_tokens": load.output_tokens}
     prompts = [rng.choices(range(1000, 30_000), k=load.input_tokens) for _ in range(load.requests)]
     bodies = [common | {"prompt": prompt, "seed": seed + n} | vary(n) for n, prompt in enumerate(prompts)]
-    return load.clients, "/v1/completions", bodies
+    return load.clients, bodies
 
 
 def copying(seed):
     prompt = f"Text:\n{PASSAGE}\n\nThe same text, with the word Monday changed to Friday:\nThe lighthouse stands"
-    return 1, "/v1/completions", [{"prompt": prompt, "temperature": 0, "max_tokens": 100, "ignore_eos": True}]
+    return 1, [{"prompt": prompt, "temperature": 0, "max_tokens": 100, "ignore_eos": True}]
 
 
-async def tokens_per_second(url, clients, path, bodies):
+async def tokens_per_second(url, clients, bodies):
     turns = asyncio.Semaphore(clients)
     fixed = {"stream": True, "stream_options": {"include_usage": True}}
 
     async def one(http, body):
         salt = {"cache_salt": str(random.random())}  # the same prompts come again, and must not hit the cache
-        async with turns, http.post(path, json=body | fixed | salt, raise_for_status=True) as response:
+        async with turns, http.post("/v1/completions", json=body | fixed | salt, raise_for_status=True) as response:
             last = [line async for line in response.content if line.startswith(b"data: {")][-1]
         return json.loads(last[6:])["usage"]["completion_tokens"]
 
@@ -106,5 +106,7 @@ if __name__ == "__main__":
     parser.add_argument("features", nargs="*", default=list(FEATURES))
     parser.add_argument("--runs", type=int, default=3)
     options = parser.parse_args()
+    if unknown := set(options.features) - FEATURES.keys():
+        parser.error(f"there is no feature {unknown.pop()}")
     for feature in options.features:
         FEATURES[feature](options.runs)

@@ -1,6 +1,6 @@
 """Measures what the pipeline around the model can carry, and what each token costs each process.
 
-    python bench/pipeline.py [--streams 256] [--tokens 200] [--step-ms 0] [--queued 0]
+    python -m bench.pipeline [--streams 256] [--tokens 200] [--step-ms 0] [--queued 0]
 
 The API, preprocess, detok and the engine's server and scheduler are the real ones. Only the executor is a stand-in,
 which takes no time unless `--step-ms` gives it some. Every token must arrive as an event of its own.
@@ -11,7 +11,6 @@ import asyncio
 import json
 import os
 import random
-import socket
 import subprocess
 import sys
 import tempfile
@@ -31,6 +30,7 @@ from baton_shared.model.folder import open_model
 from baton_shared.settings.declare import read
 from baton_shared.settings.model import ModelSettings
 from baton_shared.worker import Worker
+from tests.support.ports import free_port
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for its tokenizer; no weights are read
 WORDS = range(1000, 30_000)
@@ -122,8 +122,7 @@ def main():
     if options.engine:
         run_engine(options)
         return
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     with tempfile.TemporaryDirectory() as folder:
         shared = os.environ | {"BATON_MODEL": MODEL, "BATON_LOG_LEVEL": "warning", "BATON_PORT": str(port)}
         shared["BATON_MAX_CONCURRENT_REQUESTS"] = shared["BATON_MAX_CONCURRENT_SEQUENCES"] = "100000"
@@ -131,7 +130,7 @@ def main():
             f"BATON_{name.upper()}_ADDRESSES": f"ipc://{folder}/{name}" for name in ("preprocess", "engine", "detok")
         }
         commands = {name: ["-m", "baton_cli", name] for name in ("api", "preprocess", "detok")}
-        commands["engine"] = [*sys.argv, "--engine"]
+        commands["engine"] = ["-m", "bench.pipeline", *sys.argv[1:], "--engine"]
         processes = {
             name: psutil.Popen(
                 [sys.executable, *command],
