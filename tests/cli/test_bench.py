@@ -1,6 +1,7 @@
 import json
 import subprocess
 
+from baton_cli.bench.load import Figures, over_runs
 from tests.support.ports import free_port
 from tests.support.stack import BATON, clean_environment
 
@@ -26,7 +27,14 @@ def test_two_servers_are_compared_in_a_table_and_in_json(tiny_stack, tmp_path):
     assert generated() - before == 2 * (2 * 8 + 2 * 6 * 9)  # a warm-up and two runs on each
 
 
-def test_what_stops_a_benchmark_is_said_in_a_sentence(tiny_stack):
-    assert "Is the server running?" in bench(f"127.0.0.1:{free_port()}").stderr
+def test_a_failure_in_one_run_of_three_is_not_lost_in_the_medians():
+    runs = [Figures(*[rate] * 6, failed) for rate, failed in ((1, 0), (9, 4), (2, 0))]
+    assert over_runs(runs) == Figures(*[2] * 6, failed=4)
+
+
+def test_what_stops_a_benchmark_is_said_in_a_sentence(tiny_stack, tmp_path):
+    (earlier := tmp_path / "out.json").write_text("[]")
+    assert "Is the server running?" in bench(f"127.0.0.1:{free_port()}", "--json", earlier).stderr
+    assert earlier.read_text() == "[]"
     assert "choose from solo, chat, long, prefix" in bench(tiny_stack.url, "--workloads", "chats").stderr
     assert "HTTP 400" in bench(tiny_stack.url, "--workloads", "solo").stderr  # its ids are beyond the tiny vocabulary

@@ -5,7 +5,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
@@ -27,7 +27,13 @@ class Figures:
     gap_p50_ms: float
     gap_p99_ms: float
     gap_max_ms: float
-    failed: float  # requests that were refused, broke off, or came back short
+    failed: int  # requests that were refused, broke off, or came back short
+
+
+def over_runs(runs: list[Figures]) -> Figures:
+    """The medians, but the sum of the failures, which a median would hide."""
+    medians = Figures(*map(statistics.median, zip(*map(astuple, runs), strict=True)))
+    return replace(medians, failed=sum(run.failed for run in runs))
 
 
 @dataclass

@@ -2,8 +2,7 @@
 
 import asyncio
 import json
-import statistics
-from dataclasses import asdict, astuple
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import TypeAlias
@@ -14,7 +13,7 @@ from rich.progress import Progress
 from rich.table import Table
 from rich.text import Text
 
-from baton_cli.bench.load import Figures, measure
+from baton_cli.bench.load import Figures, measure, over_runs
 from baton_cli.bench.workloads import WARM_UP, Workload, chosen_workloads
 from baton_cli.client import base_url, first_model, open_session
 from baton_shared.errors import StartupError
@@ -28,22 +27,24 @@ def run() -> None:
     settings = read(BenchSettings)
     workloads = chosen_workloads(settings)
     if settings.json:
-        _write(settings.json, "")  # A path that cannot be written is refused before the wait, not after it.
+        # A path that cannot be written is refused before the wait, and an earlier run's figures outlive a failure.
+        _write(settings.json, "", "a")
     runs = asyncio.run(_measure_all(settings, workloads))
     Console().print(_table(runs))
     if settings.json:
         results = [
-            {"workload": name, "url": url, **asdict(workloads[name]), **asdict(_median(figures))}
+            {"workload": name, "url": url, **asdict(workloads[name]), **asdict(over_runs(figures))}
             | {"runs": [asdict(each) for each in figures]}
             for name, by_url in runs.items()
             for url, figures in by_url.items()
         ]
-        _write(settings.json, json.dumps(results, indent=2) + "\n")
+        _write(settings.json, json.dumps(results, indent=2) + "\n", "w")
 
 
-def _write(path: str, text: str) -> None:
+def _write(path: str, text: str, mode: str) -> None:
     try:
-        Path(path).write_text(text)
+        with Path(path).open(mode) as file:
+            file.write(text)
     except OSError as error:
         raise StartupError(f"Cannot write {path}: {error.strerror}.") from None
 
@@ -64,13 +65,9 @@ async def _measure_all(settings: BenchSettings, workloads: dict[str, Workload]) 
                 done = partial(progress.advance, task)
                 figures, problem = await measure(http, url, bodies[url], workloads[name], settings.max_token_id, done)
                 runs[name][url].append(figures)
-                note = f"; {figures.failed:g} failed, the first with {problem}" if problem else ""
+                note = f"; {figures.failed} failed, the first with {problem}" if problem else ""
                 progress.console.print(Text(f"{name} on {url}: {figures.tokens_per_s:.1f} tokens/s{note}"))
     return runs
-
-
-def _median(figures: list[Figures]) -> Figures:
-    return Figures(*map(statistics.median, zip(*map(astuple, figures), strict=True)))
 
 
 def _table(runs: Runs) -> Table:
@@ -78,7 +75,7 @@ def _table(runs: Runs) -> Table:
     for title in ("tokens/s", "ratio", "first token ms\np50 / p99", "gap ms\np50 / p99 / max", "failed"):
         table.add_column(title, justify="right", no_wrap=True)
     for name, by_url in runs.items():
-        medians = {url: _median(figures) for url, figures in by_url.items()}
+        medians = {url: over_runs(figures) for url, figures in by_url.items()}
         base = list(medians.values())[-1].tokens_per_s
         for url, x in medians.items():
             table.add_row(
@@ -88,6 +85,6 @@ def _table(runs: Runs) -> Table:
                 f"{x.tokens_per_s / base:.2f}",
                 f"{x.first_token_p50_ms:.0f} / {x.first_token_p99_ms:.0f}",
                 f"{x.gap_p50_ms:.1f} / {x.gap_p99_ms:.0f} / {x.gap_max_ms:.0f}",
-                f"{sum(each.failed for each in by_url[url]):g}",
+                str(x.failed),
             )
     return table
