@@ -35,6 +35,12 @@ x-environment: &environment
   SSL_CERT_FILE:
   REQUESTS_CA_BUNDLE:
 
+x-worker-environment: &worker-environment
+  <<: *environment
+  # .env reaches every service, and only the API needs the clients' key. Empty counts as unset.
+  BATON_API_KEY: ""
+  VLLM_API_KEY: ""
+
 x-build: &build
   context: .
   args: *proxies
@@ -97,7 +103,7 @@ services:
     build: {<<: *build, target: preprocess}
     command: [preprocess]
     environment:
-      <<: *environment
+      <<: *worker-environment
       BATON_LISTEN: tcp://0.0.0.0:7100
     healthcheck:
       <<: *healthcheck
@@ -108,7 +114,7 @@ services:
     build: {<<: *build, target: engine}
     command: [engine]
     environment:
-      <<: *environment
+      <<: *worker-environment
       BATON_LISTEN: tcp://0.0.0.0:7200
       BATON_LOCAL_ENGINES:
     shm_size: 2gb  # for the ranks of a parallel engine
@@ -121,7 +127,7 @@ services:
     build: {<<: *build, target: detok}
     command: [detok]
     environment:
-      <<: *environment
+      <<: *worker-environment
       BATON_LISTEN: tcp://0.0.0.0:7300
     healthcheck:
       <<: *healthcheck

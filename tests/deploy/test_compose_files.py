@@ -51,7 +51,7 @@ def test_with_no_configuration_only_the_proxy_is_published_and_only_to_this_mach
 def test_a_service_takes_every_setting_it_is_given_and_owns_its_volumes(config, name, flags):
     service = config(*flags)[name]
     assert service["build"]["target"] == name and service["command"] == [name]
-    given = {key: value for key, value in service["environment"].items() if key.startswith("BATON_")}
+    given = {key: value for key, value in service["environment"].items() if key.startswith("BATON_") and value}
     assert given.keys() <= {setting.variable for group in COMMANDS[name].groups for setting in settings_of(group)}
     for group in COMMANDS[name].groups:
         read(group, given)
@@ -79,6 +79,11 @@ def test_proxies_tokens_and_a_ca_bundle_reach_every_service(config, tmp_path):
 
 def test_an_api_key_from_the_shell_is_not_lost(config):
     assert config(BATON_API_KEY="secret")["api"]["environment"]["BATON_API_KEY"] == "secret"
+
+
+def test_an_api_key_in_dot_env_reaches_no_worker(config, tmp_path):
+    (tmp_path / ".env").write_text("BATON_API_KEY=secret\nVLLM_API_KEY=secret\n")
+    assert [name for name, x in config().items() if "secret" in x.get("environment", {}).values()] == ["api"]
 
 
 def test_dot_env_gives_any_setting_and_moves_only_the_published_port(config, tmp_path):

@@ -50,6 +50,7 @@ def test_a_groups_pods_are_valid_and_only_the_leader_is_an_engine_to_the_apis(ob
     [container] = pod["spec"]["containers"]
     assert container["image"].startswith("registry.example.com/")
     assert ("ConfigMap", container["envFrom"][0]["configMapRef"]["name"]) in objects
+    assert {"name": "BATON_API_KEY", "value": ""} in container["env"]
     injected = {"LWS_GROUP_SIZE": size, "LWS_WORKER_INDEX": str(index), "LWS_LEADER_ADDRESS": "first"}
     place = place_of([re.sub(r"\$\((\w+)\)", lambda found: injected[found[1]], x) for x in container["args"]], {})
     assert (place.rank, place.master) == (8 * index, "first")

@@ -56,6 +56,7 @@ def test_a_service_is_found_by_name_probed_and_scaled_by_itself(base, service):
     assert container["args"] == [service] and container["livenessProbe"]["httpGet"]["path"] == "/live"
     assert pod["spec"]["enableServiceLinks"] is False
     given = {each["name"]: each["value"] for each in container["env"]}
+    assert given.pop("BATON_API_KEY", "the secret's") == ("the secret's" if service == "api" else "")
     assert given.keys() <= {setting.variable for group in COMMANDS[service].groups for setting in settings_of(group)}
     if service != "api":
         port = int(given["BATON_LISTEN"].rpartition(":")[2])

@@ -19,6 +19,7 @@ spec:
           args: [detok]
           env:
             - {name: BATON_LISTEN, value: "tcp://0.0.0.0:7300"}
+            - {name: BATON_API_KEY, value: ""}  # Only the API needs the one in baton-secrets.
           ports: [{name: link, containerPort: 7300}, {name: http, containerPort: 7301}]
           resources:
             requests: {cpu: "1", memory: 512Mi}

@@ -19,6 +19,7 @@ spec:
           args: [engine]
           env:
             - {name: BATON_LISTEN, value: "tcp://0.0.0.0:7200"}
+            - {name: BATON_API_KEY, value: ""}  # Only the API needs the one in baton-secrets.
           ports: [{name: link, containerPort: 7200}, {name: http, containerPort: 7201}]
           resources:
             requests: {cpu: "4", memory: 8Gi}

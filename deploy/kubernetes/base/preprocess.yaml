@@ -19,6 +19,7 @@ spec:
           args: [preprocess]
           env:
             - {name: BATON_LISTEN, value: "tcp://0.0.0.0:7100"}
+            - {name: BATON_API_KEY, value: ""}  # Only the API needs the one in baton-secrets.
           ports: [{name: link, containerPort: 7100}, {name: http, containerPort: 7101}]
           resources:
             requests: {cpu: "1", memory: 1Gi}

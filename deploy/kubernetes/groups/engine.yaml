@@ -39,6 +39,8 @@ spec:
             envFrom:
               - configMapRef: {name: baton-settings}
               - secretRef: {name: baton-secrets}
+            env:
+              - &no-api-key {name: BATON_API_KEY, value: ""}  # Only the API needs the one in baton-secrets.
             resources:
               requests: {cpu: "16", memory: 64Gi}
               limits: {nvidia.com/gpu: 8}
@@ -68,6 +70,7 @@ spec:
           - <<: *container
             env:
               - {name: BATON_LISTEN, value: "tcp://0.0.0.0:7200"}
+              - *no-api-key
             ports: [{name: link, containerPort: 7200}, {name: http, containerPort: 7201}]
             startupProbe: {httpGet: {path: /live, port: http}, periodSeconds: 2, failureThreshold: 300}
             readinessProbe: {httpGet: {path: /health, port: http}, periodSeconds: 2, timeoutSeconds: 5}
