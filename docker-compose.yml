@@ -58,8 +58,8 @@ x-service: &service
     - state:/var/lib/baton
     - kernels:/home/baton
     # A CA bundle appears at the path that it has on the host.
-    - ${SSL_CERT_FILE:-./deploy/docker/no-ca.txt}:${SSL_CERT_FILE:-/etc/baton/no-ssl-cert-file}:ro
-    - ${REQUESTS_CA_BUNDLE:-./deploy/docker/no-ca.txt}:${REQUESTS_CA_BUNDLE:-/etc/baton/no-requests-ca-bundle}:ro
+    - ${SSL_CERT_FILE:-./deploy/docker/no-pem.txt}:${SSL_CERT_FILE:-/etc/baton/no-ssl-cert-file}:ro
+    - ${REQUESTS_CA_BUNDLE:-./deploy/docker/no-pem.txt}:${REQUESTS_CA_BUNDLE:-/etc/baton/no-requests-ca-bundle}:ro
 
 x-healthcheck: &healthcheck
   interval: 10s
@@ -72,12 +72,21 @@ services:
     image: haproxy:3.2-alpine
     # Docker's published ports bypass the host's firewall, so other machines get in only with BATON_HOST=0.0.0.0.
     ports: ["${BATON_HOST:-127.0.0.1}:${BATON_PORT:-8000}:8000"]
-    volumes: ["./deploy/docker/haproxy.cfg:/usr/local/etc/haproxy/haproxy.cfg:ro"]
+    environment:
+      BATON_SSL_CERTFILE:
+      BATON_SSL_KEYFILE:
+      BATON_SSL_CA_CERTS:
+      BATON_SSL_CERT_REQS: "${BATON_SSL_CERT_REQS:-0}"
+    volumes:
+      - ./deploy/docker/haproxy.cfg:/usr/local/etc/haproxy/haproxy.cfg:ro
+      - ${BATON_SSL_CERTFILE:-./deploy/docker/no-pem.txt}:/etc/baton/server.pem:ro
+      - ${BATON_SSL_KEYFILE:-./deploy/docker/no-pem.txt}:/etc/baton/server.pem.key:ro
+      - ${BATON_SSL_CA_CERTS:-./deploy/docker/no-pem.txt}:/etc/baton/clients.pem:ro
     tmpfs: [/tmp]
     stop_grace_period: 40s
     healthcheck:
       <<: *healthcheck
-      test: [CMD, wget, -q, -Y, "off", -O, /dev/null, "http://127.0.0.1:8000/live"]
+      test: [CMD, wget, -q, -Y, "off", -O, /dev/null, "http://127.0.0.1:8001/live"]
     depends_on: [api]
 
   api:
@@ -89,6 +98,11 @@ services:
       BATON_HOST: 0.0.0.0
       BATON_PORT: "8000"
       BATON_API_KEY:
+      # The proxy ends TLS.
+      BATON_SSL_CERTFILE: ""
+      BATON_SSL_KEYFILE: ""
+      BATON_SSL_CA_CERTS: ""
+      BATON_SSL_CERT_REQS: ""
       BATON_PREPROCESS_ADDRESSES: tcp://preprocess:7100
       BATON_ENGINE_ADDRESSES: tcp://engine:7200
       BATON_DETOK_ADDRESSES: tcp://detok:7300
@@ -172,7 +186,7 @@ services:
 
 secrets:
   ca:
-    file: ${SSL_CERT_FILE:-${REQUESTS_CA_BUNDLE:-./deploy/docker/no-ca.txt}}
+    file: ${SSL_CERT_FILE:-${REQUESTS_CA_BUNDLE:-./deploy/docker/no-pem.txt}}
 
 volumes:
   cache:

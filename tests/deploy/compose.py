@@ -68,16 +68,18 @@ class Project:
     def containers(self, service):
         return [container for container in self._listed if container.service == service]
 
-    def start(self, service):
-        declared, address = self.services[service], self.network.add_host()
+    def start(self, service, **more):
+        """`more` adds to .env for this one container."""
+        dot_env, address = self._dot_env | more, self.network.add_host()
+        declared = read_compose_file(dot_env)["services"][service]
         mounts = dict(reversed(volume.split(":")[:2]) for volume in declared["volumes"])
-        variables = self._dot_env | {k: v for k, v in declared.get("environment", {}).items() if v is not None}
+        variables = dot_env | {k: v for k, v in declared.get("environment", {}).items() if v is not None}
         for target, source in mounts.items():
-            if not source.startswith("."):
+            if not source.startswith((".", "/")):
                 (volume := self._folder / source).mkdir(exist_ok=True)
                 variables = {name: re.sub(f"^{target}", str(volume), value) for name, value in variables.items()}
         if service == "proxy":
-            command, port = [need("haproxy"), "-db", "-f", ROOT / mounts["/usr/local/etc/haproxy/haproxy.cfg"]], 8000
+            command, port = [need("haproxy"), "-db", "-f", self._proxy_configuration(address, mounts)], 8000
         else:
             command, port = [*self.network.baton, *declared["command"]], int(declared["healthcheck"]["test"][-1])
         command, variables = self.network.on_host(address, command, variables)
@@ -115,6 +117,14 @@ class Project:
         for container in self._started:
             self.remove(container)
             print(f"--- {container.log.name}\n{container.log.read_text()[-3000:]}")  # shown if a test fails
+
+    def _proxy_configuration(self, address, mounts):
+        """A folder of links stands for the container's /etc/baton."""
+        (folder := self._folder / f"proxy-{address}").mkdir()
+        for target, source in mounts.items():
+            (folder / Path(target).name).symlink_to(ROOT / source)
+        (file := folder / "own.cfg").write_text((folder / "haproxy.cfg").read_text().replace("/etc/baton", str(folder)))
+        return file
 
     def _list(self, containers):
         self._listed = containers

@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from baton_cli.commands import COMMANDS
+from baton_shared.settings.access import AccessSettings
 from baton_shared.settings.declare import read, settings_of
 from baton_shared.settings.links import LinkSettings
 from tests.deploy import dockerfile
@@ -84,6 +85,17 @@ def test_an_api_key_from_the_shell_is_not_lost(config):
 def test_an_api_key_in_dot_env_reaches_no_worker(config, tmp_path):
     (tmp_path / ".env").write_text("BATON_API_KEY=secret\nVLLM_API_KEY=secret\n")
     assert [name for name, x in config().items() if "secret" in x.get("environment", {}).values()] == ["api"]
+
+
+def test_a_certificate_goes_to_the_proxy_and_not_to_the_api(config, tmp_path):
+    given = {f"BATON_SSL_{name}": f"/tls/{name}" for name in ("CERTFILE", "KEYFILE", "CA_CERTS")}
+    (tmp_path / ".env").write_text(
+        "".join(f"{name}={path}\n" for name, path in given.items()) + "BATON_SSL_CERT_REQS=2"
+    )
+    services = config()
+    assert services["proxy"]["environment"] == given | {"BATON_SSL_CERT_REQS": "2"}
+    assert {volume["source"] for volume in services["proxy"]["volumes"]} > set(given.values())
+    assert read(AccessSettings, services["api"]["environment"]) == AccessSettings()
 
 
 def test_dot_env_gives_any_setting_and_moves_only_the_published_port(config, tmp_path):
