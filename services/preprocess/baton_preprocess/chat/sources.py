@@ -28,7 +28,7 @@ def find_templates(folder: Path, override: str | None) -> dict[str, str]:
 
 def _read_override(override: str) -> str:
     is_file = os.path.isfile(override)  # noqa: PTH113 (Path raises for a template that is too long to be a file name)
-    source = read_text(Path(override)) or "" if is_file else override
+    source = (read_text(Path(override)) or "") if is_file else override
     if "{{" not in source and "{%" not in source:
         raise StartupError(f"--chat-template is {override!r}, which is neither a Jinja template nor a file of one.")
     return source
