@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from baton_cli.batch.requests import open_batch, read_requests
-from baton_cli.batch.results import Failure, Result, Results
+from baton_cli.batch.results import LineError, Result, Results
 from baton_shared.errors import StartupError
 from tests.support.ports import free_port
 from tests.support.stack import BATON, Stack, clean_environment, wait_for
@@ -159,7 +159,7 @@ def test_a_killed_batch_takes_its_server_along_and_a_rerun_loses_and_doubles_not
 def test_an_output_cut_at_any_byte_keeps_exactly_its_whole_lines(batch):
     with Results(batch.output) as results:
         for index in range(2):
-            results.add(Result(f"batch_req_{index}", "é\n", None, Failure("bad_line", "x")))
+            results.add(Result(f"batch_req_{index}", "é\n", None, LineError("bad_line", "x")))
     whole = batch.output.read_bytes()
     for size in range(len(whole) + 1):
         batch.output.write_bytes(whole[:size])

@@ -14,7 +14,7 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from baton_cli.batch.own_server import own_server
 from baton_cli.batch.requests import Request, open_batch, read_requests
-from baton_cli.batch.results import Failure, Result, Results
+from baton_cli.batch.results import LineError, Result, Results
 from baton_cli.batch.send import send
 from baton_cli.client import base_url, first_model, open_session
 from baton_cli.commands import OWN_SERVER
@@ -38,7 +38,7 @@ def run() -> None:
                 _resume(results, ids, settings)
                 for request in read_requests(batch) if len(sendable) < len(ids) else ():
                     if request.problem and request.id not in results.entries:
-                        results.add(Result(request.id, request.custom_id, None, Failure("bad_line", request.problem)))
+                        results.add(Result(request.id, request.custom_id, None, LineError("bad_line", request.problem)))
                 if not sendable <= results.entries.keys():
                     left = (request for request in read_requests(batch) if request.id not in results.entries)
                     asyncio.run(_answer_all(left, len(ids), results, settings, client))

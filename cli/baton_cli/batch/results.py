@@ -25,7 +25,7 @@ class Response(msgspec.Struct):
     body: Any
 
 
-class Failure(msgspec.Struct):
+class LineError(msgspec.Struct):
     code: str
     message: str
 
@@ -34,7 +34,7 @@ class Result(msgspec.Struct):
     id: str
     custom_id: Any
     response: Response | None
-    error: Failure | None
+    error: LineError | None
 
 
 class Entry(NamedTuple):

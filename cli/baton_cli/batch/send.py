@@ -7,7 +7,7 @@ import aiohttp
 import msgspec
 
 from baton_cli.batch.requests import Request
-from baton_cli.batch.results import Failure, Response, Result
+from baton_cli.batch.results import LineError, Response, Result
 from baton_cli.client import reason_in, refusal
 from baton_shared.errors import StartupError
 
@@ -42,5 +42,7 @@ def _result(request: Request, response: aiohttp.ClientResponse, content: bytes) 
     except ValueError:
         body = content.decode(errors="replace")
     answer = Response(response.status, response.headers.get("X-Request-Id"), body)
-    error = None if response.status == 200 else Failure("request_failed", f"Line {request.line}: {reason_in(content)}")
+    error = (
+        None if response.status == 200 else LineError("request_failed", f"Line {request.line}: {reason_in(content)}")
+    )
     return Result(request.id, request.custom_id, answer, error)
