@@ -36,11 +36,14 @@ async def get_json(http: aiohttp.ClientSession, url: str) -> Any:
 
 
 async def first_model(http: aiohttp.ClientSession, url: str) -> str:
-    listing = await get_json(http, f"{url}/v1/models")
-    try:
-        return str(listing["data"][0]["id"])
-    except (LookupError, TypeError):
-        raise StartupError(f"{url}/v1/models lists no model.") from None
+    return str((await first_model_card(http, url))["id"])
+
+
+async def first_model_card(http: aiohttp.ClientSession, url: str) -> dict[str, Any]:
+    match await get_json(http, f"{url}/v1/models"):
+        case {"data": [{"id": _} as card, *_]}:
+            return dict(card)
+    raise StartupError(f"{url}/v1/models lists no model.")
 
 
 async def refusal(response: aiohttp.ClientResponse) -> str:

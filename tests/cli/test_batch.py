@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import json
+import shutil
 import signal
 import subprocess
 
@@ -13,6 +14,7 @@ from baton_cli.batch.requests import open_batch, read_requests
 from baton_cli.batch.results import LineError, Result, Results
 from baton_shared.errors import StartupError
 from tests.support.ports import free_port
+from tests.support.rewrites import edit_json
 from tests.support.stack import BATON, Stack, clean_environment, wait_for
 
 
@@ -153,7 +155,21 @@ def test_a_killed_batch_takes_its_server_along_and_a_rerun_loses_and_doubles_not
     after = batch.results
     assert [each["custom_id"] for each in after] == list(range(100)) and after[: len(before)] == before
     assert not any(each["error"] for each in after)
-    assert "100 of 100 lines are already done" in batch.run("--model", "needs/no-server") and batch.results == after
+    said = batch.run("--model", tiny_model)
+    assert "100 of 100 lines are already done" in said and "Starting" not in said and batch.results == after
+
+
+def test_a_rerun_takes_the_same_model_under_another_name_and_refuses_any_other(batch, tiny_model, tiny_stack, tmp_path):
+    batch.write([line("a")])
+    batch.run("--url", tiny_stack.url)
+    before = batch.results
+    assert before[0]["model"]["name"] == str(tiny_model)
+    moved = shutil.copytree(tiny_model, tmp_path / "moved")
+    assert "1 of 1 lines are already done" in batch.run("--model", moved)
+    edit_json(moved / "config.json", rms_norm_eps=0.5)
+    batch.write([line("a"), line("b")])
+    assert f"holds answers by {tiny_model}" in batch.run("--model", moved, code=78)
+    assert batch.results == before
 
 
 def test_an_output_cut_at_any_byte_keeps_exactly_its_whole_lines(batch):
@@ -181,12 +197,13 @@ def test_a_file_that_is_not_this_batchs_output_is_left_alone(batch, tiny_stack):
     assert batch.results == before
 
 
-def test_a_server_that_cannot_be_had_is_one_sentence_and_no_failed_line(batch, tmp_path):
+def test_a_server_that_cannot_be_had_is_one_sentence_and_no_failed_line(batch, tiny_model, tmp_path):
     batch.write([line("a")])
     assert "Give one of --model" in batch.run(code=78)
     assert "Is the server running?" in batch.run("--url", f"127.0.0.1:{free_port()}", code=78)
     (tmp_path / "empty").mkdir()
-    assert "Give the folder that holds" in batch.run("--model", tmp_path / "empty", code=78)
+    assert "has no config.json" in batch.run("--model", tmp_path / "empty", code=78)
+    assert "takes NAME=PATH" in batch.run("--model", tiny_model, "--lora-modules", "unnamed", code=78)
     assert batch.results == []
 
 

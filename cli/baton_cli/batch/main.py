@@ -12,11 +12,12 @@ from typing import IO
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
+from baton_cli.batch.model import identify_model, require_same_model
 from baton_cli.batch.own_server import own_server
 from baton_cli.batch.requests import Request, open_batch, read_requests
-from baton_cli.batch.results import LineError, Result, Results
+from baton_cli.batch.results import LineError, Model, Result, Results
 from baton_cli.batch.send import send
-from baton_cli.client import base_url, first_model, open_session
+from baton_cli.client import base_url, open_session
 from baton_cli.commands import OWN_SERVER
 from baton_shared.errors import StartupError
 from baton_shared.settings.client import BatchSettings, ClientSettings
@@ -35,13 +36,15 @@ def run() -> None:
         with open_batch(Path(settings.input_file)) as batch:
             ids, sendable = _survey(batch, settings.input_file)
             with Results(Path(settings.output_file)) as results:
+                model = identify_model(client)
+                require_same_model(results, model)
                 _resume(results, ids, settings)
                 for request in read_requests(batch) if len(sendable) < len(ids) else ():
                     if request.problem and request.id not in results.entries:
                         results.add(Result(request.id, request.custom_id, None, LineError("bad_line", request.problem)))
                 if not sendable <= results.entries.keys():
                     left = (request for request in read_requests(batch) if request.id not in results.entries)
-                    asyncio.run(_answer_all(left, len(ids), results, settings, client))
+                    asyncio.run(_answer_all(left, len(ids), results, model, settings, client))
                 results.keep(ids)
                 _summarise(results)
     except OSError as error:
@@ -88,7 +91,12 @@ def _resume(results: Results, ids: list[str], settings: BatchSettings) -> None:
 
 
 async def _answer_all(
-    requests: Iterator[Request], total: int, results: Results, settings: BatchSettings, client: ClientSettings
+    requests: Iterator[Request],
+    total: int,
+    results: Results,
+    model: Model,
+    settings: BatchSettings,
+    client: ClientSettings,
 ) -> None:
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     progress = Progress(*columns, console=Console(stderr=True), refresh_per_second=2)
@@ -96,16 +104,16 @@ async def _answer_all(
 
     async def work() -> None:
         for request in requests:  # shared by all the workers, so only the lines in flight are in memory
-            results.add(await send(http, url, request, settings.retry_timeout))
+            response, error = await send(http, url, request, settings.retry_timeout)
+            results.add(Result(request.id, request.custom_id, response, error, model))
             progress.advance(bar)
 
     if not client.url:
-        log.info("Starting %s", read(ModelSettings).model)
+        log.info("Starting %s", model.name)
     try:
         async with asyncio.TaskGroup() as tasks:
             given = client.url and nullcontext((base_url(client.url), client.api_key))
             async with given or own_server(tasks, client.api_key) as (url, keys), open_session(keys) as http:
-                await first_model(http, url)  # A wrong address or key is said at once.
                 with progress:
                     await asyncio.wait([tasks.create_task(work()) for _ in range(min(settings.concurrency, total))])
     except ExceptionGroup as group:

@@ -30,11 +30,17 @@ class LineError(msgspec.Struct):
     message: str
 
 
+class Model(msgspec.Struct):
+    name: str
+    fingerprint: str  # the same under any name and on any host
+
+
 class Result(msgspec.Struct):
     id: str
     custom_id: Any
     response: Response | None
     error: LineError | None
+    model: Model | None = None  # that the line was sent to
 
 
 class Entry(NamedTuple):
@@ -46,6 +52,7 @@ class Results:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.entries: dict[str, Entry] = {}  # by id, in the file's order
+        self.answered_by: Model | None = None  # in earlier runs
         self._files = ExitStack()
 
     def __enter__(self) -> Self:
@@ -105,4 +112,6 @@ class Results:
                     advice = "Choose another --output-file, or remove that one"
                     raise StartupError(f"Line {number} of {self.path} is not a batch's result. {advice}.") from None
                 self.entries[result.id] = Entry(offset, result.error.message if result.error else None)
+                if not result.error:
+                    self.answered_by = result.model
             offset += len(line)

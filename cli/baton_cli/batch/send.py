@@ -7,7 +7,7 @@ import aiohttp
 import msgspec
 
 from baton_cli.batch.requests import Request
-from baton_cli.batch.results import LineError, Response, Result
+from baton_cli.batch.results import LineError, Response
 from baton_cli.client import reason_in, refusal
 from baton_shared.errors import StartupError
 
@@ -18,7 +18,9 @@ SHUT_OUT = (401, 403)
 TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10)  # An answer may wait its turn for hours.
 
 
-async def send(http: aiohttp.ClientSession, url: str, request: Request, retry_timeout: float) -> Result:
+async def send(
+    http: aiohttp.ClientSession, url: str, request: Request, retry_timeout: float
+) -> tuple[Response, LineError | None]:
     away_since = None
     while True:
         try:
@@ -26,7 +28,7 @@ async def send(http: aiohttp.ClientSession, url: str, request: Request, retry_ti
                 url + request.route, data=request.body, headers={"Content-Type": "application/json"}, timeout=TIMEOUT
             ) as response:
                 if response.status not in (BUSY, *AWAY, *SHUT_OUT):
-                    return _result(request, response, await response.read())
+                    return _outcome(request, response, await response.read())
                 problem, status = await refusal(response), response.status
         except (aiohttp.ClientError, TimeoutError) as error:
             problem, status = str(error) or "timed out", None
@@ -36,13 +38,12 @@ async def send(http: aiohttp.ClientSession, url: str, request: Request, retry_ti
         await asyncio.sleep(RETRY_SECONDS)
 
 
-def _result(request: Request, response: aiohttp.ClientResponse, content: bytes) -> Result:
+def _outcome(request: Request, response: aiohttp.ClientResponse, content: bytes) -> tuple[Response, LineError | None]:
     try:
         body = msgspec.json.decode(content)
     except ValueError:
         body = content.decode(errors="replace")
     answer = Response(response.status, response.headers.get("X-Request-Id"), body)
-    error = (
-        None if response.status == 200 else LineError("request_failed", f"Line {request.line}: {reason_in(content)}")
-    )
-    return Result(request.id, request.custom_id, answer, error)
+    if response.status == 200:
+        return answer, None
+    return answer, LineError("request_failed", f"Line {request.line}: {reason_in(content)}")

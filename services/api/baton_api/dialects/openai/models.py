@@ -63,6 +63,7 @@ def _card(core: Core, name: str, adapter: Adapter | None) -> dict[str, Any]:
         "created": core.started_at,
         "owned_by": "baton",
         "root": adapter.path if adapter else core.model.name,
+        "fingerprint": core.model.fingerprint,
         "parent": core.names[0] if adapter else None,
         "max_model_len": limits.max_model_len if limits else None,
     }
