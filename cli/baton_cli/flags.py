@@ -57,6 +57,7 @@ def parse(arguments: list[str], environment: Mapping[str, str]) -> Invocation:
         if variables:
             invocation.notices.append(f"Read TGI's variables {', '.join(variables)}.")
             invocation.variables = dict.fromkeys(variables, "")  # so that no worker reads them again
+    invocation.variables |= flags.variables
     for setting, value in values.items():
         invocation.variables[_variable_of(setting)] = value if isinstance(value, str) else json.dumps(value)
     return invocation
@@ -102,6 +103,7 @@ class CommandFlags:
         self._command = command = COMMANDS[name]
         self.settings = {setting.name: setting for group in command.groups for setting in settings_of(group)}
         self.known: list[str] = []
+        self.variables: dict[str, str] = {}  # that foreign flags stand for; the first to be read wins
         self.takes_foreign = ModelSettings in command.groups
         self._notices = notices
         self._switches: set[str] = set()
@@ -132,6 +134,7 @@ class CommandFlags:
             meaning = translate(value)
         except (ValueError, TypeError) as error:
             raise StartupError(f"{flag} {value} is not supported: {error}.") from None
+        self.variables = meaning.variables | self.variables
         if meaning.no_effect:
             self._notices.append(f"{flag} has no effect: {meaning.no_effect}.")
         elif not meaning.settings.keys() <= self.settings.keys():
@@ -174,7 +177,7 @@ class CommandFlags:
         for table in (foreign_flags.SWITCHES, foreign_flags.VALUED):
             rows = {flag: translate for flags, translate in table.items() for flag in flags.split()}
             for flag in [flag for flag in rows if flag not in self.known]:
-                self._parser.add_argument(flag, dest=flag)
+                self._parser.add_argument(flag, dest=flag, **_optional_value(foreign_flags.BARE_VALUES.get(flag)))
                 self._foreign[flag] = rows[flag]
                 self.known.append(flag)
                 if table is foreign_flags.SWITCHES:
@@ -199,5 +202,8 @@ def _arity(setting: Setting) -> dict[str, Any]:
         return {"action": "extend", "nargs": "+"}
     if get_origin(setting.kind) is dict:
         return {"action": MergeObjects}
-    bare = "true" if setting.kind is bool else setting.bare
+    return _optional_value("true" if setting.kind is bool else setting.bare)
+
+
+def _optional_value(bare: str | None) -> dict[str, Any]:
     return {"nargs": "?", "const": bare} if bare else {}

@@ -15,6 +15,7 @@ from baton_shared.settings.declare import TRUTH
 class Meaning:
     settings: dict[str, Any] = field(default_factory=dict)  # by name
     no_effect: str = ""  # why, for the notice
+    variables: dict[str, str] = field(default_factory=dict)  # that a library reads
 
 
 Translate: TypeAlias = Callable[[str], Meaning]  # from the flag's value; a ValueError says why it is refused
@@ -61,6 +62,16 @@ def _speculation(value: str) -> Meaning:
     return Meaning(no_effect=NO_DRAFT_MODELS)
 
 
+def _no_media(value: str) -> Meaning:
+    return Meaning({"limit_mm_per_prompt": {"image": 0, "audio": 0}} if _is_on(value) else {})
+
+
+def _hub_token(value: str) -> Meaning:
+    if value.lower() == "true":
+        return Meaning(no_effect="the token of `hf auth login` is always used")
+    return Meaning(variables={"HF_TOKEN": value})
+
+
 NO_DRAFT_MODELS = "Baton runs no draft models; --speculative-ngram guesses from the text so far"
 SCHEDULER = _no_effect("new requests join the running batch at every step, and long prompts are read in chunks")
 PROCESSES = _no_effect("the API, preprocess, the engine and detok always run as processes of their own")
@@ -75,6 +86,8 @@ OFF = ("false", "0", "no", "off")
 SWITCHES: dict[str, Translate] = {
     "--enable-log-requests": _sets("disable_log_requests", lambda value: not _is_on(value)),
     "--json-output": _sets("log_format", lambda value: "json" if _is_on(value) else "text"),
+    "--language-model-only": _no_media,
+    "--disable-sliding-window": _no_effect("a model's window always applies; --max-model-len caps the context"),
     "--enable-auto-tool-choice": _no_effect("tool calls are always parsed, in the format of the chat template"),
     "--enable-reasoning": _no_effect("reasoning is always parsed, unless --reasoning-parser is none"),
     "--enable-lora": _no_effect("adapters need no switch; name them with --lora-modules"),
@@ -108,6 +121,7 @@ VALUED: dict[str, Translate] = {
     "--max-batch-size": _sets("max_num_seqs"),
     "--graceful-termination-timeout -g --shutdown-timeout": _sets("shutdown_grace"),
     "--huggingface-hub-cache --weights-cache-override": _sets("download_dir"),
+    "--hf-token": _hub_token,
     "--lora-adapters": _sets("lora_modules", _adapters),
     "--speculate --num-speculative-tokens": _sets("speculative_ngram"),
     "--speculative-config": _speculation,
@@ -142,7 +156,6 @@ VALUED: dict[str, Translate] = {
     "--usage-stats": _no_effect("Baton sends no usage statistics"),
     "--watermark-gamma --watermark-delta": _no_effect("there is no watermarking, and a request for it is refused"),
     "--ngrok-authtoken --ngrok-edge": _no_effect("Baton opens no tunnel"),
-    "--hf-token": _no_effect("set HF_TOKEN, or run `hf auth login`"),
     "--code-revision": _no_effect("no code from a checkpoint is run"),
     "--tokenizer-revision": _only("main", why="give a folder to --tokenizer for a tokenizer of another revision"),
     "--tokenizer-config-path": _only(why="give its template to --chat-template, or its folder to --tokenizer"),
@@ -155,6 +168,7 @@ VALUED: dict[str, Translate] = {
     "--kv-transfer-config": _only(why="engines do not pass KV to each other"),
 }
 
+BARE_VALUES = {"--hf-token": "true"}  # what a flag of `VALUED` means with no value
 SECRET_FLAGS = ("--hf-token", "--ngrok-authtoken")
 
 # By setting: the other servers' values, and the nearest of Baton's. An empty one leaves the setting unset.

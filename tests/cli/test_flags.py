@@ -40,6 +40,8 @@ def launch(line, **environment):
         ("--num-shard 2", "tensor_parallel_size", 2),
         ("-pp 2", "pipeline_parallel_size", 2),
         ("--limit-mm-per-prompt image=2,audio=0", "limit_mm_per_prompt", {"image": 2, "audio": 0}),
+        ("--language-model-only", "limit_mm_per_prompt", {"image": 0, "audio": 0}),
+        ("--no-language-model-only", "limit_mm_per_prompt", None),
         ('--allowed-origins ["https://a.example"]', "allowed_origins", ("https://a.example",)),
         ('--hf-overrides {"a":1} --hf-overrides.b.c_d 2', "hf_overrides", {"a": 1, "b": {"c_d": 2}}),
         ('--rope-theta 5 --hf-overrides {"a":1}', "hf_overrides", {"rope_theta": 5, "a": 1}),
@@ -64,6 +66,8 @@ def test_another_servers_spelling_reaches_the_setting(flags, name, value):
         "--enable-chunked-prefill",
         "--no-enable-chunked-prefill",
         "--enable-lora",
+        "--disable-sliding-window",
+        "--hf-token --enforce-eager",
         "--seed 0",
         "--disable-frontend-multiprocessing",
         "--trust_remote_code",
@@ -129,6 +133,14 @@ def test_a_config_file_gives_way_to_flags(tmp_path):
     values, _ = launch(["serve", "--config", str(path), "--port", "2"])
     expected = {"model": "m", "port": 2, "max_num_seqs": 3, "enforce_eager": True, "served_model_name": ("a", "b")}
     assert {name: values[name] for name in expected} == expected
+
+
+def test_a_hub_token_becomes_its_variable_and_a_typed_one_wins(tmp_path):
+    (config := tmp_path / "config.yaml").write_text("hf-token: from-file")
+    line = ["serve", "m", "--config", str(config)]
+    assert parse(line, {"HF_TOKEN": "inherited"}).variables["HF_TOKEN"] == "from-file"
+    typed = parse([*line, "--hf_token=typed"], {})
+    assert (typed.variables["HF_TOKEN"], typed.shows_secret, typed.notices) == ("typed", True, [])
 
 
 @pytest.mark.parametrize("flags", ["--api-keys hunter2", "--api-keys=hunter2", "--api-key=my hunter2", "--config"])

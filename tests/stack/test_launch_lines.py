@@ -15,7 +15,7 @@ VLLM = """--host 127.0.0.1 --gpu-memory-utilization 0.99 --disable-log-requests 
 --multi-step-stream-outputs False --disable-log-stats --max-num-seqs 64 --disable-frontend-multiprocessing"""
 TGI = """--max-input-length 2048 --max-total-tokens 4096 --max-batch-prefill-tokens 2048 --max-batch-total-tokens 65536
 --max-waiting-tokens 7 --waiting-served-ratio 1.2 --max-concurrent-requests 64"""
-KEY = "sk-not-for-logs"
+KEY, HUB_TOKEN = "sk-not-for-logs", "hf_not_for_logs"
 PROMPTLY = {"OTEL_BSP_SCHEDULE_DELAY": "50"}
 TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 
@@ -37,7 +37,7 @@ def vllm(model, tmp_path_factory):
     with http_collector() as collector, pytest.MonkeyPatch.context() as patch:
         flags = [*VLLM.split(), "--ssl-keyfile", folder / "key", "--ssl-certfile", folder / "cert"]
         flags += ["--api-key", KEY, "--otlp-traces-endpoint", collector.url, "--served-model-name", "mine"]
-        flags += ["--override-generation-config.max_new_tokens", 3, "--log-level", "debug"]
+        flags += ["--override-generation-config.max_new_tokens", 3, "--log-level", "debug", "--hf-token", HUB_TOKEN]
         stack = Stack(model, *flags, env=PROMPTLY)
         stack.url, stack.collector = stack.url.replace("http:", "https:"), collector
         trust = ssl.create_default_context(cafile=folder / "authority")
@@ -73,6 +73,12 @@ def test_the_key_is_in_no_log_no_command_line_and_no_workers_environment(vllm):
     processes = [psutil.Process(vllm.process.pid), *vllm.children()]
     assert KEY not in vllm.log + str([process.cmdline() for process in processes])
     assert [process.cmdline()[-1] for process in processes if KEY in str(process.environ())] == ["serve", "api"]
+
+
+def test_the_hub_token_reaches_every_service_by_its_variable_alone(vllm):
+    processes = [psutil.Process(vllm.process.pid), *vllm.children()]
+    assert HUB_TOKEN not in vllm.log + str([process.cmdline() for process in processes])
+    assert {process.environ()["HF_TOKEN"] for process in processes} == {HUB_TOKEN}
 
 
 def test_tgis_line_serves_within_its_limits(tgi):
