@@ -10,6 +10,7 @@ from baton_api.dialects.openai.completions import CompletionReply
 from baton_api.main import _allow_many_connections
 from baton_shared.messages.detok import Detokenize
 from baton_shared.messages.engine import Generate
+from baton_shared.messages.session import Cancel
 from baton_shared.settings.links import LinkSettings
 from tests.api.stand_ins import read_events, stand_in_api, until
 
@@ -107,6 +108,26 @@ async def test_a_client_that_stops_reading_costs_no_detok_work_delays_nobody_and
             object.__setattr__(api.core.settings, "send_timeout", 0.1)
             await until(lambda: holds_nothing(api))
             assert unread() > 0
+
+
+@pytest.mark.parametrize("n", [1, 2])
+async def test_logprobs_that_wait_for_a_reader_count_and_end_their_stream_at_the_limit(n):
+    async with stand_in_api(max_held_bytes=1_000_000) as api:
+        api.engine.step_seconds = 0
+        api.detok.working.clear()  # As for a client that stops reading, the tokens wait in their sequence.
+        posting = asyncio.ensure_future(api.post(stream=True, logprobs=20, n=n, **ENDLESS))
+        await until(lambda: len(api.engine.messages(Cancel)) == n)
+        assert 990_000 < api.core.admission.bytes.used <= 1_000_000
+        api.detok.working.set()
+        async with await posting as response:
+            *tokens, last = await read_events(response)
+        assert len(tokens) > 64 and "--max-held-bytes" in last["error"]["message"]
+        await until(lambda: holds_nothing(api))
+
+
+async def test_the_tokens_of_a_text_count_while_they_are_sent():
+    async with stand_in_api(max_held_bytes=100_000) as api, api.post("/tokenize", prompt="x" * 1000) as response:
+        assert (await response.json())["error"]["code"] == "request_too_large"
 
 
 @pytest.fixture

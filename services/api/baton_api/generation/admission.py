@@ -7,6 +7,10 @@ from dataclasses import dataclass
 
 from baton_shared.errors import RequestError
 
+# Roughly what Python takes to hold a prompt's token id, and an answer's token or one of its candidates.
+ID_BYTES = 40
+TOKEN_BYTES = 200
+
 
 @dataclass(eq=False)
 class Budget:
@@ -19,8 +23,16 @@ class Budget:
 class Ticket:
     """One request's share of each budget, held until its response has been sent."""
 
-    def __init__(self) -> None:
+    def __init__(self, held_bytes: Budget) -> None:
         self.shares: dict[Budget, int] = {}
+        self._bytes = held_bytes
+
+    def hold_bytes(self, count: int) -> None:
+        self.take(self._bytes, count)
+
+    def hold_tokens(self, count: int, logprobs: int | None = None) -> None:
+        """`logprobs` is how many of the best candidates each token has beside its own score."""
+        self.hold_bytes(TOKEN_BYTES * count * (1 if logprobs is None else 2 + logprobs))
 
     def take(self, budget: Budget, amount: int) -> None:
         share = self.shares.get(budget, 0) + amount
@@ -52,7 +64,7 @@ class Admission:
 
     @contextmanager
     def ticket(self) -> Iterator[Ticket]:
-        ticket = Ticket()
+        ticket = Ticket(self.bytes)
         self._tickets += 1
         self.idle.clear()
         try:

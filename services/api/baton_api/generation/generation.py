@@ -8,7 +8,7 @@ from contextlib import aclosing
 from msgspec.structs import replace
 
 from baton_api.core import Core
-from baton_api.generation.admission import Ticket
+from baton_api.generation.admission import ID_BYTES, Ticket
 from baton_api.generation.choice import Choice
 from baton_api.generation.events import Answer, Event, fold
 from baton_api.generation.prompts import ReadyPrompt, prepare
@@ -18,10 +18,6 @@ from baton_api.generation.sampling import check_option_ids
 from baton_api.generation.sequence import Sequence
 from baton_shared.errors import RequestError
 from baton_shared.messages.engine import EngineInfo
-
-# Roughly what Python takes to hold a prompt's token id, and an answer's token or one of its candidates.
-ID_BYTES = 40
-TOKEN_BYTES = 200
 
 
 class Generation:
@@ -54,6 +50,8 @@ class Generation:
             outcome = f"error {error.status if isinstance(error, RequestError) else 500}"
             raise
         finally:
+            for choice in self.record.choices:  # Merged streams end a moment later, when the ticket may be gone.
+                choice.sequence.cancel()
             metrics.count_running(model, -1)
             self.record.close(outcome, metrics, log_it=not self._core.settings.disable_log_requests)
 
@@ -61,7 +59,7 @@ class Generation:
         answers: dict[int, Answer] = {}
         async with aclosing(self.events()) as stream:
             async for events in stream:
-                self._hold_tokens(len(events), self.request.logprobs)
+                self._ticket.hold_tokens(len(events), self.request.logprobs)
                 fold(answers, events)
         return [answers[index] for index in sorted(answers)]
 
@@ -81,7 +79,7 @@ class Generation:
             sampling = core.sampling_defaults.apply(request, len(ready.prompt.token_ids), limits)
             sampling = replace(sampling, grammar=ready.grammar)
             for number in range(request.n):
-                sequence = Sequence(core.fleet.engines, core.metrics, ready, sampling, number)
+                sequence = Sequence(core.fleet.engines, core.metrics, self._ticket, ready, sampling, number)
                 choices.append(Choice(len(choices), sequence, core.fleet.detok))
         return choices
 
@@ -105,14 +103,10 @@ class Generation:
         # An engine gets a copy of these for each choice, and a bias may name the whole vocabulary.
         option_ids = 2 * len(request.sampling.logit_bias) + len(request.sampling.allowed_token_ids or ())
         options = request.n * (ID_BYTES * option_ids + len(ready.grammar or ""))
-        self._ticket.take(self._core.admission.bytes, ID_BYTES * tokens + media + options)
+        self._ticket.hold_bytes(ID_BYTES * tokens + media + options)
         if request.echo or request.sampling.prompt_logprobs is not None:
-            self._hold_tokens(request.n * tokens, request.sampling.prompt_logprobs)
+            self._ticket.hold_tokens(request.n * tokens, request.sampling.prompt_logprobs)
         return ready
-
-    def _hold_tokens(self, count: int, logprobs: int | None) -> None:
-        each = 1 if logprobs is None else 2 + logprobs
-        self._ticket.take(self._core.admission.bytes, TOKEN_BYTES * each * count)
 
 
 async def _merge(streams: list[AsyncGenerator[list[Event]]]) -> AsyncGenerator[list[Event]]:

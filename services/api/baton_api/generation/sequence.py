@@ -5,6 +5,7 @@ import time
 
 import msgspec
 
+from baton_api.generation.admission import Ticket
 from baton_api.generation.prompts import ReadyPrompt
 from baton_api.metrics import Metrics
 from baton_api.replicas.attempts import Attempts, Lost
@@ -13,12 +14,14 @@ from baton_api.replicas.replica import Replica
 from baton_shared.errors import RequestError
 from baton_shared.messages.engine import FinishReason, Generate, Logprobs, Output, Sampling, Started
 
+FREE_LOGPROBS = 64  # tokens by which a reader may lag before their logprobs count against --max-held-bytes
+
 
 class Sequence:
     """It takes outputs whether or not anyone reads them, so a slow client holds up no engine."""
 
     def __init__(
-        self, engines: EnginePool, metrics: Metrics, ready: ReadyPrompt, sampling: Sampling, choice: int
+        self, engines: EnginePool, metrics: Metrics, ticket: Ticket, ready: ReadyPrompt, sampling: Sampling, choice: int
     ) -> None:
         self.ready = ready
         self.sampling = sampling
@@ -30,6 +33,8 @@ class Sequence:
         self.created_at = self.first_token_at = self.last_token_at = time.monotonic()
         self._engines = engines
         self._observe_gap = metrics.inter_token_latency.observe
+        self._ticket = ticket
+        self._room_for_logprobs = FREE_LOGPROBS
         self._choice = choice
         self._attempts = Attempts()
         self._placement: tuple[Replica, int] | None = None
@@ -76,6 +81,8 @@ class Sequence:
             self.token_ids += output.token_ids
         if output.logprobs:
             self.logprobs.update(enumerate(output.logprobs, output.index))
+            if len(self.logprobs) > self._room_for_logprobs:
+                self._admit_logprobs()
         self.finish_reason = output.finish_reason
         if output.finish_reason or len(self.token_ids) >= self._wanted:
             self._wake()
@@ -83,6 +90,15 @@ class Sequence:
     def fail(self, error: Lost | RequestError) -> None:
         self._placement, self._error = None, error
         self._wake()
+
+    def _admit_logprobs(self) -> None:
+        """If there is no room for them, the reader gets the tokens so far and then the refusal."""
+        try:
+            self._ticket.hold_tokens(len(self.logprobs) - self._room_for_logprobs, self.sampling.logprobs)
+        except RequestError as error:
+            self.cancel()
+            self.fail(error)
+        self._room_for_logprobs = len(self.logprobs)
 
     async def _submit(self) -> None:
         await self._engines.until_ready(self._attempts)

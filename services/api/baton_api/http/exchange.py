@@ -62,7 +62,7 @@ class Exchange:
             if not (chunk := await self._read_chunk()):
                 self.ticket.take(admission.requests, 1)
                 return b"".join(chunks)
-            self.ticket.take(admission.bytes, len(chunk))
+            self.ticket.hold_bytes(len(chunk))
             chunks.append(chunk)
             size += len(chunk)
         raise RequestError(f"The body is larger than {limit} bytes (--max-body-bytes).", status=413)

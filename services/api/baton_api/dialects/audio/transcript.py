@@ -36,9 +36,8 @@ class Transcriber:
         self._sampling = sampling
 
     async def run(self, recording: Recording) -> Transcript:
-        core = self._exchange.core
-        prepared, frames = await preprocess(core.fleet, recording)
-        self._exchange.ticket.take(core.admission.bytes, sum(map(len, frames)))
+        prepared, frames = await preprocess(self._exchange.core.fleet, recording)
+        self._exchange.ticket.hold_bytes(sum(map(len, frames)))
         plan = prepared.transcription
         assert plan is not None
         inputs = [PreparedInput(each.prompt, frames[slice(*each.frames)], each.grammar) for each in plan.windows]

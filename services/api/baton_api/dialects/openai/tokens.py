@@ -8,7 +8,6 @@ from msgspec import Struct
 from baton_api.dialects.openai.messages import Messages, to_chat
 from baton_api.dialects.openai.tools import FunctionTool, to_tools
 from baton_api.generation.choice import read_back
-from baton_api.generation.generation import TOKEN_BYTES
 from baton_api.generation.prompts import preprocess
 from baton_api.generation.request import TokenId
 from baton_api.generation.sampling import check_token_ids
@@ -52,6 +51,7 @@ async def tokenize(exchange: Exchange) -> web.Response:
         raise RequestError("Send either prompt or messages.", param="prompt")
     prepared, _ = await preprocess(core.fleet, given, body.return_token_strs)
     token_ids = prepared.prompt.token_ids
+    exchange.ticket.hold_tokens(len(token_ids))
     return json_response(
         {
             "count": len(token_ids),
@@ -67,6 +67,6 @@ async def detokenize(exchange: Exchange) -> web.Response:
     core, body = exchange.core, await exchange.read(DetokenizeBody)
     await core.find_model(body.model)
     check_token_ids(body.tokens, await core.fleet.engines.limits(), "tokens")
-    exchange.ticket.take(core.admission.bytes, TOKEN_BYTES * len(body.tokens))
+    exchange.ticket.hold_tokens(len(body.tokens))
     tokens = await read_back(core.fleet.detok, 0, body.tokens)
     return json_response({"prompt": "".join(token.text for token in tokens)})

@@ -10,7 +10,6 @@ from baton_api.dialects.openai.chat import ChatBody, to_conversation
 from baton_api.dialects.openai.reply import Json
 from baton_api.dialects.tgi.parameters import GenerateBody
 from baton_api.generation.choice import read_back
-from baton_api.generation.generation import TOKEN_BYTES
 from baton_api.generation.prompts import preprocess
 from baton_api.generation.request import MAX_CHOICES, MAX_PROMPTS, MAX_STOP_STRINGS
 from baton_api.http.exchange import Exchange, json_response
@@ -50,7 +49,7 @@ async def tokenize(exchange: Exchange) -> web.Response:
         raise RequestError("`truncate` must be strictly positive")
     prepared, _ = await preprocess(exchange.core.fleet, Text(body.inputs), describe_tokens=True)
     token_ids = prepared.prompt.token_ids
-    exchange.ticket.take(exchange.core.admission.bytes, TOKEN_BYTES * len(token_ids))
+    exchange.ticket.hold_tokens(len(token_ids))
     return json_response(_placed(token_ids, body.inputs, prepared.offsets or [])[-(keep or 0) :])
 
 
@@ -60,7 +59,7 @@ async def tokenize_chat(exchange: Exchange) -> web.Response:
     await core.find_model(body.model)
     prepared, _ = await preprocess(core.fleet, to_conversation(body))
     token_ids = prepared.prompt.token_ids
-    exchange.ticket.take(core.admission.bytes, TOKEN_BYTES * len(token_ids))
+    exchange.ticket.hold_tokens(len(token_ids))
     texts = [token.text for token in await read_back(core.fleet.detok, 0, token_ids)]
     ends = list(accumulate(map(len, texts)))
     text = "".join(texts)
