@@ -1,18 +1,17 @@
 """The life of one choice: wait for tokens, turn them into text, yield them, and again until something stops it."""
 
 from collections.abc import AsyncGenerator
-from collections.abc import Sequence as Listed
 
 from msgspec.structs import replace
 
-from baton_api.generation.events import Candidate, Echo, End, Event, Scores, Start, Token
+from baton_api.generation.events import Echo, End, Event, Start, Token
 from baton_api.generation.sequence import Sequence
+from baton_api.generation.tokens import MAX_JOB_TOKENS, read_back, to_tokens
 from baton_api.replicas.detok import DetokPool
 from baton_shared.errors import RequestError
-from baton_shared.messages.detok import Job, Piece, TextOptions
+from baton_shared.messages.detok import Job, Piece
 from baton_shared.messages.engine import Logprobs
 
-MAX_JOB_TOKENS = 256  # keeps each detok job and each write short, however far behind the reader is
 UNWATCHED_TOKENS = 64  # how many tokens may gather when neither a client nor a stop string needs them at once
 MAX_SILENT_TOKENS = 256
 
@@ -45,7 +44,7 @@ class Choice:
                 if job.token_ids:
                     result = await self._detok.run(job)
                     self._state, stop = result.state, result.stop
-                    events += self._accept(_tokens(self.index, job.token_ids, result.pieces, logprobs), result.pieces)
+                    events += self._accept(to_tokens(self.index, job.token_ids, result.pieces, logprobs), result.pieces)
                 if self._silent_tokens >= self._max_silent_tokens:
                     sequence.cancel()
                     yield events
@@ -108,48 +107,6 @@ class Choice:
             return End(self.index, "stop", job.token_ids[-1])
         reason = self.sequence.finish_reason or "length"
         return End(self.index, reason, called=self._called and reason == "stop")
-
-
-async def read_back(
-    detok: DetokPool, choice: int, token_ids: list[int], logprobs: Listed[Logprobs | None] | None = None
-) -> list[Token]:
-    """The text of tokens that are all known already, special ones included."""
-    options = TextOptions(skip_special_tokens=False, spell_tokens=logprobs is not None)
-    tokens: list[Token] = []
-    state = b""
-    for first in range(0, len(token_ids), MAX_JOB_TOKENS):
-        last = first + MAX_JOB_TOKENS
-        scored = logprobs[first:last] if logprobs else None
-        top_ids = [each.top_ids if each else [] for each in scored or ()]
-        job = Job(options, token_ids[first:last], state, final=last >= len(token_ids), top_ids=top_ids)
-        result = await detok.run(job)
-        state = result.state
-        tokens += _tokens(choice, job.token_ids, result.pieces, scored)
-    return tokens
-
-
-def _tokens(
-    choice: int, token_ids: list[int], pieces: list[Piece], logprobs: Listed[Logprobs | None] | None
-) -> list[Token]:
-    """The pieces end early at a stop string, and so do the tokens."""
-    if logprobs is None:
-        return [
-            Token(choice, token_id, piece.text, None, piece.reasoning, piece.calls)
-            for token_id, piece in zip(token_ids, pieces, strict=False)
-        ]
-    return [
-        Token(choice, token_id, piece.text, _scores(token_id, piece, scored), piece.reasoning, piece.calls)
-        for token_id, piece, scored in zip(token_ids, pieces, logprobs, strict=False)
-    ]
-
-
-def _scores(token_id: int, piece: Piece, logprobs: Logprobs | None) -> Scores:
-    own, *others = piece.spellings
-    if logprobs is None:
-        return Scores(Candidate(token_id, own.utf8, own.special, None, None), [])
-    ranked = enumerate(zip(logprobs.top_ids, others, logprobs.top_logprobs, strict=True), 1)
-    top = [Candidate(top_id, spelt.utf8, spelt.special, logprob, rank) for rank, (top_id, spelt, logprob) in ranked]
-    return Scores(Candidate(token_id, own.utf8, own.special, logprobs.logprob, logprobs.rank), top)
 
 
 def _silence_error() -> RequestError:

@@ -7,10 +7,10 @@ from msgspec import Struct
 
 from baton_api.dialects.openai.messages import Messages, to_chat
 from baton_api.dialects.openai.tools import FunctionTool, to_tools
-from baton_api.generation.choice import read_back
 from baton_api.generation.prompts import preprocess
 from baton_api.generation.request import TokenId
 from baton_api.generation.sampling import check_token_ids
+from baton_api.generation.tokens import read_back
 from baton_api.http.exchange import Exchange, json_response
 from baton_shared.errors import RequestError
 from baton_shared.messages.preprocess import Chat, Text

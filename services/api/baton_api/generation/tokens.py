@@ -1,0 +1,52 @@
+"""Joins token ids, their text from detok and their logprobs into `Token` events."""
+
+from collections.abc import Sequence
+
+from baton_api.generation.events import Candidate, Scores, Token
+from baton_api.replicas.detok import DetokPool
+from baton_shared.messages.detok import Job, Piece, TextOptions
+from baton_shared.messages.engine import Logprobs
+
+MAX_JOB_TOKENS = 256  # keeps each detok job and each write short, however far behind the reader is
+
+
+async def read_back(
+    detok: DetokPool, choice: int, token_ids: list[int], logprobs: Sequence[Logprobs | None] | None = None
+) -> list[Token]:
+    """The text of tokens that are all known already, special ones included."""
+    options = TextOptions(skip_special_tokens=False, spell_tokens=logprobs is not None)
+    tokens: list[Token] = []
+    state = b""
+    for first in range(0, len(token_ids), MAX_JOB_TOKENS):
+        last = first + MAX_JOB_TOKENS
+        scored = logprobs[first:last] if logprobs else None
+        top_ids = [each.top_ids if each else [] for each in scored or ()]
+        job = Job(options, token_ids[first:last], state, final=last >= len(token_ids), top_ids=top_ids)
+        result = await detok.run(job)
+        state = result.state
+        tokens += to_tokens(choice, job.token_ids, result.pieces, scored)
+    return tokens
+
+
+def to_tokens(
+    choice: int, token_ids: list[int], pieces: list[Piece], logprobs: Sequence[Logprobs | None] | None
+) -> list[Token]:
+    """The pieces end early at a stop string, and so do the tokens."""
+    if logprobs is None:
+        return [
+            Token(choice, token_id, piece.text, None, piece.reasoning, piece.calls)
+            for token_id, piece in zip(token_ids, pieces, strict=False)
+        ]
+    return [
+        Token(choice, token_id, piece.text, _scores(token_id, piece, scored), piece.reasoning, piece.calls)
+        for token_id, piece, scored in zip(token_ids, pieces, logprobs, strict=False)
+    ]
+
+
+def _scores(token_id: int, piece: Piece, logprobs: Logprobs | None) -> Scores:
+    own, *others = piece.spellings
+    if logprobs is None:
+        return Scores(Candidate(token_id, own.utf8, own.special, None, None), [])
+    ranked = enumerate(zip(logprobs.top_ids, others, logprobs.top_logprobs, strict=True), 1)
+    top = [Candidate(top_id, spelt.utf8, spelt.special, logprob, rank) for rank, (top_id, spelt, logprob) in ranked]
+    return Scores(Candidate(token_id, own.utf8, own.special, logprobs.logprob, logprobs.rank), top)
