@@ -7,10 +7,9 @@ from typing import Literal
 
 from aiohttp import web
 
-from baton_api.dialects.openai.reply import Json
 from baton_api.generation.events import End, Event, Start, Token, new_call_id
 from baton_api.generation.request import Request
-from baton_api.http.exchange import Exchange, json_response
+from baton_api.http.exchange import Exchange, Json, json_response
 from baton_api.http.sse import EventStream, frame
 from baton_shared.errors import RequestError
 

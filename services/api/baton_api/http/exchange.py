@@ -7,7 +7,7 @@ import time
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import msgspec
 from aiohttp import web
@@ -21,6 +21,8 @@ from baton_api.http.body import Body, parse_fields, parse_json
 from baton_shared.errors import RequestError
 
 log = logging.getLogger(__name__)
+
+Json: TypeAlias = dict[str, Any]
 
 UPLOAD_SILENCE_SECONDS = 60.0
 REQUEST_ID = re.compile(r"[!-~]{1,128}")  # A client's own is used if it is fit for a header and a log line.

@@ -10,10 +10,9 @@ from baton_api.dialects.anthropic.conversation import to_chat
 from baton_api.dialects.anthropic.errors import error_body
 from baton_api.dialects.anthropic.fields import CountBody, MessagesBody
 from baton_api.dialects.blocks import Block, BlockReply
-from baton_api.dialects.openai.reply import Json
 from baton_api.generation.prompts import preprocess
 from baton_api.generation.request import Request
-from baton_api.http.exchange import Exchange, json_response
+from baton_api.http.exchange import Exchange, Json, json_response
 from baton_shared.errors import RequestError
 from baton_shared.messages.preprocess import Constraint
 

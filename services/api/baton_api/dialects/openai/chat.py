@@ -8,7 +8,7 @@ from msgspec import Meta
 from baton_api.dialects.openai.fields import GenerationBody
 from baton_api.dialects.openai.logprobs import chat_logprobs, prompt_logprobs
 from baton_api.dialects.openai.messages import Messages, to_chat
-from baton_api.dialects.openai.reply import Json, Reply, ending
+from baton_api.dialects.openai.reply import Reply, ending
 from baton_api.dialects.openai.tools import (
     FunctionTool,
     ReasoningEffort,
@@ -21,7 +21,7 @@ from baton_api.dialects.openai.tools import (
 )
 from baton_api.generation.events import Answer, End, Start, Token
 from baton_api.generation.request import TopCount
-from baton_api.http.exchange import Exchange
+from baton_api.http.exchange import Exchange, Json
 from baton_shared.errors import RequestError
 from baton_shared.messages.preprocess import Chat
 

@@ -8,10 +8,10 @@ from aiohttp import web
 
 from baton_api.dialects.openai.fields import GenerationBody
 from baton_api.dialects.openai.logprobs import completion_logprobs, prompt_logprobs
-from baton_api.dialects.openai.reply import Json, Reply, ending
+from baton_api.dialects.openai.reply import Reply, ending
 from baton_api.generation.events import Answer, End, Start, Token
 from baton_api.generation.request import Input, TokenId, TopCount
-from baton_api.http.exchange import Exchange
+from baton_api.http.exchange import Exchange, Json
 from baton_shared.errors import RequestError
 from baton_shared.messages.preprocess import Text
 

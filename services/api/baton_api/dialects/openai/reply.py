@@ -2,7 +2,6 @@
 
 import time
 from abc import ABC, abstractmethod
-from typing import Any, TypeAlias
 
 from aiohttp import web
 
@@ -11,11 +10,9 @@ from baton_api.dialects.openai.fields import GenerationBody, StreamOptions
 from baton_api.generation.events import Answer, End, Event, Start, Token
 from baton_api.generation.generation import Generation
 from baton_api.generation.record import Usage
-from baton_api.http.exchange import Exchange, json_response
+from baton_api.http.exchange import Exchange, Json, json_response
 from baton_api.http.sse import EventStream, frame
 from baton_shared.errors import RequestError
-
-Json: TypeAlias = dict[str, Any]
 
 DONE = b"data: [DONE]\n\n"
 

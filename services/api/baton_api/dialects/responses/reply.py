@@ -7,11 +7,10 @@ from itertools import count
 from typing import Any
 
 from baton_api.dialects.blocks import Block, BlockReply
-from baton_api.dialects.openai.reply import Json
 from baton_api.dialects.responses.fields import ResponsesBody
 from baton_api.dialects.responses.tools import OWN_TYPES, Toolbox, custom_input
 from baton_api.generation.request import Request
-from baton_api.http.exchange import Exchange
+from baton_api.http.exchange import Exchange, Json
 from baton_shared.errors import RequestError
 
 ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}

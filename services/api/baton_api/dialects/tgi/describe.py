@@ -7,12 +7,11 @@ from itertools import accumulate
 from aiohttp import web
 
 from baton_api.dialects.openai.chat import ChatBody, to_conversation
-from baton_api.dialects.openai.reply import Json
 from baton_api.dialects.tgi.parameters import GenerateBody
 from baton_api.generation.prompts import preprocess
 from baton_api.generation.request import MAX_CHOICES, MAX_PROMPTS, MAX_STOP_STRINGS
 from baton_api.generation.tokens import read_back
-from baton_api.http.exchange import Exchange, json_response
+from baton_api.http.exchange import Exchange, Json, json_response
 from baton_shared.errors import RequestError
 from baton_shared.messages.preprocess import Text
 

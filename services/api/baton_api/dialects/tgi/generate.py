@@ -6,12 +6,11 @@ from statistics import fmean
 from aiohttp import web
 
 from baton_api.dialects.openai.logprobs import LOWEST_LOGPROB
-from baton_api.dialects.openai.reply import Json
 from baton_api.dialects.tgi.errors import error_body
 from baton_api.dialects.tgi.parameters import GenerateBody, Parameters, to_request
 from baton_api.generation.events import Answer, Candidate, End, Event, Start, Token
 from baton_api.generation.record import Record
-from baton_api.http.exchange import Exchange, json_response
+from baton_api.http.exchange import Exchange, Json, json_response
 from baton_api.http.sse import HEADERS, EventStream, frame
 from baton_shared.errors import RequestError
 
