@@ -20,8 +20,7 @@ EVERY_SERVICE = (ModelSettings, LinkSettings, LogSettings)
 API = (ApiSettings, AccessSettings, TracingSettings, AdapterSettings)
 PREPROCESS = (MarkupSettings, MediaSettings)
 ENGINE = (EngineSettings, DeviceSettings, ParallelSettings, AdapterSettings)
-DETOK = ()
-OWN_SERVER = (ModelSettings, ApiSettings, *ENGINE, *PREPROCESS, *DETOK, ReplicaCounts)  # the one that a batch starts
+OWN_SERVER = (ModelSettings, ApiSettings, *ENGINE, *PREPROCESS, ReplicaCounts)  # the one that a batch starts
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ COMMANDS = {
     "serve": Command(
         "Serve a model: start all four services and keep them running.",
         "baton_cli.serve",
-        (ModelSettings, *API, *ENGINE, *PREPROCESS, *DETOK, ReplicaCounts, *EVERY_SERVICE),
+        (ModelSettings, *API, *ENGINE, *PREPROCESS, ReplicaCounts, *EVERY_SERVICE),
     ),
     "chat": Command("Talk to a running server.", "baton_cli.chat", (ClientSettings, ChatSettings), None),
     "status": Command(
@@ -58,7 +57,7 @@ COMMANDS = {
         "Run one preprocess replica.", "baton_preprocess.main", (*EVERY_SERVICE, *PREPROCESS, WorkerSettings)
     ),
     "engine": Command("Run one engine replica.", "baton_engine.main", (*EVERY_SERVICE, *ENGINE, WorkerSettings)),
-    "detok": Command("Run one detok replica.", "baton_detok.main", (*EVERY_SERVICE, *DETOK, WorkerSettings)),
+    "detok": Command("Run one detok replica.", "baton_detok.main", (*EVERY_SERVICE, WorkerSettings)),
     "download": Command(
         "Fetch a model, to serve it later with no network.", "baton_cli.download", (ModelSettings, LogSettings)
     ),
