@@ -102,7 +102,7 @@ class Conversation:
         """A stopped answer is kept as far as it came. A question that got none is forgotten."""
         attached, self._attached = self._attached, []
         question = {"role": "user", "content": [*attached, {"type": "text", "text": text}] if attached else text}
-        answer, times, ending = "", [time.monotonic()], None
+        answer, times, ending, has_reasoned = "", [time.monotonic()], None, False
         try:
             async for choice in self._stream([*self._messages, question]):
                 delta = choice["delta"]
@@ -111,8 +111,12 @@ class Conversation:
                     times.append(time.monotonic())
                 if reasoning := delta.get("reasoning"):
                     self.note(reasoning, end="")
-                answer += delta.get("content") or ""
-                print(printable(delta.get("content") or ""), end="", flush=True)
+                    has_reasoned = True
+                if content := delta.get("content"):
+                    if has_reasoned and not answer:
+                        self.note("\n")  # The server drops the white space between the two.
+                    answer += content
+                    print(printable(content), end="", flush=True)
         finally:
             if answer:
                 print(flush=True)

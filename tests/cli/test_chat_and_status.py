@@ -1,5 +1,6 @@
 """`baton chat` and `baton status`, against a real server."""
 
+import asyncio
 import json
 import os
 import pty
@@ -7,7 +8,9 @@ import select
 import signal
 import subprocess
 
+from baton_cli.chat import Conversation
 from baton_cli.client import printable
+from baton_shared.settings.client import ChatSettings, ClientSettings
 from tests.support.media_files import square
 from tests.support.ports import free_port
 from tests.support.stack import BATON, clean_environment, wait_for
@@ -30,6 +33,16 @@ def test_chat_remembers_its_turns_until_they_are_cleared(tiny_stack):
     answers = [answer("s", "a"), answer("s", "a", answer("s", "a"), "b"), answer("s", "b")]
     assert (ended.returncode, ended.stdout) == (0, "".join(f"{printable(each)}\n" for each in answers))
     assert baton("chat", tiny_stack.url, *flags, "-q", "a").stdout == f"{printable(answers[0])}\n"
+
+
+def test_reasoning_does_not_run_into_the_answer(tiny_stack, monkeypatch, capsys):
+    async def stream(*_):
+        for delta in ({"reasoning": "Hm."}, {"content": "Yes"}, {"content": "."}):
+            yield {"delta": delta, "finish_reason": None}
+
+    monkeypatch.setattr(Conversation, "_stream", stream)
+    asyncio.run(Conversation(ClientSettings(tiny_stack.url), ChatSettings()).ask("Is it?"))
+    assert tuple(capsys.readouterr()) == ("Yes.\n", "Hm.\n\n")
 
 
 def test_an_answer_cannot_command_the_terminal():
