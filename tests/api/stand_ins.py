@@ -262,6 +262,8 @@ async def stand_in_api(
                 await until(
                     lambda: fleet.preprocess.ready and fleet.detok.ready and len(fleet.engines.ready) == engines
                 )
+                if engines:  # The ready line's own call must not be taken for a test's.
+                    await until(lambda: api.preprocess.heard and not fleet.preprocess.ready[0].work)
             yield api
         finally:
             await api.http.close()
