@@ -14,6 +14,7 @@ from torch import Tensor
 
 from baton_engine.kernels.weight import Weight
 from baton_engine.models.families.family import ConfigError, Count, read_keys, refuse
+from baton_engine.sizes import ceil_div
 
 SCALE_SUFFIXES = (".weight_scale", ".weight_scale_inv", ".qscale_weight")  # whatever its name, each multiplies
 # Activations and the KV cache are not quantized, so their scales go unused.
@@ -52,7 +53,7 @@ class Fp8:
         outputs, inputs = shape
         grid = (*scales, 1, 1)[:2] if len(scales) <= 2 else None
         for rows, columns in ((outputs, inputs), (1, inputs), *self.blocks):
-            if grid == (-(-outputs // rows), -(-inputs // columns)):
+            if grid == (ceil_div(outputs, rows), ceil_div(inputs, columns)):
                 return rows, columns
         return None
 
@@ -60,7 +61,7 @@ class Fp8:
         block = self.block_of(tuple(values.shape), tuple(scales.shape))
         assert block is not None, "the tensors were accounted for"
         (rows, columns), outputs = block, len(values)
-        return Weight(values, bias, scales.view(-(-outputs // rows), -1)[torch.arange(outputs) // rows], columns)
+        return Weight(values, bias, scales.view(ceil_div(outputs, rows), -1)[torch.arange(outputs) // rows], columns)
 
 
 def read_quantization(config: dict[str, Any]) -> Fp8:

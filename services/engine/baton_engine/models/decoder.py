@@ -14,6 +14,7 @@ from baton_engine.models.parts import AdapterSource, Parts, WeightSource
 from baton_engine.models.sharding import Ranks
 from baton_engine.models.spec import DecoderSpec
 from baton_engine.models.towers.tower import Tower
+from baton_engine.sizes import spell_bytes
 from baton_shared.errors import RequestError
 
 TEXT_ONLY = "This model reads only text. Serve a vision or audio model to send it images or sound."
@@ -139,7 +140,7 @@ class Decoder:
                 linear.reserve_adapters(self._adapters.slots, self._adapters.max_rank)
         except torch.OutOfMemoryError:
             raise RequestError(
-                f"Adapters need {self.adapter_bytes / 1e9:.1f} GB of device memory, which is not free. "
+                f"Adapters need {spell_bytes(self.adapter_bytes)} of device memory, which is not free. "
                 "Start the server with a lower --max-loras, --max-lora-rank or --kv-cache-tokens."
             ) from None
         for linear in self._linears:

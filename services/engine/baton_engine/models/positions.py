@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from baton_engine.kernels.interface import Rotary
+from baton_engine.sizes import power_of_two
 
 CHUNK = 8192  # positions computed at once
 
@@ -88,6 +89,6 @@ class RotarySpec:
 
 def alibi_slopes(heads: int, bias_max: float) -> Tensor:
     """A head count that is no power of two takes every other slope of the next power, and then the ones between."""
-    power = 1 << (heads - 1).bit_length()
+    power = power_of_two(heads)
     slopes = [2 ** (-k * bias_max / power) for k in range(1, power + 1)]
     return torch.tensor(slopes if power == heads else (slopes[1::2] + slopes[::2])[:heads])

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from baton_engine.models.spec import AttentionSpec, CrossAttentionSpec, DecoderSpec, Module
+from baton_engine.sizes import ceil_div
 from baton_shared.errors import StartupError
 
 Value = TypeVar("Value")
@@ -40,7 +41,7 @@ class Share:
 
     def layers(self, count: int) -> range:
         """Rounded so that the last stage, which also has the head and the tower, never has the most."""
-        return range(-(-count * self.stage // self.stages), -(-count * (self.stage + 1) // self.stages))
+        return range(ceil_div(count * self.stage, self.stages), ceil_div(count * (self.stage + 1), self.stages))
 
     def spans(self, module: Module) -> list[slice]:
         """Each shard's part of the side that is split. With fewer heads than shards, neighbours hold the same head."""

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 
+from baton_engine.sizes import ceil_div, spell_bytes
 from baton_shared.settings.device import DeviceSettings
 
 log = logging.getLogger(__name__)
@@ -28,14 +29,14 @@ class DeviceMemory:
         self._device = device
         self._module = torch.get_device_module(device)
         spread = device.type == "cuda" and ":" not in settings.device
-        self._sharers = -(-local_engines // (self._module.device_count() if spread else 1))
+        self._sharers = ceil_div(local_engines, self._module.device_count() if spread else 1)
         self._utilization = settings.gpu_memory_utilization / self._sharers
         self._free_at_start, self._total = self._measure()
         self._kept = 0
 
     def keep_for_adapters(self, size: int) -> None:
         """Their memory is taken when the first one is used, long after the pool's."""
-        log.info("Keeping %.1f GB for adapters; a lower --max-loras or --max-lora-rank needs less", size / 1e9)
+        log.info("Keeping %s for adapters; a lower --max-loras or --max-lora-rank needs less", spell_bytes(size))
         self._kept += size
 
     def keep_for_tower_outputs(self, size: int) -> None:

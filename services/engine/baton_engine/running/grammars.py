@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from baton_engine.running.staging import Array
+from baton_engine.sizes import ceil_div
 from baton_shared.errors import RequestError
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ CACHED_GRAMMARS = 256
 
 def mask_words(vocab_size: int) -> int:
     """A mask has one bit for each token, in int32 words."""
-    return -(-vocab_size // 32)
+    return ceil_div(vocab_size, 32)
 
 
 class Grammar:

@@ -7,6 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from baton_engine.sizes import ceil_div
+
 Array: TypeAlias = NDArray[Any]
 
 HOST_COPIES = 3  # more than the steps in flight, so that the device has long read a copy when its turn comes again
@@ -46,7 +48,7 @@ class Staging:
 
 
 def _padded(shape: tuple[int, ...]) -> int:
-    return -(-prod(shape) // 16) * 16  # so that every array starts on a 64-byte line
+    return ceil_div(prod(shape), 16) * 16  # so that every array starts on a 64-byte line
 
 
 def _split(words: Tensor, fields: dict[str, tuple[tuple[int, ...], torch.dtype]]) -> dict[str, Tensor]:

@@ -18,6 +18,7 @@ from baton_engine.scheduling.plan import OutOfMemory, SequenceFailed, StepResult
 from baton_engine.scheduling.residency import Residency
 from baton_engine.scheduling.sequence import Sequence
 from baton_engine.scheduling.step import Step
+from baton_engine.sizes import ceil_div
 from baton_shared.errors import RequestError
 from baton_shared.messages.engine import EngineLoad, Output
 from baton_shared.prefix import BLOCK_SIZE
@@ -117,7 +118,9 @@ class Scheduler:
         streaming = any(len(sequence.token_ids) - sequence.num_computed <= 1 for sequence in running)
         step = Step(tokens, self._limits.interleaved_prefill_tokens if streaming else tokens, alone)
         preemptions = self._counts.preemptions
-        seats = len(running) if self._suspects else -(-len(running) // self._limits.stages)
+        seats = len(running)  # for streams
+        if self._limits.stages > 1 and not self._suspects:
+            seats = ceil_div(seats, self._limits.stages)
         # A preemption takes sequences off the end of the list, which then just ends sooner.
         for index, sequence in enumerate(running):
             is_stream = len(sequence.token_ids) - sequence.num_computed == 1

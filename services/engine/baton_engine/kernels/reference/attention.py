@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from baton_engine.kernels.interface import KeyView, Rotary
+from baton_engine.sizes import ceil_div
 from baton_shared.prefix import BLOCK_SIZE
 
 MAX_GATHERED = 1 << 24  # scores, or key elements, that are held at once
@@ -51,7 +52,7 @@ def paged_attention(
     heads, ends = q.shape[1] // cache.head_size, key_ends.tolist()
     for sequences, rows in _batches(view.query_starts.tolist(), ends, heads, cache.keys[0, 0].numel()):
         index = torch.tensor(rows, device=q.device)
-        num_blocks = -(-max(1, *(ends[row] for own in rows for row in own)) // BLOCK_SIZE)
+        num_blocks = ceil_div(max(1, *(ends[row] for own in rows for row in own)), BLOCK_SIZE)
         blocks = view.block_table[view.table_rows[sequences].long(), :num_blocks].long()
         queries = q[index].float() * scale
         out[index] = _attend(queries, cache, blocks, key_starts[index], key_ends[index], slopes).to(out.dtype)

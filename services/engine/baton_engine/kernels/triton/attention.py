@@ -12,8 +12,9 @@ from torch import Tensor
 from baton_engine.kernels.interface import KeyView
 from baton_engine.kernels.reference.attention import PagedKV
 from baton_engine.kernels.triton.attention_plan import ANY_ROWS, plan
-from baton_engine.kernels.triton.chip import Chip, ceil_div
+from baton_engine.kernels.triton.chip import Chip
 from baton_engine.kernels.triton.fp8 import as_bytes, widen
+from baton_engine.sizes import ceil_div
 from baton_shared.prefix import BLOCK_SIZE
 
 BLOCK = tl.constexpr(BLOCK_SIZE)

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from baton_engine.kernels.interface import KeyView
-from baton_engine.kernels.triton.chip import Chip, ceil_div, power_of_two
+from baton_engine.kernels.triton.chip import Chip
+from baton_engine.sizes import ceil_div, power_of_two
 
 MAX_DECODE_SPLITS = 64
 MAX_PROMPT_SPLITS = 16

@@ -35,15 +35,6 @@ def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, warmup: bool = F
     return kernel.run(*arguments, grid=grid, warmup=warmup, enable_fp_fusion=True, **constants)
 
 
-def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
-
-
-def power_of_two(size: int) -> int:
-    """The first one that is at least `size`, since each side of a tile must be one."""
-    return 1 << max(size - 1, 0).bit_length()
-
-
 def rows_per_tile(columns: int) -> int:
     """It follows from the width alone, so a row is summed in the same order in any batch."""
     return max(1, TILE_ELEMENTS // columns)

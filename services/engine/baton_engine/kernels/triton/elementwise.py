@@ -7,9 +7,10 @@ import triton.language as tl
 from torch import Tensor
 
 from baton_engine.kernels.interface import Activation
-from baton_engine.kernels.triton.chip import TILE_ELEMENTS, Chip, ceil_div, power_of_two, rows_per_tile
+from baton_engine.kernels.triton.chip import TILE_ELEMENTS, Chip, rows_per_tile
 from baton_engine.kernels.triton.fp8 import as_bytes, widen
 from baton_engine.kernels.weight import Weight
+from baton_engine.sizes import ceil_div, power_of_two
 
 
 def embed(chip: Chip, out: Tensor, table: Weight, ids: Tensor, first_id: int, add: bool) -> None:

@@ -10,9 +10,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton_engine.kernels.triton.chip import Chip, ceil_div
+from baton_engine.kernels.triton.chip import Chip
 from baton_engine.kernels.triton.fp8 import as_bytes, widen
 from baton_engine.kernels.weight import Weight
+from baton_engine.sizes import ceil_div
 
 BAND = tl.constexpr(8)  # row tiles that run side by side, so that they find each other's weights in the L2 cache
 

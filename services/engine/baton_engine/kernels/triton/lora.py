@@ -5,7 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from baton_engine.kernels.interface import LoraWeights
-from baton_engine.kernels.triton.chip import Chip, ceil_div
+from baton_engine.kernels.triton.chip import Chip
+from baton_engine.sizes import ceil_div
 
 ROWS = tl.constexpr(16)
 RANKS = tl.constexpr(16)

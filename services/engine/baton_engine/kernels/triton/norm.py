@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton_engine.kernels.triton.chip import Chip, ceil_div, power_of_two, rows_per_tile
+from baton_engine.kernels.triton.chip import Chip, rows_per_tile
+from baton_engine.sizes import ceil_div, power_of_two
 
 
 def norm(

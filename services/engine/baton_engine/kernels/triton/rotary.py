@@ -7,8 +7,9 @@ from torch import Tensor
 
 from baton_engine.kernels.interface import Rotary
 from baton_engine.kernels.reference.attention import PagedKV
-from baton_engine.kernels.triton.chip import Chip, ceil_div, power_of_two, rows_per_tile
+from baton_engine.kernels.triton.chip import Chip, rows_per_tile
 from baton_engine.kernels.triton.fp8 import as_bytes, narrow
+from baton_engine.sizes import ceil_div, power_of_two
 
 
 def rotate_and_store(

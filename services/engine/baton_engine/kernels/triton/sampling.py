@@ -10,7 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from baton_engine.kernels.interface import SamplingRows
-from baton_engine.kernels.triton.chip import TILE_ELEMENTS, Chip, ceil_div, power_of_two
+from baton_engine.kernels.triton.chip import TILE_ELEMENTS, Chip
+from baton_engine.sizes import ceil_div, power_of_two
 
 LARGEST = tl.constexpr(3.4028234663852886e38)
 LARGEST_BITS = tl.constexpr(0x7F7FFFFF)
