@@ -1,19 +1,18 @@
 """`baton check`: says what a model is and whether it will load here, from its configs and headers alone."""
 
-from collections.abc import Callable
-from functools import partial
-
 import torch
 
-from baton_engine.device import DTYPES, KV_DTYPES, choose_backend, choose_device, native_dtype
+from baton_engine.device import DTYPES, check_device_for_ranks, choose_kernels, held_dtypes
+from baton_engine.kernels.interface import Target
 from baton_engine.loading.files import FP8, main_dtype
 from baton_engine.loading.load import describe_files
-from baton_engine.loading.plan import Architecture, match_tensors, read_architecture
-from baton_engine.loading.survey import kv_elements_per_token, parameter_count, peek_tensors, weight_bytes
+from baton_engine.loading.plan import Architecture, Contents, match_tensors, read_architecture
+from baton_engine.loading.survey import adapter_bytes, block_bytes, parameter_count, peek_tensors, weight_bytes
 from baton_engine.models.sharding import Share
 from baton_engine.running.device_memory import DeviceMemory
-from baton_engine.running.memory import HOST_SHARE, context_length
+from baton_engine.running.memory import Room, context_length, host_room, pool_blocks
 from baton_engine.scheduling.sequence import blocks_for
+from baton_engine.sizes import ceil_div, spell_bytes
 from baton_preprocess.chat.interface import NoChat, load_chat_encoder
 from baton_preprocess.chat.template import TemplateEncoder
 from baton_shared.errors import StartupError
@@ -21,6 +20,7 @@ from baton_shared.machine import free_memory
 from baton_shared.model.folder import ModelFolder, open_model
 from baton_shared.model.headers import TensorInfo
 from baton_shared.prefix import BLOCK_SIZE
+from baton_shared.settings.adapters import AdapterSettings
 from baton_shared.settings.declare import read
 from baton_shared.settings.device import DeviceSettings
 from baton_shared.settings.engine import EngineSettings
@@ -29,8 +29,6 @@ from baton_shared.settings.parallel import ParallelSettings
 from baton_shared.tokenizer.load import find_tokenizer, load_tokenizer
 
 RUNTIME_BYTES = 500_000_000  # Python, torch, the kernels and one step's activations
-
-WeightBytes = Callable[[torch.dtype, bool, torch.device, Share], int]  # the flag is whether the weights become int8
 
 
 def run() -> None:
@@ -48,7 +46,9 @@ def run() -> None:
     _say("Weights", describe_files(folder, contents))
     stored = _describe_tensors(folder, architecture, tensors, engine)
     _check_tokenizer(folder, settings)
-    _check_memory(architecture, engine, stored, partial(weight_bytes, architecture, contents, tensors or {}))
+    backend, target = choose_kernels(engine, read(DeviceSettings), lambda: stored)
+    _say("Device", f"{target.device}, with the {backend} back end")
+    _check_memory(architecture, contents, tensors or {}, engine, backend, target)
     _say("Verdict", "it will load here" if tensors else "it will load here if its tensors are as its config says")
 
 
@@ -88,48 +88,58 @@ def _check_tokenizer(folder: ModelFolder, settings: ModelSettings) -> None:
 
 
 def _check_memory(
-    architecture: Architecture, engine: EngineSettings, stored: torch.dtype, weights: WeightBytes
+    architecture: Architecture,
+    contents: Contents | None,
+    tensors: dict[str, TensorInfo],
+    engine: EngineSettings,
+    backend: str,
+    target: Target,
 ) -> None:
-    devices = read(DeviceSettings)
-    device = choose_device(devices.device, engine.backend, devices.local_rank)
-    backend = choose_backend(engine.backend, device)
-    dtype = DTYPES.get(engine.dtype) or native_dtype(stored, device)
-    if (backend, device.type) == ("reference", "cpu"):
-        dtype = torch.float32
-    _say("Device", f"{device}, with the {backend} back end")
-    kv_dtype = KV_DTYPES.get(devices.kv_cache_dtype, torch.float16 if backend == "cpu" else dtype)
-    parallel = read(ParallelSettings)
+    """The engine's own sizing of the pool, with estimates in place of what the engine measures."""
+    spec, device, parallel = architecture.spec, target.device, read(ParallelSettings)
     shards, stages = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
     shares = [Share(shard, shards, stage, stages) for stage in range(stages) for shard in {0, shards - 1}]
-    shares[0].check(architecture.spec)
-    token_bytes = max(kv_elements_per_token(architecture.spec, share) for share in shares) * kv_dtype.itemsize
-    held = max(weights(dtype, engine.quantization == "int8", device, share) for share in shares)
+    shares[0].check(spec)
+    local_ranks = ceil_div(parallel.world_size, parallel.nnodes)
     if parallel.world_size > 1:
+        check_device_for_ranks(device, local_ranks)
         _say("Ranks", f"{parallel.world_size}; the figures below are those of the fullest one")
-    context = architecture.context(engine.max_model_len)
-    _say("Memory", f"{_size(held)} of weights, and {_size(context * token_bytes)} of KV for each full context")
 
-    needed = held + RUNTIME_BYTES
+    (dtype, kv_dtype), int8 = held_dtypes(backend, target), engine.quantization == "int8"
+    weights = max(weight_bytes(architecture, contents, tensors, dtype, int8, device, share) for share in shares)
+    block = max(block_bytes(spec, kv_dtype, share) for share in shares)
+    context = architecture.context(engine.max_model_len)
+    full_context = spell_bytes(blocks_for(context) * block)
+    _say("Memory", f"{spell_bytes(weights)} of weights, and {full_context} of KV for each full context")
+
+    needed, engines = weights + RUNTIME_BYTES, engine.local_engines * local_ranks
     if device.type == "cpu":
-        free = free_memory() * parallel.nnodes // parallel.world_size
-        room = int(HOST_SHARE * (free - needed))
+        needed, free = needed * engines, free_memory()
+        room = host_room(max(0, free - needed), engines)
     else:
-        free, allowed = DeviceMemory(device, devices, engine.local_engines).left_for_pool(lambda: 0)
-        room = allowed - needed
-    fits = max(0, (free - needed if engine.kv_cache_tokens else room) // token_bytes)
-    _say("Free", f"{_size(free)}, which leaves room for about {fits:,} tokens of KV")
-    if fits < BLOCK_SIZE:
+        free, allowed, _ = _device_room(architecture, device, dtype, shares, engines)
+        room = Room(max(0, free - needed), max(0, allowed - needed))
+    if (room.free if engine.kv_cache_tokens else room.allowed) < block:
         advice = "Try a smaller model" if engine.quantization else "Try --quantization int8, or a smaller model"
-        advice += "" if device.type == "cpu" else ", or more GPUs with --tensor-parallel-size"
-        raise StartupError(f"It needs over {_size(needed)} to start, and {_size(free)} is free. {advice}.")
-    if fits < (engine.kv_cache_tokens or 0):
-        raise StartupError(f"--kv-cache-tokens {engine.kv_cache_tokens} does not fit. Pass {fits} or less.")
-    context_length(engine.max_model_len, context, blocks_for(engine.kv_cache_tokens or fits))
+        if device.type != "cpu":
+            advice += ", a higher --gpu-memory-utilization, or more GPUs with --tensor-parallel-size"
+        raise StartupError(f"It needs over {spell_bytes(needed)} to start, and {spell_bytes(free)} is free. {advice}.")
+    cross_keys = 0 if architecture.tower is None else architecture.tower.cross_keys
+    num_blocks = pool_blocks(engine, room, block, context + cross_keys)
+    _say("Free", f"{spell_bytes(free)}, so the KV pool will hold about {num_blocks * BLOCK_SIZE:,} tokens")
+    context_length(engine.max_model_len, spec.max_positions, num_blocks)
+
+
+def _device_room(
+    architecture: Architecture, device: torch.device, dtype: torch.dtype, shares: list[Share], engines: int
+) -> Room:
+    """With no weights on the device yet."""
+    memory, adapters = DeviceMemory(device, read(DeviceSettings), engines), read(AdapterSettings)
+    memory.keep_for_adapters(adapters, max(adapter_bytes(architecture.spec, dtype, each, adapters) for each in shares))
+    if architecture.tower is not None:
+        memory.keep_for_tower_outputs()
+    return memory.left_for_pool(lambda: 0)
 
 
 def _say(topic: str, finding: str) -> None:
     print(f"{topic:<13}{finding}", flush=True)
-
-
-def _size(count: int) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"

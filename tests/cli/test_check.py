@@ -3,10 +3,20 @@
 import subprocess
 
 import pytest
+import torch
 
 from baton_cli import check
+from baton_engine import startup
+from baton_engine.loading.plan import read_architecture
+from baton_engine.models.sharding import Share
 from baton_shared.errors import StartupError
+from baton_shared.model.folder import open_model
+from baton_shared.prefix import BLOCK_SIZE
+from baton_shared.settings.adapters import AdapterSettings
+from baton_shared.settings.model import ModelSettings
+from tests.support.engines import Engine
 from tests.support.hub import Hub
+from tests.support.models import load
 from tests.support.rewrites import copy_of, edit_json, edit_tensors, make_fp8, make_native, shard
 from tests.support.stack import BATON
 
@@ -48,13 +58,43 @@ def test_native_fp8_base_model_is_described(path, capsys):
     assert found["Quantization"] == "FP8 in 14 matrices (Mistral-native)"
     assert found["Tokenizer"] == "tokenizer.json, 320 tokens; answers end at [2]"
     assert "--chat-template" in found["Template"]
-    assert found["Memory"] == "0.2 MB of weights, and 0.5 MB of KV for each full context"
+    assert found["Memory"] == "0.2 MB of weights, and 1.0 MB of KV for each full context"
     assert found["Verdict"] == "it will load here"
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_pool_is_the_one_that_the_engine_makes(path, capsys, monkeypatch, backend, dtype):
+    monkeypatch.setenv("BATON_BACKEND", backend)
+    monkeypatch.setenv("BATON_DTYPE", dtype)
+    monkeypatch.setenv("BATON_LOCAL_ENGINES", "2")
+    monkeypatch.setattr(check, "RUNTIME_BYTES", 0)
+    monkeypatch.setattr(check, "weight_bytes", lambda *_: 0)
+    for module in (check, startup):
+        monkeypatch.setattr(module, "free_memory", lambda: 10_000_000)
+    check.run()
+    engine = Engine(path, backend=backend, dtype=dtype, local_engines=2, kv_cache_tokens=None)
+    assert findings(capsys.readouterr().out)["Free"].endswith(f" {engine.info.num_blocks * BLOCK_SIZE:,} tokens")
+
+
+def test_a_gpu_keeps_the_room_for_adapters_that_the_engine_would(path):
+    spec, settings = read_architecture(open_model(ModelSettings(str(path)))).spec, AdapterSettings()
+    assert check.adapter_bytes(spec, torch.float32, Share(), settings) == load(path).model.adapter_bytes
+
+
+@pytest.mark.parametrize(
+    "settings", [{"KV_CACHE_DTYPE": "bfloat16"}, {"BACKEND": "reference", "DETERMINISTIC": "1"}], ids=str
+)
+def test_flags_that_the_back_end_would_refuse_are_refused(path, monkeypatch, settings):
+    for name, value in settings.items():
+        monkeypatch.setenv(f"BATON_{name}", value)
+    with pytest.raises(StartupError, match="cpu back end"):
+        check.run()
 
 
 def test_model_that_does_not_fit_in_memory_is_refused(path, monkeypatch):
     monkeypatch.setenv("BATON_KV_CACHE_TOKENS", str(10**12))
-    with pytest.raises(StartupError, match=r"--kv-cache-tokens \d+ does not fit"):
+    with pytest.raises(StartupError, match=r"--kv-cache-tokens \d+ needs .* At most \d+ tokens fit"):
         check.run()
     monkeypatch.setattr(check, "RUNTIME_BYTES", 10**15)
     with pytest.raises(StartupError, match=r"is free\. Try --quantization int8"):

@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,7 +12,9 @@ import torch
 
 from baton_engine.kernels.interface import Target
 from baton_shared.errors import StartupError
+from baton_shared.machine import usable_cores
 from baton_shared.settings.device import DeviceSettings
+from baton_shared.settings.engine import EngineSettings
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +35,17 @@ KV_DTYPES = {
 }
 INSTALL = "Install the build of torch for this GPU and driver from https://pytorch.org/get-started/locally/"
 OR_CPU = "or pass --device cpu to run on the processor."
+
+
+def choose_kernels(
+    settings: EngineSettings, devices: DeviceSettings, stored_dtype: Callable[[], torch.dtype]
+) -> tuple[str, Target]:
+    """The back end and its target. `stored_dtype` may download the weights, so it is asked after the device."""
+    device = choose_device(devices.device, settings.backend, devices.local_rank)
+    backend = choose_backend(settings.backend, device)
+    dtype = DTYPES.get(settings.dtype) or native_dtype(stored_dtype(), device)
+    threads = settings.threads or max(1, usable_cores() // settings.local_engines)
+    return backend, choose_target(devices, device, backend, dtype, threads)
 
 
 def choose_device(name: str, backend: str = "auto", local_rank: int = 0) -> torch.device:
@@ -75,6 +89,8 @@ def choose_target(
     kv_dtype = KV_DTYPES.get(settings.kv_cache_dtype)
     if kv_dtype == torch.float8_e4m3fn and device.type == "mps":
         raise StartupError("--kv-cache-dtype fp8 cannot be used on mps, which has no such type. Leave it out.")
+    if kv_dtype == torch.bfloat16 and backend == "cpu":
+        raise StartupError("--kv-cache-dtype bfloat16 cannot be used on the cpu back end. Use float16, float32 or fp8.")
     if settings.deterministic and backend == "reference":
         raise StartupError("--deterministic needs the triton or cpu back end, as torch's products depend on the batch.")
     if device.type == "cpu" and settings.gpu_memory_utilization != DeviceSettings.gpu_memory_utilization:
@@ -82,6 +98,24 @@ def choose_target(
     if device.type != "cpu" and not settings.deterministic:
         log.info("On this device rounding may depend on the batch; --deterministic prevents that")
     return Target(device, dtype, threads, kv_dtype, settings.deterministic)
+
+
+def held_dtypes(backend: str, target: Target) -> tuple[torch.dtype, torch.dtype]:
+    """What a back end will keep (weights that are not 8-bit, the KV pool) in. Making one to ask it would compile it."""
+    if backend == "cpu":
+        return target.dtype, target.kv_dtype or (torch.float32 if target.dtype == torch.float32 else torch.float16)
+    dtype = torch.float32 if target.device.type == "cpu" else target.dtype
+    return dtype, target.kv_dtype or dtype
+
+
+def check_device_for_ranks(device: torch.device, local_ranks: int) -> None:
+    if device.type not in ("cpu", "cuda"):
+        raise StartupError(f"A model can be spread over NVIDIA GPUs or CPUs, but not over {device.type} devices.")
+    if device.type == "cuda" and (count := torch.cuda.device_count()) < local_ranks:
+        raise StartupError(
+            f"This host runs {local_ranks} ranks, each with a GPU of its own, but torch sees {count}. "
+            "Lower --tensor-parallel-size or --pipeline-parallel-size, or add hosts with --nnodes."
+        )
 
 
 def native_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from baton_engine import startup
 from baton_engine.models.towers.tower import Tower
 from baton_engine.running.device_memory import MARGIN_BYTES, DeviceMemory, pool_room
+from baton_engine.running.memory import TOWER_OUTPUT_BYTES
 from baton_engine.running.runner import Runner
 from baton_shared.errors import StartupError
 from baton_shared.settings.adapters import AdapterSettings
@@ -103,7 +104,7 @@ def test_room_is_kept_for_a_towers_largest_unit_and_its_outputs(gpu, tmp_path, m
         return encode(tower, *unit)
 
     monkeypatch.setattr(Tower, "encode", measured_encode)
-    gpu.step = 8 * GB - startup.TOWER_OUTPUT_BYTES - 100 * BLOCK_BYTES  # its decoder has the tiny model's KV
+    gpu.step = 8 * GB - TOWER_OUTPUT_BYTES - 100 * BLOCK_BYTES  # its decoder has the tiny model's KV
     assert 100 <= start(tiny_media_checkpoint(tmp_path, "qwen2_vl")).num_blocks < 128
 
 
@@ -114,9 +115,12 @@ def test_a_pool_that_is_asked_for_must_fit_in_what_is_free(gpu, tiny_model):
         start(tiny_model, kv_cache_tokens=4096)
 
 
-def test_weights_that_do_not_fit_stop_start_up_in_plain_words(tiny_model, monkeypatch):
+@pytest.mark.parametrize(
+    "refusal", [torch.OutOfMemoryError("CUDA out of memory"), MemoryError(), RuntimeError("MPS backend out of memory")]
+)
+def test_weights_that_do_not_fit_stop_start_up_in_plain_words(tiny_model, monkeypatch, refusal):
     def load_model(*_):
-        raise torch.OutOfMemoryError("CUDA out of memory")
+        raise refusal
 
     monkeypatch.setattr(startup, "load_model", load_model)
     with pytest.raises(StartupError, match="do not fit in the memory"):

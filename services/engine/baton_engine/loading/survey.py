@@ -14,6 +14,8 @@ from baton_engine.models.spec import DecoderSpec
 from baton_engine.models.towers.tower import tower_dtype
 from baton_shared.model.folder import ModelFolder
 from baton_shared.model.headers import TensorInfo
+from baton_shared.prefix import BLOCK_SIZE
+from baton_shared.settings.adapters import AdapterSettings
 
 PARALLEL_REQUESTS = 8
 
@@ -59,5 +61,14 @@ def weight_bytes(
     return int(total)
 
 
-def kv_elements_per_token(spec: DecoderSpec, share: Share) -> int:
-    return sum(round(x.shape[0] * share.fraction(x)) for x in share.modules(spec) if x.role in ("k", "v"))
+def block_bytes(spec: DecoderSpec, dtype: torch.dtype, share: Share) -> int:
+    """Of the KV pool, over the share's layers."""
+    width = sum(round(x.shape[0] * share.fraction(x)) for x in share.modules(spec) if x.role in ("k", "v"))
+    return BLOCK_SIZE * width * dtype.itemsize
+
+
+def adapter_bytes(spec: DecoderSpec, dtype: torch.dtype, share: Share, settings: AdapterSettings) -> int:
+    """What a GPU reserves for every slot."""
+    projections = [x for x in share.modules(spec) if x.layer is not None and len(x.shape) == 2]
+    width: int = sum(side.stop - side.start for x in projections for side in (share.inputs(x), share.outputs(x)))
+    return settings.max_loras * settings.max_lora_rank * width * dtype.itemsize

@@ -54,6 +54,7 @@ class Decoder:
         self._linears, self._caches = parts.linears, list(parts.caches.values())
         self.block_bytes = sum(cache.block_bytes for cache in self._caches)
         self.adapter_bytes = sum(linear.adapter_bytes(adapters.slots, adapters.max_rank) for linear in self._linears)
+        self.cross_keys = 0 if tower is None else tower.cross_keys
         self.tower = tower if share.has_tower else None
         if self.tower is not None:
             self.tower.load(source, kernels.device, kernels.activation_dtype)

@@ -36,7 +36,8 @@ class Model(Protocol):
     max_positions: int  # the longest context that the checkpoint supports
     block_bytes: int  # what one block of the KV pool takes, over all layers
     adapter_bytes: int  # what the first `load_adapter` reserves for every slot
-    tower: Tower | None
+    cross_keys: int  # the keys that one media unit gives cross-attention; 0 if no layer has any
+    tower: Tower | None  # in a group, only the leader has it
 
     def allocate_buffers(self, max_rows: int) -> None:
         """Reserve the activations of the largest step."""

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
+from baton_engine.device import check_device_for_ranks
 from baton_engine.models.sharding import Ranks, Share, Value
 from baton_engine.parallel.addresses import interface_toward
 from baton_engine.parallel.follower import Follower
@@ -83,13 +84,7 @@ class Collectives(Ranks):
 
 
 def _check_devices(member: Member, device: torch.device) -> None:
-    if device.type not in BACKENDS:
-        raise StartupError(f"A model can be spread over NVIDIA GPUs or CPUs, but not over {device.type} devices.")
-    if device.type == "cuda" and (count := torch.cuda.device_count()) < member.place.local_ranks:
-        raise StartupError(
-            f"This host runs {member.place.local_ranks} ranks, each with a GPU of its own, but torch sees {count}. "
-            "Lower --tensor-parallel-size or --pipeline-parallel-size, or add hosts with --nnodes."
-        )
+    check_device_for_ranks(device, member.place.local_ranks)
     kinds = member.exchange(device.type, str)
     if odd := [rank for rank, kind in enumerate(kinds) if kind != kinds[0]]:
         raise StartupError(f"Rank 0 runs on {kinds[0]} and rank {odd[0]} on {kinds[odd[0]]}. Give all one --device.")

@@ -5,7 +5,9 @@ from collections.abc import Callable
 
 import torch
 
+from baton_engine.running.memory import TOWER_OUTPUT_BYTES, Room
 from baton_engine.sizes import ceil_div, spell_bytes
+from baton_shared.settings.adapters import AdapterSettings
 from baton_shared.settings.device import DeviceSettings
 
 log = logging.getLogger(__name__)
@@ -34,17 +36,18 @@ class DeviceMemory:
         self._free_at_start, self._total = self._measure()
         self._kept = 0
 
-    def keep_for_adapters(self, size: int) -> None:
+    def keep_for_adapters(self, settings: AdapterSettings, size: int) -> None:
         """Their memory is taken when the first one is used, long after the pool's."""
-        log.info("Keeping %s for adapters; a lower --max-loras or --max-lora-rank needs less", spell_bytes(size))
-        self._kept += size
+        if settings.lora_modules or settings.allow_runtime_lora:
+            log.info("Keeping %s for adapters; a lower --max-loras or --max-lora-rank needs less", spell_bytes(size))
+            self._kept += size
 
-    def keep_for_tower_outputs(self, size: int) -> None:
+    def keep_for_tower_outputs(self) -> None:
         """Their cache fills as requests come."""
-        self._kept += size
+        self._kept += TOWER_OUTPUT_BYTES
 
-    def left_for_pool(self, reach_peak: Callable[[], int]) -> tuple[int, int]:
-        """(what is there, what --gpu-memory-utilization allows). `reach_peak` returns the bytes of its own small pool.
+    def left_for_pool(self, reach_peak: Callable[[], int]) -> Room:
+        """`reach_peak` returns the bytes of its own small pool.
 
         torch's allocator keeps the largest step's scratch memory for reuse, so afterwards that does not count as free.
         """
@@ -57,7 +60,8 @@ class DeviceMemory:
             # The other engines are loading too, so only the allocator knows which part is this one's.
             free_at_start = free + self._module.memory_reserved(self._device) - trial_pool_bytes
         free -= self._kept
-        return pool_room(self._total, free, free, 1), pool_room(self._total, free_at_start, free, self._utilization)
+        allowed = pool_room(self._total, free_at_start, free, self._utilization)
+        return Room(max(0, free - MARGIN_BYTES), allowed)
 
     def _measure(self) -> tuple[int, int]:
         """(free, total)"""
