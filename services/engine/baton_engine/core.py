@@ -1,6 +1,7 @@
 """The step loop, without its sockets: plan a step, hand it to the executor, and take in what comes back."""
 
 import logging
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -11,6 +12,9 @@ from baton_engine.scheduling.sequence import Sequence
 from baton_engine.scheduling.step import Step
 
 log = logging.getLogger(__name__)
+
+# When a halved step fails too, the memory may be another program's for a moment. Below the least --stall-timeout.
+SHORTAGE_PAUSE_SECONDS = 0.5
 
 
 class Core:
@@ -28,6 +32,8 @@ class Core:
         self.announce = announce  # wraps each step that a suspect has to itself
         self._max_in_flight = max_in_flight
         self._in_flight: deque[tuple[Step, PendingStep]] = deque()
+        self._shortages = 0  # steps in a row that ran out of memory
+        self._resume_at = 0.0
 
     @property
     def has_work(self) -> bool:
@@ -35,6 +41,8 @@ class Core:
 
     def turn(self) -> list[Event]:
         """Launch what can be launched, and finish the oldest step."""
+        if self._shortages > 1:
+            time.sleep(max(0.0, self._resume_at - time.monotonic()))
         # A death can be pinned on a suspect only if no other step was in flight.
         while len(self._in_flight) < (1 if self.scheduler.has_suspects else self._max_in_flight):
             step = self.scheduler.schedule()
@@ -52,9 +60,11 @@ class Core:
         try:
             self._in_flight.append((step, self.executor.submit(step.plan)))
         except (OutOfMemory, SequenceFailed) as cause:
-            events = self._undo(step, cause)
+            events = self.scheduler.undo(step, cause)
             while self._in_flight:
                 events += self._finish()
+            if isinstance(cause, OutOfMemory):  # Noted last, since those steps got their memory before it.
+                self._note_shortage(step)
             return events
         return None
 
@@ -67,10 +77,12 @@ class Core:
         except OutOfMemory as cause:
             while self._in_flight:  # These may have read the KV that it was to write.
                 self.scheduler.undo(self._in_flight.pop()[0], None)
-            return self._undo(step, cause)
+            self._note_shortage(step)
+            return self.scheduler.undo(step, cause)
+        self._shortages = 0
         return self.scheduler.update(step, result)
 
-    def _undo(self, step: Step, cause: OutOfMemory | SequenceFailed) -> list[Event]:
-        if isinstance(cause, OutOfMemory):
-            log.warning("A step of %d tokens ran out of memory; going on with less", len(step.plan.token_ids))
-        return self.scheduler.undo(step, cause)
+    def _note_shortage(self, step: Step) -> None:
+        log.warning("A step of %d tokens ran out of memory; going on with less", len(step.plan.token_ids))
+        self._shortages += 1
+        self._resume_at = time.monotonic() + SHORTAGE_PAUSE_SECONDS

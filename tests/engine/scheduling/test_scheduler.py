@@ -161,6 +161,35 @@ def test_a_step_shrinks_when_memory_runs_out_and_grows_back():
     assert not rig.errors and [60] in [plan.counts for plan in rig.executor.plans]
 
 
+@pytest.mark.parametrize("limits", [{}, {"in_flight": 2, "lookahead": True}], ids=str)
+@pytest.mark.parametrize("streams", [1, 6])
+def test_a_brief_shortage_from_outside_fails_no_request(clock, streams, limits):
+    rig = Rig(**limits)
+
+    def fault(plan):
+        if clock.now < 0.9:
+            raise OutOfMemory
+
+    requests = [rig.add(ask(number, [number] * 5, max_tokens=20)).request for number in range(streams)]
+    rig.turn()
+    rig.executor.fault = fault
+    rig.finish()
+    assert all(rig.answers[request.id] == expected_answer(request, CONTEXT) for request in requests)
+
+
+def test_a_step_that_fits_once_halved_is_not_waited_for(clock):
+    rig = Rig(step=64)
+
+    def fault(plan):
+        if len(plan.token_ids) > 40:
+            raise OutOfMemory
+
+    rig.executor.fault = fault
+    rig.add(ask(0, [1] * 100))
+    rig.finish()
+    assert rig.finished and not clock.now
+
+
 def test_only_the_request_that_cannot_fit_alone_fails():
     rig = Rig()
 
