@@ -2,7 +2,7 @@
 
 import torch
 
-from baton_engine.kernels import quantize
+from baton_engine.kernels import create_kernels, quantize
 from baton_engine.kernels.quantize import GROUP_SIZE, quantize_int8
 from baton_engine.kernels.weight import Weight
 
@@ -29,3 +29,15 @@ def test_float32_source_is_left_as_it_was():
 def test_weight_that_is_already_8_bit_is_not_rounded_again():
     weight = Weight(torch.ones(2, 4).to(torch.float8_e4m3fn), None, torch.ones(2, 1), 4)
     assert quantize_int8(weight) is weight
+
+
+def test_the_reference_never_widens_a_large_weight_whole(monkeypatch):
+    generator, widened, widen = torch.Generator().manual_seed(0), [], Weight.widen
+    values, bias, x = (torch.randn(shape, generator=generator) for shape in ((21, 300), (21,), (3, 300)))
+    weight, out = quantize_int8(Weight(values, bias)), torch.empty(3, 21)
+    expected = x @ weight.widen().T + bias
+    monkeypatch.setattr("baton_engine.kernels.reference.backend.MAX_WIDENED", 8 * 300)
+    monkeypatch.setattr(Weight, "widen", lambda part, dtype: widened.append(part.outputs) or widen(part, dtype))
+    create_kernels("reference").linear(out, x, weight)
+    torch.testing.assert_close(out, expected, atol=1e-4, rtol=0)
+    assert widened == [8, 8, 5]

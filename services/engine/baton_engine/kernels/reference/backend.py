@@ -21,6 +21,9 @@ from baton_engine.kernels.reference import sampling
 from baton_engine.kernels.reference.attention import PagedKV, paged_attention, rotate
 from baton_engine.kernels.weight import Weight
 
+# Elements of an 8-bit weight. Each takes 12 bytes while it is widened, which for a whole head would be gigabytes.
+MAX_WIDENED = 1 << 24
+
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
@@ -72,8 +75,11 @@ class ReferenceKernels(Kernels):
         out.copy_((runs if bias is None else runs + bias).flatten(1))
 
     def linear(self, out: Tensor, x: Tensor, weight: Weight) -> None:
-        bias = None if weight.bias is None else weight.bias.to(x.dtype)
-        out.copy_(functional.linear(x, weight.widen(x.dtype), bias))
+        run = weight.outputs if weight.scales is None else max(1, MAX_WIDENED // weight.inputs)
+        for start in range(0, weight.outputs, run):
+            part = weight.take_rows(slice(start, start + run))
+            bias = None if part.bias is None else part.bias.to(x.dtype)
+            out[:, start : start + run] = functional.linear(x, part.widen(x.dtype), bias)
 
     def add_lora(self, out: Tensor, x: Tensor, lora: LoraWeights, slots: Tensor) -> None:
         for slot in slots.unique().tolist():
