@@ -6,10 +6,12 @@ import torch
 from baton_engine import startup
 from baton_engine.kernels.reference import ReferenceKernels
 from baton_engine.kernels.self_check import WRITES
+from baton_engine.scheduling.sequence import MAX_CROSS_KEYS
 from baton_shared.errors import StartupError
 from baton_shared.settings.device import DeviceSettings
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.engines import Engine, ask
+from tests.support.media_checkpoints import tiny_media_checkpoint
 
 pytest.importorskip("triton")
 
@@ -37,7 +39,7 @@ def right_tokens(model):
 
 @pytest.fixture
 def start(model, monkeypatch):
-    def start(devices=None, settings=None, **methods):
+    def start(devices=None, settings=None, model=model, **methods):
         spoiled = type("Spoiled", (Accelerated,), methods)
         monkeypatch.setattr(startup, "create_kernels", lambda backend, target: spoiled(target))
         return Engine(model, devices, backend="triton", threads=1, **settings or {})
@@ -109,6 +111,34 @@ def test_a_bad_graph_leaves_the_engine_eager(start, right_tokens, capture):
     engine = start(capture=capture)
     assert names_of(engine) == ["graphs"]
     assert tokens_of(engine) == right_tokens
+
+
+@pytest.fixture(scope="module", params=["mllama", "whisper"])
+def cross_model(request, tmp_path_factory):
+    return tiny_media_checkpoint(tmp_path_factory.mktemp(request.param), request.param)
+
+
+@pytest.mark.parametrize("settings", [{}, {"kv_cache_tokens": 16}, {"max_num_seqs": 1}], ids=str)
+def test_steps_with_media_have_their_graphs_before_ready_too(start, cross_model, settings):
+    captures = []
+    engine = start(settings=settings, model=cross_model, capture=lambda self, step: captures.append(step) or step)
+    assert (engine.info.fallbacks, len(captures)) == ([], 2 * len(engine.core.executor.buckets))
+
+
+@pytest.mark.parametrize(
+    ("name", "is_cross"),
+    [
+        ("attention", lambda named: named["view"].max_keys == MAX_CROSS_KEYS),
+        ("rotate_and_store", lambda named: named["q"] is None),
+    ],
+)
+def test_a_kernel_that_is_wrong_only_in_cross_attention_is_replaced(start, cross_model, name, is_cross):
+    def operation(self, **named):
+        if is_cross(named):
+            raise RuntimeError("out of shared memory")
+        getattr(ReferenceKernels, name)(self, **named)
+
+    assert names_of(start(model=cross_model, **{name: operation})) == [name, "graphs"]
 
 
 def test_enforce_eager_captures_nothing(start, right_tokens):

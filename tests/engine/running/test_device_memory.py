@@ -11,6 +11,7 @@ from baton_engine import startup
 from baton_engine.models.towers.tower import Tower
 from baton_engine.running.device_memory import MARGIN_BYTES, DeviceMemory, pool_room
 from baton_engine.running.memory import TOWER_OUTPUT_BYTES
+from baton_engine.running.rehearsal import REHEARSAL_BLOCKS
 from baton_engine.running.runner import Runner
 from baton_shared.errors import StartupError
 from baton_shared.settings.adapters import AdapterSettings
@@ -105,7 +106,7 @@ def test_room_is_kept_for_a_towers_largest_unit_and_its_outputs(gpu, tmp_path, m
 
     monkeypatch.setattr(Tower, "encode", measured_encode)
     gpu.step = 8 * GB - TOWER_OUTPUT_BYTES - 100 * BLOCK_BYTES  # its decoder has the tiny model's KV
-    assert 100 <= start(tiny_media_checkpoint(tmp_path, "qwen2_vl")).num_blocks < 128
+    assert start(tiny_media_checkpoint(tmp_path, "qwen2_vl")).num_blocks == 100 + REHEARSAL_BLOCKS
 
 
 def test_a_pool_that_is_asked_for_must_fit_in_what_is_free(gpu, tiny_model):

@@ -1,7 +1,10 @@
 """Made-up steps that an engine runs before it is ready: to check its kernels, capture its graphs and measure memory."""
 
 from collections import Counter
+from itertools import product
 from random import Random
+
+import torch
 
 from baton_engine.kernels.interface import Kernels
 from baton_engine.kernels.reference import ReferenceKernels
@@ -9,16 +12,22 @@ from baton_engine.kernels.self_check import NOT_CAPTURABLE, SelfCheck, explain, 
 from baton_engine.models.interface import Model
 from baton_engine.models.sharding import Ranks
 from baton_engine.running.runner import SCORED_ROWS, Capacity, Runner
-from baton_engine.scheduling.plan import Admission, OutOfMemory, OutOfStep, Scoring, StepPlan
-from baton_engine.scheduling.sequence import blocks_for
+from baton_engine.scheduling.plan import Admission, CrossSpan, OutOfMemory, OutOfStep, Scoring, StepPlan
+from baton_engine.scheduling.sequence import FOR_EVER, blocks_for
 from baton_shared.errors import StartupError
 from baton_shared.messages.engine import MAX_TOP_LOGPROBS, Sampling
+from baton_shared.prefix import BLOCK_SIZE
 
 # The new rows of each sequence in a prompt step, a mixed step and a decode step: one for each size of matrix tile.
 CHECKED_STEPS = ([260, 9, 5, 1], [36, 1, 1, 1], [1, 1, 1, 1])
 FIRST_SLOT_BLOCKS = 20
+FIRST_CROSS_BLOCK = FIRST_SLOT_BLOCKS + 3
+CROSS_KEYS = 72  # of made-up media, which all sequences share
+# Some rows see all of them and the rest a part, as in a conversation about two pictures.
+CROSS_SPANS = [CrossSpan(0, 2, 0, CROSS_KEYS, is_leading=True), CrossSpan(2, FOR_EVER, 7, CROSS_KEYS - 3)]
+TEXT_SLOT = 1  # has no media
 # Enough for the checked sequences to have blocks of their own. Larger steps share blocks, as their results are unread.
-REHEARSAL_BLOCKS = FIRST_SLOT_BLOCKS + 3
+REHEARSAL_BLOCKS = FIRST_CROSS_BLOCK + blocks_for(CROSS_KEYS)
 # A replay splits attention differently, and rounding grows layer by layer. A stale input changes logits by their size.
 REPLAY_TOLERANCE = 0.1
 SAMPLINGS = [
@@ -43,6 +52,9 @@ class Rehearsal:
         self._kernels = kernels
         self._capacity = capacity
         self._num_blocks = 0
+        self._cross_blocks: list[int] = []
+        # A step with media runs more layers, and so has graphs of its own.
+        self._with_and_without_media = (True, False) if model.cross_keys else (False,)
         self._random = Random(0)
         self._lengths: Counter[int] = Counter()
 
@@ -59,8 +71,9 @@ class Rehearsal:
         check, buckets = SelfCheck(self._kernels), self._runner.buckets
         self._runner.buckets = []
         with check.watching():
+            self._store_cross_keys()
             for counts in CHECKED_STEPS:
-                self._run(self._plan(counts, scored=counts is CHECKED_STEPS[0]))
+                self._run(self._plan(counts, cross=bool(self._cross_blocks), scored=counts is CHECKED_STEPS[0]))
         replaced = set().union(*self._ranks.exchange(check.replaced, set[str]))
         if buckets and (blocking := replaced & NOT_CAPTURABLE):
             give_up(self._kernels, "graphs", f"the fallback of {min(blocking)} cannot be captured", EAGER)
@@ -72,11 +85,14 @@ class Rehearsal:
         runner = self._runner
         if not runner.buckets:
             return
+        self._store_cross_keys()
         try:
-            for rows in reversed(runner.buckets):
+            for rows, cross in product(reversed(runner.buckets), self._with_and_without_media):
                 self._lengths.clear()
-                self._run(self._plan([1] * rows))
-            fault = self._compare_a_replay()
+                self._run(self._plan([1] * rows, cross))
+            # A fault skips no comparison, since the other ranks go on to the next.
+            faults = [self._compare_a_replay(cross) for cross in self._with_and_without_media]
+            fault = next(filter(None, faults), None)
         except (OutOfMemory, OutOfStep, StartupError):
             raise
         except Exception as error:
@@ -107,12 +123,27 @@ class Rehearsal:
             self._model.encode(on_device, options, lambda: None)
         return REHEARSAL_BLOCKS * self._model.block_bytes
 
-    def _compare_a_replay(self) -> str | None:
+    def _store_cross_keys(self) -> None:
+        """Random numbers stand in for a tower's output, so that no rank needs the tower."""
+        model, device = self._model, self._kernels.device
+        if not model.cross_keys:
+            return
+        self._cross_blocks = [block % self._num_blocks for block in range(FIRST_CROSS_BLOCK, REHEARSAL_BLOCKS)]
+        places = [block * BLOCK_SIZE + offset for block in self._cross_blocks for offset in range(BLOCK_SIZE)]
+        states = torch.randn(CROSS_KEYS, model.hidden_size, generator=torch.Generator().manual_seed(0))
+        model.store_cross(
+            states.to(device, self._kernels.activation_dtype),
+            torch.tensor(places[:CROSS_KEYS], dtype=torch.int32, device=device),
+            adapter_slot=-1,
+            advance=lambda: None,
+        )
+
+    def _compare_a_replay(self, cross: bool) -> str | None:
         """On tokens, lengths and padding that no capture has seen."""
         runner, buckets = self._runner, self._runner.buckets
         self._lengths.clear()
-        self._run(self._plan([5, 3, 2]))
-        plan = self._plan([1, 1, 1])
+        self._run(self._plan([5, 3, 2], cross))
+        plan = self._plan([1, 1, 1], cross)
         self._run(plan)
         replayed = runner.logits[: len(plan.slots)].clone()
         runner.buckets = []
@@ -126,7 +157,7 @@ class Rehearsal:
     def _run(self, plan: StepPlan) -> None:
         self._runner.submit(plan).result()
 
-    def _plan(self, counts: list[int], scored: bool = False) -> StepPlan:
+    def _plan(self, counts: list[int], cross: bool = False, scored: bool = False) -> StepPlan:
         """Continue the sequence in each slot by so many random tokens, as far as the runner's capacity allows."""
         plan, capacity = StepPlan(), self._capacity
         for slot, wanted in enumerate(counts[: capacity.num_slots]):
@@ -138,7 +169,10 @@ class Rehearsal:
             token_ids = self._random.choices(range(self._model.vocab_size), k=count)
             first_block = slot and FIRST_SLOT_BLOCKS + slot - 1
             blocks = [(first_block + index) % self._num_blocks for index in range(blocks_for(length))]
-            plan.admissions.append(Admission(slot, token_ids, length, SAMPLINGS[slot % len(SAMPLINGS)], choice=0))
+            admission = Admission(slot, token_ids, length, SAMPLINGS[slot % len(SAMPLINGS)], choice=0)
+            if cross and slot != TEXT_SLOT:
+                admission.cross_blocks, admission.cross_spans = self._cross_blocks, CROSS_SPANS
+            plan.admissions.append(admission)
             plan.new_blocks.append((slot, 0, blocks))
             plan.slots.append(slot)
             plan.starts.append(start)
