@@ -117,6 +117,18 @@ def test_qwen2_vl_loads_as_it_was_first_published(tmp_path):
     assert_matches(Engine(path, threads=1), Reference(path, "qwen2_vl"), tolerance=0.05)
 
 
+@pytest.mark.parametrize("family", MEDIA_FAMILIES)
+def test_a_tower_also_runs_in_16_bits_as_on_a_gpu(original, family, monkeypatch):
+    def encode():
+        tower = load(original(family)).model.tower
+        return tower.encode(*tower.largest_unit(16), lambda: None)
+
+    exact = encode()
+    monkeypatch.setattr("baton_engine.models.towers.tower.tower_dtype", lambda *_: torch.bfloat16)
+    rounded = encode()
+    assert rounded.dtype == torch.bfloat16 and (rounded - exact).norm() < 0.1 * exact.norm()
+
+
 def test_cross_attention_layers_take_no_room_of_their_own_in_the_pool(original):
     self_attention_layers, keys_and_values = 3, 2 * 16 * 2 * 16 * 4  # tokens, heads, head size, float32
     assert load(original("mllama")).model.block_bytes == self_attention_layers * keys_and_values
