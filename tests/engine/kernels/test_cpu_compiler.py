@@ -113,15 +113,19 @@ def test_results_hold_with_the_tiles_of_avx512():
 @pytest.mark.parametrize(
     ("triple", "name", "features"),
     [
-        pytest.param(PROCESSOR.triple, "skylake-avx512", "+avx,+avx512f,+fma,+f16c", marks=on_x86, id="avx512"),
+        pytest.param(
+            PROCESSOR.triple, "skylake-avx512", "+avx,+avx2,+avx512f,+avx512bw,+fma,+f16c", marks=on_x86, id="avx512"
+        ),
         pytest.param("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon", id="neon"),
     ],
 )
 def test_tiles_and_threads_compile_for_another_processor(triple, name, features):
     script = """
 from baton_engine.kernels.cpu import compiler, team
-from baton_engine.kernels.cpu.operations import attention, linear, pool
+from baton_engine.kernels.cpu.operations import attention, linear, pool, rounding
 kernels = [(attention.attention, "float16"), (pool.rotate_and_store, "float16"), (linear.linear, "bfloat16")]
+if processor.PROCESSOR.is_x86:
+    kernels += [(linear.linear, "int8x2"), (rounding.round_row, "")]
 for kernel, stored in [*kernels, (team.lead, "")]:
     assert compiler.machine_code(kernel, stored, "kernel", processor.PROCESSOR)
 """

@@ -22,10 +22,10 @@ def assert_any_batch_agrees(run, rows):
         assert torch.equal(run(slice(start, start + count)), whole[start : start + count]), count
 
 
-@pytest.mark.parametrize("form", WEIGHT_FORMATS)
-def test_product_is_the_same_in_any_batch(form):
+@pytest.mark.parametrize(("form", "inputs"), [*((form, 1401) for form in WEIGHT_FORMATS), ("int8-groups", 1402)])
+def test_product_is_the_same_in_any_batch(form, inputs):
     rig = rig_with(2)
-    weight, x = rig.kernels.pack(rig.weight(77, 1401, form, bias=True)), rig.random(130, 1401) / 3
+    weight, x = rig.kernels.pack(rig.weight(77, inputs, form, bias=True)), rig.random(130, inputs) / 3
 
     def run(rows):
         out = torch.empty(len(x[rows]), 77)

@@ -9,9 +9,20 @@ from torch import Tensor
 
 from baton_engine.kernels.cpu.compiler import Kernel, address_of
 from baton_engine.kernels.cpu.descriptor import describe
-from baton_engine.kernels.cpu.language.processor import LANES
+from baton_engine.kernels.cpu.language.processor import LANES, PROCESSOR
+from baton_engine.kernels.cpu.language.twins import MAX_GROUP, TWINS
 from baton_engine.kernels.cpu.memory import Arena, reserve
-from baton_engine.kernels.cpu.operations import adapters, attention, linear, pool, rowwise, sampling, scoring, weights
+from baton_engine.kernels.cpu.operations import (
+    adapters,
+    attention,
+    linear,
+    pool,
+    rounding,
+    rowwise,
+    sampling,
+    scoring,
+    weights,
+)
 from baton_engine.kernels.cpu.operations.pool import Pool, padded
 from baton_engine.kernels.cpu.operations.weights import PAIR, Panels
 from baton_engine.kernels.cpu.team import Team
@@ -51,6 +62,11 @@ def _element(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def _suits_twins(inputs: int, group_size: int) -> bool:
+    """No twin may span two groups. Other int8 weights are widened to floats."""
+    return PROCESSOR.has("avx2") and inputs % 2 == group_size % 2 == 0 and group_size <= MAX_GROUP
+
+
 class CpuKernels(Kernels):
     """Kernels that read weights are compiled by `pack`, for the types that a model has, and all others at once."""
 
@@ -71,6 +87,7 @@ class CpuKernels(Kernels):
         self._team, self._arena = Team(max(1, target.threads)), Arena()
         self._recorded: list[tuple[bytes, Any]] | None = None
         self._num_weights = 0
+        self._rounded = torch.empty(0)
         for kernel in (rowwise.norm, rowwise.activate, rowwise.copy, adapters.add_lora, sampling.sample, scoring.score):
             address_of(kernel, "")
         address_of(pool.rotate_and_store, self._kv_element)
@@ -98,6 +115,11 @@ class CpuKernels(Kernels):
 
     def pack(self, weight: Weight) -> Panels:
         element, outputs, inputs = _element(weight.values.dtype), weight.outputs, weight.inputs
+        groups = 1 if weight.scales is None else weight.scales.shape[1]
+        source, group_size = weight.values, inputs if groups == 1 else weight.group_size
+        if element == "int8" and _suits_twins(inputs, group_size):
+            source, element = source.clone(memory_format=torch.contiguous_format).view(torch.int16), TWINS
+            address_of(rounding.round_row, "")
         self._num_weights += outputs * inputs
         address_of(linear.linear, element)
         address_of(weights.embed, element)
@@ -105,19 +127,15 @@ class CpuKernels(Kernels):
         bias = self._arena.take(outputs + -outputs % PAIR, torch.float32)
         if weight.bias is not None:
             bias[:outputs] = weight.bias
-        values = self._to_panels(weight.values)
-        if weight.scales is None:
-            return Panels(values, None, bias, element, outputs, inputs, inputs, 1)
-        groups = weight.scales.shape[1]
-        group_size = inputs if groups == 1 else weight.group_size
-        scales = self._to_panels(weight.scales.float())
+        values = self._to_panels(source, element)
+        scales = None if weight.scales is None else self._to_panels(weight.scales.float(), "float32")
         return Panels(values, scales, bias, element, outputs, inputs, group_size, groups)
 
-    def _to_panels(self, matrix: Tensor) -> Tensor:
+    def _to_panels(self, matrix: Tensor, element: str) -> Tensor:
         outputs, inputs = matrix.shape
         panels = self._arena.take((outputs + -outputs % PAIR) * inputs, matrix.dtype)
         arguments = weights.Pack(panels, matrix, matrix.stride(0), matrix.stride(1), outputs, inputs)
-        self._run(weights.pack, -(-outputs // LANES), arguments, _element(matrix.dtype))
+        self._run(weights.pack, -(-outputs // LANES), arguments, element)
         return panels
 
     def new_cache(self, num_blocks: int, kv_heads: int, head_size: int) -> Pool:
@@ -149,10 +167,22 @@ class CpuKernels(Kernels):
         rows, inputs = x.shape
         if (rows, weight.outputs, inputs) != (*out.shape, weight.inputs):
             raise ValueError(f"cannot multiply {x.shape} by [{weight.outputs}, {weight.inputs}].T into {out.shape}")
+        group_size = weight.group_size
+        if weight.element == TWINS:
+            x, inputs, group_size = self._round(x, weight), inputs // 2, group_size // 2
         block_rows = linear.rows_per_block(max(1, rows), inputs)
-        shape = rows, weight.outputs, inputs, weight.group_size, weight.groups, block_rows
+        shape = rows, weight.outputs, inputs, group_size, weight.groups, block_rows
         arguments = linear.Linear(out, x, weight.values, weight.scales, weight.bias, *shape)
         self._run(linear.linear, -(-rows // block_rows) * -(-weight.outputs // PAIR), arguments, weight.element)
+
+    def _round(self, x: Tensor, weight: Panels) -> Tensor:
+        """Valid until the next product. A recording keeps the buffer that it was made with."""
+        rows, width = x.shape[0], padded(weight.inputs // 2 + weight.groups)
+        if rows * width > self._rounded.numel():
+            self._rounded = reserve(4 << (rows * width).bit_length()).view(torch.float32)
+        rounded = self._rounded[: rows * width].view(rows, width)
+        self._run(rounding.round_row, rows, rounding.Round(rounded, x, weight.inputs, weight.group_size, weight.groups))
+        return rounded
 
     def add_lora(self, out: Tensor, x: Tensor, lora: LoraWeights, slots: Tensor) -> None:
         a, b, (rows, inputs) = lora.a, lora.b, x.shape

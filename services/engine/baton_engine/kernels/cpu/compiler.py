@@ -23,17 +23,8 @@ from baton_engine.kernels.cpu.language.processor import PROCESSOR, Processor
 from baton_shared.prefix import BLOCK_SIZE
 
 Kernel = Callable[..., None]
-C_LIBRARY = {
-    "read",
-    "write",
-    "sched_yield",
-    "memcpy",
-    "memmove",
-    "memset",
-    "log",
-    "logf",
-    "sqrt",
-}  # all that a kernel may call
+# All that a kernel may call.
+C_LIBRARY = {"read", "write", "sched_yield", "memcpy", "memmove", "memset", "log", "logf", "sqrt"}
 
 _lock = threading.Lock()
 

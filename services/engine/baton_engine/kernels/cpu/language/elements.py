@@ -1,6 +1,7 @@
 """Conversions between vectors of float32 and the narrow types that weights and the KV pool are stored in."""
 
 from baton_engine.kernels.cpu.language.processor import LANES, PROCESSOR
+from baton_engine.kernels.cpu.language.twins import TWINS, read_twins
 from baton_engine.kernels.cpu.language.values import ELEMENTS, F16, F32, I16, I32, Address, Value
 
 HALF = LANES // 2
@@ -16,7 +17,9 @@ def slot_of(element: str, lane: Value) -> Value:
 
 
 def widen(source: Address) -> Value:
-    """Read a vector as float32. This is exact."""
+    """Read a vector as float32, or twins as twins. This is exact."""
+    if source.element == TWINS:
+        return read_twins(source)
     if source.element == "bfloat16":
         return _from_bfloat16(Address(source.builder, source.raw, "int32").read(HALF))
     stored = source.read(LANES)

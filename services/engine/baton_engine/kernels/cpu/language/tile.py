@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from baton_engine.kernels.cpu.language.elements import widen
 from baton_engine.kernels.cpu.language.processor import CACHE_LINE, LANES, PROCESSOR
+from baton_engine.kernels.cpu.language.twins import TWINS, multiply_add_twins
 from baton_engine.kernels.cpu.language.values import I64, Address, Value, Variable, element_size, finish_now, loop
 
 TILE_ROWS = min(12, PROCESSOR.tile_vectors)
@@ -53,12 +54,13 @@ class Tile:
         inputs = [x + stride * row for row in range(self.rows)]
         panels = [panel + gap * column for column in self.columns]
         lines = UNROLL * LANES * element_size(ahead.start.element) // CACHE_LINE
+        multiply_add = multiply_add_twins if ahead.start.element == TWINS else Value.multiply_add
 
         def step(k: Value) -> None:
             for index, source in enumerate(panels):
                 weights = widen(source + k * LANES)
                 for row, sums in zip(inputs, self._sums, strict=True):
-                    sums[index].value = weights.multiply_add((row + k).read(), sums[index].value)
+                    sums[index].value = multiply_add(weights, (row + k).read(), sums[index].value)
                     finish_now(sums[index].value)
 
         unrolled, fetched = depth & -UNROLL, Variable(depth.integer(0))

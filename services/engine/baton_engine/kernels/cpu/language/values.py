@@ -21,6 +21,7 @@ ELEMENTS = {
     "bfloat16": I16,
     "float8_e4m3fn": I8,
     "int8": I8,
+    "int8x2": I16,  # see `twins`
     "int32": I32,
     "int64": I64,
 }

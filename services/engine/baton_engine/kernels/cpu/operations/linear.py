@@ -7,7 +7,8 @@ from numba import types
 from baton_engine.kernels.cpu.language.extension import FloatMatrix, Floats, Stored, primitive, stride, subroutine
 from baton_engine.kernels.cpu.language.processor import CACHE_LINE, LANES
 from baton_engine.kernels.cpu.language.tile import TILE_ROWS, Lookahead, Tile, for_tiles
-from baton_engine.kernels.cpu.language.values import Address, Value, element_size, loop
+from baton_engine.kernels.cpu.language.twins import TWINS
+from baton_engine.kernels.cpu.language.values import F32, I32, Address, Value, element_size, loop
 from baton_engine.kernels.cpu.language.vectors import load, prefetch, size_of, store
 from baton_engine.kernels.cpu.operations.weights import PAIR
 
@@ -15,9 +16,12 @@ BLOCK_BYTES = 256 << 10
 NEAR_BYTES = 512
 # A tile widens weights as it reads them. From this many tiles on, it is quicker to widen them once, into scratch.
 TILES_WORTH_WIDENING = {"float16": 8, "int8": 8, "float8_e4m3fn": 2}
+SCALED = ("int8", TWINS, "float8_e4m3fn")
 
 
 class Linear(NamedTuple):
+    """For a weight in twins, x is as `rounding` writes it, and `inputs` and `group_size` count twins."""
+
     out: FloatMatrix
     x: FloatMatrix
     values: Stored
@@ -45,6 +49,11 @@ def scratch_floats(inputs: int) -> int:
 @primitive(types.int64)
 def _tiles_worth_widening(panels: Address) -> Value:
     return panels.integer(TILES_WORTH_WIDENING.get(panels.element, 1 << 30))
+
+
+@primitive(types.int64)
+def _is_scaled(panels: Address) -> Value:
+    return panels.integer(int(panels.element in SCALED))
 
 
 @subroutine
@@ -83,9 +92,13 @@ def _multiply(
             tile.accumulate(x + start, x_stride, panels + start * LANES, gap, size, ahead)
             for row, column, cell in tile.cells():
                 target, scale = out + out_stride * row + column * LANES, scales + (column * groups + group) * LANES
-                target.write(cell.value.multiply_add(scale.read(LANES), target.read(LANES)))
+                sums = cell.value
+                if upcoming.element == TWINS:
+                    sums = sums.convert("bitcast", I32).convert("sitofp", F32)
+                    sums *= (x + x_stride * row + depth + group).read()
+                target.write(sums.multiply_add(scale.read(LANES), target.read(LANES)))
 
-    for_tiles(rows, scaled if element_size(upcoming.element) == 1 else plain)
+    for_tiles(rows, scaled if upcoming.element in SCALED else plain)
 
 
 def linear(op: Linear, item: int, scratch: Floats) -> None:
@@ -98,7 +111,7 @@ def linear(op: Linear, item: int, scratch: Floats) -> None:
     if widen_first:
         for at in range(0, PAIR * depth, LANES):
             store(widened + at, load(panels + at))
-    if size_of(panels) == 1:
+    if _is_scaled(panels):
         prefetch(scales + PAIR * op.groups, PAIR * op.groups)
     pace = (CACHE_LINE + tiles - 1) // tiles
     for tile in range(tiles):

@@ -3,10 +3,13 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from numba import types
 from torch import Tensor
 
-from baton_engine.kernels.cpu.language.extension import FloatMatrix, Floats, Ints, Stored
+from baton_engine.kernels.cpu.language.extension import FloatMatrix, Floats, Ints, Stored, primitive
 from baton_engine.kernels.cpu.language.processor import LANES
+from baton_engine.kernels.cpu.language.twins import TWINS
+from baton_engine.kernels.cpu.language.values import F32, Address, Value
 from baton_engine.kernels.cpu.language.vectors import lane, load, slot
 
 PAIR = 2 * LANES  # a tile covers two panels, so outputs are padded with zeros to a multiple of this
@@ -16,7 +19,7 @@ PAIR = 2 * LANES  # a tile covers two panels, so outputs are padded with zeros t
 class Panels:
     """A weight in panels of LANES outputs, each of which a product reads from start to end."""
 
-    values: Tensor  # [panels, inputs, LANES]
+    values: Tensor  # [panels, inputs, LANES], or [panels, inputs / 2, LANES] of twins
     scales: Tensor | None  # float32 [panels, groups, LANES]
     bias: Tensor  # float32 [panels * LANES]
     element: str
@@ -61,6 +64,16 @@ class Embed(NamedTuple):
     add: bool
 
 
+@primitive(types.float32)
+def _weight_at(panels: Address, place: Value, index: Value) -> Value:
+    """`place` is panel * inputs + input, and `index` is the output within that panel."""
+    if panels.element == TWINS:
+        twin = Address(panels.builder, (panels + (place >> 1) * LANES + index).raw, "int8")
+        return (twin + (place & 1)).read().convert("sitofp", F32)
+    weight: Value = lane(load(panels + place * LANES), index)
+    return weight
+
+
 def embed(op: Embed, row: int, scratch: Floats) -> None:
     out, token = op.out[row], op.ids[row] - op.first_id
     if not op.add:
@@ -71,4 +84,4 @@ def embed(op: Embed, row: int, scratch: Floats) -> None:
         for group in range(op.groups):
             scale = op.scales[(panel * op.groups + group) * LANES + index] if op.scaled else 1.0
             for k in range(group * op.group_size, min((group + 1) * op.group_size, op.inputs)):
-                out[k] += lane(load(op.values + (panel * op.inputs + k) * LANES) * scale, index)
+                out[k] += _weight_at(op.values, panel * op.inputs + k, index) * scale
