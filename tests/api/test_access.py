@@ -54,6 +54,7 @@ async def test_each_dialect_words_its_own_refusal():
         assert (await openai.json())["error"]["code"] == "invalid_api_key"
         assert (await anthropic.json())["error"]["type"] == "authentication_error"
         assert (await tgi.json())["error_type"] == "unauthorized"
+        assert (await (await client.post("/")).json())["error_type"] == "unauthorized"  # GET / is the web page's.
         assert openai.headers["WWW-Authenticate"] == "Bearer"
 
 

@@ -31,13 +31,13 @@ def build_app(core: Core, access: Access, trace: Trace | None) -> web.Applicatio
                 table.setdefault((method, route.path), []).append((dialect, route))
     for (method, path), candidates in table.items():
         app.router.add_route(method, path, partial(_handle, core, candidates, trace))
-    dialects = {path: candidates[0][0] for (_, path), candidates in table.items()}
+    dialects = {route: candidates[0][0] for route, candidates in table.items()}
     app.middlewares.extend([_guard(core, access, dialects), _explain_wrong_routes])
     app.on_response_prepare.append(access.add_cors_headers)
     return app
 
 
-def _guard(core: Core, access: Access, dialects: dict[str, Dialect]) -> Middleware:
+def _guard(core: Core, access: Access, dialects: dict[tuple[str, str], Dialect]) -> Middleware:
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         resource = request.match_info.route.resource
@@ -49,7 +49,7 @@ def _guard(core: Core, access: Access, dialects: dict[str, Dialect]) -> Middlewa
                 access.check(request)
         except RequestError as error:
             core.metrics.count_error(error.status)
-            return _error_response(dialects.get(path, DIALECTS[0]), error)
+            return _error_response(dialects.get((request.method, path), DIALECTS[0]), error)
         return await handler(request)
 
     return guard
