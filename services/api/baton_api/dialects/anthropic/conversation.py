@@ -2,9 +2,8 @@
 
 import re
 
-import msgspec
-
 from baton_api.dialects.anthropic import fields
+from baton_api.dialects.json_text import json_text
 from baton_api.dialects.notices import note_skipped
 from baton_api.dialects.openai.tools import add_thinking
 from baton_api.dialects.turns import append_turn
@@ -57,7 +56,7 @@ def _turns(message: fields.InputMessage, where: str) -> list[Turn]:
             case fields.ToolResultBlock():
                 results.append(_result(block, place))
             case fields.ToolUseBlock():
-                turn.tool_calls.append(ToolCall(block.id, block.name, _json(block.input)))
+                turn.tool_calls.append(ToolCall(block.id, block.name, json_text(block.input)))
             case fields.ThinkingBlock(thinking):
                 turn.reasoning = (turn.reasoning or "") + thinking
             case fields.RedactedThinkingBlock():
@@ -92,12 +91,8 @@ def _tools(definitions: list[fields.ToolDefinition]) -> list[Tool]:
         if tool.type not in (None, "custom"):
             note_skipped(f"the tool {tool.type}", "Anthropic defines or runs it")
             continue
-        examples = [f"Example input: {_json(example)}" for example in tool.input_examples or ()]
+        examples = [f"Example input: {json_text(example)}" for example in tool.input_examples or ()]
         description = "\n".join(filter(None, [tool.description, *examples])) or None
-        schema = _json(tool.input_schema) if tool.input_schema else None
+        schema = json_text(tool.input_schema) if tool.input_schema else None
         tools.append(Tool(tool.name, description, schema, bool(tool.strict)))
     return tools
-
-
-def _json(value: object) -> str:
-    return msgspec.json.encode(value).decode()

@@ -10,6 +10,7 @@ from baton_api.dialects.anthropic.conversation import to_chat
 from baton_api.dialects.anthropic.errors import error_body
 from baton_api.dialects.anthropic.fields import CountBody, MessagesBody
 from baton_api.dialects.blocks import Block, BlockReply
+from baton_api.dialects.json_text import json_text
 from baton_api.generation.prompts import preprocess
 from baton_api.generation.request import Request
 from baton_api.http.exchange import Exchange, Json, json_response
@@ -28,7 +29,7 @@ async def create(exchange: Exchange) -> web.StreamResponse:
     """Answer a conversation."""
     body = await exchange.read(MessagesBody)
     wanted = (body.output_config and body.output_config.format) or body.output_format
-    schema = msgspec.json.encode(wanted.schema).decode() if wanted else None
+    schema = json_text(wanted.schema) if wanted else None
     request = Request(
         inputs=[to_chat(body)],
         sampling=body,

@@ -2,9 +2,9 @@
 
 from typing import Any, Literal, TypeAlias
 
-import msgspec
 from msgspec import Struct
 
+from baton_api.dialects.json_text import json_text
 from baton_api.generation.request import SamplingOptions
 from baton_shared.errors import RequestError
 from baton_shared.messages.preprocess import Constraint
@@ -60,11 +60,7 @@ class ConstraintFields(SamplingOptions, kw_only=True):
             ("guided_choice", "choice", self.guided_choice),
             ("guided_grammar", "grammar", self.guided_grammar),
         ]
-        given = [
-            Constraint(kind, value if isinstance(value, str) else msgspec.json.encode(value).decode(), where)
-            for where, kind, value in fields
-            if value is not None
-        ]
+        given = [Constraint(kind, json_text(value), where) for where, kind, value in fields if value is not None]
         if len(given) > 1:
             raise RequestError(f"Send {given[0].where} or {given[1].where}, not both.", param=given[1].where)
         return given[0] if given else None

@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, Literal, Protocol, TypeAlias
 
-import msgspec
 from msgspec import Meta, Struct
 
+from baton_api.dialects.json_text import json_text
 from baton_api.generation.request import require_sendable
 from baton_shared.errors import RequestError
 from baton_shared.messages.preprocess import Chat, MediaPart, TextPart, ToolCall, Turn
@@ -128,6 +128,4 @@ def _part(part: Content | str, where: str) -> TextPart | MediaPart:
 
 
 def _tool_call(call: FunctionCall) -> ToolCall:
-    arguments = call.function.arguments or {}
-    text = arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
-    return ToolCall(call.id or "", call.function.name, text)
+    return ToolCall(call.id or "", call.function.name, json_text(call.function.arguments or {}))

@@ -2,9 +2,9 @@
 
 from typing import Any, Literal, Protocol, TypeAlias
 
-import msgspec
 from msgspec import Struct
 
+from baton_api.dialects.json_text import json_text
 from baton_api.generation.events import new_call_id
 from baton_shared.messages.detok import CallDelta
 from baton_shared.messages.preprocess import Chat, Tool, ToolCall
@@ -50,7 +50,7 @@ def to_tools(tools: list[FunctionTool]) -> list[Tool]:
         Tool(
             function.name,
             function.description,
-            msgspec.json.encode(function.parameters).decode() if function.parameters else None,
+            json_text(function.parameters) if function.parameters else None,
             strict=bool(function.strict),
         )
         for function in (tool.function for tool in tools)

@@ -1,7 +1,6 @@
 """Translates a Responses request's items to the turns that preprocess takes."""
 
-import msgspec
-
+from baton_api.dialects.json_text import json_text
 from baton_api.dialects.notices import note_skipped
 from baton_api.dialects.responses.fields import Item, ItemPart, ResponsesBody
 from baton_api.dialects.responses.tools import custom_arguments, flat_name
@@ -51,8 +50,7 @@ def _turn(item: Item, where: str) -> Turn | None:
 def _arguments(item: Item) -> str:
     if item.type == "custom_tool_call":
         return custom_arguments(item.input or "")
-    arguments = item.arguments or {}
-    return arguments if isinstance(arguments, str) else msgspec.json.encode(arguments).decode()
+    return json_text(item.arguments or {})
 
 
 def _parts(content: str | list[ItemPart], where: str) -> list[TextPart | MediaPart]:

@@ -1,8 +1,8 @@
 """POST /v1/responses and /v1/responses/input_tokens."""
 
-import msgspec
 from aiohttp import web
 
+from baton_api.dialects.json_text import json_text
 from baton_api.dialects.notices import note_skipped
 from baton_api.dialects.openai.constraints import ANY_OBJECT
 from baton_api.dialects.openai.tools import add_thinking
@@ -67,4 +67,4 @@ def _constraint(body: ResponsesBody) -> Constraint | None:
     schema = ANY_OBJECT if wanted.type == "json_object" else wanted.schema
     if schema is None:
         raise RequestError("text.format.schema is required.", param="text.format.schema")
-    return Constraint("json_schema", msgspec.json.encode(schema).decode(), "text.format")
+    return Constraint("json_schema", json_text(schema), "text.format")

@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from baton_api.dialects.json_text import json_text
 from baton_api.dialects.notices import note_skipped
 from baton_api.dialects.responses.fields import ResponsesBody, ToolEntry, ToolPick
 from baton_shared.errors import RequestError
@@ -29,7 +30,7 @@ def flat_name(name: str, namespace: str | None) -> str:
 
 
 def custom_arguments(text: str) -> str:
-    return msgspec.json.encode({"input": text}).decode()
+    return json_text({"input": text})
 
 
 def custom_input(arguments: str) -> str:
@@ -98,5 +99,5 @@ def _as_function(entry: ToolEntry, name: str, about: str | None) -> Tool:
             notes.append(f"The input must follow this Lark grammar:\n{entry.format.definition}")
             note_skipped("the enforcement of custom tools' Lark grammars", "the model is only shown them")
         parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
-    schema = msgspec.json.encode(parameters).decode() if parameters else None
+    schema = json_text(parameters) if parameters else None
     return Tool(name, "\n".join(filter(None, notes)) or None, schema, strict)

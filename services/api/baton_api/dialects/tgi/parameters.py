@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from baton_api.core import Core
+from baton_api.dialects.json_text import json_text
 from baton_api.generation.request import MAX_CHOICES, Request, SamplingOptions
 from baton_shared.errors import RequestError
 from baton_shared.messages.engine import MAX_TOP_LOGPROBS
@@ -143,5 +144,4 @@ def _constraint(grammar: Grammar) -> Constraint:
         raise RequestError("`grammar` of the type regex needs a string as its value")
     if grammar.type == "json_schema" and isinstance(value, dict):
         value = value.get("schema", value)  # It comes wrapped, beside a name.
-    text = value if isinstance(value, str) else msgspec.json.encode(value).decode()
-    return Constraint("regex" if grammar.type == "regex" else "json_schema", text, "grammar")
+    return Constraint("regex" if grammar.type == "regex" else "json_schema", json_text(value), "grammar")
