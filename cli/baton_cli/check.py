@@ -33,8 +33,7 @@ RUNTIME_BYTES = 500_000_000  # Python, torch, the kernels and one step's activat
 
 def run() -> None:
     """Each finding is printed as it is made, so a refusal comes after all that is in order."""
-    settings, engine = read(ModelSettings), read(EngineSettings)
-    folder = open_model(settings)
+    folder, engine = open_model(read(ModelSettings)), read(EngineSettings)
     _say("Model", f"{folder.name} at {folder.commit}" if folder.commit else str(folder.path.absolute()))
     architecture = read_architecture(folder)
     spec = architecture.spec
@@ -45,7 +44,7 @@ def run() -> None:
     contents = None if tensors is None else match_tensors(folder, architecture, tensors)
     _say("Weights", describe_files(folder, contents))
     stored = _describe_tensors(folder, architecture, tensors, engine)
-    _check_tokenizer(folder, settings)
+    _check_tokenizer(folder)
     backend, target = choose_kernels(engine, read(DeviceSettings), lambda: stored)
     _say("Device", f"{target.device}, with the {backend} back end")
     _check_memory(architecture, contents, tensors or {}, engine, backend, target)
@@ -72,17 +71,17 @@ def _describe_tensors(
     return stored
 
 
-def _check_tokenizer(folder: ModelFolder, settings: ModelSettings) -> None:
-    file, is_mistral = find_tokenizer(folder, settings)
-    tokenizer = load_tokenizer(folder, settings)
+def _check_tokenizer(folder: ModelFolder) -> None:
+    file, is_mistral = find_tokenizer(folder)
+    tokenizer = load_tokenizer(folder)
     reader = " through mistral-common" if is_mistral else ""
     tokens = len(tokenizer.vocabulary.token_bytes)
     _say("Tokenizer", f"{file.name}{reader}, {tokens:,} tokens; answers end at {folder.end_token_ids}")
-    encoder = load_chat_encoder(folder, settings, tokenizer)
+    encoder = load_chat_encoder(folder, tokenizer)
     if isinstance(encoder, NoChat):
         _say("Template", "none, so it serves only completions; --chat-template adds one")
     elif isinstance(encoder, TemplateEncoder):
-        _say("Template", "from --chat-template" if settings.chat_template else "the model's own")
+        _say("Template", "from --chat-template" if folder.settings.chat_template else "the model's own")
     else:
         _say("Template", "mistral-common's chat encoding")
 

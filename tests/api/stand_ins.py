@@ -196,7 +196,7 @@ def stand_in_model(path, **config):
     path = Path(path)
     path.mkdir(exist_ok=True)
     (path / "config.json").write_text(json.dumps({"model_type": "llama", "eos_token_id": 0} | config))
-    return ModelFolder("stand-in", path, None)
+    return ModelFolder("stand-in", path)
 
 
 async def until(condition):

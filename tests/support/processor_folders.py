@@ -81,9 +81,9 @@ def write_audio_tekken(path, mel_bins=128, window_seconds=30.0):
 
 
 def open_processor(path, kwargs=None, **settings):
-    folder, settings = open_folder(path, **settings)
-    tokenizer = load_tokenizer(folder, settings)
-    return load_processor(Model(folder, tokenizer, load_chat_encoder(folder, settings, tokenizer), kwargs or {}))
+    folder = open_folder(path, **settings)
+    tokenizer = load_tokenizer(folder)
+    return load_processor(Model(folder, tokenizer, load_chat_encoder(folder, tokenizer), kwargs or {}))
 
 
 def process(processor, *turns, low_detail=False):

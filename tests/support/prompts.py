@@ -39,7 +39,7 @@ def say(role, *texts, **more):
 
 class Prompts:
     def __init__(self, path, markup=None, **settings):
-        self._preparer = Preparer(*open_folder(path, **settings), MarkupSettings(**markup or {}))
+        self._preparer = Preparer(open_folder(path, **settings), MarkupSettings(**markup or {}))
 
     def prepare(self, given, **fields):
         async def run(step, size):

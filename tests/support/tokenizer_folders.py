@@ -87,10 +87,8 @@ def mistral_folder(path, version):
 
 
 def open_folder(path, **settings):
-    """The arguments that the loaders take."""
-    settings = ModelSettings(str(path), **settings)
-    return open_model(settings), settings
+    return open_model(ModelSettings(str(path), **settings))
 
 
 def tokenizer_of(path, **settings):
-    return load_tokenizer(*open_folder(path, **settings))
+    return load_tokenizer(open_folder(path, **settings))

@@ -7,14 +7,13 @@ from baton_shared.model.folder import open_model
 from baton_shared.settings.declare import read
 from baton_shared.settings.model import ModelSettings
 from baton_shared.tokenizer.load import load_tokenizer
-from baton_shared.worker.worker import Worker
+from baton_shared.worker import Worker
 
 
 def run() -> None:
-    settings = read(ModelSettings)
-    folder = open_model(settings)
+    folder = open_model(read(ModelSettings))
     worker = Worker("detok", ToDetok, folder)
     service = DetokService(worker)
     with worker.serving(service):
-        service.start(Detokenizer(load_tokenizer(folder, settings).vocabulary))
+        service.start(Detokenizer(load_tokenizer(folder).vocabulary))
         worker.drained.wait()

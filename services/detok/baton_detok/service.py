@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from baton_detok.detokenizer import Detokenizer
 from baton_shared.messages.detok import Detokenize, Detokenized, Job, Result
 from baton_shared.messages.session import Cancel, Failure
-from baton_shared.worker.worker import Session, Worker
+from baton_shared.worker import Session, Worker
 
 log = logging.getLogger(__name__)
 

@@ -41,7 +41,6 @@ from baton_shared.settings.adapters import AdapterSettings
 from baton_shared.settings.declare import read
 from baton_shared.settings.device import DeviceSettings
 from baton_shared.settings.engine import EngineSettings
-from baton_shared.settings.model import ModelSettings
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
@@ -162,7 +161,7 @@ def _measure_room(
 def _grammar_tokenizer(folder: ModelFolder, vocab_size: int) -> "LLTokenizer":
     from baton_shared.tokenizer.grammar import grammar_tokenizer
 
-    return grammar_tokenizer(folder, read(ModelSettings), vocab_size)
+    return grammar_tokenizer(folder, vocab_size)
 
 
 def _warm_up(executor: Executor, limits: Limits, max_model_len: int, member: Leader | Follower | None) -> None:

@@ -16,10 +16,9 @@ from baton_shared.worker import Worker
 
 
 def run() -> None:
-    settings = read(ModelSettings)
-    folder = open_model(settings)
+    folder = open_model(read(ModelSettings))
     worker = Worker("preprocess", ToPreprocess, folder)
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         service = PreprocessService(worker, runner.get_loop())
         with worker.serving(service):
-            runner.run(service.serve(Preparer(folder, settings, read(MarkupSettings), read(MediaSettings))))
+            runner.run(service.serve(Preparer(folder, read(MarkupSettings), read(MediaSettings))))

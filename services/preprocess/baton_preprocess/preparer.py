@@ -15,7 +15,6 @@ from baton_shared.messages.transcription import Recording
 from baton_shared.model.folder import ModelFolder
 from baton_shared.settings.markup import MarkupSettings
 from baton_shared.settings.media import MediaSettings
-from baton_shared.settings.model import ModelSettings
 from baton_shared.tokenizer.load import load_tokenizer
 
 GRAMMAR_COST = 10  # compiling a character of a constraint takes as long as encoding this many
@@ -24,13 +23,11 @@ TURN_SIZE = 50  # rendering a turn takes about as long as encoding this many cha
 
 
 class Preparer:
-    def __init__(
-        self, folder: ModelFolder, settings: ModelSettings, markup: MarkupSettings, media: MediaSettings | None = None
-    ) -> None:
+    def __init__(self, folder: ModelFolder, markup: MarkupSettings, media: MediaSettings | None = None) -> None:
         self._model_name = folder.name
-        self._tokenizer = load_tokenizer(folder, settings)
+        self._tokenizer = load_tokenizer(folder)
         self._tokenizer.encode("", False)  # A broken file should end start-up, not a request.
-        self._chats: ChatEncoder = load_chat_encoder(folder, settings, self._tokenizer)
+        self._chats: ChatEncoder = load_chat_encoder(folder, self._tokenizer)
         self._planner = AnswerPlanner(markup, self._chats, self._tokenizer, folder.end_token_ids)
         media = media or MediaSettings()
         model = Model(folder, self._tokenizer, self._chats, media.mm_processor_kwargs or {})

@@ -6,14 +6,13 @@ from llguidance import LLTokenizer, TokenizerWrapper
 
 from baton_shared.errors import StartupError
 from baton_shared.model.folder import ModelFolder
-from baton_shared.settings.model import ModelSettings
 from baton_shared.tokenizer.interface import Tokenizer
 from baton_shared.tokenizer.load import load_tokenizer
 
 
-def grammar_tokenizer(folder: ModelFolder, settings: ModelSettings, vocab_size: int) -> LLTokenizer:
+def grammar_tokenizer(folder: ModelFolder, vocab_size: int) -> LLTokenizer:
     """`vocab_size` is the width of the logits. A finished grammar allows only the model's end tokens."""
-    return wrap_for_grammars(load_tokenizer(folder, settings), folder.end_token_ids, vocab_size)
+    return wrap_for_grammars(load_tokenizer(folder), folder.end_token_ids, vocab_size)
 
 
 def wrap_for_grammars(tokenizer: Tokenizer, end_token_ids: list[int], vocab_size: int) -> LLTokenizer:

@@ -4,7 +4,6 @@ from pathlib import Path
 
 from baton_shared.errors import StartupError
 from baton_shared.model.folder import ModelFolder
-from baton_shared.settings.model import ModelSettings
 from baton_shared.tokenizer.huggingface import HuggingFaceTokenizer
 from baton_shared.tokenizer.interface import Tokenizer
 
@@ -12,8 +11,8 @@ HUGGING_FACE_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 MISTRAL_FILES = ("tekken.json", "tokenizer.model.v*")
 
 
-def load_tokenizer(folder: ModelFolder, settings: ModelSettings) -> Tokenizer:
-    file, is_mistral = find_tokenizer(folder, settings)
+def load_tokenizer(folder: ModelFolder) -> Tokenizer:
+    file, is_mistral = find_tokenizer(folder)
     if is_mistral:
         from baton_shared.tokenizer.mistral import MistralTokenizer  # takes a second to import
 
@@ -21,9 +20,9 @@ def load_tokenizer(folder: ModelFolder, settings: ModelSettings) -> Tokenizer:
     return HuggingFaceTokenizer(file, folder.config)
 
 
-def find_tokenizer(folder: ModelFolder, settings: ModelSettings) -> tuple[Path, bool]:
+def find_tokenizer(folder: ModelFolder) -> tuple[Path, bool]:
     """The tokenizer's main file, and whether mistral-common is to read it."""
-    path = folder.tokenizer_path
+    path, settings = folder.tokenizer_path, folder.settings
     wanted: tuple[str, ...]
     # Mistral's own files come first, unless a template of the user's is to replace their chat encoding.
     wanted = HUGGING_FACE_FILES + MISTRAL_FILES if settings.chat_template else MISTRAL_FILES + HUGGING_FACE_FILES

@@ -40,7 +40,7 @@ async def prepare(model, given):
         return step()
 
     settings = MediaSettings(max_media_bytes=LIMIT // 2, allowed_media_domains=("127.0.0.1",))
-    return (await Preparer(*open_folder(model), MarkupSettings(), settings).prepare(Prepare(0, given), run))[0]
+    return (await Preparer(open_folder(model), MarkupSettings(), settings).prepare(Prepare(0, given), run))[0]
 
 
 def showing(*urls):

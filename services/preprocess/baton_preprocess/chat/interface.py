@@ -7,7 +7,6 @@ from baton_preprocess.chat.template import TemplateEncoder
 from baton_shared.errors import RequestError
 from baton_shared.messages.preprocess import Chat
 from baton_shared.model.folder import ModelFolder
-from baton_shared.settings.model import ModelSettings
 from baton_shared.tokenizer.huggingface import HuggingFaceTokenizer
 from baton_shared.tokenizer.interface import Tokenizer
 
@@ -35,10 +34,10 @@ class NoChat:
         )
 
 
-def load_chat_encoder(folder: ModelFolder, settings: ModelSettings, tokenizer: Tokenizer) -> ChatEncoder:
-    if not isinstance(tokenizer, HuggingFaceTokenizer) and not settings.chat_template:
+def load_chat_encoder(folder: ModelFolder, tokenizer: Tokenizer) -> ChatEncoder:
+    if not isinstance(tokenizer, HuggingFaceTokenizer) and not folder.settings.chat_template:
         from baton_preprocess.chat.mistral import MistralEncoder  # takes a second to import
 
         return MistralEncoder(tokenizer)
-    templates = find_templates(folder.tokenizer_path, settings.chat_template)
+    templates = find_templates(folder.tokenizer_path, folder.settings.chat_template)
     return TemplateEncoder(templates, tokenizer) if templates else NoChat(folder.name)
