@@ -2,6 +2,7 @@
 
 import logging
 
+from baton_engine.sizes import spell_bytes
 from baton_shared.errors import StartupError
 from baton_shared.model.folder import fetch_weights, open_model
 from baton_shared.settings.declare import read
@@ -17,8 +18,8 @@ def run() -> None:
     weights = fetch_weights(folder)
     if missing := [file for file in weights if not file.is_file()]:
         raise StartupError(f"{missing[0]} is missing, or is a link to a file that is.")
-    gigabytes = sum(file.stat().st_size for file in weights) / 1e9
-    log.info("%s is on disk: a %s model with %.1f GB of weights", folder.name, kind, gigabytes)
+    size = spell_bytes(sum(file.stat().st_size for file in weights))
+    log.info("%s is on disk: a %s model with %s of weights", folder.name, kind, size)
     if folder.commit:
         log.info("To hold every replica to these files, set BATON_REVISION=%s", folder.commit)
     print(folder.path.absolute())

@@ -6,7 +6,6 @@ import torch
 from baton_engine.kernels import create_kernels
 from baton_engine.kernels.interface import Target
 from baton_engine.kernels.weight import Weight
-from baton_shared.errors import StartupError
 from tests.support.kernel_cases import CASES, Pool, Rig, check, sampling_rows
 
 CPU = torch.device("cpu")
@@ -33,7 +32,7 @@ def test_pool_is_float16_unless_the_model_is_float32():
 
 
 def test_unsupported_pool_type_is_refused_by_name():
-    with pytest.raises(StartupError, match="bfloat16"):
+    with pytest.raises(ValueError, match="bfloat16"):
         cpu_kernels(torch.bfloat16)
 
 

@@ -37,7 +37,7 @@ from baton_engine.kernels.interface import (
     Target,
 )
 from baton_engine.kernels.weight import Weight
-from baton_shared.errors import StartupError
+from baton_engine.sizes import ceil_div
 from baton_shared.prefix import BLOCK_SIZE
 
 KV_DTYPES = (torch.float32, torch.float16, torch.float8_e4m3fn)
@@ -76,13 +76,8 @@ class CpuKernels(Kernels):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
         self.kv_dtype = target.kv_dtype or (torch.float32 if target.dtype == torch.float32 else torch.float16)
-        if self.kv_dtype not in KV_DTYPES:
-            choices = ", ".join(map(_element, KV_DTYPES))
-            raise StartupError(
-                f"The cpu back end cannot keep its KV cache in {_element(self.kv_dtype)}. Use {choices}."
-            )
-        if target.device.type != "cpu":
-            raise StartupError(f"The cpu back end cannot run on the device {target.device}.")
+        if self.kv_dtype not in KV_DTYPES or target.device.type != "cpu":  # `choose_kernels` tells the user.
+            raise ValueError(f"the cpu back end has no pool of {self.kv_dtype} on {target.device}")
         self._kv_element = _element(self.kv_dtype)
         self._team, self._arena = Team(max(1, target.threads)), Arena()
         self._recorded: list[tuple[bytes, Any]] | None = None
@@ -135,7 +130,7 @@ class CpuKernels(Kernels):
         outputs, inputs = matrix.shape
         panels = self._arena.take((outputs + -outputs % PAIR) * inputs, matrix.dtype)
         arguments = weights.Pack(panels, matrix, matrix.stride(0), matrix.stride(1), outputs, inputs)
-        self._run(weights.pack, -(-outputs // LANES), arguments, element)
+        self._run(weights.pack, ceil_div(outputs, LANES), arguments, element)
         return panels
 
     def new_cache(self, num_blocks: int, kv_heads: int, head_size: int) -> Pool:
@@ -173,7 +168,8 @@ class CpuKernels(Kernels):
         block_rows = linear.rows_per_block(max(1, rows), inputs)
         shape = rows, weight.outputs, inputs, group_size, weight.groups, block_rows
         arguments = linear.Linear(out, x, weight.values, weight.scales, weight.bias, *shape)
-        self._run(linear.linear, -(-rows // block_rows) * -(-weight.outputs // PAIR), arguments, weight.element)
+        items = ceil_div(rows, block_rows) * ceil_div(weight.outputs, PAIR)
+        self._run(linear.linear, items, arguments, weight.element)
 
     def _round(self, x: Tensor, weight: Panels) -> Tensor:
         """Valid until the next product. A recording keeps the buffer that it was made with."""

@@ -11,6 +11,7 @@ from baton_engine.kernels.cpu.language.twins import TWINS
 from baton_engine.kernels.cpu.language.values import F32, I32, Address, Value, element_size, loop
 from baton_engine.kernels.cpu.language.vectors import load, prefetch, size_of, store
 from baton_engine.kernels.cpu.operations.weights import PAIR
+from baton_engine.sizes import ceil_div
 
 BLOCK_BYTES = 256 << 10
 NEAR_BYTES = 512
@@ -37,9 +38,9 @@ class Linear(NamedTuple):
 
 def rows_per_block(rows: int, inputs: int) -> int:
     """Blocks are of equal size, and never so small that reading the weights again for each would take the longer."""
-    tiles = -(-rows // TILE_ROWS)
-    blocks = -(-tiles // max(8, BLOCK_BYTES // (4 * inputs * TILE_ROWS)))
-    return -(-tiles // blocks) * TILE_ROWS
+    tiles = ceil_div(rows, TILE_ROWS)
+    blocks = ceil_div(tiles, max(8, BLOCK_BYTES // (4 * inputs * TILE_ROWS)))
+    return ceil_div(tiles, blocks) * TILE_ROWS
 
 
 def scratch_floats(inputs: int) -> int:
