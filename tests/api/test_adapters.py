@@ -105,6 +105,16 @@ async def test_an_adapter_loaded_at_one_api_replica_is_known_to_the_others(folde
         assert (await second.complete(model=name))[0] == 404
 
 
+@pytest.mark.parametrize("shared", [False, True])
+async def test_at_the_limit_an_adapter_can_be_replaced_but_not_added(folder, tmp_path, monkeypatch, shared):
+    monkeypatch.setattr("baton_api.adapters.MAX_LOADED", 1)
+    settings = AdapterSettings(allow_runtime_lora=True, lora_registry=str(tmp_path) if shared else None)
+    async with stand_in_api(adapters=settings) as api:
+        fields = {"lora_path": str(folder / "a"), "load_inplace": True}
+        statuses = [(await api.post(LOAD, lora_name=name, **fields)).status for name in ("one", "two", "one")]
+    assert statuses == [200, 400, 200]
+
+
 async def test_an_adapter_whose_check_kills_engines_is_given_up(folder):
     async with stand_in_api(adapters=AdapterSettings(allow_runtime_lora=True)) as api:
         api.engine.dies_on = lambda message: isinstance(message, CheckAdapter)

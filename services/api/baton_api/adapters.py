@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 Value = TypeVar("Value")
 
+MAX_LOADED = 10_000  # at run time; /v1/models lists them all in one answer
+
 
 class Entry(msgspec.Struct):
     name: str
@@ -50,7 +52,7 @@ class Registry(MutableMapping[str, Adapter]):
         return iter(sorted(entry.name for file in self._folder.glob("*.json") if (entry := self._read(file))))
 
     def __len__(self) -> int:
-        return sum(1 for _ in self)
+        return sum(1 for _ in self._folder.glob("*.json"))
 
     def _file(self, name: str) -> Path:
         return self._folder / f"{sha256(name.encode()).hexdigest()[:32]}.json"  # A client's words never make a path.
@@ -101,7 +103,10 @@ class Adapters:
         """Requests in flight keep the adapter that they began with."""
         self._require_changeable(name)
         async with self._changing:
-            if not replace and await self.find(name):
+            is_new = await self.find(name) is None
+            if is_new and await _on_disk(lambda: len(self._loaded)) >= MAX_LOADED:
+                raise RequestError(f"{MAX_LOADED} adapters are loaded, which is the most. Unload one first.")
+            if not (is_new or replace):
                 raise RequestError(
                     f"The adapter {name} is already loaded. Unload it first, or send load_inplace.", param="lora_name"
                 )
