@@ -129,4 +129,6 @@ if processor.PROCESSOR.is_x86:
 for kernel, stored in [*kernels, (team.lead, "")]:
     assert compiler.machine_code(kernel, stored, "kernel", processor.PROCESSOR)
 """
-    run_python(as_processor(triple, name, features) + script)
+    # Numba makes machine code too, and aborts at an instruction that its processor lacks.
+    for_numba = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features} if triple.startswith("x86_64") else {}
+    run_python(as_processor(triple, name, features) + script, **for_numba)
