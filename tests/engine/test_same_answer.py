@@ -19,11 +19,12 @@ def ids(seed, count):
     return random.Random(seed).choices(range(3, 300), k=count)
 
 
-@pytest.fixture(scope="module", params=["tiny", "real"])
+@pytest.fixture(scope="module", params=["tiny", "tiny-int8", "real"])
 def engine(request, tmp_path_factory):
     if request.param == "real":
         return Engine(SMOL, speculative_ngram=4)
-    return Engine(tiny_checkpoint(tmp_path_factory.mktemp("same"), dtype="bfloat16"), speculative_ngram=4)
+    model = tiny_checkpoint(tmp_path_factory.mktemp("same"), dtype="bfloat16")
+    return Engine(model, speculative_ngram=4, quantization="int8" if request.param == "tiny-int8" else None)
 
 
 @pytest.fixture(scope="module")

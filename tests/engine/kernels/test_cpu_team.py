@@ -44,6 +44,17 @@ def test_replay_reads_new_contents_and_keeps_its_buffers_alive():
     assert not any(tensor.any() for tensor in bystanders)
 
 
+def test_replay_of_an_int8_product_outlives_a_larger_step():
+    rig = Rig(cpu_kernels(2))
+    weight, x, out = rig.kernels.pack(rig.weight(70, 128, "int8-groups")), torch.zeros(3, 128), torch.empty(3, 70)
+    replay = rig.kernels.capture(lambda: rig.kernels.linear(out, x, weight))
+    many, expected = rig.random(500, 128), torch.empty(500, 70)
+    rig.kernels.linear(expected, many, weight)  # Its rounded inputs need a new buffer.
+    x.copy_(many[-3:])
+    replay()
+    assert torch.equal(out, expected[-3:])
+
+
 def test_a_step_too_long_to_go_without_reporting_progress_is_not_replayed(monkeypatch):
     monkeypatch.setattr("baton_engine.kernels.cpu.backend.MAX_CAPTURED_PRODUCTS", 3 * 70 * 40)
     rig, buckets = Rig(cpu_kernels(1)), []
