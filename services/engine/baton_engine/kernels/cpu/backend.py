@@ -172,7 +172,7 @@ class CpuKernels(Kernels):
         self._run(linear.linear, items, arguments, weight.element)
 
     def _round(self, x: Tensor, weight: Panels) -> Tensor:
-        """Valid until the next product. A recording keeps the buffer that it was made with."""
+        """x as twins and scales, valid until the next product. A recording keeps the buffer that it was made with."""
         rows, width = x.shape[0], padded(weight.inputs // 2 + weight.groups)
         if rows * width > self._rounded.numel():
             self._rounded = reserve(4 << (rows * width).bit_length()).view(torch.float32)

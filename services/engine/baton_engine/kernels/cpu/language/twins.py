@@ -1,6 +1,7 @@
 """Integer products on twins: two neighbours along the depth in one lane, which one instruction multiplies and adds.
 
-A weight's twin is stored as two int8. In a register or in scratch, a twin is two int16 in the bits of a float32 lane.
+A weight's twin is stored as two int8. An input's twin, and any twin in a register, is two int16. Tiles know only
+float32 lanes, so twins and their int32 sums travel as the bits of such lanes, and no float arithmetic may touch them.
 """
 
 from llvmlite import ir

@@ -73,7 +73,10 @@ def _multiply(
     upcoming: Address,
     pace: Value,
 ) -> None:
-    """`panels` is the weight as stored or widened, and `upcoming` is the part of the stored weight to prefetch."""
+    """`panels` is the weight as stored or widened, and `upcoming` is the part of the stored weight to prefetch.
+
+    So it is `upcoming` that tells how the weight is stored.
+    """
     zero, gap = rows.integer(0), depth * LANES
 
     def plain(tile: Tile) -> None:
@@ -94,7 +97,7 @@ def _multiply(
             for row, column, cell in tile.cells():
                 target, scale = out + out_stride * row + column * LANES, scales + (column * groups + group) * LANES
                 sums = cell.value
-                if upcoming.element == TWINS:
+                if upcoming.element == TWINS:  # A row of x has its own scales, after its twins.
                     sums = sums.convert("bitcast", I32).convert("sitofp", F32)
                     sums *= (x + x_stride * row + depth + group).read()
                 target.write(sums.multiply_add(scale.read(LANES), target.read(LANES)))
