@@ -1,3 +1,5 @@
+"""When a request whose workers die is given up."""
+
 import pytest
 
 from baton_api.replicas.attempts import MAX_DEATHS_IN_A_ROW, Attempts, Lost

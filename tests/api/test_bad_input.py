@@ -1,3 +1,5 @@
+"""A request that is at fault gets a 4xx that says why."""
+
 import gzip
 import json
 

@@ -1,3 +1,5 @@
+"""Workers that join and leave a running API."""
+
 import asyncio
 import logging
 import socket

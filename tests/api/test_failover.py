@@ -1,3 +1,5 @@
+"""Requests outlive workers that die, drain or stall."""
+
 import asyncio
 import logging
 import time

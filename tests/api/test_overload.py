@@ -1,3 +1,5 @@
+"""The API's limits on what it holds, and clients that leave or stop reading."""
+
 import asyncio
 import json
 import resource

@@ -1,3 +1,5 @@
+"""Which engine a request is sent to."""
+
 import random
 from collections import Counter
 

@@ -1,3 +1,5 @@
+"""`baton bench`: its table, its JSON and its refusals."""
+
 import json
 import subprocess
 

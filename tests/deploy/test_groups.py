@@ -12,7 +12,7 @@ from baton_cli.flags import parse
 from baton_engine.parallel.place import find_place
 from baton_shared.settings.declare import read
 from baton_shared.settings.parallel import ParallelSettings
-from tests.deploy.test_kubernetes import OLDEST_KUBERNETES, build
+from tests.deploy.kustomize import OLDEST_KUBERNETES, build
 from tests.deploy.tools import ROOT
 
 OVERLAY = """

@@ -2,23 +2,14 @@
 
 import re
 import shutil
-import subprocess
 
 import kubernetes_validate
 import pytest
-import yaml
 
 from baton_cli.commands import COMMANDS
 from baton_shared.settings.declare import settings_of
-from tests.deploy.tools import ROOT, need
-
-OLDEST_KUBERNETES = min(kubernetes_validate.utils.all_versions(), key=lambda each: [*map(int, each.split("."))])
-
-
-def build(folder):
-    output = subprocess.run([need("kubectl"), "kustomize", folder], capture_output=True, text=True)
-    assert (output.returncode, output.stderr) == (0, "")
-    return {(each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(output.stdout)}
+from tests.deploy.kustomize import OLDEST_KUBERNETES, build
+from tests.deploy.tools import ROOT
 
 
 @pytest.fixture(scope="module")

@@ -1,3 +1,5 @@
+"""Reasoning and tool calls are parsed out of an answer, however it is split."""
+
 import json
 import random
 

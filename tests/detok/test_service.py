@@ -1,3 +1,5 @@
+"""A real detok worker, with no API before it."""
+
 from baton_shared.messages.detok import Detokenize, Job, TextOptions
 from baton_shared.messages.session import Isolating
 from tests.support.lone_worker import lone_worker

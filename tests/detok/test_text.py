@@ -1,3 +1,5 @@
+"""Token ids become text piece by piece, up to a stop string."""
+
 import random
 
 import pytest

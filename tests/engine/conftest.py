@@ -1,3 +1,5 @@
+"""Spares the engine's tests the step loop's pauses."""
+
 import pytest
 
 from baton_engine import core

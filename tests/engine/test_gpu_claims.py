@@ -1,3 +1,5 @@
+"""How the engines of one machine share out its GPUs."""
+
 import os
 import subprocess
 import sys

@@ -1,3 +1,5 @@
+"""Mistral's own tokenizers and chat encoding, against mistral-common."""
+
 import codecs
 import json
 

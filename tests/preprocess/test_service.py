@@ -1,3 +1,5 @@
+"""A real preprocess worker for a text model, with no API before it."""
+
 from tokenizers import Regex, Tokenizer, models, normalizers
 
 from baton_shared.messages.preprocess import Chat, MediaPart, Prepare, Prepared, Text, TextPart, Turn

@@ -1,3 +1,5 @@
+"""Chat templates, against transformers."""
+
 import codecs
 import json
 

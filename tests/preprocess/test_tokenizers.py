@@ -1,3 +1,5 @@
+"""Loading a tokenizer, and its ids and text against transformers."""
+
 import codecs
 import json
 import random

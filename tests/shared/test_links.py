@@ -1,3 +1,5 @@
+"""The links between an API and its workers: order, keys, and sessions that end."""
+
 import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor

@@ -1,3 +1,5 @@
+"""The cores and memory that a process may use."""
+
 import pytest
 
 from baton_shared.machine import free_memory, usable_cores

@@ -1,3 +1,5 @@
+"""Where compiled kernels are kept."""
+
 import os
 import tempfile
 

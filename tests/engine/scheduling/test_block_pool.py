@@ -1,3 +1,5 @@
+"""Which block of the KV pool is used next, and what is announced of it."""
+
 from collections import Counter
 
 from hypothesis import given

@@ -1,3 +1,5 @@
+"""The scheduler and the step loop, with a made-up model behind them."""
+
 import random
 from collections import defaultdict
 from contextlib import contextmanager

@@ -11,10 +11,9 @@ from baton_shared.messages.preprocess import Chat, MediaPart, Prepare, Turn
 from baton_shared.messages.transcription import Recording
 from baton_shared.settings.markup import MarkupSettings
 from baton_shared.settings.media import MediaSettings
-from tests.support.checkpoints import write_json
 from tests.support.media_files import data_url, recorded, square, tone
 from tests.support.media_servers import NO_PROXIES, Origin
-from tests.support.processor_folders import WHISPER, write_picture_files
+from tests.support.processor_folders import WHISPER
 from tests.support.tokenizer_folders import open_folder
 
 LIMIT = 200_000
@@ -26,13 +25,6 @@ def small_limit(monkeypatch):
     monkeypatch.setattr(loader, "REQUEST_BYTES", LIMIT)
     for name, value in NO_PROXIES.items():
         monkeypatch.setenv(name, value)
-
-
-@pytest.fixture
-def picture_model(tmp_path):
-    write_json(tmp_path / "config.json", {"model_type": "qwen2_vl", "eos_token_id": 2})
-    write_picture_files(tmp_path, "qwen2_vl")
-    return tmp_path
 
 
 async def prepare(model, given):

@@ -10,20 +10,12 @@ from baton_preprocess.threads import LARGE, MEDIA_THREADS, Threads
 from baton_shared.messages.preprocess import Chat, MediaPart, Prepare, Prepared, Text, Turn
 from baton_shared.messages.session import Cancel, Report
 from baton_shared.messages.transcription import Recording
-from tests.support.checkpoints import write_json
 from tests.support.lone_worker import lone_worker
 from tests.support.media_files import compressed_silence, data_url, png_that_claims, recorded, square, tone
 from tests.support.media_servers import NO_PROXIES, Origin
-from tests.support.processor_folders import WHISPER, write_picture_files
+from tests.support.processor_folders import WHISPER
 
 LOCAL = NO_PROXIES | {"BATON_ALLOWED_MEDIA_DOMAINS": "127.0.0.1"}
-
-
-@pytest.fixture
-def picture_model(tmp_path):
-    write_json(tmp_path / "config.json", {"model_type": "qwen2_vl", "eos_token_id": 2})
-    write_picture_files(tmp_path, "qwen2_vl")
-    return tmp_path
 
 
 @pytest.fixture

@@ -1,3 +1,5 @@
+"""The router against round robin, on a simulated fleet."""
+
 import pytest
 
 from bench.routing import WORKLOADS, Fleet
