@@ -17,17 +17,24 @@ from baton_shared.settings.model import ModelSettings
 log = logging.getLogger(__name__)
 
 INTERRUPTED_EXIT_CODE = 130
+UNREAD_EXIT_CODE = 141  # as if by SIGPIPE, which Python ignores
 
 
 def main() -> None:
     try:
-        _run(sys.argv[1:])
+        try:
+            _run(sys.argv[1:])
+        finally:
+            print(end="", flush=True)
     except StartupError as error:
         if not lifeline.tell_refusal(str(error)):
             print(f"baton: {error}", file=sys.stderr)
         sys.exit(STARTUP_EXIT_CODE)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED_EXIT_CODE)
+    except BrokenPipeError:  # as in `baton status --json | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the exit would flush and fail again
+        sys.exit(UNREAD_EXIT_CODE)
 
 
 def _run(arguments: list[str]) -> None:

@@ -8,6 +8,8 @@ import select
 import signal
 import subprocess
 
+import pytest
+
 from baton_cli.chat import Conversation
 from baton_cli.client import printable
 from baton_shared.settings.client import ChatSettings, ClientSettings
@@ -33,6 +35,16 @@ def test_chat_remembers_its_turns_until_they_are_cleared(tiny_stack):
     answers = [answer("s", "a"), answer("s", "a", answer("s", "a"), "b"), answer("s", "b")]
     assert (ended.returncode, ended.stdout) == (0, "".join(f"{printable(each)}\n" for each in answers))
     assert baton("chat", tiny_stack.url, *flags, "-q", "a").stdout == f"{printable(answers[0])}\n"
+
+
+@pytest.mark.parametrize("words", [["status", "--json"], ["chat", "-q", "a", "--max-tokens", "9"], ["chat", "--help"]])
+def test_a_reader_that_has_left_causes_no_traceback(tiny_stack, words):
+    reading, writing = os.pipe()
+    os.close(reading)
+    environment = clean_environment(BATON_URL=tiny_stack.url)
+    ended = subprocess.run([*BATON, *words], env=environment, stdout=writing, stderr=subprocess.PIPE, text=True)
+    os.close(writing)
+    assert ended.stderr == ""
 
 
 def test_reasoning_does_not_run_into_the_answer(tiny_stack, monkeypatch, capsys):

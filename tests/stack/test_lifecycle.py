@@ -5,6 +5,7 @@ import re
 import signal
 import socket
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from operator import itemgetter
 from pathlib import Path
@@ -109,6 +110,13 @@ def refusal(*arguments):
 )
 def test_a_wrong_command_line_ends_in_one_sentence(arguments, words):
     assert words in refusal(*arguments)
+
+
+def test_it_serves_though_nobody_reads_the_ready_line(tiny_model):
+    into_a_closed_pipe = "import os, sys; os.dup2(os.pipe()[1], 1); os.execv(sys.argv[1], sys.argv[1:])"
+    with Stack(tiny_model, baton=[sys.executable, "-c", into_a_closed_pipe, *BATON]) as stack:
+        assert stack.request("/v1/completions", {"prompt": "a", "max_tokens": 200, "ignore_eos": True})[0] == 200
+        assert "starting it again" not in stack.log
 
 
 def test_a_port_in_use_ends_in_one_sentence(tiny_model):

@@ -5,6 +5,7 @@ import json
 import logging
 import shlex
 import time
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from baton_api.core import Core
@@ -26,7 +27,9 @@ async def print_ready_line(core: Core, url: str, needs_key: bool) -> None:
     command = shlex.join(["curl", *await _first_request(core, url)])
     if needs_key:
         command += ' -H "Authorization: Bearer $BATON_API_KEY"'
-    print(f"Baton is ready at {url}. Try:\n  {command}", flush=True)
+    # A script may have stopped reading at the first such line, and a restarted API must serve all the same.
+    with suppress(BrokenPipeError):
+        print(f"Baton is ready at {url}. Try:\n  {command}", flush=True)
 
 
 async def _first_request(core: Core, url: str) -> list[str]:
