@@ -29,6 +29,11 @@ async def get_json(http: aiohttp.ClientSession, url: str) -> Any:
             if response.status != 200:
                 raise StartupError(f"{url} answered {await refusal(response)}")
             return await response.json(content_type=None)
+    except aiohttp.ClientConnectorCertificateError as error:
+        problem = getattr(error.certificate_error, "verify_message", "it is not trusted")
+        raise StartupError(
+            f"The certificate of {url} was refused ({problem}). Set SSL_CERT_FILE to that of its authority."
+        ) from None
     except (aiohttp.ClientError, TimeoutError) as error:
         raise StartupError(f"No answer from {url} ({str(error) or 'timed out'}). Is the server running?") from None
     except ValueError:

@@ -1,6 +1,7 @@
 """A vLLM user's launch line and a TGI user's both serve, with TLS, a key and a trace collector as they set them."""
 
 import ssl
+import subprocess
 import urllib.request
 
 import openai
@@ -9,7 +10,7 @@ import pytest
 import trustme
 
 from tests.support.collector import attributes, grpc_collector, http_collector
-from tests.support.stack import Stack, wait_for
+from tests.support.stack import BATON, Stack, clean_environment, wait_for
 
 VLLM = """--host 127.0.0.1 --gpu-memory-utilization 0.99 --disable-log-requests --max-model-len 4096 --enforce-eager
 --multi-step-stream-outputs False --disable-log-stats --max-num-seqs 64 --disable-frontend-multiprocessing"""
@@ -40,6 +41,7 @@ def vllm(model, tmp_path_factory):
         flags += ["--override-generation-config.max_new_tokens", 3, "--log-level", "debug", "--hf-token", HUB_TOKEN]
         stack = Stack(model, *flags, env=PROMPTLY)
         stack.url, stack.collector = stack.url.replace("http:", "https:"), collector
+        stack.authority = folder / "authority"
         trust = ssl.create_default_context(cafile=folder / "authority")
         patch.setattr(ssl, "_create_default_https_context", lambda: trust)
         with stack:
@@ -67,6 +69,15 @@ def test_vllms_line_serves_over_tls_to_those_with_the_key(vllm):
     for flag in ("--multi-step-stream-outputs", "--disable-frontend-multiprocessing"):
         assert vllm.log.count(f"{flag} has no effect") == 1
     assert f"ready at {vllm.url}" in wait_for(lambda: "ready at" in vllm.log and vllm.log, "the ready line")
+
+
+def test_a_command_says_how_to_trust_a_private_certificate(vllm):
+    def status(**variables):
+        environment = clean_environment(BATON_URL=vllm.url, BATON_API_KEY=KEY, **variables)
+        return subprocess.run([*BATON, "status"], env=environment, capture_output=True, text=True)
+
+    assert "Set SSL_CERT_FILE" in status().stderr
+    assert status(SSL_CERT_FILE=str(vllm.authority)).returncode == 0
 
 
 def test_the_key_is_in_no_log_no_command_line_and_no_workers_environment(vllm):
