@@ -23,6 +23,7 @@ def test_two_servers_are_compared_in_a_table_and_in_json(tiny_stack, tmp_path):
     before, urls = generated(), [f"{tiny_stack.url}/v1/", f"localhost:{tiny_stack.port}"]
     ended = bench(*urls, *SMALL, "--request-rate", 100, "--runs", 2, "--json", tmp_path / "out.json")
     assert ended.returncode == 0 and "tokens/s" in ended.stdout and "1.00" in ended.stdout
+    assert f"127.0.0.1:{tiny_stack.port}" in ended.stdout  # on one line of a narrow terminal
     results = json.loads((tmp_path / "out.json").read_text())
     assert [(x["workload"], len(x["runs"]), x["failed"]) for x in results] == [("custom", 2, 0)] * 2
     assert all(0 < x["first_token_p50_ms"] <= x["first_token_p99_ms"] and x["tokens_per_s"] > 0 for x in results)

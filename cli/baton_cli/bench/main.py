@@ -72,7 +72,7 @@ async def _measure_all(settings: BenchSettings, workloads: dict[str, Workload]) 
 
 def _table(runs: Runs) -> Table:
     table = Table("load", "server", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for title in ("tokens/s", "ratio", "first token ms\np50 / p99", "gap ms\np50 / p99 / max", "failed"):
+    for title in ("tokens/s", "ratio", "first, ms\np50/p99", "gap, ms\np50/p99/max", "failed"):
         table.add_column(title, justify="right", no_wrap=True)
     for name, by_url in runs.items():
         medians = {url: over_runs(figures) for url, figures in by_url.items()}
@@ -83,8 +83,8 @@ def _table(runs: Runs) -> Table:
                 Text(url.partition("://")[2], overflow="fold"),
                 f"{x.tokens_per_s:.1f}",
                 f"{x.tokens_per_s / base:.2f}",
-                f"{x.first_token_p50_ms:.0f} / {x.first_token_p99_ms:.0f}",
-                f"{x.gap_p50_ms:.1f} / {x.gap_p99_ms:.0f} / {x.gap_max_ms:.0f}",
+                f"{x.first_token_p50_ms:.0f}/{x.first_token_p99_ms:.0f}",
+                f"{x.gap_p50_ms:.1f}/{x.gap_p99_ms:.0f}/{x.gap_max_ms:.0f}",
                 str(x.failed),
             )
     return table
