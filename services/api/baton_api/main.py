@@ -58,7 +58,7 @@ def _tracer(settings: TracingSettings) -> Trace | None:
     try:
         from baton_api.tracing import Tracer
     except ImportError:
-        raise StartupError("--otlp-traces-endpoint needs Baton's tracing extra: pip install '.[tracing]'.") from None
+        raise StartupError("--otlp-traces-endpoint needs the tracing extra: pip install -e '.[tracing]'.") from None
     return Tracer(settings.otlp_traces_endpoint, settings.otlp_service_name)
 
 
