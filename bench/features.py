@@ -50,6 +50,11 @@ def copying(seed):
     return 1, [{"prompt": prompt, "temperature": 0, "max_tokens": 100, "ignore_eos": True}]
 
 
+def inventing(seed):
+    openings = ("The history of the bicycle begins", "Dear Anna,", "Most volcanoes form where")
+    return 1, [SAMPLING | {"prompt": text, "temperature": 1, "seed": seed, "max_tokens": 128} for text in openings]
+
+
 async def tokens_per_second(url, clients, bodies):
     turns = asyncio.Semaphore(clients)
     fixed = {"stream": True, "stream_options": {"include_usage": True}}
@@ -94,7 +99,8 @@ def schema(runs):
 
 def lookup(runs):
     with Stack(SMOL, *QUIET) as plain, Stack(SMOL, *QUIET, "--speculative-ngram") as guessing:
-        loads = {"editing a passage": copying, "solo": partial(workload, "solo"), "chat": partial(workload, "chat")}
+        loads = {"editing a passage": copying, "writing new text": inventing}
+        loads |= {name: partial(workload, name) for name in ("solo", "chat")}
         for name, load in loads.items():
             compare(f"{name}, prompt lookup", runs, (plain, load), (guessing, load))
 
