@@ -2,7 +2,8 @@
 
 import torch
 
-from baton_engine.device import DTYPES, check_device_for_ranks, choose_kernels, held_dtypes
+from baton_engine.device import DTYPES, check_device_for_ranks, choose_kernels
+from baton_engine.kernels.dtypes import held_dtypes
 from baton_engine.kernels.interface import Target
 from baton_engine.loading.files import FP8, main_dtype
 from baton_engine.loading.load import describe_files

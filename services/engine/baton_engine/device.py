@@ -100,14 +100,6 @@ def choose_target(
     return Target(device, dtype, threads, kv_dtype, settings.deterministic)
 
 
-def held_dtypes(backend: str, target: Target) -> tuple[torch.dtype, torch.dtype]:
-    """What a back end will keep (weights that are not 8-bit, the KV pool) in. Making one to ask it would compile it."""
-    if backend == "cpu":
-        return target.dtype, target.kv_dtype or (torch.float32 if target.dtype == torch.float32 else torch.float16)
-    dtype = torch.float32 if target.device.type == "cpu" else target.dtype
-    return dtype, target.kv_dtype or dtype
-
-
 def check_device_for_ranks(device: torch.device, local_ranks: int) -> None:
     if device.type not in ("cpu", "cuda"):
         raise StartupError(f"A model can be spread over NVIDIA GPUs or CPUs, but not over {device.type} devices.")

@@ -26,6 +26,7 @@ from baton_engine.kernels.cpu.operations import (
 from baton_engine.kernels.cpu.operations.pool import Pool, padded
 from baton_engine.kernels.cpu.operations.weights import PAIR, Panels
 from baton_engine.kernels.cpu.team import Team
+from baton_engine.kernels.dtypes import held_dtypes
 from baton_engine.kernels.interface import (
     Activation,
     Kernels,
@@ -75,7 +76,7 @@ class CpuKernels(Kernels):
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)
-        self.kv_dtype = target.kv_dtype or (torch.float32 if target.dtype == torch.float32 else torch.float16)
+        _, self.kv_dtype = held_dtypes("cpu", target)
         if self.kv_dtype not in KV_DTYPES or target.device.type != "cpu":  # `choose_kernels` tells the user.
             raise ValueError(f"the cpu back end has no pool of {self.kv_dtype} on {target.device}")
         self._kv_element = _element(self.kv_dtype)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from baton_engine.kernels.dtypes import held_dtypes
 from baton_engine.kernels.interface import (
     Activation,
     Kernels,
@@ -37,9 +38,7 @@ class ReferenceKernels(Kernels):
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)
-        # Most processors have no 16-bit arithmetic, so there float32 is faster as well as more exact.
-        self.activation_dtype = torch.float32 if target.device.type == "cpu" else target.dtype
-        self.kv_dtype = target.kv_dtype or self.activation_dtype
+        self.activation_dtype, self.kv_dtype = held_dtypes("reference", target)
 
     def pack(self, weight: Weight) -> Weight:
         dtype = self.activation_dtype if weight.scales is None else weight.values.dtype
