@@ -23,7 +23,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from baton_engine import startup
-from baton_engine.core import Core
+from baton_engine.core import EngineCore
 from baton_engine.device import choose_device
 from baton_engine.kernels import create_kernels
 from baton_engine.kernels.interface import Kernels, KeyView, Target
@@ -78,7 +78,7 @@ class RandomWeights:
         return torch.ones(module.shape), None
 
 
-def start(size: Size, devices: DeviceSettings, path: Path) -> tuple[Core, EngineInfo, int]:
+def start(size: Size, devices: DeviceSettings, path: Path) -> tuple[EngineCore, EngineInfo, int]:
     """A real engine, and the number of weights that a step reads."""
     config = json.loads((tiny_checkpoint(path) / "config.json").read_text())
     config |= {"hidden_size": size.hidden, "intermediate_size": size.mlp, "vocab_size": size.vocabulary}
@@ -99,7 +99,7 @@ def start(size: Size, devices: DeviceSettings, path: Path) -> tuple[Core, Engine
     return core, info, sum(prod(module.shape) for module in spec.modules() if module.role != "embed")
 
 
-def generate(core: Core, info: EngineInfo, sequences: int, prompt: int, tokens: int) -> float:
+def generate(core: EngineCore, info: EngineInfo, sequences: int, prompt: int, tokens: int) -> float:
     """The seconds that it takes, scheduler and sampling included."""
     random = Random(0)
     for number in range(sequences):
@@ -107,7 +107,7 @@ def generate(core: Core, info: EngineInfo, sequences: int, prompt: int, tokens: 
         core.scheduler.add(Sequence(Generate(number, Prompt(ids), sampling), info.max_model_len))
     began = time.perf_counter()
     while core.has_work:
-        for _, outcome in core.turn():
+        for _, outcome in core.step():
             if isinstance(outcome, RequestError):
                 raise outcome
     return time.perf_counter() - began

@@ -21,9 +21,9 @@ import aiohttp
 import psutil
 import uvloop
 
-from baton_engine.core import Core
+from baton_engine.core import EngineCore
 from baton_engine.scheduling.plan import StepResult
-from baton_engine.scheduling.scheduler import Limits, Scheduler
+from baton_engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from baton_engine.server import EngineServer
 from baton_shared.messages.engine import EngineInfo, ToEngine
 from baton_shared.model.folder import open_model
@@ -51,12 +51,12 @@ class InstantExecutor:
 
 
 def run_engine(options):
-    limits = Limits(1 << 17, options.streams, max_step_tokens=8192, interleaved_prefill_tokens=8192)
+    limits = SchedulerConfig(1 << 17, options.streams, max_step_tokens=8192, interleaved_prefill_tokens=8192)
     worker = Worker("engine", ToEngine, open_model(read(ModelSettings)))
     server = EngineServer(worker)
     with worker.serving(server):
         info = EngineInfo("instant", [], 8192, WORDS.stop, limits.num_blocks, limits.max_num_seqs)
-        server.run(Core(Scheduler(limits), InstantExecutor(options.step_ms / 1000)), info)
+        server.run(EngineCore(Scheduler(limits), InstantExecutor(options.step_ms / 1000)), info)
 
 
 class Stream(asyncio.Protocol):

@@ -12,12 +12,12 @@ import time
 
 import torch
 
-from baton_engine.core import Core
+from baton_engine.core import EngineCore
 from baton_engine.kernels.interface import Target
 from baton_engine.kernels.reference import ReferenceKernels
-from baton_engine.running.grammars import Grammars
-from baton_engine.running.runner import Capacity, Runner
-from baton_engine.scheduling.scheduler import Limits, Scheduler
+from baton_engine.running.grammars import GrammarCache
+from baton_engine.running.runner import Capacity, ModelRunner
+from baton_engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from baton_engine.scheduling.sequence import Sequence
 from baton_shared.messages.engine import Generate, Sampling
 from baton_shared.messages.prompt import Prompt
@@ -47,8 +47,10 @@ def median_step_ms(queued, output_tokens):
     """Over the last 200 steps of the answers, planned one step ahead as on a GPU."""
     model, kernels = InstantModel(), InstantKernels(Target(torch.device("cpu"), torch.float32))
     capacity = Capacity(STEP_TOKENS, SEQUENCES, SEQUENCES, CONTEXT)
-    runner = Runner(model, kernels, capacity, Grammars(lambda: None, model.vocab_size))
-    core = Core(Scheduler(Limits(1 << 17, SEQUENCES, STEP_TOKENS, STEP_TOKENS, lookahead=True)), runner, 2)
+    runner = ModelRunner(model, kernels, capacity, GrammarCache(lambda: None, model.vocab_size))
+    core = EngineCore(
+        Scheduler(SchedulerConfig(1 << 17, SEQUENCES, STEP_TOKENS, STEP_TOKENS, async_scheduling=True)), runner, 2
+    )
     for number in range(SEQUENCES + queued):
         prompt = Prompt(random.choices(range(model.vocab_size), k=random.randint(100, 156)))
         sampling = Sampling(number, CONTEXT, temperature=0.7, top_p=0.9, top_k=40)
@@ -56,7 +58,7 @@ def median_step_ms(queued, output_tokens):
     seconds = []
     for _ in range(output_tokens):
         start = time.perf_counter()
-        core.turn()
+        core.step()
         assert core.scheduler.load.running
         seconds.append(time.perf_counter() - start)
     return 1000 * statistics.median(seconds[-200:])

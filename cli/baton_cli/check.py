@@ -11,7 +11,7 @@ from baton_engine.loading.plan import Architecture, Contents, match_tensors, rea
 from baton_engine.loading.survey import adapter_bytes, block_bytes, parameter_count, peek_tensors, weight_bytes
 from baton_engine.models.sharding import Share
 from baton_engine.running.device_memory import DeviceMemory
-from baton_engine.running.memory import Room, context_length, host_room, pool_blocks
+from baton_engine.running.memory import MemoryBudget, context_length, host_budget, pool_blocks
 from baton_engine.scheduling.sequence import blocks_for
 from baton_engine.sizes import ceil_div, spell_bytes
 from baton_preprocess.chat.interface import NoChat, load_chat_encoder
@@ -115,10 +115,10 @@ def _check_memory(
     needed, engines = weights + RUNTIME_BYTES, engine.local_engines * local_ranks
     if device.type == "cpu":
         needed, free = needed * engines, free_memory()
-        room = host_room(max(0, free - needed), engines)
+        room = host_budget(max(0, free - needed), engines)
     else:
         free, allowed, _ = _device_room(architecture, device, dtype, shares, engines)
-        room = Room(max(0, free - needed), max(0, allowed - needed))
+        room = MemoryBudget(max(0, free - needed), max(0, allowed - needed))
     if (room.free if engine.kv_cache_tokens else room.allowed) < block:
         advice = "Try a smaller model" if engine.quantization else "Try --quantization int8, or a smaller model"
         if device.type != "cpu":
@@ -132,7 +132,7 @@ def _check_memory(
 
 def _device_room(
     architecture: Architecture, device: torch.device, dtype: torch.dtype, shares: list[Share], engines: int
-) -> Room:
+) -> MemoryBudget:
     """With no weights on the device yet."""
     memory, adapters = DeviceMemory(device, read(DeviceSettings), engines), read(AdapterSettings)
     memory.keep_for_adapters(adapters, max(adapter_bytes(architecture.spec, dtype, each, adapters) for each in shares))

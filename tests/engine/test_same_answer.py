@@ -70,7 +70,7 @@ def test_when_resumed_from_its_tokens_on_a_new_engine(engine, requests, alone):
 
 @pytest.mark.parametrize("num_blocks", [64, 11])
 def test_with_the_next_step_launched_before_this_one_is_read(engine, requests, alone, num_blocks):
-    engine.restart(in_flight=2, lookahead=True, num_blocks=num_blocks, prefix_caching=False)
+    engine.restart(in_flight=2, async_scheduling=True, num_blocks=num_blocks, prefix_caching=False)
     stopping = replace(requests[1].sampling, stop_token_ids=[alone[1].token_ids[4]])
     *answers, stopped = engine.run(*requests, replace(requests[1], sampling=stopping))
     assert answers == alone

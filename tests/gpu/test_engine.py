@@ -23,7 +23,7 @@ def requests(device):
 
 def test_overlapped_replayed_steps_give_the_cpu_back_ends_tokens(device, tiny_model, requests):
     engine = Engine(tiny_model, DeviceSettings(device), kv_cache_tokens=None, **SMALL)
-    answers = engine.restart(in_flight=2, lookahead=True).run(*requests)
+    answers = engine.restart(in_flight=2, async_scheduling=True).run(*requests)
     assert engine.info.fallbacks == [] and engine.core.executor.buckets
     assert [answer.token_ids for answer in answers] == [each.token_ids for each in Engine(tiny_model).run(*requests)]
 
@@ -35,13 +35,13 @@ def test_deterministic_gives_the_same_bits_alone_batched_and_chunked(device, tmp
     engine = Engine(model, DeviceSettings(device, deterministic=True, kv_cache_dtype=kv_cache_dtype), **SMALL)
     alone = [engine.restart().run(request)[0] for request in requests]
     assert engine.info.fallbacks == []
-    assert engine.restart(in_flight=2, lookahead=True).run(*requests) == alone
+    assert engine.restart(in_flight=2, async_scheduling=True).run(*requests) == alone
     assert engine.restart(max_step_tokens=37).run(*requests) == alone
 
 
 @pytest.mark.gpu
 def test_a_step_waits_for_the_device_only_to_read_its_tokens(device, tiny_model, requests):
-    engine = Engine(tiny_model, DeviceSettings(device), **SMALL).restart(in_flight=2, lookahead=True)
+    engine = Engine(tiny_model, DeviceSettings(device), **SMALL).restart(in_flight=2, async_scheduling=True)
     torch.cuda.set_sync_debug_mode("error")  # It allows waiting for an event, which is how tokens are read.
     try:
         assert all(answer.finish_reason == "length" for answer in engine.run(*requests))

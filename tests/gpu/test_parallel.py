@@ -24,7 +24,7 @@ def test_a_group_gives_one_devices_logprobs(device, tmp_path, shards, stages):
     requests = [ask(random_ids(length + at, seed=at), tokens, temperature=0, logprobs=2) for at in range(3)]
     requests[2] = changed(requests[2], adapter=random_adapter(model, tmp_path / "adapter"))
     settings = {"backend": "triton", "max_num_seqs": 4, "max_num_batched_tokens": 512 if on_gpus else 16}
-    limits = {"lookahead": True, "max_step_tokens": settings["max_num_batched_tokens"]}
+    limits = {"async_scheduling": True, "max_step_tokens": settings["max_num_batched_tokens"]}
     job = Job(str(model), requests, settings=settings, devices={"device": device}, limits=limits, ordered=False)
     jobs = {"default": job}
     if on_gpus:

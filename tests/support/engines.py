@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field, replace
 
-from baton_engine.core import Core
+from baton_engine.core import EngineCore
 from baton_engine.intake import accept
-from baton_engine.scheduling.scheduler import Limits, Scheduler
+from baton_engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from baton_engine.startup import start_engine
 from baton_shared.errors import RequestError
 from baton_shared.messages.engine import Generate, Logprobs, Sampling
@@ -41,8 +41,8 @@ class Engine:
         self.restart()
 
     def restart(self, in_flight=1, **limits):
-        limits = replace(Limits(self.info.num_blocks, self.info.max_num_seqs, 512, 512), **limits)
-        self.core = Core(Scheduler(limits), self.core.executor, in_flight)
+        limits = replace(SchedulerConfig(self.info.num_blocks, self.info.max_num_seqs, 512, 512), **limits)
+        self.core = EngineCore(Scheduler(limits), self.core.executor, in_flight)
         return self
 
     @property
@@ -57,7 +57,7 @@ class Engine:
             answers[sequence] = Answer(list(request.output_ids))
             self.core.scheduler.add(sequence)
         while self.core.has_work:
-            for sequence, outcome in self.core.turn():
+            for sequence, outcome in self.core.step():
                 _take(answers[sequence], outcome)
         assert self.load.used_blocks == 0
         return list(answers.values())

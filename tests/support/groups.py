@@ -85,8 +85,10 @@ def run_job(job, group=None):
             member.follow(engine.core.executor)
             assert len(calls) > max(job.calls_out_of_memory, default=-1) or member.place.rank < member.place.size - 1
             return None
-        lookahead = job.limits.get("lookahead", False) and stages == 1
-        engine.restart(2 if lookahead else stages, **job.limits | {"stages": stages, "lookahead": lookahead})
+        async_scheduling = job.limits.get("async_scheduling", False) and stages == 1
+        engine.restart(
+            2 if async_scheduling else stages, **job.limits | {"stages": stages, "async_scheduling": async_scheduling}
+        )
         answers = engine.run(*job.requests, frames=job.frames)
     if member:
         member.tell(None)

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, nullcontext
 from baton_engine.scheduling.plan import Executor, OutOfMemory, PendingStep, SequenceFailed
 from baton_engine.scheduling.scheduler import Event, Scheduler
 from baton_engine.scheduling.sequence import Sequence
-from baton_engine.scheduling.step import Step
+from baton_engine.scheduling.step import ScheduledStep
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 SHORTAGE_PAUSE_SECONDS = 0.5
 
 
-class Core:
+class EngineCore:
     """With `max_in_flight` above 1, a step is planned and launched while the one before it still runs."""
 
     def __init__(
@@ -31,7 +31,7 @@ class Core:
         self.executor = executor
         self.announce = announce  # wraps each step that a suspect has to itself
         self._max_in_flight = max_in_flight
-        self._in_flight: deque[tuple[Step, PendingStep]] = deque()
+        self._in_flight: deque[tuple[ScheduledStep, PendingStep]] = deque()
         self._shortages = 0  # steps in a row that ran out of memory
         self._resume_at = 0.0
 
@@ -39,7 +39,7 @@ class Core:
     def has_work(self) -> bool:
         return bool(self._in_flight) or self.scheduler.has_sequences
 
-    def turn(self) -> list[Event]:
+    def step(self) -> list[Event]:
         """Launch what can be launched, and finish the oldest step."""
         if self._shortages > 1:
             time.sleep(max(0.0, self._resume_at - time.monotonic()))
@@ -55,7 +55,7 @@ class Core:
                 return events
         return self._finish()
 
-    def _launch_or_undo(self, step: Step) -> list[Event] | None:
+    def _launch_or_undo(self, step: ScheduledStep) -> list[Event] | None:
         """None if the step is now in flight."""
         try:
             self._in_flight.append((step, self.executor.submit(step.plan)))
@@ -82,7 +82,7 @@ class Core:
         self._shortages = 0
         return self.scheduler.update(step, result)
 
-    def _note_shortage(self, step: Step) -> None:
+    def _note_shortage(self, step: ScheduledStep) -> None:
         log.warning("A step of %d tokens ran out of memory; going on with less", len(step.plan.token_ids))
         self._shortages += 1
         self._resume_at = time.monotonic() + SHORTAGE_PAUSE_SECONDS

@@ -9,7 +9,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-from baton_engine.core import Core
+from baton_engine.core import EngineCore
 from baton_engine.gpu_claims import claim_gpus
 from baton_engine.parallel.follower import Follower
 from baton_engine.parallel.leader import Leader
@@ -57,8 +57,8 @@ def _follow(folder: ModelFolder, place: Place) -> None:
 
 
 def _start(
-    folder: ModelFolder, place: Place, member: Leader | Follower | None, advance: Callable[[], None]
-) -> tuple[Core, EngineInfo]:
+    folder: ModelFolder, place: Place, member: Leader | Follower | None, on_progress: Callable[[], None]
+) -> tuple[EngineCore, EngineInfo]:
     settings, devices = _share_the_host(place)
     if member:
         member.join()
@@ -70,7 +70,7 @@ def _start(
     gc.freeze()
     gc.enable()
     group = connect_ranks(member, settings, devices) if member else None
-    started = start_engine(folder, settings, read(AdapterSettings), advance, devices, group)
+    started = start_engine(folder, settings, read(AdapterSettings), on_progress, devices, group)
     gc.freeze()
     if "triton" in sys.modules:  # At exit it would report its frozen objects as leaks. Any tower imports it.
         atexit.register(gc.unfreeze)

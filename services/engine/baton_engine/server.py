@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from queue import Empty, SimpleQueue
 
-from baton_engine.core import Core
+from baton_engine.core import EngineCore
 from baton_engine.intake import accept
 from baton_engine.scheduling.scheduler import Event
 from baton_engine.scheduling.sequence import Sequence
@@ -29,12 +29,12 @@ class Client:
 
 
 class EngineServer:
-    """The `on_` methods run on the link thread and only post errands; all else belongs to the thread in `run`."""
+    """The `on_` methods run on the link thread and only post to the inbox; all else belongs to the thread in `run`."""
 
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
-        self._errands: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self._aside = ThreadPoolExecutor(2, "aside")  # for work that must not hold up the steps
+        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._background = ThreadPoolExecutor(2, "background")  # for work that must not hold up the steps
         self._clients: dict[Session, Client] = {}
         self._num_sequences = 0
         self._greeting = threading.Lock()
@@ -42,7 +42,7 @@ class EngineServer:
 
     @property
     def pending(self) -> int:
-        return self._num_sequences + self._errands.qsize()
+        return self._num_sequences + self._inbox.qsize()
 
     def on_session_start(self, session: Session) -> None:
         with self._greeting:
@@ -50,20 +50,20 @@ class EngineServer:
                 self._worker.send(session, self._info)
             else:
                 self._ungreeted.append(session)
-        self._errands.put(partial(self._open, session))
+        self._inbox.put(partial(self._open, session))
 
     def on_message(self, session: Session, message: Generate | Cancel | CheckAdapter, frames: list[bytes]) -> None:
         if isinstance(message, Generate):
-            self._errands.put(partial(self._add, session, message, frames))
+            self._inbox.put(partial(self._add, session, message, frames))
         elif isinstance(message, Cancel):
-            self._errands.put(partial(self._cancel, session, message.ids))
+            self._inbox.put(partial(self._cancel, session, message.ids))
         else:
-            self._errands.put(partial(self._check_adapter, session, message))
+            self._inbox.put(partial(self._check_adapter, session, message))
 
     def on_session_end(self, session: Session) -> None:
-        self._errands.put(partial(self._close, session))
+        self._inbox.put(partial(self._close, session))
 
-    def run(self, core: Core, info: EngineInfo) -> None:
+    def run(self, core: EngineCore, info: EngineInfo) -> None:
         """Serve until the worker has drained."""
         self._core, self._info = core, info
         core.announce = lambda sequence: self._worker.isolating(sequence.session, sequence.request.id)
@@ -73,19 +73,19 @@ class EngineServer:
             self._ungreeted = None
         self._worker.ready()
         while not self._worker.drained.is_set():
-            if self._run_errands(wait=not core.has_work):
-                self._deliver(core.turn())
+            if self._drain_inbox(wait=not core.has_work):
+                self._deliver(core.step())
                 self._worker.advance()
-        self._aside.shutdown(wait=False, cancel_futures=True)
+        self._background.shutdown(wait=False, cancel_futures=True)
 
-    def _run_errands(self, wait: bool) -> bool:
+    def _drain_inbox(self, wait: bool) -> bool:
         if wait:
             try:
-                self._errands.get(timeout=IDLE_SECONDS)()
+                self._inbox.get(timeout=IDLE_SECONDS)()
             except Empty:
                 return False
-        for _ in range(self._errands.qsize()):
-            self._errands.get()()
+        for _ in range(self._inbox.qsize()):
+            self._inbox.get()()
         return True
 
     def _open(self, session: Session) -> None:
@@ -110,8 +110,8 @@ class EngineServer:
         if request.sampling.grammar is None:
             self._core.scheduler.add(sequence)
         else:
-            compiling = self._aside.submit(self._core.executor.prepare, request.sampling)
-            compiling.add_done_callback(lambda done: self._errands.put(partial(self._compiled, sequence, done)))
+            compiling = self._background.submit(self._core.executor.compile_grammar, request.sampling)
+            compiling.add_done_callback(lambda done: self._inbox.put(partial(self._compiled, sequence, done)))
 
     def _compiled(self, sequence: Sequence, done: Future[None]) -> None:
         client = self._clients.get(sequence.session)
@@ -127,7 +127,7 @@ class EngineServer:
             error = done.exception()
             self._worker.send(session, Failure.of(check.id, error) if error else AdapterFits(check.id))
 
-        self._aside.submit(self._core.executor.check_adapter, check.adapter.path).add_done_callback(answer)
+        self._background.submit(self._core.executor.check_adapter, check.adapter.path).add_done_callback(answer)
 
     def _fail(self, session: Session, number: int, error: BaseException) -> None:
         self._cancel(session, [number])

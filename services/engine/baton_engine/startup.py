@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from baton_engine.core import Core
+from baton_engine.core import EngineCore
 from baton_engine.device import choose_device, choose_kernels
 from baton_engine.kernels import create_kernels
 from baton_engine.kernels.interface import Kernels, Target
@@ -23,12 +23,12 @@ from baton_engine.parallel.follower import Follower
 from baton_engine.parallel.leader import Leader
 from baton_engine.parallel.rank_runner import RankRunner
 from baton_engine.running.device_memory import DeviceMemory, device_memory
-from baton_engine.running.grammars import Grammars
-from baton_engine.running.memory import TOWER_OUTPUT_BYTES, Room, context_length, host_room, pool_blocks
-from baton_engine.running.rehearsal import Rehearsal
-from baton_engine.running.runner import Capacity, Runner, within_memory
-from baton_engine.scheduling.plan import Executor, OutOfMemory, OutOfStep
-from baton_engine.scheduling.scheduler import Limits, Scheduler
+from baton_engine.running.grammars import GrammarCache
+from baton_engine.running.memory import TOWER_OUTPUT_BYTES, MemoryBudget, context_length, host_budget, pool_blocks
+from baton_engine.running.runner import Capacity, ModelRunner, within_memory
+from baton_engine.running.warm_up import WarmUp
+from baton_engine.scheduling.plan import Executor, OutOfMemory, RanksDiverged
+from baton_engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from baton_engine.scheduling.sequence import Sequence
 from baton_engine.sizes import spell_bytes
 from baton_shared.errors import StartupError
@@ -52,10 +52,10 @@ def start_engine(
     folder: ModelFolder,
     settings: EngineSettings,
     adapters: AdapterSettings | None = None,
-    advance: Callable[[], None] = lambda: None,
+    on_progress: Callable[[], None] = lambda: None,
     devices: DeviceSettings | None = None,
     group: Collectives | None = None,
-) -> tuple[Core, EngineInfo]:
+) -> tuple[EngineCore, EngineInfo]:
     """In a group every rank calls this. A follower then hands the core's executor to `Follower.follow`."""
     ranks = group or Ranks()
     adapters, devices = adapters or AdapterSettings(), devices or read(DeviceSettings)
@@ -67,24 +67,26 @@ def start_engine(
         model = load_model(folder, kernels, _load_options(settings, adapters, target.dtype, ranks))
         limits = _limits(settings, adapters, model, kernels, ranks.share.stages)
         capacity = _capacity(limits, settings.max_model_len or model.max_positions)
-        grammars = Grammars(partial(_grammar_tokenizer, folder, model.vocab_size), model.vocab_size)
+        grammars = GrammarCache(partial(_grammar_tokenizer, folder, model.vocab_size), model.vocab_size)
         capture = not devices.enforce_eager and not (group and target.device.type == "cpu")  # gloo cannot be captured
-        runner = (partial(RankRunner, group) if group else Runner)(model, kernels, capacity, grammars, advance, capture)
+        runner = (partial(RankRunner, group) if group else ModelRunner)(
+            model, kernels, capacity, grammars, on_progress, capture
+        )
 
-        rehearsal = Rehearsal(runner, model, kernels, capacity, ranks)
+        warm_up = WarmUp(runner, model, kernels, capacity, ranks)
         if backend == "triton":
-            rehearsal.check_kernels()
-        room = _measure_room(memory, rehearsal, model, ranks, adapters, settings.local_engines)
-        own_blocks = pool_blocks(settings, room, model.block_bytes, capacity.max_model_len + model.cross_keys)
+            warm_up.check_kernels()
+        budget = _measure_budget(memory, warm_up, model, ranks, adapters, settings.local_engines)
+        own_blocks = pool_blocks(settings, budget, model.block_bytes, capacity.max_model_len + model.cross_keys)
         limits = replace(limits, num_blocks=min(ranks.exchange(own_blocks, int)))
         max_model_len = context_length(settings.max_model_len, model.max_positions, limits.num_blocks)
-        rehearsal.allocate_pool(limits.num_blocks)
+        warm_up.allocate_pool(limits.num_blocks)
         if backend == "triton":
-            rehearsal.capture_graphs()
+            warm_up.capture_graphs()
 
         executor = executor_for(runner, group.member) if group else runner
-        _warm_up(executor, limits, max_model_len, group.member if group else None)
-    core = Core(Scheduler(limits), executor, max_in_flight=2 if limits.lookahead else limits.stages)
+        _run_one_request(executor, limits, max_model_len, group.member if group else None)
+    core = EngineCore(Scheduler(limits), executor, max_in_flight=2 if limits.async_scheduling else limits.stages)
     return core, _report(model, kernels, target, limits, max_model_len, ranks)
 
 
@@ -98,7 +100,7 @@ def _must_fit(device: torch.device) -> Iterator[None]:
     try:
         with within_memory():
             yield
-    except (OutOfMemory, OutOfStep):
+    except (OutOfMemory, RanksDiverged):
         raise StartupError(
             f"The model and its largest step do not fit in the memory of {device}. Free it of other programs, or try"
             " --quantization int8, a lower --max-num-batched-tokens or --max-num-seqs, or more devices with"
@@ -117,9 +119,11 @@ def _load_options(settings: EngineSettings, adapters: AdapterSettings, dtype: to
     )
 
 
-def _limits(settings: EngineSettings, adapters: AdapterSettings, model: Model, kernels: Kernels, stages: int) -> Limits:
+def _limits(
+    settings: EngineSettings, adapters: AdapterSettings, model: Model, kernels: Kernels, stages: int
+) -> SchedulerConfig:
     on_cpu = kernels.device.type == "cpu"
-    return Limits(
+    return SchedulerConfig(
         num_blocks=0,  # known once the largest step that these limits allow has been measured
         max_num_seqs=settings.max_num_seqs,
         max_step_tokens=settings.max_num_batched_tokens or (512 if on_cpu else 8192),
@@ -127,7 +131,7 @@ def _limits(settings: EngineSettings, adapters: AdapterSettings, model: Model, k
         prefix_caching=settings.enable_prefix_caching,
         max_loras=adapters.max_loras,
         # A CPU step is over when `submit` returns, and a draft or a pipeline's first stage needs the token before it.
-        lookahead=not on_cpu and not settings.speculative_ngram and stages == 1,
+        async_scheduling=not on_cpu and not settings.speculative_ngram and stages == 1,
         stages=stages,
         max_drafts=settings.speculative_ngram,
         max_drafting_seqs=4 if on_cpu else 32,
@@ -135,27 +139,27 @@ def _limits(settings: EngineSettings, adapters: AdapterSettings, model: Model, k
     )
 
 
-def _capacity(limits: Limits, max_model_len: int) -> Capacity:
+def _capacity(limits: SchedulerConfig, max_model_len: int) -> Capacity:
     max_sample_rows = limits.max_num_seqs + limits.max_drafts * limits.max_drafting_seqs
     return Capacity(limits.max_step_tokens, max_sample_rows, limits.max_num_seqs, max_model_len)
 
 
-def _measure_room(
+def _measure_budget(
     memory: DeviceMemory | None,
-    rehearsal: Rehearsal,
+    warm_up: WarmUp,
     model: Model,
     ranks: Ranks,
     adapters: AdapterSettings,
     local_engines: int,
-) -> Room:
+) -> MemoryBudget:
     # Every rank keeps the outputs of the leader's tower. Asking also waits until all have loaded their weights.
     has_tower = any(ranks.exchange(model.tower is not None, bool))
     if memory is None:
-        return host_room(free_memory(), local_engines)
+        return host_budget(free_memory(), local_engines)
     memory.keep_for_adapters(adapters, model.adapter_bytes)
     if has_tower:
         memory.keep_for_tower_outputs()
-    return memory.left_for_pool(rehearsal.reach_peak)
+    return memory.left_for_pool(warm_up.reach_peak)
 
 
 def _grammar_tokenizer(folder: ModelFolder, vocab_size: int) -> "LLTokenizer":
@@ -164,22 +168,24 @@ def _grammar_tokenizer(folder: ModelFolder, vocab_size: int) -> "LLTokenizer":
     return grammar_tokenizer(folder, vocab_size)
 
 
-def _warm_up(executor: Executor, limits: Limits, max_model_len: int, member: Leader | Follower | None) -> None:
+def _run_one_request(
+    executor: Executor, limits: SchedulerConfig, max_model_len: int, member: Leader | Follower | None
+) -> None:
     """Take one short request through every kernel, so that nothing is left to compile after "ready"."""
     if isinstance(member, Follower):
         member.follow(executor)
         return
-    core = Core(Scheduler(replace(limits, max_drafts=0)), executor)
+    core = EngineCore(Scheduler(replace(limits, max_drafts=0)), executor)
     sampling = Sampling(seed=0, max_tokens=2, top_p=0.9, logprobs=1)
     core.scheduler.add(Sequence(Generate(0, Prompt([0] * min(4, max_model_len - 1)), sampling), max_model_len))
     while core.has_work:
-        core.turn()
+        core.step()
     if member:
         member.tell(None)
 
 
 def _report(
-    model: Model, kernels: Kernels, target: Target, limits: Limits, max_model_len: int, ranks: Ranks
+    model: Model, kernels: Kernels, target: Target, limits: SchedulerConfig, max_model_len: int, ranks: Ranks
 ) -> EngineInfo:
     """Say what has started: to the log, and in the result to the APIs."""
     log.info(

@@ -15,8 +15,8 @@ from baton_engine.kernels.triton import TritonKernels
 from baton_engine.kernels.triton.chip import Chip
 from baton_engine.kernels.triton.graphs import GraphRecorder, buckets
 from baton_engine.loading import LoadOptions, load_model
-from baton_engine.running.runner import Capacity, Runner
-from baton_engine.scheduling.plan import LAST_SAMPLED, Admission, Scoring, StepPlan
+from baton_engine.running.runner import Capacity, ModelRunner
+from baton_engine.scheduling.plan import LAST_SAMPLED, Admission, PromptScoring, StepPlan
 from baton_shared.messages.engine import Sampling
 from baton_shared.model.folder import open_model
 from baton_shared.settings.model import ModelSettings
@@ -30,7 +30,7 @@ def make_runner(path, kernels):
     # With 8-bit weights every product is a Triton launch.
     model = load_model(open_model(ModelSettings(str(path))), kernels, LoadOptions(quantization="int8"))
     model.allocate_cache(16)
-    return Runner(model, kernels, Capacity(max_rows=80, max_sample_rows=4, num_slots=4, max_model_len=256), None)
+    return ModelRunner(model, kernels, Capacity(max_rows=80, max_sample_rows=4, num_slots=4, max_model_len=256), None)
 
 
 def prompts(lengths):
@@ -52,7 +52,7 @@ def test_a_step_reads_nothing_back_and_hands_kernels_only_device_memory(tiny_mod
     chip = Chip(132, 227 << 10, True, lambda kernel, grid, *arguments, **_: seen.extend(arguments))
     runner = make_runner(tiny_model, TritonKernels(Target(torch.device("meta"), torch.bfloat16), chip))
     first = prompts(LENGTHS)
-    first.scorings = [Scoring(0, 0, first.token_ids[1:70], 2)]
+    first.scorings = [PromptScoring(0, 0, first.token_ids[1:70], 2)]
     runner.submit(first)
     runner.submit(decodes(LENGTHS))
     assert {argument.device.type for argument in seen if isinstance(argument, torch.Tensor)} == {"meta"}

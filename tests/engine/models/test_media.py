@@ -59,7 +59,9 @@ def test_every_position_matches_with_one_and_two_parts(rig):
         assert rig.reference.distance(case, answer) < TOLERANCE
 
 
-@pytest.mark.parametrize("limits", [{"max_step_tokens": 7}, {"in_flight": 2, "lookahead": True}, {"max_drafts": 3}])
+@pytest.mark.parametrize(
+    "limits", [{"max_step_tokens": 7}, {"in_flight": 2, "async_scheduling": True}, {"max_drafts": 3}]
+)
 def test_chunks_and_batch_mates_change_no_bit(rig, limits):
     cases = [text_case(), rig.two, rig.one, text_case(40, 1), rig.adjacent, rig.like_one]
     expected = [alone(rig, case) for case in cases]
@@ -166,7 +168,7 @@ def test_the_other_back_ends_match_in_a_mixed_batch(rig, backend, monkeypatch):
     if backend == "triton":
         pytest.importorskip("triton")
         for slow in ("check_kernels", "capture_graphs"):  # so no kernel can be swapped for its fallback, either
-            monkeypatch.setattr(f"baton_engine.startup.Rehearsal.{slow}", lambda _: None)
+            monkeypatch.setattr(f"baton_engine.startup.WarmUp.{slow}", lambda _: None)
     engine = Engine(rig.reference.path, backend=backend, threads=1, max_num_seqs=2)
     case = rig.reference.case(["a", rig.reference.part(1), "b", rig.reference.part(3), "c"])
     assert rig.reference.distance(case, run(engine, text_case(3), case, max_tokens=2)[1]) < 0.05

@@ -69,7 +69,7 @@ def jobs(tmp_path_factory):
     crowd = [ask(random_ids(20 + at), 6, seed=at, logprobs=2, **kinds[at % 3]) for at in range(6)]
     jobs["crowd"] = Job(llama.model, crowd)
     jobs["ring"] = Job(llama.model, crowd, ordered=False)
-    jobs["overlapped"] = Job(llama.model, crowd, limits={"lookahead": True, "max_step_tokens": 24})
+    jobs["overlapped"] = Job(llama.model, crowd, limits={"async_scheduling": True, "max_step_tokens": 24})
     jobs["out-of-memory"] = replace(jobs["overlapped"], calls_out_of_memory=[7, 14, 20])
     jobs["big"] = Job(str(tiny_checkpoint(folder / "big", **BIG)), [], settings={"max_num_seqs": 1})
     jobs["default-pool"] = Job(llama.model, [], settings={"kv_cache_tokens": None, "max_num_seqs": 8192})

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from baton_engine.core import Core
+from baton_engine.core import EngineCore
 from baton_engine.parallel.executor import Pipeline
 from baton_engine.scheduling.plan import OutOfMemory
-from baton_engine.scheduling.scheduler import Limits, Scheduler
+from baton_engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from baton_engine.scheduling.sequence import Sequence
 from baton_shared.messages.engine import Adapter, Generate, Sampling
 from baton_shared.messages.prompt import Prompt
@@ -25,11 +25,11 @@ class LastStage(PaperExecutor):
         super().__init__()
         self.handed_out, self.ahead = [], []
 
-    def provide(self, plan):
+    def prepare(self, plan):
         for slot, index, blocks in plan.new_blocks:
             self.tables.setdefault(slot, {}).update(enumerate(blocks, index))
 
-    def compute(self, plan):
+    def forward(self, plan):
         self.handed_out.pop(0)
 
     def launch(self, plan):
@@ -42,7 +42,9 @@ class Rig:
     def __init__(self, stages, num_blocks=256, step=200, **limits):
         self.stage = LastStage()
         executor = Pipeline(self.stage, SimpleNamespace(tell=self.stage.handed_out.append))
-        self.core = Core(Scheduler(Limits(num_blocks, 16, step, step, stages=stages, **limits)), executor, stages)
+        self.core = EngineCore(
+            Scheduler(SchedulerConfig(num_blocks, 16, step, step, stages=stages, **limits)), executor, stages
+        )
         self.answers, self.errors = defaultdict(list), {}
 
     def add(self, number, prompt, max_tokens, **fields):
@@ -56,7 +58,7 @@ class Rig:
         for _ in range(turns):
             if not self.core.has_work:
                 return
-            for sequence, outcome in self.core.turn():
+            for sequence, outcome in self.core.step():
                 if isinstance(outcome, Exception):
                     self.errors[sequence] = outcome
                 else:

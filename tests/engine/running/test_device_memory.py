@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from baton_engine import startup
 from baton_engine.models.towers.tower import Tower
-from baton_engine.running.device_memory import MARGIN_BYTES, DeviceMemory, pool_room
+from baton_engine.running.device_memory import MARGIN_BYTES, DeviceMemory, pool_budget
 from baton_engine.running.memory import TOWER_OUTPUT_BYTES
-from baton_engine.running.rehearsal import REHEARSAL_BLOCKS
-from baton_engine.running.runner import Runner
+from baton_engine.running.runner import ModelRunner
+from baton_engine.running.warm_up import WARM_UP_BLOCKS
 from baton_shared.errors import StartupError
 from baton_shared.settings.adapters import AdapterSettings
 from baton_shared.settings.device import DeviceSettings
@@ -24,17 +24,17 @@ BLOCK_BYTES = 2 * 2 * 16 * 32 * 4  # of the tiny model: layers, keys and values,
 
 
 def test_the_pool_gets_the_share_less_the_engines_own_peak():
-    assert pool_room(total=80 * GB, free_at_start=80 * GB, free_at_peak=60 * GB, utilization=0.9) == 52 * GB
+    assert pool_budget(total=80 * GB, free_at_start=80 * GB, free_at_peak=60 * GB, utilization=0.9) == 52 * GB
 
 
 def test_two_engines_can_each_take_nearly_half_of_a_gpu():
-    assert pool_room(80 * GB, 80 * GB, 60 * GB, 0.45) == pool_room(80 * GB, 44 * GB, 24 * GB, 0.45) == 16 * GB
+    assert pool_budget(80 * GB, 80 * GB, 60 * GB, 0.45) == pool_budget(80 * GB, 44 * GB, 24 * GB, 0.45) == 16 * GB
 
 
 @given(st.lists(st.integers(0, 200 * GB), min_size=3, max_size=3), st.floats(0.01, 1))
 def test_the_pool_exceeds_neither_the_share_nor_what_is_free(sizes, utilization):
     at_peak, at_start, total = sorted(sizes)
-    if room := pool_room(total, at_start, at_peak, utilization):
+    if room := pool_budget(total, at_start, at_peak, utilization):
         assert 0 < room <= at_peak - MARGIN_BYTES
         assert room + at_start - at_peak <= utilization * total
 
@@ -46,14 +46,14 @@ def gpu(monkeypatch):
     gpu.mem_get_info = lambda device: (10 * GB - gpu.taken, 10 * GB)
     gpu.empty_cache = lambda: None
     gpu.memory_reserved = lambda device: gpu.taken
-    submit = Runner.submit
+    submit = ModelRunner.submit
 
     def measured_submit(runner, plan):
         gpu.taken = gpu.step
         gpu.steps.append((len(plan.token_ids), len(plan.slots)))
         return submit(runner, plan)
 
-    monkeypatch.setattr(Runner, "submit", measured_submit)
+    monkeypatch.setattr(ModelRunner, "submit", measured_submit)
     monkeypatch.setattr(torch, "get_device_module", lambda device: gpu)
     monkeypatch.setattr(startup, "device_memory", DeviceMemory)
     return gpu
@@ -106,7 +106,7 @@ def test_room_is_kept_for_a_towers_largest_unit_and_its_outputs(gpu, tmp_path, m
 
     monkeypatch.setattr(Tower, "encode", measured_encode)
     gpu.step = 8 * GB - TOWER_OUTPUT_BYTES - 100 * BLOCK_BYTES  # its decoder has the tiny model's KV
-    assert start(tiny_media_checkpoint(tmp_path, "qwen2_vl")).num_blocks == 100 + REHEARSAL_BLOCKS
+    assert start(tiny_media_checkpoint(tmp_path, "qwen2_vl")).num_blocks == 100 + WARM_UP_BLOCKS
 
 
 def test_a_pool_that_is_asked_for_must_fit_in_what_is_free(gpu, tiny_model):

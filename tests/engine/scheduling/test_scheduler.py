@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from baton_engine.core import Core
+from baton_engine.core import EngineCore
 from baton_engine.scheduling.plan import OutOfMemory, SequenceFailed
-from baton_engine.scheduling.scheduler import Limits, Scheduler
+from baton_engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from baton_engine.scheduling.sequence import Sequence
 from baton_shared.errors import RequestError
 from baton_shared.messages.engine import Adapter, Generate, Sampling
@@ -20,9 +20,9 @@ CONTEXT = 128
 
 class Rig:
     def __init__(self, num_blocks=64, max_num_seqs=8, step=64, interleaved=None, in_flight=1, **limits):
-        self.scheduler = Scheduler(Limits(num_blocks, max_num_seqs, step, interleaved or step, **limits))
+        self.scheduler = Scheduler(SchedulerConfig(num_blocks, max_num_seqs, step, interleaved or step, **limits))
         self.executor = PaperExecutor()
-        self.core = Core(self.scheduler, self.executor, in_flight)
+        self.core = EngineCore(self.scheduler, self.executor, in_flight)
         self.answers, self.started, self.errors, self.finished = defaultdict(list), {}, {}, {}
 
     def add(self, request):
@@ -30,8 +30,8 @@ class Rig:
         self.scheduler.add(sequence := Sequence(request, CONTEXT))
         return sequence
 
-    def turn(self):
-        for sequence, outcome in self.core.turn():
+    def step(self):
+        for sequence, outcome in self.core.step():
             number = sequence.request.id
             assert number not in self.finished and number not in self.errors
             if isinstance(outcome, RequestError):
@@ -48,7 +48,7 @@ class Rig:
         for _ in range(20_000):
             if not self.core.has_work:
                 break
-            self.turn()
+            self.step()
         load = self.scheduler.load
         assert (load.running, load.waiting, load.used_blocks, load.queued_tokens) == (0, 0, 0, 0)
 
@@ -83,7 +83,7 @@ def test_any_mix_of_limits_aborts_and_failed_steps_keeps_the_answers_and_frees_e
         step=rng.choice([1, 7, 16, 200]),
         interleaved=rng.choice([1, 5, 200]),
         in_flight=in_flight,
-        lookahead=in_flight == 2,
+        async_scheduling=in_flight == 2,
         max_drafts=rng.choice([0, 4]) * (in_flight != 2),
         max_loras=rng.choice([1, 2]),
         prefix_caching=rng.random() < 0.9,
@@ -100,7 +100,7 @@ def test_any_mix_of_limits_aborts_and_failed_steps_keeps_the_answers_and_frees_e
     for number in range(14):
         live.append(rig.add(random_request(rng, number, stems)))
         for _ in range(rng.choice([0, 0, 1, 9])):
-            rig.turn()
+            rig.step()
         if rng.random() < 0.15:
             rig.scheduler.remove(live.pop(rng.randrange(len(live))))
     rig.finish()
@@ -132,10 +132,10 @@ def test_a_cache_salt_keeps_prefixes_apart():
 def test_a_stream_gets_a_token_in_every_step_while_a_long_prompt_is_read():
     rig = Rig(interleaved=10)
     rig.add(ask(0, [1], max_tokens=50))
-    rig.turn()
+    rig.step()
     rig.add(ask(1, [2] * 100))
     for count in range(2, 12):
-        rig.turn()
+        rig.step()
         assert len(rig.answers[0]) == count and rig.executor.plans[-1].counts == [1, 10]
 
 
@@ -163,7 +163,7 @@ def test_a_step_shrinks_when_memory_runs_out_and_grows_back():
     assert not rig.errors and [60] in [plan.counts for plan in rig.executor.plans]
 
 
-@pytest.mark.parametrize("limits", [{}, {"in_flight": 2, "lookahead": True}], ids=str)
+@pytest.mark.parametrize("limits", [{}, {"in_flight": 2, "async_scheduling": True}], ids=str)
 @pytest.mark.parametrize("streams", [1, 6])
 def test_a_brief_shortage_from_outside_fails_no_request(clock, streams, limits):
     rig = Rig(**limits)
@@ -173,7 +173,7 @@ def test_a_brief_shortage_from_outside_fails_no_request(clock, streams, limits):
             raise OutOfMemory
 
     requests = [rig.add(ask(number, [number] * 5, max_tokens=20)).request for number in range(streams)]
-    rig.turn()
+    rig.step()
     rig.executor.fault = fault
     rig.finish()
     assert all(rig.answers[request.id] == expected_answer(request, CONTEXT) for request in requests)
@@ -224,7 +224,7 @@ def test_an_adapter_that_does_not_load_fails_only_its_own_requests():
 
 
 def test_a_suspect_runs_in_announced_steps_of_its_own_while_the_others_go_on():
-    rig, announced = Rig(in_flight=2, lookahead=True), []
+    rig, announced = Rig(in_flight=2, async_scheduling=True), []
 
     @contextmanager
     def announce(sequence):
@@ -234,7 +234,7 @@ def test_a_suspect_runs_in_announced_steps_of_its_own_while_the_others_go_on():
 
     rig.core.announce = announce
     rig.add(ask(0, [1] * 5, max_tokens=30))
-    rig.turn()
+    rig.step()
     rig.add(ask(1, [2] * 5, max_tokens=30, isolate=True))
     rig.finish()
     assert announced == [(1, [1])] * 4

@@ -28,10 +28,10 @@ def break_engine():
 
     import torch
 
-    from baton_engine.running.runner import Runner
+    from baton_engine.running.runner import ModelRunner
     from baton_engine.running.sampler import Sampler
 
-    submit, sample, seed_of, step = Runner.submit, Sampler.sample, {}, {}
+    submit, sample, seed_of, step = ModelRunner.submit, Sampler.sample, {}, {}
 
     def faulty_submit(runner, plan):
         seed_of.update((admission.slot, admission.sampling.seed) for admission in plan.admissions)
@@ -60,10 +60,10 @@ def break_engine():
         if IS_SLOW in late:
             for _ in range(70):
                 time.sleep(0.1)
-                step["runner"]._advance()
+                step["runner"]._on_progress()
         sample(sampler, out, logits, draws)
 
-    Runner.submit, Sampler.sample = faulty_submit, faulty_sample
+    ModelRunner.submit, Sampler.sample = faulty_submit, faulty_sample
 
 
 def break_calls(owner, name):

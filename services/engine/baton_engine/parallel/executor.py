@@ -9,12 +9,12 @@ from msgspec.structs import replace
 from baton_engine.parallel.follower import Follower
 from baton_engine.parallel.leader import Leader
 from baton_engine.parallel.rank_runner import needs_vote
-from baton_engine.running.runner import Runner
+from baton_engine.running.runner import ModelRunner
 from baton_engine.scheduling.plan import Executor, OutOfMemory, PendingStep, StepPlan, StepResult
 from baton_shared.messages.engine import Sampling
 
 
-def executor_for(runner: Runner, member: Leader | Follower) -> Executor:
+def executor_for(runner: ModelRunner, member: Leader | Follower) -> Executor:
     if isinstance(member, Follower):
         return runner
     return (Pipeline if member.place.stages > 1 else Lockstep)(runner, member)
@@ -23,15 +23,15 @@ def executor_for(runner: Runner, member: Leader | Follower) -> Executor:
 class Lockstep:
     """The executor of a group with one stage, whose ranks all run a step at the same time."""
 
-    def __init__(self, runner: Runner, leader: Leader) -> None:
+    def __init__(self, runner: ModelRunner, leader: Leader) -> None:
         self._runner, self._leader = runner, leader
 
     def submit(self, plan: StepPlan) -> PendingStep:
         self._hand_out(plan)
         return self._runner.submit(plan)
 
-    def prepare(self, sampling: Sampling) -> None:
-        self._runner.prepare(sampling)
+    def compile_grammar(self, sampling: Sampling) -> None:
+        self._runner.compile_grammar(sampling)
 
     def check_adapter(self, path: str) -> None:
         self._runner.check_adapter(path)
@@ -60,7 +60,7 @@ class Pipeline(Lockstep):
     meanwhile the earlier stages work on the steps that were submitted since.
     """
 
-    def __init__(self, runner: Runner, leader: Leader) -> None:
+    def __init__(self, runner: ModelRunner, leader: Leader) -> None:
         super().__init__(runner, leader)
         self._unrun: deque[PipedStep] = deque()
         self._has_failed = False  # and the scheduler does not know yet
@@ -70,7 +70,7 @@ class Pipeline(Lockstep):
             self._run_all()  # The vote takes every rank, and each takes the steps in order.
         self._hand_out(plan)
         if needs_vote(plan):
-            self._runner.provide(plan)
+            self._runner.prepare(plan)
         self._unrun.append(PipedStep(plan, self._finish))
         return self._unrun[-1]
 
@@ -90,10 +90,10 @@ class Pipeline(Lockstep):
     def _run_next(self) -> None:
         step = self._unrun.popleft()
         if not needs_vote(step.plan):
-            self._runner.provide(step.plan)
+            self._runner.prepare(step.plan)
         try:
             if self._has_failed:
-                self._runner.compute(step.plan)  # It will be undone, but the other ranks are already running it.
+                self._runner.forward(step.plan)  # It will be undone, but the other ranks are already running it.
             else:
                 step.outcome = self._runner.launch(step.plan).result()
         except OutOfMemory:

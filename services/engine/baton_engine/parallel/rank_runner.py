@@ -13,10 +13,10 @@ from baton_engine.kernels.interface import Scores
 from baton_engine.kernels.self_check import WRITES
 from baton_engine.parallel.collectives import Collectives
 from baton_engine.parallel.leader import Leader
-from baton_engine.running.inputs import Shape
+from baton_engine.running.inputs import BatchShape
 from baton_engine.running.launched import LaunchedStep
-from baton_engine.running.runner import Runner, is_out_of_memory, within_memory
-from baton_engine.scheduling.plan import OutOfMemory, OutOfStep, SequenceFailed, StepPlan
+from baton_engine.running.runner import ModelRunner, is_out_of_memory, within_memory
+from baton_engine.scheduling.plan import OutOfMemory, RanksDiverged, SequenceFailed, StepPlan
 from baton_shared.errors import RequestError, StartupError
 
 
@@ -35,7 +35,7 @@ def needs_vote(plan: StepPlan) -> bool:
     return bool(plan.adapter_loads or plan.encodings)
 
 
-class RankRunner(Runner):
+class RankRunner(ModelRunner):
     """Every rank is given every plan. Only the leader runs the tower, and only the leader draws.
 
     Adapters and media are dealt with first, and all ranks vote on whether to go on. After that only memory can fail.
@@ -51,23 +51,23 @@ class RankRunner(Runner):
         for name in WRITES.keys() - {"sample", "score"}:
             setattr(self._kernels, name, partial(self._try, getattr(self._kernels, name)))
 
-    def provide(self, plan: StepPlan) -> None:
+    def prepare(self, plan: StepPlan) -> None:
         self._take_blocks(plan)
         if needs_vote(plan):
             self._vote(plan)
         for encoding in plan.encodings:
             self._ranks.spread(self._tower_outputs[encoding.unit.digest])
         if self._leads:
-            with self._in_step():  # Grammars have been compiled by `prepare`.
+            with self._in_step():  # Grammars have been compiled by `compile_grammar`.
                 self._admit_samplings(plan)
         if plan.cross_stores:
             self._try(self._store_cross, plan)
 
-    def compute(self, plan: StepPlan) -> list[tuple[int, Scores]]:
+    def forward(self, plan: StepPlan) -> list[tuple[int, Scores]]:
         if not self._ranks.share.has_head:
             plan = replace(plan, scorings=[])
         with self._in_step():
-            prompt_scores = super().compute(plan)
+            prompt_scores = super().forward(plan)
         ran_short, self._ran_short = self._ran_short, False
         if isinstance(self._member, Leader):
             ran_short |= any(self._member.collect(bool))
@@ -77,15 +77,15 @@ class RankRunner(Runner):
             raise OutOfMemory
         return prompt_scores
 
-    def _draw(self, plan: StepPlan, prompt_scores: list[tuple[int, Scores]]) -> LaunchedStep:
-        return super()._draw(plan, prompt_scores) if self._leads else super()._draw(StepPlan(), [])
+    def _sample(self, plan: StepPlan, prompt_scores: list[tuple[int, Scores]]) -> LaunchedStep:
+        return super()._sample(plan, prompt_scores) if self._leads else super()._sample(StepPlan(), [])
 
     def _fill_last_sampled(self, plan: StepPlan) -> None:
         if self._leads:
             super()._fill_last_sampled(plan)
         self._ranks.spread(self._inputs.token_ids[: len(plan.token_ids)])
 
-    def _replay(self, shape: Shape) -> None:
+    def _replay(self, shape: BatchShape) -> None:
         try:
             super()._replay(shape)
         except RuntimeError as error:
@@ -137,4 +137,4 @@ class RankRunner(Runner):
             with within_memory():
                 yield
         except (OutOfMemory, SequenceFailed) as error:
-            raise OutOfStep from error
+            raise RanksDiverged from error

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from baton_engine.running.memory import TOWER_OUTPUT_BYTES, Room
+from baton_engine.running.memory import TOWER_OUTPUT_BYTES, MemoryBudget
 from baton_engine.sizes import ceil_div, spell_bytes
 from baton_shared.settings.adapters import AdapterSettings
 from baton_shared.settings.device import DeviceSettings
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 MARGIN_BYTES = 256 << 20  # for the allocator's rounding, and for kernels and graphs that are first needed later
 
 
-def pool_room(total: int, free_at_start: int, free_at_peak: int, utilization: float) -> int:
+def pool_budget(total: int, free_at_start: int, free_at_peak: int, utilization: float) -> int:
     """The bytes that a pool may take. `free_at_peak` is with the weights, the graphs and the largest step, but no pool.
 
     `utilization` bounds this engine's own share, and what other programs hold bounds it too.
@@ -46,7 +46,7 @@ class DeviceMemory:
         """Their cache fills as requests come."""
         self._kept += TOWER_OUTPUT_BYTES
 
-    def left_for_pool(self, reach_peak: Callable[[], int]) -> Room:
+    def left_for_pool(self, reach_peak: Callable[[], int]) -> MemoryBudget:
         """`reach_peak` returns the bytes of its own small pool.
 
         torch's allocator keeps the largest step's scratch memory for reuse, so afterwards that does not count as free.
@@ -60,8 +60,8 @@ class DeviceMemory:
             # The other engines are loading too, so only the allocator knows which part is this one's.
             free_at_start = free + self._module.memory_reserved(self._device) - trial_pool_bytes
         free -= self._kept
-        allowed = pool_room(self._total, free_at_start, free, self._utilization)
-        return Room(max(0, free - MARGIN_BYTES), allowed)
+        allowed = pool_budget(self._total, free_at_start, free, self._utilization)
+        return MemoryBudget(max(0, free - MARGIN_BYTES), allowed)
 
     def _measure(self) -> tuple[int, int]:
         """(free, total)"""

@@ -40,7 +40,7 @@ class Grammar:
         return np.zeros(self._words, np.int32) if self._matcher.is_error() else bits
 
 
-class Grammars:
+class GrammarCache:
     """Compiles each grammar once, on whichever thread asks first."""
 
     def __init__(self, load_tokenizer: Callable[[], "LLTokenizer"], vocab_size: int) -> None:

@@ -17,7 +17,7 @@ from baton_shared.links.tensors import detach
 ROW_FIELDS = ("token_ids", "cache_indices", "key_ends", "adapter_slots", "cross_starts", "cross_ends", "sample_rows")
 
 
-class Shape(NamedTuple):
+class BatchShape(NamedTuple):
     """All that decides which kernels a step calls, and on which buffers: the key of a captured step."""
 
     rows: int
@@ -28,7 +28,7 @@ class Shape(NamedTuple):
     has_cross: bool
 
 
-class Inputs:
+class InputBuffers:
     def __init__(self, max_rows: int, num_slots: int, max_model_len: int, device: torch.device) -> None:
         fields: dict[str, tuple[tuple[int, ...], torch.dtype]] = dict.fromkeys(ROW_FIELDS, ((max_rows,), torch.int32))
         fields |= {
@@ -65,7 +65,7 @@ class Inputs:
                 self._cross_spans[slot] = admission.cross_spans
                 self.cross_table.update([(slot, 0, admission.cross_blocks)])
 
-    def stage(self, plan: StepPlan, padded_rows: int) -> Shape:
+    def stage(self, plan: StepPlan, padded_rows: int) -> BatchShape:
         """Rows from the plan's end to `padded_rows` become sequences of one row, with no keys and no place to write."""
         host, rows, sequences = self._staging.host, len(plan.token_ids), len(plan.slots)
         slots, starts, counts, samples = np.array([plan.slots, plan.starts, plan.counts, plan.samples], np.int32)
@@ -95,7 +95,7 @@ class Inputs:
             host["positions"][:, rows:padded_rows] = 0
         self._staging.upload()
         max_keys, has_adapters = int(indices.max()) + 1, bool(adapters.max() >= 0)
-        return Shape(padded_rows, sequences + padding, max(plan.counts), max_keys, has_adapters, has_cross)
+        return BatchShape(padded_rows, sequences + padding, max(plan.counts), max_keys, has_adapters, has_cross)
 
     def _stage_positions(self, plan: StepPlan) -> None:
         positions, row = self._staging.host["positions"], 0
@@ -120,7 +120,7 @@ class Inputs:
                 in_span[seeing] = not span.is_leading
             row += count
 
-    def batch(self, shape: Shape) -> Batch:
+    def batch(self, shape: BatchShape) -> Batch:
         on, rows = self._staging.device, shape.rows
 
         def view(table: BlockTable, starts: Tensor, ends: Tensor, max_keys: int) -> KeyView:

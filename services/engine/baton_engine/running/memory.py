@@ -16,7 +16,7 @@ HOST_MIN_TOKENS = 16384  # room for the prefix cache beside few or short context
 TOWER_OUTPUT_BYTES = 512 << 20  # kept for later questions: ten pictures of Llama 3.2 11B Vision on a GPU
 
 
-class Room(NamedTuple):
+class MemoryBudget(NamedTuple):
     """The memory that is left for a pool, in bytes."""
 
     free: int  # all that --kv-cache-tokens may ask for
@@ -24,20 +24,20 @@ class Room(NamedTuple):
     min_tokens: int = 0  # that are worth holding, however few and short the contexts
 
 
-def host_room(free: int, local_engines: int) -> Room:
-    return Room(free, int(HOST_SHARE * free) // local_engines, HOST_MIN_TOKENS)
+def host_budget(free: int, local_engines: int) -> MemoryBudget:
+    return MemoryBudget(free, int(HOST_SHARE * free) // local_engines, HOST_MIN_TOKENS)
 
 
-def pool_blocks(settings: EngineSettings, room: Room, block_bytes: int, sequence_tokens: int) -> int:
+def pool_blocks(settings: EngineSettings, budget: MemoryBudget, block_bytes: int, sequence_tokens: int) -> int:
     """What --kv-cache-tokens says, or all that is allowed, up to what the longest sequence in every slot could use."""
     if not settings.kv_cache_tokens:
-        usable = max(settings.max_num_seqs * blocks_for(sequence_tokens), blocks_for(room.min_tokens))
-        return min(room.allowed // block_bytes, usable)
+        usable = max(settings.max_num_seqs * blocks_for(sequence_tokens), blocks_for(budget.min_tokens))
+        return min(budget.allowed // block_bytes, usable)
     num_blocks = blocks_for(settings.kv_cache_tokens)
-    if (needed := num_blocks * block_bytes) > room.free:
+    if (needed := num_blocks * block_bytes) > budget.free:
         raise StartupError(
-            f"--kv-cache-tokens {settings.kv_cache_tokens} needs {spell_bytes(needed)}, but {spell_bytes(room.free)} is"
-            f" free. At most {room.free // block_bytes * BLOCK_SIZE} tokens fit."
+            f"--kv-cache-tokens {settings.kv_cache_tokens} needs {spell_bytes(needed)}, but {spell_bytes(budget.free)}"
+            f" is free. At most {budget.free // block_bytes * BLOCK_SIZE} tokens fit."
         )
     return num_blocks
 

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from baton_engine.kernels.interface import Kernels, Scores
 from baton_engine.models.interface import Batch, Model
-from baton_engine.running.grammars import Grammars
-from baton_engine.running.inputs import Inputs, Shape
+from baton_engine.running.grammars import GrammarCache
+from baton_engine.running.inputs import BatchShape, InputBuffers
 from baton_engine.running.launched import LaunchedStep
 from baton_engine.running.sampler import Sampler
 from baton_engine.running.staging import HOST_COPIES, to_device
-from baton_engine.scheduling.plan import LAST_SAMPLED, OutOfMemory, Scoring, SequenceFailed, StepPlan
+from baton_engine.scheduling.plan import LAST_SAMPLED, OutOfMemory, PromptScoring, SequenceFailed, StepPlan
 from baton_shared.errors import RequestError
 from baton_shared.links.tensors import detach
 from baton_shared.messages.engine import Sampling
@@ -34,14 +34,14 @@ class Capacity:
     max_model_len: int
 
 
-class Runner:
+class ModelRunner:
     def __init__(
         self,
         model: Model,
         kernels: Kernels,
         capacity: Capacity,
-        grammars: Grammars,
-        advance: Callable[[], None] = lambda: None,
+        grammars: GrammarCache,
+        on_progress: Callable[[], None] = lambda: None,
         capture: bool = True,
     ) -> None:
         device, logit_rows = kernels.device, min(capacity.max_rows, max(capacity.max_sample_rows, SCORED_ROWS))
@@ -49,18 +49,18 @@ class Runner:
         self._model = model
         self._kernels = kernels
         self._grammars = grammars
-        self._advance = advance
-        self._inputs = Inputs(capacity.max_rows, capacity.num_slots, capacity.max_model_len, device)
+        self._on_progress = on_progress
+        self._inputs = InputBuffers(capacity.max_rows, capacity.num_slots, capacity.max_model_len, device)
         self._sampler = Sampler(kernels, capacity.num_slots, logit_rows, model.vocab_size, grammars)
         self._sampled_hidden = torch.empty(logit_rows, model.hidden_size, dtype=kernels.activation_dtype, device=device)
         self.logits = torch.empty(logit_rows, model.vocab_size, dtype=torch.float32, device=device)
         self._token_ids = list(torch.zeros(HOST_COPIES, logit_rows, dtype=torch.int32, device=device))
         self._tower_outputs: dict[bytes, Tensor] = {}
-        self._captured: dict[Shape, Callable[[], None]] = {}
+        self._captured: dict[BatchShape, Callable[[], None]] = {}
         self._previous: LaunchedStep | None = None
         self.buckets = kernels.buckets(min(logit_rows, capacity.max_sample_rows)) if capture else []
 
-    def prepare(self, sampling: Sampling) -> None:
+    def compile_grammar(self, sampling: Sampling) -> None:
         if sampling.grammar is not None:
             self._grammars.start(sampling.grammar)
 
@@ -71,10 +71,10 @@ class Runner:
         self._captured.clear()
 
     def submit(self, plan: StepPlan) -> LaunchedStep:
-        self.provide(plan)
+        self.prepare(plan)
         return self.launch(plan)
 
-    def provide(self, plan: StepPlan) -> None:
+    def prepare(self, plan: StepPlan) -> None:
         """Do what must come before the layers."""
         self._take_blocks(plan)
         with within_memory():
@@ -85,11 +85,11 @@ class Runner:
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
         with within_memory():
-            self._previous = self._draw(plan, self.compute(plan))
+            self._previous = self._sample(plan, self.forward(plan))
         self._token_ids.append(self._token_ids.pop(0))
         return self._previous
 
-    def _draw(self, plan: StepPlan, prompt_scores: list[tuple[int, Scores]]) -> LaunchedStep:
+    def _sample(self, plan: StepPlan, prompt_scores: list[tuple[int, Scores]]) -> LaunchedStep:
         draws = self._sampler.draws(plan)
         count = len(draws.slots)
         token_ids, logits, scores = self._token_ids[0][:count], self.logits[:count], None
@@ -116,7 +116,7 @@ class Runner:
         for load in plan.adapter_loads:
             with _blaming(load.slot):
                 self._model.load_adapter(load.adapter_slot, load.path)
-            self._advance()
+            self._on_progress()
 
     def _encode(self, plan: StepPlan) -> None:
         device = self._kernels.device
@@ -124,7 +124,7 @@ class Runner:
             unit = encoding.unit
             tensors = {name: to_device(detach(plan.frames, ref), device) for name, ref in unit.tensors.items()}
             with _blaming(encoding.slot):
-                output = self._model.encode(tensors, unit.options, self._advance)
+                output = self._model.encode(tensors, unit.options, self._on_progress)
                 if len(output) != unit.rows:
                     raise RequestError(f"The tower gave {len(output)} rows for a part that has {unit.rows} tokens.")
             self._tower_outputs[unit.digest] = output
@@ -135,9 +135,9 @@ class Runner:
             states = self._tower_outputs[store.digest][store.offset : store.offset + store.count]
             places = self._inputs.cross_table.cache_indices(store.slot, store.key_start + np.arange(len(states)))
             adapter_slot = int(self._inputs.adapter_slots[store.slot])
-            self._model.store_cross(states, to_device(places.astype(np.int32), device), adapter_slot, self._advance)
+            self._model.store_cross(states, to_device(places.astype(np.int32), device), adapter_slot, self._on_progress)
 
-    def compute(self, plan: StepPlan) -> list[tuple[int, Scores]]:
+    def forward(self, plan: StepPlan) -> list[tuple[int, Scores]]:
         """Leave the sampled rows' logits in `logits`, and return the prompt logprobs."""
         if not plan.slots:
             return []
@@ -151,7 +151,7 @@ class Runner:
             return []
         outputs = self._tower_outputs
         embeddings = [(x.row, outputs[x.digest][x.offset : x.offset + x.count]) for x in plan.embeddings]
-        hidden = self._model.forward(replace(self._inputs.batch(shape), embeddings=embeddings), self._advance)
+        hidden = self._model.forward(replace(self._inputs.batch(shape), embeddings=embeddings), self._on_progress)
         prompt_scores = [run for scoring in plan.scorings for run in self._score_prompt(hidden, scoring)]
         if 0 < num_samples < shape.rows:
             sampled = self._sampled_hidden[:num_samples]
@@ -171,14 +171,14 @@ class Runner:
             return None
         return self.buckets[bisect_left(self.buckets, rows)]
 
-    def _replay(self, shape: Shape) -> None:
+    def _replay(self, shape: BatchShape) -> None:
         if shape not in self._captured:
             batch = self._inputs.batch(shape)
             self._captured[shape] = self._kernels.capture(lambda: self._decode(batch, shape.rows))
         self._captured[shape]()
 
     def _decode(self, batch: Batch, rows: int) -> None:
-        self._model.logits(self.logits[:rows], self._model.forward(batch, self._advance))
+        self._model.logits(self.logits[:rows], self._model.forward(batch, self._on_progress))
 
     def _fill_last_sampled(self, plan: StepPlan) -> None:
         """Copy the tokens that the last step is drawing into this one's input, without leaving the device."""
@@ -189,7 +189,7 @@ class Runner:
         targets, origins = to_device(np.stack([rows, np.array(sources)]), self._kernels.device)
         self._inputs.token_ids.index_copy_(0, targets, self._previous.token_ids.index_select(0, origins))
 
-    def _score_prompt(self, hidden: Tensor, scoring: Scoring) -> Iterator[tuple[int, Scores]]:
+    def _score_prompt(self, hidden: Tensor, scoring: PromptScoring) -> Iterator[tuple[int, Scores]]:
         targets = to_device(np.array(scoring.token_ids, np.int32), self._kernels.device)
         for start in range(0, len(targets), SCORED_ROWS):
             ids = targets[start : start + SCORED_ROWS]
@@ -197,7 +197,7 @@ class Runner:
             self._model.logits(logits, hidden[row : row + len(ids)])
             # A media token may lie beyond the vocabulary.
             yield scoring.slot, self._score(logits, ids.clamp(max=logits.shape[1] - 1), scoring.top)
-            self._advance()
+            self._on_progress()
 
     def _score(self, logits: Tensor, ids: Tensor, top: int) -> Scores:
         rows, top = len(ids), min(top, logits.shape[1])

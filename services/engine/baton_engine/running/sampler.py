@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from baton_engine.kernels.interface import Kernels, SamplingRows
-from baton_engine.running.grammars import Grammars, mask_words
-from baton_engine.running.logit_edits import LogitEdits, has_edits
+from baton_engine.running.grammars import GrammarCache, mask_words
+from baton_engine.running.logits_processor import LogitsProcessor, has_edits
 from baton_engine.running.staging import Array, Staging, to_device
 from baton_engine.scheduling.plan import Admission, StepPlan
 
@@ -26,10 +26,10 @@ def noise_keys(streams: Array, indices: Array) -> Array:
     return keys
 
 
-class Draws:
+class SampledRows:
     """The sampled rows of one step."""
 
-    def __init__(self, slots: Array, indices: Array, edited: list[tuple[int, LogitEdits]], top: int) -> None:
+    def __init__(self, slots: Array, indices: Array, edited: list[tuple[int, LogitsProcessor]], top: int) -> None:
         self.slots = slots
         self.indices = indices  # of each row's token in its answer
         self.edited = edited  # (row, its edits)
@@ -51,7 +51,9 @@ class Draws:
 
 
 class Sampler:
-    def __init__(self, kernels: Kernels, num_slots: int, max_rows: int, vocab_size: int, grammars: Grammars) -> None:
+    def __init__(
+        self, kernels: Kernels, num_slots: int, max_rows: int, vocab_size: int, grammars: GrammarCache
+    ) -> None:
         self._kernels = kernels
         self._vocab_size = vocab_size
         self._grammars = grammars
@@ -61,7 +63,7 @@ class Sampler:
         self._streams = np.zeros(num_slots, np.uint64)
         self._prompt_lengths = np.zeros(num_slots, np.int32)
         self._top_logprobs = np.zeros(num_slots, np.int32)
-        self._edits: dict[int, LogitEdits] = {}
+        self._edits: dict[int, LogitsProcessor] = {}
         self._staging = Staging(
             {
                 "floats": ((len(FLOAT_FIELDS), max_rows), torch.float32),
@@ -89,9 +91,9 @@ class Sampler:
         self._edits.pop(slot, None)
         if has_edits(sampling):
             grammar = None if sampling.grammar is None else self._grammars.start(sampling.grammar)
-            self._edits[slot] = LogitEdits(admission, self._vocab_size, grammar)
+            self._edits[slot] = LogitsProcessor(admission, self._vocab_size, grammar)
 
-    def draws(self, plan: StepPlan) -> Draws:
+    def draws(self, plan: StepPlan) -> SampledRows:
         slots, starts, counts, samples = np.array([plan.slots, plan.starts, plan.counts, plan.samples], np.int32)
         after_last = starts + counts + 1 - self._prompt_lengths[slots]
         slots = slots.repeat(samples)
@@ -99,9 +101,9 @@ class Sampler:
         edited = []
         if self._edits:
             edited = [(row, self._edits[slot]) for row, slot in enumerate(slots.tolist()) if slot in self._edits]
-        return Draws(slots, indices, edited, int(self._top_logprobs[slots].max(initial=-1)))
+        return SampledRows(slots, indices, edited, int(self._top_logprobs[slots].max(initial=-1)))
 
-    def sample(self, out: Tensor, logits: Tensor, draws: Draws) -> None:
+    def sample(self, out: Tensor, logits: Tensor, draws: SampledRows) -> None:
         host, slots, count = self._staging.host, draws.slots, len(draws.slots)
         host["floats"][:, :count] = self._floats[:, slots]
         host["top_k"][:count] = self._top_k[slots]
@@ -114,7 +116,7 @@ class Sampler:
         self._staging.upload()
         self._kernels.sample(out, logits, rows)
 
-    def _with_edits(self, rows: SamplingRows, draws: Draws) -> SamplingRows:
+    def _with_edits(self, rows: SamplingRows, draws: SampledRows) -> SamplingRows:
         host, device = self._staging.host, self._kernels.device
         starts = host["edit_starts"][: len(draws.slots) + 1]
         parts: list[tuple[Array, Array, Array]] = []

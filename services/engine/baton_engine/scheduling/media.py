@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from baton_engine.scheduling.plan import CrossStore, Embedding, Encoding
 from baton_engine.scheduling.sequence import FOR_EVER, Sequence
-from baton_engine.scheduling.step import Step
+from baton_engine.scheduling.step import ScheduledStep
 from baton_shared.messages.prompt import MediaUnit
 
 
@@ -19,9 +19,9 @@ class MediaPlanner:
         self._rows = 0
         self._undone: list[bytes] = []
 
-    def plan(self, step: Step, sequence: Sequence, count: int) -> int:
+    def plan(self, step: ScheduledStep, sequence: Sequence, count: int) -> int:
         """Provide for the sequence's next `count` tokens, as the step's next rows. Returns how many can run."""
-        start = sequence.num_computed
+        start = sequence.num_computed_tokens
         stop = start + count
         needed = []
         is_leading = any(span.is_leading and start < span.stop for span in sequence.cross_spans[:1])
@@ -34,14 +34,14 @@ class MediaPlanner:
             else:
                 stop = first
         for index, unit in needed:
-            step.provided.add(sequence)
+            step.with_media.add(sequence)
             if unit.cross_keys:
                 _store(step, sequence, index)
             else:
                 _embed(step, unit, start, stop)
         return stop - start
 
-    def _provide(self, step: Step, sequence: Sequence, unit: MediaUnit) -> bool:
+    def _provide(self, step: ScheduledStep, sequence: Sequence, unit: MediaUnit) -> bool:
         if unit.digest not in self._rows_of:
             # A unit cannot be split, so the first of a step runs whatever it costs.
             if step.plan.encodings and unit.cost > step.encoder_tokens:
@@ -54,7 +54,7 @@ class MediaPlanner:
         self._rows_of.move_to_end(unit.digest)
         return True
 
-    def trim(self, step: Step) -> None:
+    def trim(self, step: ScheduledStep) -> None:
         """Once a step is planned, have it drop the oldest outputs that it does not read."""
         plan = step.plan
         plan.dropped_outputs, self._undone = self._undone, []
@@ -68,11 +68,11 @@ class MediaPlanner:
             self._rows -= self._rows_of.pop(digest)
             plan.dropped_outputs.append(digest)
 
-    def undo(self, step: Step) -> None:
+    def undo(self, step: ScheduledStep) -> None:
         for encoding in step.plan.encodings:
             self._rows -= self._rows_of.pop(encoding.unit.digest, 0)  # A later step may have dropped it.
             self._undone.append(encoding.unit.digest)
-        for sequence in step.provided:
+        for sequence in step.with_media:
             sequence.stored_cross_units.clear()
 
 
@@ -81,7 +81,7 @@ def _first_use(unit: MediaUnit, start: int) -> int:
     return next((max(start, first) for first, stop in unit.spans if stop > start or stop < 0), FOR_EVER)
 
 
-def _store(step: Step, sequence: Sequence, index: int) -> None:
+def _store(step: ScheduledStep, sequence: Sequence, index: int) -> None:
     unit, (key_start, padding_start) = sequence.request.prompt.media[index], sequence.cross_starts[index]
     for offset, count, first in ((0, unit.cross_keys, key_start), (unit.cross_keys, unit.padding_keys, padding_start)):
         if count:
@@ -89,7 +89,7 @@ def _store(step: Step, sequence: Sequence, index: int) -> None:
     sequence.stored_cross_units.add(index)
 
 
-def _embed(step: Step, unit: MediaUnit, start: int, stop: int) -> None:
+def _embed(step: ScheduledStep, unit: MediaUnit, start: int, stop: int) -> None:
     offset = 0
     for span_start, span_stop in unit.spans:
         first, last = max(start, span_start), min(stop, span_stop)

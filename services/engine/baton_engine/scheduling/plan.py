@@ -67,7 +67,7 @@ class AdapterLoad(Struct, array_like=True):
     path: str
 
 
-class Scoring(Struct, array_like=True):
+class PromptScoring(Struct, array_like=True):
     """Give the log-probability of `token_ids` under the step's rows from `row` on."""
 
     slot: int
@@ -91,7 +91,7 @@ class StepPlan(Struct):
     encodings: list[Encoding] = []
     embeddings: list[Embedding] = []
     cross_stores: list[CrossStore] = []
-    scorings: list[Scoring] = []
+    scorings: list[PromptScoring] = []
     frames: list[bytes] = []  # what the plan's `TensorRef`s point into
 
 
@@ -106,7 +106,7 @@ class OutOfMemory(Exception):
     """The step did not fit."""
 
 
-class OutOfStep(Exception):
+class RanksDiverged(Exception):
     """A step failed on one rank where it could not go on to the collectives that the others wait in."""
 
 
@@ -130,7 +130,7 @@ class Executor(Protocol):
     def submit(self, plan: StepPlan) -> PendingStep:
         """After `OutOfMemory` or `SequenceFailed`, the plan's blocks and drops are applied and nothing is drawn."""
 
-    def prepare(self, sampling: Sampling) -> None:
+    def compile_grammar(self, sampling: Sampling) -> None:
         """Compile a request's grammar ahead of its admission. For another thread; may raise `RequestError`."""
 
     def check_adapter(self, path: str) -> None:

@@ -49,16 +49,16 @@ class Sequence:
         self.blocks: list[int] = []
         self.cross_blocks: list[int] = []
         self.stored_cross_units: set[int] = set()
-        self.num_computed = 0  # tokens whose KV is there once the steps in flight have run
-        self.num_unseen = 0  # tokens that those steps are drawing
+        self.num_computed_tokens = 0  # tokens whose KV is there once the steps in flight have run
+        self.num_pending_tokens = 0  # tokens that those steps are drawing
         self.num_published = 0  # blocks
 
     def enter(self, slot: int, blocks: list[int], num_cached_blocks: int, cross_blocks: list[int]) -> None:
         self.slot, self.blocks, self.cross_blocks = slot, blocks, cross_blocks
         self.num_published = num_cached_blocks
-        self.num_computed = num_cached_blocks * BLOCK_SIZE
+        self.num_computed_tokens = num_cached_blocks * BLOCK_SIZE
         if self._started is None:
-            self._started = Started(min(self.num_computed, self.prompt_length), time.monotonic() - self._arrival)
+            self._started = Started(min(self.num_computed_tokens, self.prompt_length), time.monotonic() - self._arrival)
 
     def leave(self) -> None:
         self.epoch += 1

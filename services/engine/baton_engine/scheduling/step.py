@@ -2,19 +2,19 @@
 
 from collections import abc
 
-from baton_engine.scheduling.plan import LAST_SAMPLED, Admission, Scoring, StepPlan
+from baton_engine.scheduling.plan import LAST_SAMPLED, Admission, PromptScoring, StepPlan
 from baton_engine.scheduling.sequence import Sequence
 from baton_shared.messages.prompt import TensorRef
 
 
-class Step:
+class ScheduledStep:
     def __init__(self, tokens: int, prefill_tokens: int, alone: Sequence | None) -> None:
         self.plan = StepPlan()
         self.sequences: list[Sequence] = []
         self.epochs: list[int] = []
         self.blocks: list[list[int]] = []  # each one's, even if it has left since
         self.admitted: list[Sequence] = []
-        self.provided: set[Sequence] = set()  # those whose media it works on; they may have no rows in it
+        self.with_media: set[Sequence] = set()  # those whose media it works on; they may have no rows in it
         self.alone = alone  # the sequence that has this step to itself
         # What is left of the budget.
         self.tokens = tokens
@@ -46,12 +46,12 @@ class Step:
 
     def add(self, sequence: Sequence, count: int, drafts: abc.Sequence[int] = ()) -> None:
         """Compute the sequence's next `count` tokens and then `drafts`, and draw if that catches up with it."""
-        plan, start, known = self.plan, sequence.num_computed, sequence.token_ids
+        plan, start, known = self.plan, sequence.num_computed_tokens, sequence.token_ids
         stop = start + count
         if sequence.prompt_logprobs is not None and start < sequence.prompt_length - 1:
             targets = known[start + 1 : min(stop + 1, sequence.prompt_length)]
             top = sequence.request.sampling.prompt_logprobs or 0
-            plan.scorings.append(Scoring(sequence.slot, len(plan.token_ids), targets, top))
+            plan.scorings.append(PromptScoring(sequence.slot, len(plan.token_ids), targets, top))
         plan.token_ids += known[start:stop] if stop <= len(known) else (LAST_SAMPLED,)
         plan.token_ids += drafts
         draws = len(known) <= stop < sequence.max_length
@@ -63,6 +63,6 @@ class Step:
         self.sequences.append(sequence)
         self.epochs.append(sequence.epoch)
         self.blocks.append(sequence.blocks)
-        sequence.num_computed = stop  # drafts count only once they are accepted
-        sequence.num_unseen += draws
+        sequence.num_computed_tokens = stop  # drafts count only once they are accepted
+        sequence.num_pending_tokens += draws
         self.tokens -= count

@@ -11,8 +11,8 @@ from baton_engine.kernels.reference import ReferenceKernels
 from baton_engine.kernels.self_check import NOT_CAPTURABLE, SelfCheck, explain, give_up
 from baton_engine.models.interface import Model
 from baton_engine.models.sharding import Ranks
-from baton_engine.running.runner import SCORED_ROWS, Capacity, Runner
-from baton_engine.scheduling.plan import Admission, CrossSpan, OutOfMemory, OutOfStep, Scoring, StepPlan
+from baton_engine.running.runner import SCORED_ROWS, Capacity, ModelRunner
+from baton_engine.scheduling.plan import Admission, CrossSpan, OutOfMemory, PromptScoring, RanksDiverged, StepPlan
 from baton_engine.scheduling.sequence import FOR_EVER, blocks_for
 from baton_shared.errors import StartupError
 from baton_shared.messages.engine import MAX_TOP_LOGPROBS, Sampling
@@ -27,7 +27,7 @@ CROSS_KEYS = 72  # of made-up media, which all sequences share
 CROSS_SPANS = [CrossSpan(0, 2, 0, CROSS_KEYS, is_leading=True), CrossSpan(2, FOR_EVER, 7, CROSS_KEYS - 3)]
 TEXT_SLOT = 1  # has no media
 # Enough for the checked sequences to have blocks of their own. Larger steps share blocks, as their results are unread.
-REHEARSAL_BLOCKS = FIRST_CROSS_BLOCK + blocks_for(CROSS_KEYS)
+WARM_UP_BLOCKS = FIRST_CROSS_BLOCK + blocks_for(CROSS_KEYS)
 # A replay splits attention differently, and rounding grows layer by layer. A stale input changes logits by their size.
 REPLAY_TOLERANCE = 0.1
 SAMPLINGS = [
@@ -39,13 +39,13 @@ SAMPLINGS = [
 EAGER = "decode steps run without graphs, which is slower"
 
 
-class Rehearsal:
+class WarmUp:
     """Its steps leave rubbish in the pool, which does no harm: a block is written before it is read.
 
     Every rank of a group makes the same steps, and all give up their graphs if one does.
     """
 
-    def __init__(self, runner: Runner, model: Model, kernels: Kernels, capacity: Capacity, ranks: Ranks) -> None:
+    def __init__(self, runner: ModelRunner, model: Model, kernels: Kernels, capacity: Capacity, ranks: Ranks) -> None:
         self._ranks = ranks
         self._runner = runner
         self._model = model
@@ -67,7 +67,7 @@ class Rehearsal:
     def check_kernels(self) -> None:
         """Compare each operation with the reference. This also compiles what requests will need."""
         assert isinstance(self._kernels, ReferenceKernels)
-        self.allocate_pool(REHEARSAL_BLOCKS)
+        self.allocate_pool(WARM_UP_BLOCKS)
         check, buckets = SelfCheck(self._kernels), self._runner.buckets
         self._runner.buckets = []
         with check.watching():
@@ -93,7 +93,7 @@ class Rehearsal:
             # A fault skips no comparison, since the other ranks go on to the next.
             faults = [self._compare_a_replay(cross) for cross in self._with_and_without_media]
             fault = next(filter(None, faults), None)
-        except (OutOfMemory, OutOfStep, StartupError):
+        except (OutOfMemory, RanksDiverged, StartupError):
             raise
         except Exception as error:
             fault = explain(self._kernels, "graphs", error)
@@ -107,7 +107,7 @@ class Rehearsal:
 
         Returns the bytes of the small pool that this takes.
         """
-        self.allocate_pool(REHEARSAL_BLOCKS)
+        self.allocate_pool(WARM_UP_BLOCKS)
         self.capture_graphs()
         # Every row and every slot is in use, with one prompt as long as that allows, and its logprobs.
         capacity, counts = self._capacity, []
@@ -121,21 +121,21 @@ class Rehearsal:
             tensors, options = tower.largest_unit(capacity.max_model_len)
             on_device = {name: tensor.to(self._kernels.device) for name, tensor in tensors.items()}
             self._model.encode(on_device, options, lambda: None)
-        return REHEARSAL_BLOCKS * self._model.block_bytes
+        return WARM_UP_BLOCKS * self._model.block_bytes
 
     def _store_cross_keys(self) -> None:
         """Random numbers stand in for a tower's output, so that no rank needs the tower."""
         model, device = self._model, self._kernels.device
         if not model.cross_keys:
             return
-        self._cross_blocks = [block % self._num_blocks for block in range(FIRST_CROSS_BLOCK, REHEARSAL_BLOCKS)]
+        self._cross_blocks = [block % self._num_blocks for block in range(FIRST_CROSS_BLOCK, WARM_UP_BLOCKS)]
         places = [block * BLOCK_SIZE + offset for block in self._cross_blocks for offset in range(BLOCK_SIZE)]
         states = torch.randn(CROSS_KEYS, model.hidden_size, generator=torch.Generator().manual_seed(0))
         model.store_cross(
             states.to(device, self._kernels.activation_dtype),
             torch.tensor(places[:CROSS_KEYS], dtype=torch.int32, device=device),
-            adapter_slot=-1,
-            advance=lambda: None,
+            -1,
+            lambda: None,
         )
 
     def _compare_a_replay(self, cross: bool) -> str | None:
@@ -180,5 +180,5 @@ class Rehearsal:
             plan.samples.append(1)
             plan.token_ids += token_ids
         if scored and (targets := plan.token_ids[1 : min(plan.counts[0], SCORED_ROWS + 1)]):
-            plan.scorings.append(Scoring(0, 0, targets, top=1))
+            plan.scorings.append(PromptScoring(0, 0, targets, top=1))
         return plan

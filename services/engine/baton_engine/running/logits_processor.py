@@ -13,7 +13,7 @@ def has_edits(sampling: Sampling) -> bool:
     return bool(restricted or sampling.depends_on_history)
 
 
-class LogitEdits:
+class LogitsProcessor:
     """Is rebuilt from the tokens at each admission, so a preempted or resumed sequence draws as it would have."""
 
     def __init__(self, admission: Admission, vocab_size: int, grammar: Grammar | None) -> None:

@@ -3,7 +3,7 @@
 from collections import Counter, OrderedDict
 
 
-class AdapterSlots:
+class AdapterCache:
     """Adapters are known by their digest. One that no sequence uses stays loaded until its slot is needed."""
 
     def __init__(self, num_slots: int) -> None:
