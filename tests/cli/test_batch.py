@@ -90,7 +90,7 @@ def test_a_file_as_people_save_it_holds_the_clean_files_requests(batch, form):
         (f"[\n{line('a')}\n]".encode(), "is a JSON array"),
         (json.dumps(json.loads(line("a")), indent=2).encode(), "over several lines"),
         (gzip.compress(CLEAN.encode(), mtime=0), "is compressed"),
-        (CLEAN.encode("utf-16")[:-1], "starts as utf-16, but has truncated data"),
+        (CLEAN.encode("utf-16")[:-1], r"is not UTF-16-LE text \(truncated data"),
     ],
     ids=["array", "indented", "gzip", "cut short"],
 )

@@ -1,6 +1,5 @@
 """Mistral's own tokenizers and chat encoding, against mistral-common."""
 
-import codecs
 import json
 
 import pytest
@@ -76,10 +75,3 @@ def test_a_chat_template_replaces_the_encoding_and_its_markers_are_tokens(tmp_pa
     template = "{{ bos_token }}[INST]{{ messages[0].content }}[/INST]"
     chat = Chat([say("user", "hi")])
     assert Prompts(mistral_folder(tmp_path, "v3"), chat_template=template).ids(chat) == Prompts(tmp_path).ids(chat)
-
-
-@pytest.mark.full
-def test_a_tekken_file_with_a_bom_loads(tmp_path):
-    expected = Prompts(mistral_folder(tmp_path, "tekken")).ids(Text("hi"))
-    (tmp_path / "tekken.json").write_bytes(codecs.BOM_UTF8 + mistral_file("tekken").read_bytes())
-    assert Prompts(tmp_path).ids(Text("hi")) == expected

@@ -1,14 +1,12 @@
 """Reads a batch file, however it was saved, as a stream of requests with ids that are the same on every run."""
 
 import hashlib
-import io
-import json
 import re
 import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -16,11 +14,12 @@ from typing import IO, Any
 import msgspec
 
 from baton_shared.errors import StartupError
+from baton_shared.model.text import open_text
 
 ID_PREFIX = "batch_req_"
 ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
 PADDING = " \t\n\u00a0\ufeff\u200b\x00\x1a"  # Joined files have a BOM in the middle, and DOS ends a file with ^Z.
-HEAD_BYTES = 4096
+HEAD_LENGTH = 4096
 
 # What a whole file may be instead, told by its start. Reading on would only give an error for every line.
 OTHER_FORMATS = {
@@ -42,24 +41,21 @@ class Request:
 
 @contextmanager
 def open_batch(path: Path) -> Iterator[IO[str]]:
-    with ExitStack() as stack:
-        try:
-            file: IO[bytes] = stack.enter_context(path.open("rb"))
-            if not file.seekable():  # It is read twice.
-                pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
-                shutil.copyfileobj(pipe, file)
-                file.seek(0)
-            head = file.read(HEAD_BYTES)
-        except OSError as error:
-            raise StartupError(f"Cannot read {path}: {error.strerror}.") from None
-        encoding = json.detect_encoding(head)
-        for start, advice in OTHER_FORMATS.items():
-            if re.match(start, head.decode(encoding, "replace")):
-                raise StartupError(f"{path} {advice}.")
-        try:
-            yield io.TextIOWrapper(file, encoding, "surrogateescape")
-        except UnicodeDecodeError as error:
-            raise StartupError(f"{path} starts as {encoding}, but has {error.reason}. Save it as UTF-8.") from None
+    """A private copy, which can be read twice even if `path` is a pipe, and which nobody can change during the run."""
+    # A byte that is not UTF-8 is kept, so that it fails only its own line.
+    with tempfile.TemporaryFile("w+", encoding="utf-8", errors="surrogateescape") as copy:
+        with open_text(path, errors="surrogateescape") as file:
+            head = file.read(HEAD_LENGTH)
+            for start, advice in OTHER_FORMATS.items():
+                if re.match(start, head):
+                    raise StartupError(f"{path} {advice}.")
+            try:
+                copy.write(head)
+                shutil.copyfileobj(file, copy)
+                copy.flush()
+            except OSError as error:
+                raise StartupError(f"{path} cannot be copied to TMPDIR: {error.strerror}.") from None
+        yield copy
 
 
 def read_requests(file: IO[str]) -> Iterator[Request]:

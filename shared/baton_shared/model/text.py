@@ -1,8 +1,11 @@
-"""Reads a model's small files as people save them: with or without a BOM, in UTF-8 or UTF-16, with any line ends."""
+"""Opens users' text files: a model's configs and templates, a --config file, a key file or a batch."""
 
+import io
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from baton_shared.errors import StartupError
 
@@ -10,18 +13,27 @@ MAX_TEXT_BYTES = 256 << 20  # the largest tokenizers are an eighth of this
 LFS_POINTER = b"version https://git-lfs"
 
 
+@contextmanager
+def open_text(path: Path, errors: str = "strict") -> Iterator[IO[str]]:
+    """Reads what `json.loads` reads: UTF-8, UTF-16 or UTF-32, with or without a BOM. Every line ends in \\n."""
+    try:
+        with path.open("rb") as file, io.TextIOWrapper(file, json.detect_encoding(file.peek()), errors) as text:
+            yield text
+    except UnicodeDecodeError as error:
+        raise StartupError(f"{path} is not {error.encoding.upper()} text ({error.reason}). Save it as UTF-8.") from None
+    except OSError as error:
+        raise StartupError(f"{path} cannot be read: {error.strerror}.") from None
+
+
 def read_text(path: Path) -> str | None:
-    """A text file's content with \\n for line ends, or None if there is no such file."""
+    """The content of one of a model's small files, or None if there is no such file."""
     if not path.is_file():
         return None
-    data = read_start(path, MAX_TEXT_BYTES + 1)
-    if len(data) > MAX_TEXT_BYTES:
+    if path.stat().st_size > MAX_TEXT_BYTES:
         raise StartupError(f"{path} is over {MAX_TEXT_BYTES >> 20} MB, too large for a configuration or a tokenizer.")
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        raise StartupError(f"{path} is not Unicode text (see byte {error.start}). Save it as UTF-8.") from None
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    read_start(path, len(LFS_POINTER))
+    with open_text(path) as file:
+        return file.read()
 
 
 def read_json(path: Path) -> dict[str, Any] | None:
@@ -39,7 +51,7 @@ def read_json(path: Path) -> dict[str, Any] | None:
 
 
 def read_start(path: Path, count: int) -> bytes:
-    """Up to `count` bytes of a file that is readable and is the real thing."""
+    """The first `count` bytes of a file. A Git LFS pointer in the file's place is refused."""
     try:
         with path.open("rb") as file:
             data = file.read(min(count, path.stat().st_size))

@@ -1,25 +1,21 @@
 """A tokenizer in Mistral's own files, tekken.json or tokenizer.model.v*, run by mistral-common."""
 
-import codecs
 import re
 from functools import cached_property
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any
 
 from mistral_common.tokens.tokenizers import mistral
 from mistral_common.tokens.tokenizers.base import SpecialTokenPolicy
 from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
 from baton_shared.errors import StartupError
-from baton_shared.model.text import read_text
 from baton_shared.tokenizer.interface import Vocabulary, sentencepiece_bytes
 
 
 class MistralTokenizer:
     def __init__(self, file: Path) -> None:
         try:
-            self.native = _open(file)  # mistral-common's object, which also encodes chats
+            self.native = mistral.MistralTokenizer.from_file(file)  # It also encodes chats.
         except Exception as error:
             raise StartupError(
                 f"{file} cannot be read as a Mistral tokenizer ({type(error).__name__}: {error})."
@@ -67,14 +63,3 @@ class MistralTokenizer:
     def _special_names(self) -> re.Pattern[str]:
         names = sorted(self.vocabulary.special_ids, key=len, reverse=True)
         return re.compile(f"({'|'.join(map(re.escape, names))})")
-
-
-def _open(file: Path) -> Any:
-    with file.open("rb") as stream:
-        has_bom = stream.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    if not has_bom:
-        return mistral.MistralTokenizer.from_file(file)
-    with TemporaryDirectory() as folder:  # mistral-common takes only a path, and no BOM
-        clean = Path(folder, file.name)
-        clean.write_text(read_text(file) or "", encoding="utf-8")
-        return mistral.MistralTokenizer.from_file(clean)
