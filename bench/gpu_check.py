@@ -26,7 +26,7 @@ from baton_engine import startup
 from baton_engine.core import EngineCore
 from baton_engine.device import choose_device
 from baton_engine.kernels import create_kernels
-from baton_engine.kernels.interface import Kernels, KeyView, Target
+from baton_engine.kernels.interface import AttentionMetadata, Kernels, Target
 from baton_engine.kernels.weight import Weight
 from baton_engine.loading.adapters import AdapterReader
 from baton_engine.loading.plan import read_architecture
@@ -162,7 +162,7 @@ def measure_attention(kernels: Kernels, size: Size, sequences: int, rows: int, k
     places = (table[:, at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE).int().flatten()
     kernels.rotate_and_store(None, k.view(len(places), -1), v.view(len(places), -1), cache, places)
     starts, ends = torch.arange(sequences + 1, device=device).int(), (at[-rows:] + 1).int().repeat(sequences)
-    view = KeyView(starts * rows, starts[:-1], table, torch.zeros_like(ends), ends, rows, keys)
+    view = AttentionMetadata(starts * rows, starts[:-1], table, torch.zeros_like(ends), ends, rows, keys)
     queries = q.view(len(ends), -1)
     out, by_head = torch.empty_like(queries), [x.transpose(1, 2) for x in (q, k, v)]
 

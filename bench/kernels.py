@@ -21,7 +21,7 @@ from baton_engine.kernels.cpu.language.values import Address, Value, Variable, l
 from baton_engine.kernels.cpu.language.vectors import load, prefetch, splat, store
 from baton_engine.kernels.cpu.memory import reserve
 from baton_engine.kernels.cpu.team import Team
-from baton_engine.kernels.interface import KeyView, LoraWeights, Rotary, SamplingRows, Target
+from baton_engine.kernels.interface import AttentionMetadata, LoraWeights, Rotary, SamplingMetadata, Target
 from baton_engine.kernels.quantize import quantize_int8
 from baton_engine.kernels.weight import Weight
 from baton_shared.prefix import BLOCK_SIZE
@@ -136,7 +136,7 @@ class Model:
         blocks = -(-(step.cached + step.rows) // BLOCK_SIZE)
         table, owners = ints(count * blocks).view(count, blocks), ints(rows) // step.rows
         at, starts, zeros = step.cached + ints(rows) % step.rows, ints(count + 1) * step.rows, ints(rows) * 0
-        view = KeyView(starts, ints(count), table, zeros, at + 1, step.rows, step.cached + step.rows)
+        view = AttentionMetadata(starts, ints(count), table, zeros, at + 1, step.rows, step.cached + step.rows)
         rotary = Rotary(torch.rand(step.cached + step.rows, shape.head_size), ints(shape.head_size // 2) * 0)
         x, residual, normed = torch.randn(3, rows, shape.hidden)
         qkv, mixed = torch.randn(rows, sum(self.widths)), torch.randn(rows, self.widths[0])
@@ -190,10 +190,10 @@ def random_adapters(outputs: int, inputs: int, rank: int) -> LoraWeights:
     return LoraWeights(a, b, ints(4) * 0 + rank)
 
 
-def sampling(count: int) -> SamplingRows:
+def sampling(count: int) -> SamplingMetadata:
     """Temperature 0.7, top_k 40 and top_p 0.9."""
     ones, zeros, keys = torch.ones(count), ints(count + 1) * 0, ints(2 * count).view(count, 2)
-    return SamplingRows(
+    return SamplingMetadata(
         ones * 0.7, zeros + 40, ones * 0.9, ones * 0, ones, keys, zeros, zeros, ones, ones, zeros - 1, keys
     )
 

@@ -3,8 +3,7 @@
 import torch
 
 from baton_engine.device import DTYPES, check_device_for_ranks, choose_kernels
-from baton_engine.kernels.dtypes import held_dtypes
-from baton_engine.kernels.interface import Target
+from baton_engine.kernels.interface import Target, storage_dtypes
 from baton_engine.loading.files import FP8, main_dtype
 from baton_engine.loading.load import describe_files
 from baton_engine.loading.plan import Architecture, Contents, match_tensors, read_architecture
@@ -105,7 +104,7 @@ def _check_memory(
         check_device_for_ranks(device, local_ranks)
         _say("Ranks", f"{parallel.world_size}; the figures below are those of the fullest one")
 
-    (dtype, kv_dtype), int8 = held_dtypes(backend, target), engine.quantization == "int8"
+    (dtype, kv_dtype), int8 = storage_dtypes(backend, target), engine.quantization == "int8"
     weights = max(weight_bytes(architecture, contents, tensors, dtype, int8, device, share) for share in shares)
     block = max(block_bytes(spec, kv_dtype, share) for share in shares)
     context = architecture.context(engine.max_model_len)

@@ -9,7 +9,14 @@ import torch
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
-from baton_engine.kernels.interface import KeyView, LoraWeights, Rotary, SamplingRows, Scores, Target
+from baton_engine.kernels.interface import (
+    AttentionMetadata,
+    LogprobsTensors,
+    LoraWeights,
+    Rotary,
+    SamplingMetadata,
+    Target,
+)
 from baton_engine.kernels.triton import TritonKernels
 from baton_engine.kernels.triton.chip import Chip, launch
 from baton_engine.kernels.weight import Weight
@@ -75,7 +82,7 @@ def attend(kernels, shape, rows, sequences):
     rotary = None if shape.mpt else Rotary(floats(8192, shape.head_size), empty(shape.head_size // 2))
     kernels.rotate_and_store(q, k, v, cache, empty(rows), rotary, empty(3, rows))
     indices = (empty(sequences + 1), empty(sequences), empty(256, 512), empty(rows), empty(rows))
-    view, slopes = KeyView(*indices, rows - sequences + 1, 8192), floats(shape.heads) if shape.mpt else None
+    view, slopes = AttentionMetadata(*indices, rows - sequences + 1, 8192), floats(shape.heads) if shape.mpt else None
     kernels.attention(q.new_empty(q.shape), q, cache, view, 0.1, shape.window, slopes)
 
 
@@ -108,5 +115,7 @@ def choose_tokens(kernels, shape, rows):
     filters = (floats(rows), empty(rows), floats(rows), floats(rows), floats(rows))
     edits = (empty(rows + 1), empty(9), floats(9), floats(9))
     masks = (empty(rows), empty(rows, shape.vocabulary // 32))
-    kernels.sample(empty(rows), logits, SamplingRows(*filters, empty(rows, 2), *edits, *masks))
-    kernels.score(Scores(floats(rows), empty(rows), empty(rows, 5), floats(rows, 5)), logits, empty(rows))
+    kernels.sample(empty(rows), logits, SamplingMetadata(*filters, empty(rows, 2), *edits, *masks))
+    kernels.gather_logprobs(
+        LogprobsTensors(floats(rows), empty(rows), empty(rows, 5), floats(rows, 5)), logits, empty(rows)
+    )

@@ -10,7 +10,14 @@ from itertools import accumulate
 import torch
 
 from baton_engine.kernels import create_kernels
-from baton_engine.kernels.interface import KeyView, LoraWeights, Rotary, SamplingRows, Scores, Target
+from baton_engine.kernels.interface import (
+    AttentionMetadata,
+    LogprobsTensors,
+    LoraWeights,
+    Rotary,
+    SamplingMetadata,
+    Target,
+)
 from baton_engine.kernels.weight import Weight
 from baton_shared.prefix import BLOCK_SIZE
 
@@ -152,7 +159,9 @@ class Pool:
         ints, counts = self.rig.ints, [len(rows) for rows in ranges.values()]
         starts, ends = zip(*(row for rows in ranges.values() for row in rows), strict=True)
         query_starts, table = ints([0, *accumulate(counts)]), ints(self.table)
-        return KeyView(query_starts, ints(list(ranges)), table, ints(starts), ints(ends), max(counts), max(ends))
+        return AttentionMetadata(
+            query_starts, ints(list(ranges)), table, ints(starts), ints(ends), max(counts), max(ends)
+        )
 
 
 def rotary_table(rig, size, positions, axes=1):
@@ -212,10 +221,10 @@ def sampling_rows(rig, count, **given):
     values |= {"masks": [[0]], **given}
     floats = {"temperature", "top_p", "min_p", "typical_p", "edit_penalties", "edit_offsets"}
     tensors = {}
-    for name in (field.name for field in fields(SamplingRows)):
+    for name in (field.name for field in fields(SamplingMetadata)):
         value = [values[name]] * count if isinstance(values[name], int | float) else values[name]
         tensors[name] = rig.floats(value) if name in floats else rig.ints(value)
-    return SamplingRows(**tensors)
+    return SamplingMetadata(**tensors)
 
 
 def sample(rig, vocabulary=1003, count=24, **settings):
@@ -263,8 +272,8 @@ def score(rig, vocabulary, k):
     logits = rig.random(4, vocabulary, scale=3)
     logits[1, 2:], logits[2] = -torch.inf, logits[2].round()
     top_ids, top_logprobs = rig.ints(torch.zeros(4, k)), rig.floats(torch.zeros(4, k))
-    out = Scores(rig.floats([0] * 4), rig.ints([0] * 4), top_ids, top_logprobs)
-    rig.kernels.score(out, rig.floats(logits), rig.ints([-1, 1, 5, vocabulary - 1]))
+    out = LogprobsTensors(rig.floats([0] * 4), rig.ints([0] * 4), top_ids, top_logprobs)
+    rig.kernels.gather_logprobs(out, rig.floats(logits), rig.ints([-1, 1, 5, vocabulary - 1]))
     return [out.logprobs, out.ranks, out.top_ids, out.top_logprobs]
 
 

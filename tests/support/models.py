@@ -6,7 +6,7 @@ from itertools import accumulate
 import torch
 
 from baton_engine.kernels import create_kernels
-from baton_engine.kernels.interface import KeyView, Target
+from baton_engine.kernels.interface import AttentionMetadata, Target
 from baton_engine.loading import LoadOptions, load_model
 from baton_engine.models.interface import Batch
 from baton_shared.model.folder import open_model
@@ -86,7 +86,7 @@ class Driver:
             "token_ids": ints([sequence.ids[at] for sequence, at in rows]),
             "positions": ints([[at for _, at in rows]] * 3),
             "cache_indices": ints([each.blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for each, at in rows]),
-            "keys": KeyView(
+            "keys": AttentionMetadata(
                 query_starts=ints([0, *accumulate(count for _, count in work)]),
                 table_rows=ints(range(len(work))),
                 block_table=ints([each.blocks + [0] * (width - len(each.blocks)) for each, _ in work]),

@@ -70,7 +70,7 @@ def multiply_by_int8(x, values, group_size):
     scales = torch.linspace(0.5, 2, len(values)).outer(torch.linspace(1, 3, -(-x.shape[1] // group_size)))
     weight = Weight(values.to(torch.int8), None, scales, group_size)
     kernels.linear(out, x, kernels.pack(weight))
-    return out.double(), x.double() @ weight.widen().double().T
+    return out.double(), x.double() @ weight.dequantize().double().T
 
 
 @pytest.mark.parametrize("group_size", [256, 512, 514, 1024])

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from baton_engine.kernels import create_kernels
-from baton_engine.kernels.interface import LoraWeights, Scores, Target
+from baton_engine.kernels.interface import LogprobsTensors, LoraWeights, Target
 from tests.support.kernel_cases import CASES, WEIGHT_FORMATS, Pool, Rig, sampling_rows
 
 
@@ -58,9 +58,9 @@ def test_draws_and_logprobs_are_the_same_in_any_batch():
     def run(rows):
         count = len(logits[rows])
         ids = rig.ints([0] * count)
-        scores = Scores(torch.empty(count), ids.clone(), rig.ints([[0] * 3] * count), torch.empty(count, 3))
+        scores = LogprobsTensors(torch.empty(count), ids.clone(), rig.ints([[0] * 3] * count), torch.empty(count, 3))
         rig.kernels.sample(ids, logits[rows], sampling_rows(rig, count, top_p=0.9, noise_keys=keys[rows]))
-        rig.kernels.score(scores, logits[rows], ids)
+        rig.kernels.gather_logprobs(scores, logits[rows], ids)
         return torch.column_stack([ids, scores.logprobs, scores.top_logprobs])
 
     assert_any_batch_agrees(run, 30)

@@ -40,7 +40,7 @@ def test_replay_reads_new_contents_and_keeps_its_buffers_alive():
     for _ in range(3):
         x.copy_(rig.random(3, 40))
         replay()
-        torch.testing.assert_close(out, (x @ weight.widen().T).relu())
+        torch.testing.assert_close(out, (x @ weight.dequantize().T).relu())
     assert not any(tensor.any() for tensor in bystanders)
 
 

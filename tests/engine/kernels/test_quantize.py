@@ -16,7 +16,9 @@ def test_each_weight_moves_by_at_most_half_a_step_of_its_own_group(monkeypatch):
     rounded = quantize_int8(Weight(values, bias))
     assert rounded.values.dtype == torch.int8
     assert rounded.bias is bias
-    for exact, found in zip(values.float().split(GROUP_SIZE, 1), rounded.widen().split(GROUP_SIZE, 1), strict=True):
+    for exact, found in zip(
+        values.float().split(GROUP_SIZE, 1), rounded.dequantize().split(GROUP_SIZE, 1), strict=True
+    ):
         assert ((found - exact).abs() <= exact.abs().amax(1, keepdim=True) / 253).all()
 
 
@@ -35,7 +37,7 @@ def test_the_reference_never_widens_a_large_weight_whole(monkeypatch):
     generator, widened, widen = torch.Generator().manual_seed(0), [], Weight.widen
     values, bias, x = (torch.randn(shape, generator=generator) for shape in ((21, 300), (21,), (3, 300)))
     weight, out = quantize_int8(Weight(values, bias)), torch.empty(3, 21)
-    expected = x @ weight.widen().T + bias
+    expected = x @ weight.dequantize().T + bias
     monkeypatch.setattr("baton_engine.kernels.reference.backend.MAX_WIDENED", 8 * 300)
     monkeypatch.setattr(Weight, "widen", lambda part, dtype: widened.append(part.outputs) or widen(part, dtype))
     create_kernels("reference").linear(out, x, weight)

@@ -61,7 +61,7 @@ def one_value_off(name):
         if name == "rotate_and_store":
             target = named["cache"].values
         else:
-            target = named["out"].logprobs if name == "score" else named[WRITES[name][0]]
+            target = named["out"].logprobs if name == "gather_logprobs" else named[WRITES[name][0]]
         target[(0,) * target.dim()] += 1
 
     return operation

@@ -35,8 +35,20 @@ class Target:
     deterministic: bool = False
 
 
+def storage_dtypes(backend: str, target: Target) -> tuple[torch.dtype, torch.dtype]:
+    """The types in which a back end keeps its weights, unless they are 8-bit, and its KV cache.
+
+    It is no method of `Kernels`, since `baton check` asks too, and making a back end would compile it.
+    """
+    if backend == "cpu":
+        return target.dtype, target.kv_dtype or (torch.float32 if target.dtype == torch.float32 else torch.float16)
+    # Most processors have no 16-bit arithmetic, so there float32 is faster as well as more exact.
+    dtype = torch.float32 if target.device.type == "cpu" else target.dtype
+    return dtype, target.kv_dtype or dtype
+
+
 @dataclass(frozen=True)
-class KeyView:
+class AttentionMetadata:
     """Which keys each row attends to. Self-attention, a sliding window and cross-attention differ only in this.
 
     Key j of sequence s lies in block `block_table[table_rows[s], j // BLOCK_SIZE]`. The pool outside a row's range
@@ -70,7 +82,7 @@ class LoraWeights:
 
 
 @dataclass(frozen=True)
-class SamplingRows:
+class SamplingMetadata:
     """How to draw one token from each row of logits.
 
     The order is: edits, mask, temperature, top_k, top_p, min_p, typical_p, then the largest sum of scaled logit and
@@ -92,8 +104,8 @@ class SamplingRows:
 
 
 @dataclass(frozen=True)
-class Scores:
-    """Where `Kernels.score` writes."""
+class LogprobsTensors:
+    """Where `Kernels.gather_logprobs` writes."""
 
     logprobs: Tensor  # float32 [rows], of the given tokens
     ranks: Tensor  # [rows]: 1 + the number of better tokens
@@ -194,7 +206,7 @@ class Kernels(ABC):
         out: Tensor,
         q: Tensor,
         cache: KVCache,
-        view: KeyView,
+        view: AttentionMetadata,
         scale: float,
         window: int = 0,
         slopes: Tensor | None = None,
@@ -206,14 +218,14 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def sample(self, out: Tensor, logits: Tensor, rows: SamplingRows) -> None:
+    def sample(self, out: Tensor, logits: Tensor, rows: SamplingMetadata) -> None:
         """Draw a token id for each row, leaving `logits` as it is.
 
         A row gets -1 if its logits hold NaN or +inf, or if no token is left to draw.
         """
 
     @abstractmethod
-    def score(self, out: Scores, logits: Tensor, ids: Tensor) -> None:
+    def gather_logprobs(self, out: LogprobsTensors, logits: Tensor, ids: Tensor) -> None:
         """The log-softmax of each row at `ids[r]`, and its best tokens. An id of -1 counts as 0."""
 
     def buckets(self, max_rows: int) -> list[int]:

@@ -32,7 +32,7 @@ WRITES = {  # each operation, and the arguments that it writes to
     "rotate_and_store": ["q", "cache"],
     "attention": ["out"],
     "sample": ["out"],
-    "score": ["out"],
+    "gather_logprobs": ["out"],
 }
 # The reference's forms of these read values on the host, which a captured step cannot do.
 NOT_CAPTURABLE = {"add_lora", "rotate_and_store", "attention"}

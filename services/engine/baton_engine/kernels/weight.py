@@ -44,7 +44,7 @@ class Weight:
             values, bias, self.scales[:, torch.arange(start, stop, group_size) // self.group_size], group_size
         )
 
-    def widen(self, dtype: torch.dtype = torch.float32) -> Tensor:
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The real weight."""
         if self.scales is None:
             return self.values.to(dtype)

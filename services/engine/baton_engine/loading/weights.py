@@ -68,7 +68,7 @@ class CheckpointWeights:
             return None
         weight = self._read(self._stored[module])
         self._on_read(module)
-        values = weight.values.to(dtype, copy=True) if weight.scales is None else weight.widen(dtype)
+        values = weight.values.to(dtype, copy=True) if weight.scales is None else weight.dequantize(dtype)
         return values, None if weight.bias is None else weight.bias.to(dtype)
 
     def _read(self, stored: Stored) -> Weight:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
-from baton_engine.kernels.interface import KeyView
+from baton_engine.kernels.interface import AttentionMetadata
 from baton_engine.models.towers.tower import Tower
 
 
@@ -17,8 +17,8 @@ class Batch:
     token_ids: Tensor  # [rows]; where `embeddings` applies, the id may lie outside the vocabulary
     positions: Tensor  # [3, rows]; the three are equal except in M-RoPE
     cache_indices: Tensor  # [rows]
-    keys: KeyView
-    cross_keys: KeyView | None = None  # None if no row has any
+    keys: AttentionMetadata
+    cross_keys: AttentionMetadata | None = None  # None if no row has any
     cross_rows: Tensor | None = None  # float32 [rows], with `cross_keys`: 1 for a row in a unit's span, else 0
     adapter_slots: Tensor | None = None  # [rows], -1 for the base model; None if no row has an adapter
     embeddings: Sequence[tuple[int, Tensor]] = ()  # (first row, [n, hidden]): tower output in place of tokens

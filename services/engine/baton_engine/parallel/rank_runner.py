@@ -9,7 +9,7 @@ import torch
 from msgspec import Struct
 from msgspec.structs import replace
 
-from baton_engine.kernels.interface import Scores
+from baton_engine.kernels.interface import LogprobsTensors
 from baton_engine.kernels.self_check import WRITES
 from baton_engine.parallel.collectives import Collectives
 from baton_engine.parallel.leader import Leader
@@ -48,7 +48,7 @@ class RankRunner(ModelRunner):
         self._member, self._ranks = ranks.member, ranks
         self._leads = isinstance(ranks.member, Leader)
         self._ran_short = False
-        for name in WRITES.keys() - {"sample", "score"}:
+        for name in WRITES.keys() - {"sample", "gather_logprobs"}:
             setattr(self._kernels, name, partial(self._try, getattr(self._kernels, name)))
 
     def prepare(self, plan: StepPlan) -> None:
@@ -63,7 +63,7 @@ class RankRunner(ModelRunner):
         if plan.cross_stores:
             self._try(self._store_cross, plan)
 
-    def forward(self, plan: StepPlan) -> list[tuple[int, Scores]]:
+    def forward(self, plan: StepPlan) -> list[tuple[int, LogprobsTensors]]:
         if not self._ranks.share.has_head:
             plan = replace(plan, scorings=[])
         with self._in_step():
@@ -77,7 +77,7 @@ class RankRunner(ModelRunner):
             raise OutOfMemory
         return prompt_scores
 
-    def _sample(self, plan: StepPlan, prompt_scores: list[tuple[int, Scores]]) -> LaunchedStep:
+    def _sample(self, plan: StepPlan, prompt_scores: list[tuple[int, LogprobsTensors]]) -> LaunchedStep:
         return super()._sample(plan, prompt_scores) if self._leads else super()._sample(StepPlan(), [])
 
     def _fill_last_sampled(self, plan: StepPlan) -> None:

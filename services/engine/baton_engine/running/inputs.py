@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton_engine.kernels.interface import KeyView
+from baton_engine.kernels.interface import AttentionMetadata
 from baton_engine.models.interface import Batch
 from baton_engine.running.block_table import BlockTable
 from baton_engine.running.staging import Array, Staging
@@ -123,9 +123,11 @@ class InputBuffers:
     def batch(self, shape: BatchShape) -> Batch:
         on, rows = self._staging.device, shape.rows
 
-        def view(table: BlockTable, starts: Tensor, ends: Tensor, max_keys: int) -> KeyView:
+        def view(table: BlockTable, starts: Tensor, ends: Tensor, max_keys: int) -> AttentionMetadata:
             query_starts, slots = on["query_starts"][: shape.sequences + 1], on["slots"][: shape.sequences]
-            return KeyView(query_starts, slots, table.device, starts[:rows], ends[:rows], shape.max_rows, max_keys)
+            return AttentionMetadata(
+                query_starts, slots, table.device, starts[:rows], ends[:rows], shape.max_rows, max_keys
+            )
 
         cross = None
         if shape.has_cross:

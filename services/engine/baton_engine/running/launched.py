@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from baton_engine.kernels.interface import Scores
+from baton_engine.kernels.interface import LogprobsTensors
 from baton_engine.running.sampler import SampledRows
 from baton_engine.running.staging import Download
 from baton_engine.scheduling.plan import StepResult
@@ -13,7 +13,11 @@ class LaunchedStep:
     """`scores` are the drawn tokens' own, and `prompt_scores` are (slot, a run of its prompt's) in order."""
 
     def __init__(
-        self, draws: SampledRows, token_ids: Tensor, scores: Scores | None, prompt_scores: list[tuple[int, Scores]]
+        self,
+        draws: SampledRows,
+        token_ids: Tensor,
+        scores: LogprobsTensors | None,
+        prompt_scores: list[tuple[int, LogprobsTensors]],
     ) -> None:
         self.draws = draws
         self.token_ids = token_ids  # on the device

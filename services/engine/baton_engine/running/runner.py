@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton_engine.kernels.interface import Kernels, Scores
+from baton_engine.kernels.interface import Kernels, LogprobsTensors
 from baton_engine.models.interface import Batch, Model
 from baton_engine.running.grammars import GrammarCache
 from baton_engine.running.inputs import BatchShape, InputBuffers
@@ -89,7 +89,7 @@ class ModelRunner:
         self._token_ids.append(self._token_ids.pop(0))
         return self._previous
 
-    def _sample(self, plan: StepPlan, prompt_scores: list[tuple[int, Scores]]) -> LaunchedStep:
+    def _sample(self, plan: StepPlan, prompt_scores: list[tuple[int, LogprobsTensors]]) -> LaunchedStep:
         draws = self._sampler.draws(plan)
         count = len(draws.slots)
         token_ids, logits, scores = self._token_ids[0][:count], self.logits[:count], None
@@ -137,7 +137,7 @@ class ModelRunner:
             adapter_slot = int(self._inputs.adapter_slots[store.slot])
             self._model.store_cross(states, to_device(places.astype(np.int32), device), adapter_slot, self._on_progress)
 
-    def forward(self, plan: StepPlan) -> list[tuple[int, Scores]]:
+    def forward(self, plan: StepPlan) -> list[tuple[int, LogprobsTensors]]:
         """Leave the sampled rows' logits in `logits`, and return the prompt logprobs."""
         if not plan.slots:
             return []
@@ -189,7 +189,7 @@ class ModelRunner:
         targets, origins = to_device(np.stack([rows, np.array(sources)]), self._kernels.device)
         self._inputs.token_ids.index_copy_(0, targets, self._previous.token_ids.index_select(0, origins))
 
-    def _score_prompt(self, hidden: Tensor, scoring: PromptScoring) -> Iterator[tuple[int, Scores]]:
+    def _score_prompt(self, hidden: Tensor, scoring: PromptScoring) -> Iterator[tuple[int, LogprobsTensors]]:
         targets = to_device(np.array(scoring.token_ids, np.int32), self._kernels.device)
         for start in range(0, len(targets), SCORED_ROWS):
             ids = targets[start : start + SCORED_ROWS]
@@ -199,12 +199,12 @@ class ModelRunner:
             yield scoring.slot, self._score(logits, ids.clamp(max=logits.shape[1] - 1), scoring.top)
             self._on_progress()
 
-    def _score(self, logits: Tensor, ids: Tensor, top: int) -> Scores:
+    def _score(self, logits: Tensor, ids: Tensor, top: int) -> LogprobsTensors:
         rows, top = len(ids), min(top, logits.shape[1])
-        scores = Scores(
+        scores = LogprobsTensors(
             logits.new_empty(rows), ids.new_empty(rows), ids.new_empty(rows, top), logits.new_empty(rows, top)
         )
-        self._kernels.score(scores, logits, ids)
+        self._kernels.gather_logprobs(scores, logits, ids)
         return scores
 
 

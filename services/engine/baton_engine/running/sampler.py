@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from baton_engine.kernels.interface import Kernels, SamplingRows
+from baton_engine.kernels.interface import Kernels, SamplingMetadata
 from baton_engine.running.grammars import GrammarCache, mask_words
 from baton_engine.running.logits_processor import LogitsProcessor, has_edits
 from baton_engine.running.staging import Array, Staging, to_device
@@ -77,7 +77,7 @@ class Sampler:
         self._no_ids = torch.zeros(1, dtype=torch.int32, device=kernels.device)
         self._no_floats = torch.zeros(1, dtype=torch.float32, device=kernels.device)
         self._no_masks = torch.zeros(1, mask_words(vocab_size), dtype=torch.int32, device=kernels.device)
-        self._views: dict[int, SamplingRows] = {}
+        self._views: dict[int, SamplingMetadata] = {}
 
     def admit(self, admission: Admission) -> None:
         slot, sampling = admission.slot, admission.sampling
@@ -116,7 +116,7 @@ class Sampler:
         self._staging.upload()
         self._kernels.sample(out, logits, rows)
 
-    def _with_edits(self, rows: SamplingRows, draws: SampledRows) -> SamplingRows:
+    def _with_edits(self, rows: SamplingMetadata, draws: SampledRows) -> SamplingMetadata:
         host, device = self._staging.host, self._kernels.device
         starts = host["edit_starts"][: len(draws.slots) + 1]
         parts: list[tuple[Array, Array, Array]] = []
@@ -138,10 +138,10 @@ class Sampler:
             )
         return replace(rows, masks=to_device(np.stack(masks), device)) if masks else rows
 
-    def _view(self, count: int) -> SamplingRows:
+    def _view(self, count: int) -> SamplingMetadata:
         on = self._staging.device
         temperature, top_p, min_p, typical_p = on["floats"][:, :count]
-        self._views[count] = SamplingRows(
+        self._views[count] = SamplingMetadata(
             temperature=temperature,
             top_k=on["top_k"][:count],
             top_p=top_p,

@@ -26,16 +26,16 @@ from baton_engine.kernels.cpu.operations import (
 from baton_engine.kernels.cpu.operations.pool import Pool, padded
 from baton_engine.kernels.cpu.operations.weights import PAIR, Panels
 from baton_engine.kernels.cpu.team import Team
-from baton_engine.kernels.dtypes import held_dtypes
 from baton_engine.kernels.interface import (
     Activation,
+    AttentionMetadata,
     Kernels,
-    KeyView,
+    LogprobsTensors,
     LoraWeights,
     Rotary,
-    SamplingRows,
-    Scores,
+    SamplingMetadata,
     Target,
+    storage_dtypes,
 )
 from baton_engine.kernels.weight import Weight
 from baton_engine.sizes import ceil_div
@@ -76,7 +76,7 @@ class CpuKernels(Kernels):
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)
-        _, self.kv_dtype = held_dtypes("cpu", target)
+        _, self.kv_dtype = storage_dtypes("cpu", target)
         if self.kv_dtype not in KV_DTYPES or target.device.type != "cpu":  # `choose_kernels` tells the user.
             raise ValueError(f"the cpu back end has no pool of {self.kv_dtype} on {target.device}")
         self._kv_element = _element(self.kv_dtype)
@@ -221,7 +221,7 @@ class CpuKernels(Kernels):
         out: Tensor,
         q: Tensor,
         cache: Pool,
-        view: KeyView,
+        view: AttentionMetadata,
         scale: float,
         window: int = 0,
         slopes: Tensor | None = None,
@@ -234,12 +234,12 @@ class CpuKernels(Kernels):
         arguments = attention.Attention(out, q, cache.data, *keys, slopes, slopes is not None, *shape, window, scale)
         self._run(attention.attention, rows * cache.kv_heads if sequences else 0, arguments, self._kv_element)
 
-    def sample(self, out: Tensor, logits: Tensor, rows: SamplingRows) -> None:
+    def sample(self, out: Tensor, logits: Tensor, rows: SamplingMetadata) -> None:
         count, vocabulary = logits.shape
         self._team.need_scratch(sampling.scratch_floats(vocabulary))
         self._run(sampling.sample, count, sampling.Sample(out, logits, vocabulary=vocabulary, **vars(rows)))
 
-    def score(self, out: Scores, logits: Tensor, ids: Tensor) -> None:
+    def gather_logprobs(self, out: LogprobsTensors, logits: Tensor, ids: Tensor) -> None:
         rows, vocabulary = logits.shape
         results = out.logprobs, out.ranks, out.top_ids, out.top_logprobs
         self._run(scoring.score, rows, scoring.Score(*results, logits, ids, vocabulary, out.top_ids.shape[1]))

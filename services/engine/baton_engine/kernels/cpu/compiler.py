@@ -17,7 +17,7 @@ import llvmlite
 import numba
 from llvmlite import binding as llvm
 
-from baton_engine.kernels.caches import cache_roots
+from baton_engine.kernels.compile_cache import cache_roots
 from baton_engine.kernels.cpu.language.extension import OPTIONS, numba_type
 from baton_engine.kernels.cpu.language.processor import PROCESSOR, Processor
 from baton_shared.prefix import BLOCK_SIZE

@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from baton_engine.kernels.interface import KeyView, Rotary
+from baton_engine.kernels.interface import AttentionMetadata, Rotary
 from baton_engine.sizes import ceil_div
 from baton_shared.prefix import BLOCK_SIZE
 
@@ -43,7 +43,7 @@ def rotate(x: Tensor, head_size: int, rotary: Rotary, positions: Tensor) -> Tens
 
 
 def paged_attention(
-    out: Tensor, q: Tensor, cache: PagedKV, view: KeyView, scale: float, window: int, slopes: Tensor | None
+    out: Tensor, q: Tensor, cache: PagedKV, view: AttentionMetadata, scale: float, window: int, slopes: Tensor | None
 ) -> None:
     key_ends = view.key_ends.long()
     key_starts = view.key_starts.long()

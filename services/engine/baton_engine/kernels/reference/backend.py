@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from baton_engine.kernels.dtypes import held_dtypes
 from baton_engine.kernels.interface import (
     Activation,
+    AttentionMetadata,
     Kernels,
-    KeyView,
+    LogprobsTensors,
     LoraWeights,
     Rotary,
-    SamplingRows,
-    Scores,
+    SamplingMetadata,
     Target,
+    storage_dtypes,
 )
 from baton_engine.kernels.reference import sampling
 from baton_engine.kernels.reference.attention import PagedKV, paged_attention, rotate
@@ -38,7 +38,7 @@ class ReferenceKernels(Kernels):
 
     def __init__(self, target: Target) -> None:
         super().__init__(target)
-        self.activation_dtype, self.kv_dtype = held_dtypes("reference", target)
+        self.activation_dtype, self.kv_dtype = storage_dtypes("reference", target)
 
     def pack(self, weight: Weight) -> Weight:
         dtype = self.activation_dtype if weight.scales is None else weight.values.dtype
@@ -52,7 +52,7 @@ class ReferenceKernels(Kernels):
     def embed(self, out: Tensor, table: Weight, ids: Tensor, first_id: int = 0, add: bool = False) -> None:
         rows = ids.long() - first_id
         inside = (rows >= 0) & (rows < table.outputs)
-        found = torch.where(inside[:, None], table.take_rows(rows * inside).widen(out.dtype), 0)
+        found = torch.where(inside[:, None], table.take_rows(rows * inside).dequantize(out.dtype), 0)
         out.copy_(out + found if add else found)
 
     def norm(
@@ -78,7 +78,7 @@ class ReferenceKernels(Kernels):
         for start in range(0, weight.outputs, run):
             part = weight.take_rows(slice(start, start + run))
             bias = None if part.bias is None else part.bias.to(x.dtype)
-            out[:, start : start + run] = functional.linear(x, part.widen(x.dtype), bias)
+            out[:, start : start + run] = functional.linear(x, part.dequantize(x.dtype), bias)
 
     def add_lora(self, out: Tensor, x: Tensor, lora: LoraWeights, slots: Tensor) -> None:
         for slot in slots.unique().tolist():
@@ -122,15 +122,15 @@ class ReferenceKernels(Kernels):
         out: Tensor,
         q: Tensor,
         cache: PagedKV,
-        view: KeyView,
+        view: AttentionMetadata,
         scale: float,
         window: int = 0,
         slopes: Tensor | None = None,
     ) -> None:
         paged_attention(out, q, cache, view, scale, window, slopes)
 
-    def sample(self, out: Tensor, logits: Tensor, rows: SamplingRows) -> None:
+    def sample(self, out: Tensor, logits: Tensor, rows: SamplingMetadata) -> None:
         out.copy_(sampling.sample(logits, rows))
 
-    def score(self, out: Scores, logits: Tensor, ids: Tensor) -> None:
-        sampling.score(out, logits, ids)
+    def gather_logprobs(self, out: LogprobsTensors, logits: Tensor, ids: Tensor) -> None:
+        sampling.gather_logprobs(out, logits, ids)

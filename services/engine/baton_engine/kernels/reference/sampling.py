@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from baton_engine.kernels.interface import SamplingRows, Scores
+from baton_engine.kernels.interface import LogprobsTensors, SamplingMetadata
 
 WORD = 0xFFFFFFFF
 
@@ -23,7 +23,7 @@ def gumbel_noise(noise_keys: Tensor, vocab_size: int) -> Tensor:
     return -torch.log(-torch.log(uniform))
 
 
-def sample(logits: Tensor, rows: SamplingRows) -> Tensor:
+def sample(logits: Tensor, rows: SamplingMetadata) -> Tensor:
     edited = _edit(logits, rows)
     best = edited.max(1, keepdim=True).values
     ids = edited.argmax(1)
@@ -34,7 +34,7 @@ def sample(logits: Tensor, rows: SamplingRows) -> Tensor:
     return torch.where((logits < torch.inf).all(1) & best[:, 0].isfinite(), ids, -1)
 
 
-def _edit(logits: Tensor, rows: SamplingRows) -> Tensor:
+def _edit(logits: Tensor, rows: SamplingMetadata) -> Tensor:
     edited = logits.clone()
     owners = torch.repeat_interleave(rows.edit_starts.diff().long())
     edits = slice(int(rows.edit_starts[0]), int(rows.edit_starts[-1]))
@@ -49,7 +49,7 @@ def _edit(logits: Tensor, rows: SamplingRows) -> Tensor:
     return edited
 
 
-def _filter(scaled: Tensor, rows: SamplingRows) -> Tensor:
+def _filter(scaled: Tensor, rows: SamplingMetadata) -> Tensor:
     """Set what the filters drop to -inf. The best of each row is 0."""
     if (rows.top_k > 0).any():
         top_k = torch.where(rows.top_k > 0, rows.top_k, scaled.shape[1]).clamp(max=scaled.shape[1]).long()
@@ -74,7 +74,7 @@ def _keep_mass(scaled: Tensor, cost: Tensor, mass: Tensor) -> Tensor:
     return scaled.masked_fill((cost > costs.gather(1, last)) & (mass < 1)[:, None], -torch.inf)
 
 
-def score(out: Scores, logits: Tensor, ids: Tensor) -> None:
+def gather_logprobs(out: LogprobsTensors, logits: Tensor, ids: Tensor) -> None:
     total = logits.logsumexp(1, keepdim=True)
     chosen = logits.gather(1, ids.clamp(min=0).long()[:, None])
     out.logprobs.copy_((chosen - total)[:, 0])

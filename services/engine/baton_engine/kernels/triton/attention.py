@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton_engine.kernels.interface import KeyView
+from baton_engine.kernels.interface import AttentionMetadata
 from baton_engine.kernels.reference.attention import PagedKV
 from baton_engine.kernels.triton.attention_plan import ANY_ROWS, plan
 from baton_engine.kernels.triton.chip import Chip
@@ -28,7 +28,7 @@ def attention(
     out: Tensor,
     q: Tensor,
     cache: PagedKV,
-    view: KeyView,
+    view: AttentionMetadata,
     scale: float,
     window: int,
     slopes: Tensor | None,

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from baton_engine.kernels.interface import KeyView
+from baton_engine.kernels.interface import AttentionMetadata
 from baton_engine.kernels.triton.chip import Chip
 from baton_engine.sizes import ceil_div, power_of_two
 
@@ -38,7 +38,7 @@ class Launch:
 
 
 def plan(
-    chip: Chip, view: KeyView, kv_heads: int, group: int, head_size: int, itemsize: int, deterministic: bool
+    chip: Chip, view: AttentionMetadata, kv_heads: int, group: int, head_size: int, itemsize: int, deterministic: bool
 ) -> list[Launch]:
     """Decodes get small tiles, in which little is padding, and prompts get large ones, which read keys less often."""
     rows, sequences = len(view.key_ends), len(view.table_rows)

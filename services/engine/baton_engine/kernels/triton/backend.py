@@ -5,8 +5,16 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from baton_engine.kernels.caches import place_triton_cache
-from baton_engine.kernels.interface import Activation, KeyView, LoraWeights, Rotary, SamplingRows, Scores, Target
+from baton_engine.kernels.compile_cache import place_triton_cache
+from baton_engine.kernels.interface import (
+    Activation,
+    AttentionMetadata,
+    LogprobsTensors,
+    LoraWeights,
+    Rotary,
+    SamplingMetadata,
+    Target,
+)
 from baton_engine.kernels.reference import ReferenceKernels
 from baton_engine.kernels.reference.attention import PagedKV
 from baton_engine.kernels.triton import attention, elementwise, graphs, linear, norm, sampling, scores
@@ -96,17 +104,17 @@ class TritonKernels(ReferenceKernels):
         out: Tensor,
         q: Tensor,
         cache: PagedKV,
-        view: KeyView,
+        view: AttentionMetadata,
         scale: float,
         window: int = 0,
         slopes: Tensor | None = None,
     ) -> None:
         attention.attention(self.chip, out, q, cache, view, scale, window, slopes, self.deterministic)
 
-    def sample(self, out: Tensor, logits: Tensor, rows: SamplingRows) -> None:
+    def sample(self, out: Tensor, logits: Tensor, rows: SamplingMetadata) -> None:
         sampling.sample(self.chip, out, logits, rows)
 
-    def score(self, out: Scores, logits: Tensor, ids: Tensor) -> None:
+    def gather_logprobs(self, out: LogprobsTensors, logits: Tensor, ids: Tensor) -> None:
         scores.score(self.chip, out, logits, ids)
 
     def buckets(self, max_rows: int) -> list[int]:

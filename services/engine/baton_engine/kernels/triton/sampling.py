@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton_engine.kernels.interface import SamplingRows
+from baton_engine.kernels.interface import SamplingMetadata
 from baton_engine.kernels.triton.chip import TILE_ELEMENTS, Chip
 from baton_engine.sizes import ceil_div, power_of_two
 
@@ -24,7 +24,7 @@ def row_scan(vocab_size: int) -> dict[str, int]:
     return {"VOCABULARY": vocab_size, "CHUNK": chunk, "num_warps": max(1, chunk // 512)}
 
 
-def sample(chip: Chip, out: Tensor, logits: Tensor, rows: SamplingRows) -> None:
+def sample(chip: Chip, out: Tensor, logits: Tensor, rows: SamplingMetadata) -> None:
     count, vocab_size = logits.shape
     edited = torch.empty(count, vocab_size, dtype=torch.float32, device=logits.device)
     chip.launch(

@@ -4,12 +4,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton_engine.kernels.interface import Scores
+from baton_engine.kernels.interface import LogprobsTensors
 from baton_engine.kernels.triton.chip import Chip
 from baton_engine.kernels.triton.sampling import first_best, row_scan
 
 
-def score(chip: Chip, out: Scores, logits: Tensor, ids: Tensor) -> None:
+def score(chip: Chip, out: LogprobsTensors, logits: Tensor, ids: Tensor) -> None:
     chip.launch(
         _score, (len(logits),),
         out.logprobs, out.ranks, out.top_ids, out.top_ids.stride(0), out.top_logprobs, out.top_logprobs.stride(0),

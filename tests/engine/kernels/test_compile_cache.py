@@ -5,7 +5,7 @@ import tempfile
 
 import pytest
 
-from baton_engine.kernels.caches import place_triton_cache
+from baton_engine.kernels.compile_cache import place_triton_cache
 
 
 @pytest.mark.parametrize("home_is_writable", [True, False])
