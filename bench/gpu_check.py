@@ -29,9 +29,9 @@ from baton_engine.kernels import create_kernels
 from baton_engine.kernels.interface import AttentionMetadata, Kernels, Target
 from baton_engine.kernels.weight import Weight
 from baton_engine.loading.adapters import AdapterReader
-from baton_engine.loading.plan import read_architecture
+from baton_engine.loading.architecture import read_architecture
 from baton_engine.models.decoder import Decoder
-from baton_engine.models.spec import Module
+from baton_engine.models.spec import WeightSpec
 from baton_engine.scheduling.sequence import Sequence, blocks_for
 from baton_shared.errors import RequestError
 from baton_shared.messages.engine import EngineInfo, Generate, Sampling
@@ -70,11 +70,11 @@ class RandomWeights:
     def __init__(self, kernels: Kernels) -> None:
         self._like = torch.empty(0, dtype=kernels.activation_dtype, device=kernels.device)
 
-    def matrix(self, module: Module) -> Weight:
+    def matrix(self, module: WeightSpec) -> Weight:
         spread = 1 if module.role == "embed" else 0.5 * module.shape[1] ** -0.5
         return Weight(self._like.new_empty(module.shape).normal_(std=spread))
 
-    def vector(self, module: Module) -> tuple[Tensor, None]:
+    def vector(self, module: WeightSpec) -> tuple[Tensor, None]:
         return torch.ones(module.shape), None
 
 
@@ -90,13 +90,13 @@ def start(size: Size, devices: DeviceSettings, path: Path) -> tuple[EngineCore, 
     spec = architecture.spec
 
     def load_model(folder: ModelFolder, kernels: Kernels, *_: object) -> Decoder:
-        adapters = AdapterReader(spec.modules(), architecture.family.layouts, 1, 1)
+        adapters = AdapterReader(spec.weight_specs(), architecture.family.layouts, 1, 1)
         return Decoder(spec, kernels, RandomWeights(kernels), adapters, spec.max_positions)
 
     settings = EngineSettings(backend="triton", dtype="bfloat16", max_num_seqs=size.batch, enable_prefix_caching=False)
     with patch.object(startup, "load_model", load_model):
         core, info = startup.start_engine(folder, settings, devices=devices)
-    return core, info, sum(prod(module.shape) for module in spec.modules() if module.role != "embed")
+    return core, info, sum(prod(module.shape) for module in spec.weight_specs() if module.role != "embed")
 
 
 def generate(core: EngineCore, info: EngineInfo, sequences: int, prompt: int, tokens: int) -> float:

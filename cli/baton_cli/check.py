@@ -4,11 +4,11 @@ import torch
 
 from baton_engine.device import DTYPES, check_device_for_ranks, choose_kernels
 from baton_engine.kernels.interface import Target, storage_dtypes
+from baton_engine.loading.architecture import Architecture, CheckpointContents, match_tensors, read_architecture
+from baton_engine.loading.estimate import adapter_bytes, block_bytes, parameter_count, read_tensor_headers, weight_bytes
 from baton_engine.loading.files import FP8, main_dtype
 from baton_engine.loading.load import describe_files
-from baton_engine.loading.plan import Architecture, Contents, match_tensors, read_architecture
-from baton_engine.loading.survey import adapter_bytes, block_bytes, parameter_count, peek_tensors, weight_bytes
-from baton_engine.models.sharding import Share
+from baton_engine.models.sharding import Shard
 from baton_engine.running.device_memory import DeviceMemory
 from baton_engine.running.memory import MemoryBudget, context_length, host_budget, pool_blocks
 from baton_engine.scheduling.sequence import blocks_for
@@ -40,7 +40,7 @@ def run() -> None:
     size = f"{parameter_count(spec) / 1e6:,.1f} million parameters in {len(spec.layers)} layers"
     _say("Family", f"{architecture.family.title}, {size} ({folder.config_file})")
     _say("Context", f"{architecture.context(engine.max_model_len):,} tokens")
-    tensors = peek_tensors(folder)
+    tensors = read_tensor_headers(folder)
     contents = None if tensors is None else match_tensors(folder, architecture, tensors)
     _say("Weights", describe_files(folder, contents))
     stored = _describe_tensors(folder, architecture, tensors, engine)
@@ -88,7 +88,7 @@ def _check_tokenizer(folder: ModelFolder) -> None:
 
 def _check_memory(
     architecture: Architecture,
-    contents: Contents | None,
+    contents: CheckpointContents | None,
     tensors: dict[str, TensorInfo],
     engine: EngineSettings,
     backend: str,
@@ -96,17 +96,17 @@ def _check_memory(
 ) -> None:
     """The engine's own sizing of the pool, with estimates in place of what the engine measures."""
     spec, device, parallel = architecture.spec, target.device, read(ParallelSettings)
-    shards, stages = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
-    shares = [Share(shard, shards, stage, stages) for stage in range(stages) for shard in {0, shards - 1}]
-    shares[0].check(spec)
+    tp_size, pp_size = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
+    shards = [Shard(tp_rank, tp_size, pp_rank, pp_size) for pp_rank in range(pp_size) for tp_rank in {0, tp_size - 1}]
+    shards[0].check(spec)
     local_ranks = ceil_div(parallel.world_size, parallel.nnodes)
     if parallel.world_size > 1:
         check_device_for_ranks(device, local_ranks)
         _say("Ranks", f"{parallel.world_size}; the figures below are those of the fullest one")
 
     (dtype, kv_dtype), int8 = storage_dtypes(backend, target), engine.quantization == "int8"
-    weights = max(weight_bytes(architecture, contents, tensors, dtype, int8, device, share) for share in shares)
-    block = max(block_bytes(spec, kv_dtype, share) for share in shares)
+    weights = max(weight_bytes(architecture, contents, tensors, dtype, int8, device, shard) for shard in shards)
+    block = max(block_bytes(spec, kv_dtype, shard) for shard in shards)
     context = architecture.context(engine.max_model_len)
     full_context = spell_bytes(blocks_for(context) * block)
     _say("Memory", f"{spell_bytes(weights)} of weights, and {full_context} of KV for each full context")
@@ -116,7 +116,7 @@ def _check_memory(
         needed, free = needed * engines, free_memory()
         room = host_budget(max(0, free - needed), engines)
     else:
-        free, allowed, _ = _device_room(architecture, device, dtype, shares, engines)
+        free, allowed, _ = _device_room(architecture, device, dtype, shards, engines)
         room = MemoryBudget(max(0, free - needed), max(0, allowed - needed))
     if (room.free if engine.kv_cache_tokens else room.allowed) < block:
         advice = "Try a smaller model" if engine.quantization else "Try --quantization int8, or a smaller model"
@@ -130,11 +130,11 @@ def _check_memory(
 
 
 def _device_room(
-    architecture: Architecture, device: torch.device, dtype: torch.dtype, shares: list[Share], engines: int
+    architecture: Architecture, device: torch.device, dtype: torch.dtype, shards: list[Shard], engines: int
 ) -> MemoryBudget:
     """With no weights on the device yet."""
     memory, adapters = DeviceMemory(device, read(DeviceSettings), engines), read(AdapterSettings)
-    memory.keep_for_adapters(adapters, max(adapter_bytes(architecture.spec, dtype, each, adapters) for each in shares))
+    memory.keep_for_adapters(adapters, max(adapter_bytes(architecture.spec, dtype, each, adapters) for each in shards))
     if architecture.tower is not None:
         memory.keep_for_tower_outputs()
     return memory.left_for_pool(lambda: 0)

@@ -21,17 +21,17 @@ def refuse_before_download(folder: ModelFolder) -> None:
 
 
 def _inspect() -> None:
-    from baton_engine.loading.plan import match_tensors, read_architecture
-    from baton_engine.loading.survey import peek_tensors
-    from baton_engine.models.sharding import Share
+    from baton_engine.loading.architecture import match_tensors, read_architecture
+    from baton_engine.loading.estimate import read_tensor_headers
+    from baton_engine.models.sharding import Shard
 
     folder, tensors = open_model(read(ModelSettings)), None
     architecture = read_architecture(folder)
     architecture.context(read(EngineSettings).max_model_len)
     parallel = read(ParallelSettings)
-    Share(shards=parallel.tensor_parallel_size, stages=parallel.pipeline_parallel_size).check(architecture.spec)
+    Shard(tp_size=parallel.tensor_parallel_size, pp_size=parallel.pipeline_parallel_size).check(architecture.spec)
     with suppress(StartupError):  # A mirror may serve whole files and not their headers.
-        tensors = peek_tensors(folder)
+        tensors = read_tensor_headers(folder)
     if tensors:
         match_tensors(folder, architecture, tensors)
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from baton_cli.commands import API
 from baton_cli.preflight import refuse_before_download
 from baton_cli.replica import Replica
-from baton_engine.parallel.place import find_place, is_under_torchrun
+from baton_engine.parallel.rank_info import find_rank_info, is_under_torchrun
 from baton_shared.errors import StartupError
 from baton_shared.links.sockets import SILENCE_SECONDS
 from baton_shared.model.folder import fetch_weights, open_model
@@ -76,7 +76,7 @@ def _check_group(parallel: ParallelSettings, counts: ReplicaCounts) -> None:
     if parallel.nnodes > 1 and counts.engines > 1:
         raise StartupError("--nnodes spreads one engine. For more, run `baton engine` with a --master-port for each.")
     if not is_under_torchrun():
-        find_place(parallel)
+        find_rank_info(parallel)
 
 
 def _wait(seconds: float, is_over: Callable[[], bool], tended: list[Replica]) -> None:

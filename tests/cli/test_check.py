@@ -7,8 +7,8 @@ import torch
 
 from baton_cli import check
 from baton_engine import startup
-from baton_engine.loading.plan import read_architecture
-from baton_engine.models.sharding import Share
+from baton_engine.loading.architecture import read_architecture
+from baton_engine.models.sharding import Shard
 from baton_shared.errors import StartupError
 from baton_shared.model.folder import open_model
 from baton_shared.prefix import BLOCK_SIZE
@@ -79,7 +79,7 @@ def test_the_pool_is_the_one_that_the_engine_makes(path, capsys, monkeypatch, ba
 
 def test_a_gpu_keeps_the_room_for_adapters_that_the_engine_would(path):
     spec, settings = read_architecture(open_model(ModelSettings(str(path)))).spec, AdapterSettings()
-    assert check.adapter_bytes(spec, torch.float32, Share(), settings) == load(path).model.adapter_bytes
+    assert check.adapter_bytes(spec, torch.float32, Shard(), settings) == load(path).model.adapter_bytes
 
 
 @pytest.mark.parametrize(

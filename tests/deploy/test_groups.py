@@ -9,7 +9,7 @@ import kubernetes_validate
 import pytest
 
 from baton_cli.flags import parse
-from baton_engine.parallel.place import find_place
+from baton_engine.parallel.rank_info import find_rank_info
 from baton_shared.settings.declare import read
 from baton_shared.settings.parallel import ParallelSettings
 from tests.deploy.kustomize import OLDEST_KUBERNETES, build
@@ -27,8 +27,8 @@ STAND_INS = {
 }
 
 
-def place_of(arguments, environment):
-    return find_place(read(ParallelSettings, environment | parse(arguments, environment).variables), {})
+def rank_info_of(arguments, environment):
+    return find_rank_info(read(ParallelSettings, environment | parse(arguments, environment).variables), {})
 
 
 @pytest.fixture(scope="module")
@@ -52,9 +52,11 @@ def test_a_groups_pods_are_valid_and_only_the_leader_is_an_engine_to_the_apis(ob
     assert ("ConfigMap", container["envFrom"][0]["configMapRef"]["name"]) in objects
     assert {"name": "BATON_API_KEY", "value": ""} in container["env"]
     injected = {"LWS_GROUP_SIZE": size, "LWS_WORKER_INDEX": str(index), "LWS_LEADER_ADDRESS": "first"}
-    place = place_of([re.sub(r"\$\((\w+)\)", lambda found: injected[found[1]], x) for x in container["args"]], {})
-    assert (place.rank, place.master) == (8 * index, "first")
-    assert place.local_ranks == container["resources"]["limits"]["nvidia.com/gpu"]
+    rank_info = rank_info_of(
+        [re.sub(r"\$\((\w+)\)", lambda found: injected[found[1]], x) for x in container["args"]], {}
+    )
+    assert (rank_info.rank, rank_info.master) == (8 * index, "first")
+    assert rank_info.local_world_size == container["resources"]["limits"]["nvidia.com/gpu"]
 
 
 def test_groups_take_the_place_of_the_deployment_and_are_scaled_as_it_was(objects):
@@ -74,8 +76,8 @@ def test_the_slurm_script_starts_each_node_with_its_place_and_one_key(tmp_path):
     for node, report in enumerate(output.partition("\n")[2].strip().split("\n\n")):
         arguments, *variables = report.splitlines()
         environment = dict(line.split("=", 1) for line in variables)
-        place = place_of(arguments.split(), environment)
-        assert (place.shards, place.stages, place.rank, place.master) == (4, 2, 4 * node, "first")
+        rank_info = rank_info_of(arguments.split(), environment)
+        assert (rank_info.tp_size, rank_info.pp_size, rank_info.rank, rank_info.master) == (4, 2, 4 * node, "first")
         assert arguments.startswith("serve some/model --max-model-len 99")
         keys.append(environment["BATON_CLUSTER_KEY"])
     assert keys == [keys[0]] * 2 and len(keys[0]) == 64

@@ -18,12 +18,12 @@ from msgspec import msgpack
 from safetensors.torch import save_file
 
 from baton_engine.loading.adapters import AdapterReader
-from baton_engine.loading.plan import match_tensors, read_architecture
-from baton_engine.loading.survey import peek_tensors
+from baton_engine.loading.architecture import match_tensors, read_architecture
+from baton_engine.loading.estimate import read_tensor_headers
 from baton_engine.loading.weights import return_freed_memory
 from baton_engine.parallel.follower import Follower
 from baton_engine.parallel.leader import Leader
-from baton_engine.parallel.place import find_place
+from baton_engine.parallel.rank_info import find_rank_info
 from baton_engine.startup import connect_ranks
 from baton_shared.errors import RequestError
 from baton_shared.messages.engine import Adapter, Generate
@@ -73,17 +73,22 @@ def run_in_group(jobs, shards, stages, device="cpu"):
 
 def run_job(job, group=None):
     """With no group, on one rank in this process."""
-    member, stages = group and group.member, group.share.stages if group else 1
+    member, stages = group and group.member, group.shard.pp_size if group else 1
     before = _reset_peak() if member else 0
     with ExitStack() as faults:
-        calls = _break_last_rank(job, faults) if member and member.place.rank == member.place.size - 1 else []
+        calls = (
+            _break_last_rank(job, faults) if member and member.rank_info.rank == member.rank_info.world_size - 1 else []
+        )
         engine = Engine(job.model, DeviceSettings(**{"device": "cpu"} | job.devices), group=group, **job.settings)
         own = _status("VmHWM") - before, engine.info.num_blocks
-        peaks, pools = zip(*(member.exchange(own, tuple[int, int]) if member else [own]), strict=True)
+        peaks, pools = zip(*(member.all_gather_object(own, tuple[int, int]) if member else [own]), strict=True)
         calls.clear()
         if isinstance(member, Follower):
             member.follow(engine.core.executor)
-            assert len(calls) > max(job.calls_out_of_memory, default=-1) or member.place.rank < member.place.size - 1
+            assert (
+                len(calls) > max(job.calls_out_of_memory, default=-1)
+                or member.rank_info.rank < member.rank_info.world_size - 1
+            )
             return None
         async_scheduling = job.limits.get("async_scheduling", False) and stages == 1
         engine.restart(
@@ -91,7 +96,7 @@ def run_job(job, group=None):
         )
         answers = engine.run(*job.requests, frames=job.frames)
     if member:
-        member.tell(None)
+        member.broadcast(None)
     return Outcome(answers, engine.info.fallbacks, list(peaks), list(pools))
 
 
@@ -133,10 +138,10 @@ def _reset_peak():
 def random_adapter(model, path, rank=4):
     """A PEFT adapter that changes every projection of the decoder."""
     folder = open_model(ModelSettings(str(model)))
-    contents = match_tensors(folder, read_architecture(folder), peek_tensors(folder))
-    modules = [module for module in contents.spec.modules() if module.layer is not None and len(module.shape) == 2]
+    contents = match_tensors(folder, read_architecture(folder), read_tensor_headers(folder))
+    modules = [module for module in contents.spec.weight_specs() if module.layer is not None and len(module.shape) == 2]
     generator, tensors = torch.Generator().manual_seed(0), {}
-    for stored in contents.layout.store(modules):
+    for stored in contents.layout.checkpoint_tensors(modules):
         for side, shape in (("A", (rank, stored.shape[1])), ("B", (stored.shape[0], rank))):
             tensors[f"{stored.name}.lora_{side}.weight"] = torch.randn(shape, generator=generator) * 0.1
     path.mkdir(parents=True)
@@ -154,11 +159,11 @@ def distance(answer, expected):
 
 
 def _be_a_rank(file, shards, stages, device):
-    place, links = find_place(ParallelSettings(int(shards), int(stages))), LinkSettings()
-    member = Follower(place, {}, links) if place.rank else Leader(place, {}, links, lambda: None)
+    rank_info, links = find_rank_info(ParallelSettings(int(shards), int(stages))), LinkSettings()
+    member = Follower(rank_info, {}, links) if rank_info.rank else Leader(rank_info, {}, links, lambda: None)
     with member.lifetime():
         member.join()
-        local = {"device": device, "local_rank": place.rank}
+        local = {"device": device, "local_rank": rank_info.rank}
         jobs, outcomes = msgpack.decode(Path(file).read_bytes(), type=dict[str, Job]), {}
         group = connect_ranks(member, EngineSettings(), DeviceSettings(**local))
         gc.freeze()
@@ -168,7 +173,7 @@ def _be_a_rank(file, shards, stages, device):
             job.settings |= {"threads": 1}
             outcomes[name] = run_job(job, group)
         if isinstance(member, Follower):
-            member.hear(None)  # Nothing more comes, and the leader ends the group.
+            member.receive(None)  # Nothing more comes, and the leader ends the group.
         Path(file).with_name("outcomes").write_bytes(msgpack.encode(outcomes))
 
 

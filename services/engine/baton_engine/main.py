@@ -13,8 +13,8 @@ from baton_engine.core import EngineCore
 from baton_engine.gpu_claims import claim_gpus
 from baton_engine.parallel.follower import Follower
 from baton_engine.parallel.leader import Leader
-from baton_engine.parallel.place import Place, find_place
-from baton_engine.parallel.terms import common_terms
+from baton_engine.parallel.rank_info import RankInfo, find_rank_info
+from baton_engine.parallel.shared_config import shared_config
 from baton_engine.server import EngineServer
 from baton_shared.errors import StartupError
 from baton_shared.logs import set_up_logs
@@ -32,34 +32,38 @@ from baton_shared.worker import Worker
 
 
 def run() -> None:
-    place, folder = find_place(read(ParallelSettings)), open_model(read(ModelSettings))
-    (_follow if place.rank else _serve)(folder, place)
+    rank_info, folder = find_rank_info(read(ParallelSettings)), open_model(read(ModelSettings))
+    (_follow if rank_info.rank else _serve)(folder, rank_info)
 
 
-def _serve(folder: ModelFolder, place: Place) -> None:
+def _serve(folder: ModelFolder, rank_info: RankInfo) -> None:
     worker = Worker("engine", ToEngine, folder)
     server = EngineServer(worker)
-    leader = Leader(place, common_terms(folder), read(LinkSettings), worker.advance) if place.size > 1 else None
+    leader = (
+        Leader(rank_info, shared_config(folder), read(LinkSettings), worker.advance)
+        if rank_info.world_size > 1
+        else None
+    )
     with leader.lifetime() if leader else nullcontext(), worker.serving(server):
-        server.run(*_start(folder, place, leader, worker.advance))
+        server.run(*_start(folder, rank_info, leader, worker.advance))
 
 
-def _follow(folder: ModelFolder, place: Place) -> None:
+def _follow(folder: ModelFolder, rank_info: RankInfo) -> None:
     logs = read(LogSettings)
-    set_up_logs(f"engine rank {place.rank}", logs)
-    if place.local_index and logs.log_level == "info":  # It would only repeat the host's first rank.
+    set_up_logs(f"engine rank {rank_info.rank}", logs)
+    if rank_info.local_rank and logs.log_level == "info":  # It would only repeat the host's first rank.
         logging.getLogger("baton_engine").setLevel(logging.WARNING)
-    follower = Follower(place, common_terms(folder), read(LinkSettings))
+    follower = Follower(rank_info, shared_config(folder), read(LinkSettings))
     with follower.lifetime():
-        core, _ = _start(folder, place, follower, follower.advance)
+        core, _ = _start(folder, rank_info, follower, follower.advance)
         follower.ready()
         follower.follow(core.executor)
 
 
 def _start(
-    folder: ModelFolder, place: Place, member: Leader | Follower | None, on_progress: Callable[[], None]
+    folder: ModelFolder, rank_info: RankInfo, member: Leader | Follower | None, on_progress: Callable[[], None]
 ) -> tuple[EngineCore, EngineInfo]:
-    settings, devices = _share_the_host(place)
+    settings, devices = _share_the_host(rank_info)
     if member:
         member.join()
     # torch takes seconds to import, and meanwhile the probes and the APIs already hear "loading". Collecting
@@ -77,21 +81,22 @@ def _start(
     return started
 
 
-def _share_the_host(place: Place) -> tuple[EngineSettings, DeviceSettings]:
+def _share_the_host(rank_info: RankInfo) -> tuple[EngineSettings, DeviceSettings]:
     """Each rank counts as an engine when the host's cores, memory and GPUs are dealt out."""
     settings, devices = read(EngineSettings), read(DeviceSettings)
     engines, number = settings.local_engines, devices.local_rank
-    if place.local_ranks > 1 and ":" in devices.device:
+    if rank_info.local_world_size > 1 and ":" in devices.device:
         raise StartupError(
-            f"--device {devices.device} is one device, for {place.local_ranks} ranks. Choose with CUDA_VISIBLE_DEVICES."
+            f"--device {devices.device} is one device, for {rank_info.local_world_size} ranks. "
+            "Choose with CUDA_VISIBLE_DEVICES."
         )
     if devices.gpu_claims:
-        if place.under_torchrun and place.local_ranks > 1:
+        if rank_info.under_torchrun and rank_info.local_world_size > 1:
             raise StartupError("--gpu-claims cannot be used under torchrun. Choose GPUs with CUDA_VISIBLE_DEVICES.")
-        if place.local_index == 0:  # The others inherit its claim.
-            claim_gpus(Path(devices.gpu_claims), place.local_ranks)
+        if rank_info.local_rank == 0:  # The others inherit its claim.
+            claim_gpus(Path(devices.gpu_claims), rank_info.local_world_size)
         engines, number = 1, 0  # What it now sees is all its own.
     return (
-        replace(settings, local_engines=engines * place.local_ranks),
-        replace(devices, local_rank=number * place.local_ranks + place.local_index),
+        replace(settings, local_engines=engines * rank_info.local_world_size),
+        replace(devices, local_rank=number * rank_info.local_world_size + rank_info.local_rank),
     )

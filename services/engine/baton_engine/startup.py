@@ -16,8 +16,8 @@ from baton_engine.kernels import create_kernels
 from baton_engine.kernels.interface import Kernels, Target
 from baton_engine.loading import LoadOptions, checkpoint_dtype, load_model
 from baton_engine.models.interface import Model
-from baton_engine.models.sharding import Ranks
-from baton_engine.parallel.collectives import Collectives
+from baton_engine.models.sharding import Communicator
+from baton_engine.parallel.collectives import TorchCommunicator
 from baton_engine.parallel.executor import executor_for
 from baton_engine.parallel.follower import Follower
 from baton_engine.parallel.leader import Leader
@@ -54,18 +54,18 @@ def start_engine(
     adapters: AdapterSettings | None = None,
     on_progress: Callable[[], None] = lambda: None,
     devices: DeviceSettings | None = None,
-    group: Collectives | None = None,
+    group: TorchCommunicator | None = None,
 ) -> tuple[EngineCore, EngineInfo]:
     """In a group every rank calls this. A follower then hands the core's executor to `Follower.follow`."""
-    ranks = group or Ranks()
+    comm = group or Communicator()
     adapters, devices = adapters or AdapterSettings(), devices or read(DeviceSettings)
     backend, target = choose_kernels(settings, devices, partial(checkpoint_dtype, folder))
     torch.set_num_threads(target.threads)
     kernels = create_kernels(backend, target)
     with _must_fit(target.device):
         memory = device_memory(target.device, devices, settings.local_engines)
-        model = load_model(folder, kernels, _load_options(settings, adapters, target.dtype, ranks))
-        limits = _limits(settings, adapters, model, kernels, ranks.share.stages)
+        model = load_model(folder, kernels, _load_options(settings, adapters, target.dtype, comm))
+        limits = _limits(settings, adapters, model, kernels, comm.shard.pp_size)
         capacity = _capacity(limits, settings.max_model_len or model.max_positions)
         grammars = GrammarCache(partial(_grammar_tokenizer, folder, model.vocab_size), model.vocab_size)
         capture = not devices.enforce_eager and not (group and target.device.type == "cpu")  # gloo cannot be captured
@@ -73,12 +73,12 @@ def start_engine(
             model, kernels, capacity, grammars, on_progress, capture
         )
 
-        warm_up = WarmUp(runner, model, kernels, capacity, ranks)
+        warm_up = WarmUp(runner, model, kernels, capacity, comm)
         if backend == "triton":
             warm_up.check_kernels()
-        budget = _measure_budget(memory, warm_up, model, ranks, adapters, settings.local_engines)
+        budget = _measure_budget(memory, warm_up, model, comm, adapters, settings.local_engines)
         own_blocks = pool_blocks(settings, budget, model.block_bytes, capacity.max_model_len + model.cross_keys)
-        limits = replace(limits, num_blocks=min(ranks.exchange(own_blocks, int)))
+        limits = replace(limits, num_blocks=min(comm.all_gather_object(own_blocks, int)))
         max_model_len = context_length(settings.max_model_len, model.max_positions, limits.num_blocks)
         warm_up.allocate_pool(limits.num_blocks)
         if backend == "triton":
@@ -87,12 +87,12 @@ def start_engine(
         executor = executor_for(runner, group.member) if group else runner
         _run_one_request(executor, limits, max_model_len, group.member if group else None)
     core = EngineCore(Scheduler(limits), executor, max_in_flight=2 if limits.async_scheduling else limits.stages)
-    return core, _report(model, kernels, target, limits, max_model_len, ranks)
+    return core, _report(model, kernels, target, limits, max_model_len, comm)
 
 
-def connect_ranks(member: Leader | Follower, settings: EngineSettings, devices: DeviceSettings) -> Collectives:
+def connect_ranks(member: Leader | Follower, settings: EngineSettings, devices: DeviceSettings) -> TorchCommunicator:
     device = choose_device(devices.device, settings.backend, devices.local_rank)
-    return Collectives(member, device, ordered=device.type == "cpu" or devices.deterministic)
+    return TorchCommunicator(member, device, ordered=device.type == "cpu" or devices.deterministic)
 
 
 @contextmanager
@@ -108,14 +108,16 @@ def _must_fit(device: torch.device) -> Iterator[None]:
         ) from None
 
 
-def _load_options(settings: EngineSettings, adapters: AdapterSettings, dtype: torch.dtype, ranks: Ranks) -> LoadOptions:
+def _load_options(
+    settings: EngineSettings, adapters: AdapterSettings, dtype: torch.dtype, comm: Communicator
+) -> LoadOptions:
     return LoadOptions(
         dtype=dtype,
         quantization=settings.quantization,
         max_model_len=settings.max_model_len,
         max_loras=adapters.max_loras,
         max_lora_rank=adapters.max_lora_rank,
-        ranks=ranks,
+        comm=comm,
     )
 
 
@@ -148,12 +150,12 @@ def _measure_budget(
     memory: DeviceMemory | None,
     warm_up: WarmUp,
     model: Model,
-    ranks: Ranks,
+    comm: Communicator,
     adapters: AdapterSettings,
     local_engines: int,
 ) -> MemoryBudget:
     # Every rank keeps the outputs of the leader's tower. Asking also waits until all have loaded their weights.
-    has_tower = any(ranks.exchange(model.tower is not None, bool))
+    has_tower = any(comm.all_gather_object(model.tower is not None, bool))
     if memory is None:
         return host_budget(free_memory(), local_engines)
     memory.keep_for_adapters(adapters, model.adapter_bytes)
@@ -181,11 +183,11 @@ def _run_one_request(
     while core.has_work:
         core.step()
     if member:
-        member.tell(None)
+        member.broadcast(None)
 
 
 def _report(
-    model: Model, kernels: Kernels, target: Target, limits: SchedulerConfig, max_model_len: int, ranks: Ranks
+    model: Model, kernels: Kernels, target: Target, limits: SchedulerConfig, max_model_len: int, comm: Communicator
 ) -> EngineInfo:
     """Say what has started: to the log, and in the result to the APIs."""
     log.info(
@@ -198,7 +200,7 @@ def _report(
     )
     return EngineInfo(
         backend=kernels.name,
-        fallbacks=list(dict.fromkeys(chain(*ranks.exchange(kernels.fallbacks, list[str])))),
+        fallbacks=list(dict.fromkeys(chain(*comm.all_gather_object(kernels.fallbacks, list[str])))),
         max_model_len=max_model_len,
         vocab_size=model.vocab_size,
         num_blocks=limits.num_blocks,

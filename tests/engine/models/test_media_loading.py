@@ -11,9 +11,9 @@ import openai
 import pytest
 import torch
 
-from baton_engine.loading.plan import read_architecture
-from baton_engine.loading.survey import weight_bytes
-from baton_engine.models.sharding import Share
+from baton_engine.loading.architecture import read_architecture
+from baton_engine.loading.estimate import weight_bytes
+from baton_engine.models.sharding import Shard
 from baton_shared.errors import StartupError
 from baton_shared.model.folder import open_model
 from baton_shared.settings.model import ModelSettings
@@ -139,7 +139,7 @@ def test_a_tower_is_sized_and_accounted_for_from_the_headers(original, family, t
     path = copy_of(original(family), tmp_path / "copy")
     tensors, architecture = tensors_of(path), read_architecture(open_model(ModelSettings(str(path))))
     weights = sum(tensor.nbytes for name, tensor in tensors.items() if not name.endswith(".bias"))
-    assert weight_bytes(architecture, None, {}, torch.float32, False, torch.device("cpu"), Share()) == weights
+    assert weight_bytes(architecture, None, {}, torch.float32, False, torch.device("cpu"), Shard()) == weights
     name = next(name for name in tensors if re.search(r"vision_model|visual|audio_tower|encoder\.", name))
     for changes, fault in (
         ({name: None}, f"lacks {name}"),

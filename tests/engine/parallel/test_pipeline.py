@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from baton_engine.core import EngineCore
-from baton_engine.parallel.executor import Pipeline
+from baton_engine.parallel.executor import PipelineExecutor
 from baton_engine.scheduling.plan import OutOfMemory
 from baton_engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from baton_engine.scheduling.sequence import Sequence
@@ -41,7 +41,7 @@ class LastStage(PaperExecutor):
 class Rig:
     def __init__(self, stages, num_blocks=256, step=200, **limits):
         self.stage = LastStage()
-        executor = Pipeline(self.stage, SimpleNamespace(tell=self.stage.handed_out.append))
+        executor = PipelineExecutor(self.stage, SimpleNamespace(broadcast=self.stage.handed_out.append))
         self.core = EngineCore(
             Scheduler(SchedulerConfig(num_blocks, 16, step, step, stages=stages, **limits)), executor, stages
         )

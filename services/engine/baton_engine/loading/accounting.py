@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from baton_engine.loading.files import FLOATS, FP8
 from baton_engine.loading.fp8 import ACTIVATION_SCALES, SCALE_SUFFIXES, Fp8
-from baton_engine.models.layout import Stored
+from baton_engine.models.layout import CheckpointTensor
 from baton_shared.model.headers import TensorInfo
 
 SHOWN = 3
@@ -27,13 +27,13 @@ class TensorError(Exception):
     """What is wrong with a checkpoint's tensors and the likely cause. The loader says which model it is about."""
 
 
-def account_for(tensors: Mapping[str, TensorInfo], modules: Sequence[Stored], fp8: Fp8, unused: str) -> None:
+def account_for(tensors: Mapping[str, TensorInfo], expected: Sequence[CheckpointTensor], fp8: Fp8, unused: str) -> None:
     shapes = {}
-    for stored in modules:
+    for stored in expected:
         shapes[stored.weight] = stored.shape[::-1] if stored.transposed else stored.shape
         if stored.bias:
             shapes[f"{stored.name}.bias"] = stored.shape[:1]
-    scales = {scale for stored in modules if (scale := scale_name(stored, tensors))}
+    scales = {scale for stored in expected if (scale := scale_name(stored, tensors))}
     missing = [name for name in shapes if name not in tensors]
     surplus = [
         name
@@ -42,7 +42,7 @@ def account_for(tensors: Mapping[str, TensorInfo], modules: Sequence[Stored], fp
     ]
     if missing or surplus:
         raise _mismatch(missing, surplus)
-    matrices = {stored.weight for stored in modules if len(stored.shape) == 2 and not stored.transposed}
+    matrices = {stored.weight for stored in expected if len(stored.shape) == 2 and not stored.transposed}
     for name, shape in shapes.items():
         info = tensors[name]
         if info.dtype not in FLOATS and not (info.dtype == FP8 and name in matrices):
@@ -51,21 +51,21 @@ def account_for(tensors: Mapping[str, TensorInfo], modules: Sequence[Stored], fp
                 "Fetch the unquantized model, or an FP8 (e4m3) version of it"
             )
         if info.shape != shape:
-            cause = _why(info.shape, shape, name, modules)
+            cause = _why(info.shape, shape, name, expected)
             raise TensorError(f"{name} is {list(info.shape)}, where the config implies {list(shape)}. {cause}")
-    for stored in modules:
+    for stored in expected:
         _check_scale(stored, tensors, fp8)
 
 
-def scale_name(stored: Stored, tensors: Collection[str]) -> str | None:
+def scale_name(stored: CheckpointTensor, tensors: Collection[str]) -> str | None:
     return next((stored.name + suffix for suffix in SCALE_SUFFIXES if stored.name + suffix in tensors), None)
 
 
-def some(names: Sequence[str]) -> str:
+def abbreviate(names: Sequence[str]) -> str:
     return ", ".join(names[:SHOWN]) + (f" and {len(names) - SHOWN} more" if len(names) > SHOWN else "")
 
 
-def _check_scale(stored: Stored, tensors: Mapping[str, TensorInfo], fp8: Fp8) -> None:
+def _check_scale(stored: CheckpointTensor, tensors: Mapping[str, TensorInfo], fp8: Fp8) -> None:
     name, scale = stored.weight, scale_name(stored, tensors)
     if scale is None:
         if tensors[name].dtype == FP8:
@@ -83,9 +83,9 @@ def _check_scale(stored: Stored, tensors: Mapping[str, TensorInfo], fp8: Fp8) ->
 
 
 def _mismatch(missing: Sequence[str], surplus: Sequence[str]) -> TensorError:
-    faults = [f"the checkpoint lacks {some(missing)}"] if missing else []
+    faults = [f"the checkpoint lacks {abbreviate(missing)}"] if missing else []
     if surplus:
-        faults.append(f"the model has no place for {some(surplus)}")
+        faults.append(f"the model has no place for {abbreviate(surplus)}")
     causes = [cause for pattern, cause in CAUSES.items() if any(re.search(pattern, name) for name in surplus)]
     if not surplus and list(missing) in (["lm_head.weight"], ["output.weight"]):
         causes.append("If the head is the embedding table, pass --hf-overrides '{\"tie_word_embeddings\": true}'")
@@ -94,10 +94,10 @@ def _mismatch(missing: Sequence[str], surplus: Sequence[str]) -> TensorError:
     return TensorError(f"{', and '.join(faults)}. {[*causes, WRONG_CONFIG][0]}")
 
 
-def _why(found: tuple[int, ...], wanted: tuple[int, ...], name: str, modules: Sequence[Stored]) -> str:
+def _why(found: tuple[int, ...], wanted: tuple[int, ...], name: str, expected: Sequence[CheckpointTensor]) -> str:
     if 0 in found or len(found) < len(wanted):
         return "It was probably saved from one rank of a sharded training run; gather the weights and save them again"
-    role = next(stored.parts[0].role for stored in modules if f"{name}.".startswith(f"{stored.name}."))
+    role = next(stored.parts[0].role for stored in expected if f"{name}.".startswith(f"{stored.name}."))
     if role == "embed" and found[1:] == wanted[1:]:
         return f"Tokens were probably added or removed; pass --hf-overrides '{{\"vocab_size\": {found[0]}}}'"
     return WRONG_CONFIG

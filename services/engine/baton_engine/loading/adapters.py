@@ -10,12 +10,12 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from baton_engine.kernels.weight import Weight
-from baton_engine.loading.accounting import TensorError, some
+from baton_engine.loading.accounting import TensorError, abbreviate
 from baton_engine.loading.files import FLOATS, TensorFiles
 from baton_engine.models.families.family import ConfigError, Count, read_keys, refuse
-from baton_engine.models.layout import Layout, Stored, recognise
-from baton_engine.models.linear import LowRank
-from baton_engine.models.spec import Module
+from baton_engine.models.layout import CheckpointTensor, Layout, detect_layout
+from baton_engine.models.linear import LoraDelta
+from baton_engine.models.spec import WeightSpec
 from baton_shared.errors import RequestError, StartupError
 from baton_shared.model.adapter import AdapterFiles, adapter_files
 from baton_shared.model.text import read_json
@@ -67,7 +67,7 @@ class NativeKeys(Struct):
 
 @dataclass(frozen=True)
 class Pair:
-    stored: Stored
+    stored: CheckpointTensor
     a: str  # the names of its tensors
     b: str
     scaling: float
@@ -76,15 +76,17 @@ class Pair:
 class AdapterReader:
     """Implements `AdapterSource`."""
 
-    def __init__(self, modules: Sequence[Module], layouts: Sequence[Layout], slots: int, max_rank: int) -> None:
-        self._modules = [module for module in modules if module.layer is not None and len(module.shape) == 2]
+    def __init__(
+        self, weight_specs: Sequence[WeightSpec], layouts: Sequence[Layout], slots: int, max_rank: int
+    ) -> None:
+        self._projections = [weight_spec for weight_spec in weight_specs if weight_spec.is_projection]
         self._layouts, self.slots, self.max_rank = layouts, slots, max_rank
 
     def check(self, path: str) -> None:
         with _explained(path):
             self._open(path)
 
-    def read(self, path: str) -> dict[Module, LowRank]:
+    def read(self, path: str) -> dict[WeightSpec, LoraDelta]:
         changes = {}
         with _explained(path):
             files, pairs = self._open(path)
@@ -95,7 +97,7 @@ class AdapterReader:
                         f"its matrices for {pair.stored.name} hold NaN or infinity. Training had diverged"
                     )
                 for part in pair.stored.parts:
-                    changes[part] = LowRank(a, pair.stored.cut(Weight(b), part).values.T)
+                    changes[part] = LoraDelta(a, pair.stored.extract(Weight(b), part).values.T)
         return changes
 
     def _open(self, path: str) -> tuple[TensorFiles, list[Pair]]:
@@ -105,13 +107,16 @@ class AdapterReader:
             raise TensorError("it holds no tensors. It was probably saved from a rank that had none; save it again")
         names = {(key[1], key[2]): name for name in files.tensors if (key := KEY.fullmatch(name))}
         adapted = {module for module, _ in names}
-        layout = recognise(self._layouts, self._modules, adapted)
-        targets = {stored.name: stored for stored in layout.store(self._modules) if stored.name in adapted}
+        layout = detect_layout(self._layouts, self._projections, adapted)
+        targets = {
+            stored.name: stored for stored in layout.checkpoint_tensors(self._projections) if stored.name in adapted
+        }
         used = {name for (module, _), name in names.items() if module in targets}
         if unmatched := [name for name in files.tensors if name not in used]:
             raise TensorError(
-                f"no projection of this model matches {some(unmatched)}. It was made for another model, or it also "
-                "changes embeddings, the head, norms, biases or a tower, in which case merge it into the base model"
+                f"no projection of this model matches {abbreviate(unmatched)}. It was made for another model, "
+                "or it also changes embeddings, the head, norms, biases or a tower, in which case merge it into the "
+                "base model"
             )
         pairs = []
         for module, stored in targets.items():
@@ -121,7 +126,7 @@ class AdapterReader:
             pairs.append(Pair(stored, a, b, keys.scaling(module, self._rank(files, stored, a, b))))
         return files, pairs
 
-    def _rank(self, files: TensorFiles, stored: Stored, a: str, b: str) -> int:
+    def _rank(self, files: TensorFiles, stored: CheckpointTensor, a: str, b: str) -> int:
         rank, (outputs, inputs) = max((*files.tensors[a].shape[:1], 1)), stored.shape
         for name, shape in ((a, (rank, inputs)), (b, (outputs, rank))):
             info = files.tensors[name]

@@ -1,4 +1,4 @@
-"""The activations of a step. They are reserved once, and a view of them is cut once for each number of rows."""
+"""The activations of a step. They are reserved once, and a view of them is made once for each number of rows."""
 
 from functools import lru_cache
 from typing import NamedTuple
@@ -19,7 +19,7 @@ class Columns(NamedTuple):
 
 
 class Scratch(dict[tuple[int, ...], Columns]):
-    """Memory that all blocks use in turn. Indexed by column widths, it gives a contiguous matrix of those."""
+    """Memory that all sublayers use in turn. Indexed by column widths, it gives a contiguous matrix of those."""
 
     def __init__(self, memory: Tensor, rows: int) -> None:
         self._memory, self._rows = memory, rows
@@ -30,12 +30,12 @@ class Scratch(dict[tuple[int, ...], Columns]):
         return self[widths]
 
 
-class Rows(NamedTuple):
+class Activations(NamedTuple):
     """The buffers, for one number of rows."""
 
     residual: Tensor
-    normed: Tensor  # what a block reads
-    update: Columns  # what a block writes, to be added to the residual
+    normed: Tensor  # what a sublayer reads
+    update: Columns  # what a sublayer writes, to be added to the residual
     projected: Scratch  # q, k and v, or gate and up
     mixed: Scratch  # after attention or the activation
 
@@ -49,9 +49,11 @@ class Buffers:
         scratches = [reserve(max_rows * width) for width in (projected, mixed)]
 
         @lru_cache(CACHED_ROW_COUNTS)
-        def cut(rows: int) -> Rows:
+        def view(rows: int) -> Activations:
             assert rows <= max_rows, "the step is larger than the buffers"
             residual, normed, update = (stream[:rows] for stream in streams)
-            return Rows(residual, normed, Columns(update, (update,)), *(Scratch(each, rows) for each in scratches))
+            return Activations(
+                residual, normed, Columns(update, (update,)), *(Scratch(each, rows) for each in scratches)
+            )
 
-        self.cut = cut
+        self.view = view

@@ -27,7 +27,7 @@ class Batch:
 class Model(Protocol):
     """`forward` and `logits` call only kernels, on buffers that never move, so that a step can be captured.
 
-    A rank's share of a model also calls collectives, which only a GPU can capture. Before the last stage of a
+    A rank's shard of a model also calls collectives, which only a GPU can capture. Before the last stage of a
     pipeline, what the two give means nothing.
     """
 
@@ -45,17 +45,17 @@ class Model(Protocol):
     def allocate_cache(self, num_blocks: int) -> None:
         """Reserve the KV pool, in place of any earlier one."""
 
-    def forward(self, batch: Batch, advance: Callable[[], None]) -> Tensor:
-        """The normalised hidden state, [rows, hidden], valid until the next call. Calls `advance` after each layer."""
+    def forward(self, batch: Batch, on_progress: Callable[[], None]) -> Tensor:
+        """The normalised hidden state, [rows, hidden], valid until the next call. Reports progress after each layer."""
 
     def logits(self, out: Tensor, hidden: Tensor) -> None:
         """out is float32 [rows, vocabulary], and has no more rows than the largest step."""
 
-    def encode(self, tensors: dict[str, Tensor], options: dict[str, Any], advance: Callable[[], None]) -> Tensor:
+    def encode(self, tensors: dict[str, Tensor], options: dict[str, Any], on_progress: Callable[[], None]) -> Tensor:
         """Run the tower on one `MediaUnit`: [rows, hidden] in the activation type. May raise `RequestError`."""
 
     def store_cross(
-        self, states: Tensor, cache_indices: Tensor, adapter_slot: int, advance: Callable[[], None]
+        self, states: Tensor, cache_indices: Tensor, adapter_slot: int, on_progress: Callable[[], None]
     ) -> None:
         """Write the cross-attention keys and values of a tower's output, which may have any number of rows."""
 

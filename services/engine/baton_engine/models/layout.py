@@ -7,15 +7,15 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from baton_engine.kernels.weight import Weight
-from baton_engine.models.spec import Module
+from baton_engine.models.spec import WeightSpec
 
 
 @dataclass(frozen=True)
-class Stored:
+class CheckpointTensor:
     """One module of a checkpoint. It may stack the rows of several of the decoder's."""
 
     name: str  # without .weight or .bias
-    parts: tuple[Module, ...]
+    parts: tuple[WeightSpec, ...]
     paired_rotary: bool
     transposed: bool
 
@@ -27,13 +27,13 @@ class Stored:
     @property
     def weight(self) -> str:
         """The name of its main tensor."""
-        return self.name if self.parts[0].bare else f"{self.name}.weight"
+        return self.name if self.parts[0].is_parameter else f"{self.name}.weight"
 
     @property
     def bias(self) -> bool:
         return self.parts[0].bias
 
-    def cut(self, weight: Weight, part: Module, rows: slice = slice(None)) -> Weight:
+    def extract(self, weight: Weight, part: WeightSpec, rows: slice = slice(None)) -> Weight:
         """Those rows of that part, in the decoder's order, for base weights and LoRA's B matrices alike."""
         start = sum(earlier.shape[0] for earlier in self.parts[: self.parts.index(part)])
         weight = weight.take_rows(slice(start, start + part.shape[0])).take_rows(rows)
@@ -51,33 +51,35 @@ class Layout:
     paired_rotary: bool = False  # a head rotates rows 2i and 2i + 1, where the decoder rotates i and i + size / 2
     transposed: bool = False  # the layers' matrices are [inputs, outputs]
     tower_prefix: str = ""  # comes before a module's path in the tower
-    tower_spelling: Mapping[str, str] = field(default_factory=dict)  # what it writes for parts of such a path
-    tower_computes: Collection[str] = ()  # the paths that it leaves out
+    tower_renames: Mapping[str, str] = field(default_factory=dict)  # what it writes for parts of such a path
+    tower_computed: Collection[str] = ()  # the paths that it leaves out
 
-    def moved(self, old: str, new: str) -> "Layout":
+    def with_prefix(self, old: str, new: str) -> "Layout":
         """The same, with another prefix."""
         names = {role: new + name[len(old) :] if name.startswith(old) else name for role, name in self.names.items()}
         return replace(self, names=names)
 
-    def store(self, modules: Iterable[Module]) -> list[Stored]:
+    def checkpoint_tensors(self, weight_specs: Iterable[WeightSpec]) -> list[CheckpointTensor]:
         groups = defaultdict(list)
-        for module in modules:
-            if module.role not in self.tower_computes:
-                groups[self._name(module)].append(module)
+        for weight_spec in weight_specs:
+            if weight_spec.role not in self.tower_computed:
+                groups[self._name(weight_spec)].append(weight_spec)
         return [
-            Stored(name, tuple(parts), self.paired_rotary, self.transposed and parts[0].layer is not None)
+            CheckpointTensor(name, tuple(parts), self.paired_rotary, self.transposed and parts[0].layer is not None)
             for name, parts in groups.items()
         ]
 
-    def _name(self, module: Module) -> str:
-        if not module.in_tower:
-            return self.names[module.role].format(module.layer)
-        path = module.role
-        for part, spelling in self.tower_spelling.items():
+    def _name(self, weight_spec: WeightSpec) -> str:
+        if not weight_spec.in_tower:
+            return self.names[weight_spec.role].format(weight_spec.layer)
+        path = weight_spec.role
+        for part, spelling in self.tower_renames.items():
             path = path.replace(part, spelling)
         return self.tower_prefix + path
 
 
-def recognise(layouts: Sequence[Layout], modules: Sequence[Module], names: Collection[str]) -> Layout:
+def detect_layout(layouts: Sequence[Layout], weight_specs: Sequence[WeightSpec], names: Collection[str]) -> Layout:
     """The layout that explains most of a file's module names; the first one in a tie."""
-    return max(layouts, key=lambda layout: sum(stored.name in names for stored in layout.store(modules)))
+    return max(
+        layouts, key=lambda layout: sum(stored.name in names for stored in layout.checkpoint_tensors(weight_specs))
+    )

@@ -12,11 +12,11 @@ from torch import Tensor
 from baton_engine.kernels.interface import Kernels, LoraWeights
 from baton_engine.kernels.weight import Weight
 from baton_engine.models.buffers import Columns
-from baton_engine.models.sharding import Ranks
-from baton_engine.models.spec import Module
+from baton_engine.models.sharding import Communicator
+from baton_engine.models.spec import WeightSpec
 
 
-class LowRank(NamedTuple):
+class LoraDelta(NamedTuple):
     """An adapter's change to one projection: x @ a.T @ b."""
 
     a: Tensor  # [rank, inputs]
@@ -24,12 +24,12 @@ class LowRank(NamedTuple):
 
 
 class Linear:
-    def __init__(self, kernels: Kernels, weights: Mapping[Module, Weight], ranks: Ranks) -> None:
+    def __init__(self, kernels: Kernels, weights: Mapping[WeightSpec, Weight], comm: Communicator) -> None:
         parts = list(weights.values())
         self.widths = tuple(part.outputs for part in parts)
-        self._kernels, self._modules, self._inputs = kernels, list(weights), parts[0].inputs
-        self._ranks = ranks
-        self._is_partial = self._modules[0].split == "inputs" and ranks.share.shards > 1
+        self._kernels, self._weight_specs, self._inputs = kernels, list(weights), parts[0].inputs
+        self._comm = comm
+        self._is_partial = self._weight_specs[0].split == "inputs" and comm.shard.tp_size > 1
         # A checkpoint may have quantized only some of them.
         joined = all(parts[0].can_join(part) for part in parts)
         self._packed = [kernels.pack(weight) for weight in ([Weight.join(parts)] if joined else parts)]
@@ -45,7 +45,7 @@ class Linear:
             for part, lora in zip(out.parts, self._adapters, strict=False):
                 self._kernels.add_lora(part, x, lora, adapter_slots)
         if self._is_partial:
-            self._ranks.add_up(out.whole)
+            self._comm.all_reduce(out.whole)
 
     def adapter_bytes(self, slots: int, max_rank: int) -> int:
         elements = sum(self._inputs + width for width in self.widths)
@@ -63,11 +63,11 @@ class Linear:
             for width in self.widths
         ]
 
-    def set_adapter(self, slot: int, changes: Mapping[Module, LowRank]) -> None:
-        for module, lora in zip(self._modules, self._adapters, strict=True):
+    def set_adapter(self, slot: int, changes: Mapping[WeightSpec, LoraDelta]) -> None:
+        for weight_spec, lora in zip(self._weight_specs, self._adapters, strict=True):
             rank = 0
-            if change := changes.get(module):
-                rank, share = len(change.a), self._ranks.share
-                lora.a[slot, :rank] = change.a[:, share.inputs(module)]
-                lora.b[slot, :rank] = change.b[:, share.outputs(module)]
+            if change := changes.get(weight_spec):
+                rank, shard = len(change.a), self._comm.shard
+                lora.a[slot, :rank] = change.a[:, shard.inputs(weight_spec)]
+                lora.b[slot, :rank] = change.b[:, shard.outputs(weight_spec)]
             lora.ranks[slot] = rank

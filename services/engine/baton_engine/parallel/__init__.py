@@ -1,4 +1,4 @@
-"""Runs one engine as a group of processes, its ranks, each with a device and a share of the model.
+"""Runs one engine as a group of processes, its ranks, each with a device and a shard of the model.
 
 Rank 0, the leader, has the scheduler and the endpoint. Plans and signs of life travel on ZeroMQ links between it and
 each follower, which work before torch is imported and while a collective hangs. Tensors travel over torch.distributed.

@@ -1,4 +1,4 @@
-"""The operations that join the ranks' shares, on torch.distributed: NCCL on GPUs, and gloo on CPUs."""
+"""The operations that join the ranks' shards, on torch.distributed: NCCL on GPUs, and gloo on CPUs."""
 
 import os
 import sys
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch import distributed as dist
 
 from baton_engine.device import check_device_for_ranks
-from baton_engine.models.sharding import Ranks, Share, Value
+from baton_engine.models.sharding import Communicator, Shard, Value
 from baton_engine.parallel.addresses import interface_toward
 from baton_engine.parallel.follower import Follower
 from baton_engine.parallel.leader import Leader
@@ -27,70 +27,70 @@ SCRATCH_BYTES = 64 << 20  # a gather that is larger goes through it in runs of r
 all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # its name before torch 2.13
 
 
-class Collectives(Ranks):
+class TorchCommunicator(Communicator):
     """With `ordered`, a sum's bits do not depend on where its row stands in the step, as they do in a ring."""
 
     def __init__(self, member: Leader | Follower, device: torch.device, ordered: bool) -> None:
-        place = member.place
-        super().__init__(Share(place.shard, place.shards, place.stage, place.stages))
+        rank_info = member.rank_info
+        super().__init__(Shard(rank_info.tp_rank, rank_info.tp_size, rank_info.pp_rank, rank_info.pp_size))
         _check_devices(member, device)
         _connect(member, BACKENDS[device.type])
-        self.member, self._rank, self.ordered = member, place.rank, ordered
-        self._stage = None  # the default group, if the ranks are all one stage
-        if place.stages > 1 and place.shards > 1:
-            self._stage, _ = dist.new_subgroups(place.shards, timeout=NO_TIMEOUT)
-        _calm_gloo()
+        self.member, self._rank, self.ordered = member, rank_info.rank, ordered
+        self._tp_group = None  # the default group, if the ranks are all one stage
+        if rank_info.pp_size > 1 and rank_info.tp_size > 1:
+            self._tp_group, _ = dist.new_subgroups(rank_info.tp_size, timeout=NO_TIMEOUT)
+        _deprioritize_gloo_threads()
         self._scratch = torch.empty(SCRATCH_BYTES, dtype=torch.uint8, device=device)
         # NCCL takes its buffers at the first use, which must come before the KV pool takes what is left.
-        self.spread(self._scratch[:1024])
+        self.broadcast(self._scratch[:1024])
 
-    def exchange(self, value: Value, kind: Any) -> list[Value]:
-        return self.member.exchange(value, kind)
+    def all_gather_object(self, value: Value, kind: Any) -> list[Value]:
+        return self.member.all_gather_object(value, kind)
 
-    def add_up(self, x: Tensor) -> None:
+    def all_reduce(self, x: Tensor) -> None:
         if not self.ordered:
-            dist.all_reduce(x, group=self._stage)
+            dist.all_reduce(x, group=self._tp_group)
             return
         for rows, (first, second, *rest) in self._gather(x, slice(None), x.shape[1]):
             torch.add(first, second, out=rows)
             for part in rest:
                 rows.add_(part)
 
-    def join_columns(self, x: Tensor, spans: Sequence[slice]) -> None:
-        widths = [span.stop - span.start for span in spans]
-        for rows, parts in self._gather(x, spans[self.share.shard], max(widths)):
-            for span, width, part in zip(spans, widths, parts, strict=True):
+    def all_gather_columns(self, x: Tensor, slices: Sequence[slice]) -> None:
+        widths = [span.stop - span.start for span in slices]
+        for rows, parts in self._gather(x, slices[self.shard.tp_rank], max(widths)):
+            for span, width, part in zip(slices, widths, parts, strict=True):
                 rows[:, span] = part[:, :width]
 
     def _gather(self, x: Tensor, own: slice, width: int) -> Iterator[tuple[Tensor, Sequence[Tensor]]]:
         """For each run of x's rows, every shard's own columns of it, padded to `width`."""
-        shards, scratch = self.share.shards, self._scratch.view(x.dtype)
+        shards, scratch = self.shard.tp_size, self._scratch.view(x.dtype)
         for rows in x.split(len(scratch) // ((shards + 1) * width)):
             parts = scratch[: (shards + 1) * len(rows) * width].view(shards + 1, len(rows), width)
             sent, received, columns = parts[0], parts[1:], rows[:, own]
             sent[:, : columns.shape[1]] = columns
-            all_gather(received.flatten(0, 1), sent, group=self._stage)
+            all_gather(received.flatten(0, 1), sent, group=self._tp_group)
             yield rows, received.unbind()
 
     def receive(self, x: Tensor) -> None:
-        dist.recv(x, self._rank + self.share.shards)
+        dist.recv(x, self._rank + self.shard.tp_size)
 
     def send(self, x: Tensor) -> None:
-        dist.send(x, self._rank - self.share.shards)
+        dist.send(x, self._rank - self.shard.tp_size)
 
-    def spread(self, x: Tensor) -> None:
+    def broadcast(self, x: Tensor) -> None:
         """Give every rank of every stage the leader's x."""
         dist.broadcast(x, 0)
 
 
 def _check_devices(member: Member, device: torch.device) -> None:
-    check_device_for_ranks(device, member.place.local_ranks)
-    kinds = member.exchange(device.type, str)
+    check_device_for_ranks(device, member.rank_info.local_world_size)
+    kinds = member.all_gather_object(device.type, str)
     if odd := [rank for rank, kind in enumerate(kinds) if kind != kinds[0]]:
         raise StartupError(f"Rank 0 runs on {kinds[0]} and rank {odd[0]} on {kinds[odd[0]]}. Give all one --device.")
 
 
-def _calm_gloo() -> None:
+def _deprioritize_gloo_threads() -> None:
     """gloo's socket thread spins on a lock. With no idle core it must not preempt the thread that holds that lock."""
     if sys.platform == "linux":
         for thread in Path("/proc/self/task").glob("*"):
@@ -100,18 +100,20 @@ def _calm_gloo() -> None:
 
 
 def _connect(member: Member, backend: str) -> None:
-    place, interface = member.place, interface_toward(member.master)
+    rank_info, interface = member.rank_info, interface_toward(member.master)
     for variable, value in (("GLOO_SOCKET_IFNAME", interface), ("NCCL_SOCKET_IFNAME", f"={interface}")):
         # Between hosts a user may know a faster network. On one host nothing listens beyond loopback.
-        if not (place.spans_hosts and os.environ.get(variable)):
+        if not (rank_info.spans_hosts and os.environ.get(variable)):
             os.environ[variable] = value
     descriptor = member.store_socket.detach() if isinstance(member, Leader) else None
     store = dist.TCPStore(  # type: ignore[attr-defined]
         member.master,
         member.store_port,
-        is_master=place.rank == 0,
+        is_master=rank_info.rank == 0,
         timeout=NO_TIMEOUT,
         wait_for_workers=False,
         master_listen_fd=descriptor,
     )
-    dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.size, timeout=NO_TIMEOUT)
+    dist.init_process_group(
+        backend, store=store, rank=rank_info.rank, world_size=rank_info.world_size, timeout=NO_TIMEOUT
+    )

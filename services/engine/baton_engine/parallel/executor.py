@@ -17,17 +17,17 @@ from baton_shared.messages.engine import Sampling
 def executor_for(runner: ModelRunner, member: Leader | Follower) -> Executor:
     if isinstance(member, Follower):
         return runner
-    return (Pipeline if member.place.stages > 1 else Lockstep)(runner, member)
+    return (PipelineExecutor if member.rank_info.pp_size > 1 else TensorParallelExecutor)(runner, member)
 
 
-class Lockstep:
+class TensorParallelExecutor:
     """The executor of a group with one stage, whose ranks all run a step at the same time."""
 
     def __init__(self, runner: ModelRunner, leader: Leader) -> None:
         self._runner, self._leader = runner, leader
 
     def submit(self, plan: StepPlan) -> PendingStep:
-        self._hand_out(plan)
+        self._broadcast_plan(plan)
         return self._runner.submit(plan)
 
     def compile_grammar(self, sampling: Sampling) -> None:
@@ -36,24 +36,24 @@ class Lockstep:
     def check_adapter(self, path: str) -> None:
         self._runner.check_adapter(path)
 
-    def _hand_out(self, plan: StepPlan) -> None:
+    def _broadcast_plan(self, plan: StepPlan) -> None:
         if plan.encodings:  # Pixels and samples are for the tower alone.
             wanted = {admission.positions.frame for admission in plan.admissions if admission.positions}
             plan = replace(plan, frames=[frame if at in wanted else b"" for at, frame in enumerate(plan.frames)])
-        self._leader.tell(plan)
+        self._leader.broadcast(plan)
 
 
 @dataclass
-class PipedStep:
+class PipelinedStep:
     plan: StepPlan
-    finish: Callable[["PipedStep"], StepResult]
+    finish: Callable[["PipelinedStep"], StepResult]
     outcome: StepResult | None = None
 
     def result(self) -> StepResult:
         return self.finish(self)
 
 
-class Pipeline(Lockstep):
+class PipelineExecutor(TensorParallelExecutor):
     """The executor of a group with several stages, the last of which is the leader's.
 
     `submit` only starts a step on the earlier stages. The leader does its part when the result is asked for, and
@@ -62,20 +62,20 @@ class Pipeline(Lockstep):
 
     def __init__(self, runner: ModelRunner, leader: Leader) -> None:
         super().__init__(runner, leader)
-        self._unrun: deque[PipedStep] = deque()
+        self._pending: deque[PipelinedStep] = deque()
         self._has_failed = False  # and the scheduler does not know yet
 
     def submit(self, plan: StepPlan) -> PendingStep:
         if needs_vote(plan):
             self._run_all()  # The vote takes every rank, and each takes the steps in order.
-        self._hand_out(plan)
+        self._broadcast_plan(plan)
         if needs_vote(plan):
             self._runner.prepare(plan)
-        self._unrun.append(PipedStep(plan, self._finish))
-        return self._unrun[-1]
+        self._pending.append(PipelinedStep(plan, self._finish))
+        return self._pending[-1]
 
-    def _finish(self, step: PipedStep) -> StepResult:
-        if self._unrun and self._unrun[0] is step:
+    def _finish(self, step: PipelinedStep) -> StepResult:
+        if self._pending and self._pending[0] is step:
             self._run_next()
         if step.outcome is None:
             self._run_all()
@@ -84,11 +84,11 @@ class Pipeline(Lockstep):
         return step.outcome
 
     def _run_all(self) -> None:
-        while self._unrun:
+        while self._pending:
             self._run_next()
 
     def _run_next(self) -> None:
-        step = self._unrun.popleft()
+        step = self._pending.popleft()
         if not needs_vote(step.plan):
             self._runner.prepare(step.plan)
         try:

@@ -14,15 +14,15 @@ from msgspec import Raw, msgpack
 
 from baton_engine.parallel.addresses import resolve_master
 from baton_engine.parallel.member import (
-    BEAT_SECONDS,
-    LAST_WORDS_SECONDS,
+    HEARTBEAT_SECONDS,
     PRIVATE_ADDRESS,
+    SHUTDOWN_NOTICE_SECONDS,
     WAITING_SECONDS,
     Member,
     Value,
 )
-from baton_engine.parallel.messages import Beat, End, Join, Start, ToFollower, ToLeader, Word
-from baton_engine.parallel.place import Place
+from baton_engine.parallel.messages import Heartbeat, Join, Payload, Shutdown, Start, ToFollower, ToLeader
+from baton_engine.parallel.rank_info import RankInfo
 from baton_engine.scheduling.plan import Executor, OutOfMemory, SequenceFailed, StepPlan
 from baton_shared import lifeline
 from baton_shared.hosts import host_url
@@ -37,11 +37,11 @@ RETRY_SECONDS = 0.25
 
 
 class Follower(Member):
-    def __init__(self, place: Place, terms: dict[str, str], links: LinkSettings) -> None:
-        super().__init__(place, terms, links)
+    def __init__(self, rank_info: RankInfo, shared_config: dict[str, str], links: LinkSettings) -> None:
+        super().__init__(rank_info, shared_config, links)
         self._key = find_cluster_key(links)
         self._inbox: SimpleQueue[Raw] = SimpleQueue()
-        self._beat = Beat()
+        self._heartbeat = Heartbeat()
         self._watchdog: Watchdog | None = None
         # Only the link thread touches the link. The main thread hands it messages through this pair.
         self._context: zmq.Context[Socket] = zmq.Context()
@@ -52,14 +52,14 @@ class Follower(Member):
     def join(self) -> None:
         self._local_ranks.start({})
         self._start_thread(self._watch)
-        while not self._whole.wait(WAITING_SECONDS):
+        while not self._all_joined.wait(WAITING_SECONDS):
             log.warning(
                 "Waiting for the group at %s, port %d. Every host needs the same cluster key, or none",
-                *(self.place.master, self.place.port),
+                *(self.rank_info.master, self.rank_info.port),
             )
         # A job's processes are often all signalled at once, and the streams in flight still need this one.
         for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: setattr(self._beat, "terminated", True))
+            signal.signal(number, lambda *_: setattr(self._heartbeat, "terminated", True))
 
     def ready(self) -> None:
         """From now on a call that keeps the GIL, and so stops the link thread, ends the process."""
@@ -67,81 +67,81 @@ class Follower(Member):
         self._watchdog = Watchdog(self._links.stall_timeout, armed=True)
 
     def advance(self) -> None:
-        self._beat.progress += 1
+        self._heartbeat.progress += 1
 
     def follow(self, runner: Executor) -> None:
         """Run the leader's plans, until it sends None."""
-        while (plan := self.hear(StepPlan | None)) is not None:
+        while (plan := self.receive(StepPlan | None)) is not None:
             with suppress(OutOfMemory, SequenceFailed):  # The leader knows.
                 runner.submit(plan)
 
-    def hear(self, kind: Any) -> Any:
-        """What the leader has next given to `Leader.tell`."""
+    def receive(self, kind: Any) -> Any:
+        """What the leader has next given to `Leader.broadcast`."""
         return msgpack.decode(self._inbox.get(), type=kind)
 
-    def report(self, value: object) -> None:
-        self._outbox.send(msgpack.encode(Word(Raw(msgpack.encode(value)))))
+    def send_to_leader(self, value: object) -> None:
+        self._outbox.send(msgpack.encode(Payload(Raw(msgpack.encode(value)))))
 
-    def exchange(self, value: Value, kind: Any) -> list[Value]:
-        self.report(value)
-        values: list[Value] = self.hear(list[kind])
+    def all_gather_object(self, value: Value, kind: Any) -> list[Value]:
+        self.send_to_leader(value)
+        values: list[Value] = self.receive(list[kind])
         return values
 
-    def _tell_end(self, end: End) -> None:
-        if self._whole.is_set():
+    def _announce_shutdown(self, shutdown: Shutdown) -> None:
+        if self._all_joined.is_set():
             if threading.current_thread() is threading.main_thread():
-                self._outbox.send(msgpack.encode(end))
+                self._outbox.send(msgpack.encode(shutdown))
             else:
-                self._send(end)
+                self._send(shutdown)
             # The leader should get the reason before it sees the death, and often ends this process meanwhile.
-            time.sleep(LAST_WORDS_SECONDS if self.place.local_index == 0 else SILENCE_SECONDS)
+            time.sleep(SHUTDOWN_NOTICE_SECONDS if self.rank_info.local_rank == 0 else SILENCE_SECONDS)
 
     def _watch(self) -> None:
-        while not self._whole.is_set():
-            self.master = resolve_master(self.place.master, self.place.port)
-            address = os.environ.get(PRIVATE_ADDRESS) or host_url("tcp", self.master, self.place.port)
+        while not self._all_joined.is_set():
+            self.master = resolve_master(self.rank_info.master, self.rank_info.port)
+            address = os.environ.get(PRIVATE_ADDRESS) or host_url("tcp", self.master, self.rank_info.port)
             with new_socket(self._context, zmq.DEALER, self._links.stall_timeout) as self._link:
                 self._link.connect_timeout = round(1000 * SILENCE_SECONDS)
                 if self._key and address.startswith("tcp:"):
                     secure_connection(self._link, self._key)
                 with self._link.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED) as monitor:
                     self._link.connect(address)
-                    self._send(Join(self.place.rank, self._terms))
+                    self._send(Join(self.rank_info.rank, self._shared_config))
                     self._relay(monitor)
                     self._link.disable_monitor()
-            if not self._whole.is_set():
+            if not self._all_joined.is_set():
                 time.sleep(RETRY_SECONDS)
-        self._end(End(1, "Rank 0 is dead, stopped or cut off"), tell=False)
+        self._shut_down(Shutdown(1, "Rank 0 is dead, stopped or cut off"), announce=False)
 
     def _relay(self, monitor: Socket) -> None:
         """Until the link is lost."""
-        poller, decode, next_beat = zmq.Poller(), msgpack.Decoder(ToFollower).decode, 0.0
+        poller, decode, next_heartbeat = zmq.Poller(), msgpack.Decoder(ToFollower).decode, 0.0
         for each in (self._link, self._outgoing, monitor):
             poller.register(each, zmq.POLLIN)
         while True:
-            if time.monotonic() >= next_beat:
-                next_beat = time.monotonic() + BEAT_SECONDS
+            if time.monotonic() >= next_heartbeat:
+                next_heartbeat = time.monotonic() + HEARTBEAT_SECONDS
                 self._check_local_ranks()
-                self._send(self._beat)
+                self._send(self._heartbeat)
                 if self._watchdog:
-                    self._watchdog.observe(self._beat.progress, pending=0)  # The leader's judges progress.
-            stirring = dict(poller.poll(round(1000 * BEAT_SECONDS)))
+                    self._watchdog.observe(self._heartbeat.progress, pending=0)  # The leader's judges progress.
+            readable = dict(poller.poll(round(1000 * HEARTBEAT_SECONDS)))
             while has_input(self._link):
-                self._take(decode(self._link.recv()))
-            if monitor in stirring:
+                self._handle(decode(self._link.recv()))
+            if monitor in readable:
                 return
-            if self._outgoing in stirring:
+            if self._outgoing in readable:
                 self._send(self._outgoing.recv())
 
     def _send(self, message: ToLeader | bytes) -> None:
         with suppress(zmq.Again):  # The link is lost, as the monitor is about to say.
             self._link.send(message if isinstance(message, bytes) else msgpack.encode(message), zmq.DONTWAIT)
 
-    def _take(self, message: ToFollower) -> None:
-        if isinstance(message, Word):
+    def _handle(self, message: ToFollower) -> None:
+        if isinstance(message, Payload):
             self._inbox.put(message.body)
         elif isinstance(message, Start):
             self.store_port = message.store_port
-            self._whole.set()
-        elif isinstance(message, End):
-            self._end(message, tell=False)
+            self._all_joined.set()
+        elif isinstance(message, Shutdown):
+            self._shut_down(message, announce=False)

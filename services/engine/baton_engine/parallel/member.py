@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn, TypeVar
 
-from baton_engine.parallel.messages import End
-from baton_engine.parallel.place import Place
+from baton_engine.parallel.messages import Shutdown
 from baton_engine.parallel.processes import LocalRanks
+from baton_engine.parallel.rank_info import RankInfo
 from baton_shared import lifeline
 from baton_shared.errors import STARTUP_EXIT_CODE, StartupError
 from baton_shared.settings.links import LinkSettings
@@ -22,35 +22,35 @@ log = logging.getLogger(__name__)
 Value = TypeVar("Value")
 
 PRIVATE_ADDRESS = "BATON_GROUP_ADDRESS"  # of the leader, for the ranks that it starts on its own host
-BEAT_SECONDS = 0.5
+HEARTBEAT_SECONDS = 0.5
 WAITING_SECONDS = 30.0  # between the log lines that say what the group is waiting for
-LAST_WORDS_SECONDS = 0.3  # for `End` to reach the other hosts
+SHUTDOWN_NOTICE_SECONDS = 0.3  # for `Shutdown` to reach the other hosts
 CAUSE_SECONDS = 1.0  # an error may only be the echo of another rank's death, which the link thread then reports
 
 
 class Member(ABC):
     """Its link thread ends the process as soon as the group is broken, whatever the main thread is stuck in."""
 
-    def __init__(self, place: Place, terms: dict[str, str], links: LinkSettings) -> None:
-        self.place = place
+    def __init__(self, rank_info: RankInfo, shared_config: dict[str, str], links: LinkSettings) -> None:
+        self.rank_info = rank_info
         self.master = ""  # the leader's address and its store's port, once `join` has returned
         self.store_port = 0
-        self._terms = terms
+        self._shared_config = shared_config
         self._links = links
-        self._local_ranks = LocalRanks(place)
-        self._whole = threading.Event()
-        self._ending = threading.Lock()
+        self._local_ranks = LocalRanks(rank_info)
+        self._all_joined = threading.Event()
+        self._shutting_down = threading.Lock()
 
     @abstractmethod
     def join(self) -> None:
         """Start this host's other ranks, and wait for every rank of the group."""
 
     @abstractmethod
-    def exchange(self, value: Value, kind: Any) -> list[Value]:
+    def all_gather_object(self, value: Value, kind: Any) -> list[Value]:
         """Every rank calls this with its own value of the type `kind`, and gets them all in the order of the ranks."""
 
     @abstractmethod
-    def _tell_end(self, end: End) -> None: ...
+    def _announce_shutdown(self, shutdown: Shutdown) -> None: ...
 
     @contextmanager
     def lifetime(self) -> Iterator[None]:
@@ -61,15 +61,15 @@ class Member(ABC):
         try:
             yield
         except StartupError as error:
-            self._end(End(STARTUP_EXIT_CODE, str(error)))
+            self._shut_down(Shutdown(STARTUP_EXIT_CODE, str(error)))
         except (SystemExit, KeyboardInterrupt):
             pass
         except Exception as error:
             time.sleep(CAUSE_SECONDS)
-            if not self._ending.locked():
-                log.exception("Rank %d failed", self.place.rank)
-            self._end(End(1, f"Rank {self.place.rank} failed with {type(error).__name__}"))
-        self._end(End(0))
+            if not self._shutting_down.locked():
+                log.exception("Rank %d failed", self.rank_info.rank)
+            self._shut_down(Shutdown(1, f"Rank {self.rank_info.rank} failed with {type(error).__name__}"))
+        self._shut_down(Shutdown(0))
 
     def _start_thread(self, watch: Callable[[], None]) -> None:
         def run() -> None:
@@ -79,21 +79,21 @@ class Member(ABC):
         threading.Thread(target=run, name="group", daemon=True).start()
 
     def _check_local_ranks(self) -> None:
-        if death := self._local_ranks.find_death():
-            self._end(End(1, death))
+        if reason := self._local_ranks.find_exited():
+            self._shut_down(Shutdown(1, reason))
 
-    def _end(self, end: End, tell: bool = True) -> NoReturn:
-        self._ending.acquire()  # for good: a second cause waits here for the exit
+    def _shut_down(self, shutdown: Shutdown, announce: bool = True) -> NoReturn:
+        self._shutting_down.acquire()  # for good: a second cause waits here for the exit
         try:
-            if tell:
-                self._tell_end(end)
+            if announce:
+                self._announce_shutdown(shutdown)
             # Of a host's ranks, the first speaks for all.
-            if self.place.local_index == 0 and end.status == STARTUP_EXIT_CODE:
-                if not lifeline.tell_refusal(end.reason):
-                    print(f"baton: {end.reason}", file=sys.stderr, flush=True)
-            elif self.place.local_index == 0 and end.status:
-                log.error("%s; ending the whole group", end.reason)
+            if self.rank_info.local_rank == 0 and shutdown.status == STARTUP_EXIT_CODE:
+                if not lifeline.tell_refusal(shutdown.reason):
+                    print(f"baton: {shutdown.reason}", file=sys.stderr, flush=True)
+            elif self.rank_info.local_rank == 0 and shutdown.status:
+                log.error("%s; ending the whole group", shutdown.reason)
             self._local_ranks.kill()
             sys.stdout.flush()
         finally:
-            os._exit(end.status)
+            os._exit(shutdown.status)

@@ -9,7 +9,7 @@ from baton_shared.messages.session import Message
 
 class Join(Message):
     rank: int
-    terms: dict[str, str]  # all that must be the same on every rank, by the name that a user knows it by
+    shared_config: dict[str, str]  # all that must be the same on every rank, by the name that a user knows it by
 
 
 class Start(Message):
@@ -18,23 +18,23 @@ class Start(Message):
     store_port: int  # of torch.distributed's store, on the leader's host
 
 
-class Beat(Message):
+class Heartbeat(Message):
     """The leader's only finds out whether the link still stands."""
 
     progress: int = 0
     terminated: bool = False  # the follower got SIGTERM, which only the leader can act on
 
 
-class Word(Message):
+class Payload(Message):
     """From one main thread to the other, which knows what type to expect."""
 
     body: Raw
 
 
-class End(Message):
+class Shutdown(Message):
     status: int  # to exit with
     reason: str = ""
 
 
-ToLeader: TypeAlias = Join | Beat | Word | End
-ToFollower: TypeAlias = Start | Beat | Word | End
+ToLeader: TypeAlias = Join | Heartbeat | Payload | Shutdown
+ToFollower: TypeAlias = Start | Heartbeat | Payload | Shutdown

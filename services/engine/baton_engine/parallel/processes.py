@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import psutil
 
-from baton_engine.parallel.place import LOCAL_INDEX, Place
+from baton_engine.parallel.rank_info import LOCAL_RANK, RankInfo
 
 PARENT = "BATON_GROUP_PARENT"
 PR_SET_PDEATHSIG = 1
@@ -19,8 +19,8 @@ REAPING_SECONDS = 5.0
 class LocalRanks:
     """A host's first rank is the parent of the others, unless torchrun is."""
 
-    def __init__(self, place: Place) -> None:
-        self._place = place
+    def __init__(self, rank_info: RankInfo) -> None:
+        self._rank_info = rank_info
         self._children: dict[int, subprocess.Popen[bytes]] = {}  # by rank
         self._parent = int(os.environ.pop(PARENT, 0))
         if self._parent and sys.platform == "linux":
@@ -29,14 +29,14 @@ class LocalRanks:
 
     def start(self, variables: dict[str, str]) -> None:
         """Run this very command for each. Call it on the main thread: the children die with the thread that does."""
-        for index in range(1, self._place.local_ranks if self._place.starts_others else 0):
-            environment = os.environ | variables | {LOCAL_INDEX: str(index), PARENT: str(os.getpid())}
+        for index in range(1, self._rank_info.local_world_size if self._rank_info.starts_others else 0):
+            environment = os.environ | variables | {LOCAL_RANK: str(index), PARENT: str(os.getpid())}
             command = [sys.executable, *sys.orig_argv[1:]]
-            self._children[self._place.rank + index] = subprocess.Popen(
+            self._children[self._rank_info.rank + index] = subprocess.Popen(
                 command, env=environment, stdin=subprocess.DEVNULL
             )
 
-    def find_death(self) -> str | None:
+    def find_exited(self) -> str | None:
         if self._parent and os.getppid() != self._parent:
             return "This host's first rank is gone"
         for rank, child in list(self._children.items()):

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from baton_engine.kernels.interface import LogprobsTensors
 from baton_engine.kernels.self_check import WRITES
-from baton_engine.parallel.collectives import Collectives
+from baton_engine.parallel.collectives import TorchCommunicator
 from baton_engine.parallel.leader import Leader
 from baton_engine.running.inputs import BatchShape
 from baton_engine.running.launched import LaunchedStep
@@ -20,7 +20,7 @@ from baton_engine.scheduling.plan import OutOfMemory, RanksDiverged, SequenceFai
 from baton_shared.errors import RequestError, StartupError
 
 
-class Refusal(Struct):
+class SequenceFailure(Struct):
     """`SequenceFailed`, on its way to the other ranks."""
 
     slot: int
@@ -43,11 +43,11 @@ class RankRunner(ModelRunner):
     of it before it draws.
     """
 
-    def __init__(self, ranks: Collectives, *arguments: Any) -> None:
+    def __init__(self, comm: TorchCommunicator, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._member, self._ranks = ranks.member, ranks
-        self._leads = isinstance(ranks.member, Leader)
-        self._ran_short = False
+        self._member, self._comm = comm.member, comm
+        self._is_leader = isinstance(comm.member, Leader)
+        self._ran_out_of_memory = False
         for name in WRITES.keys() - {"sample", "gather_logprobs"}:
             setattr(self._kernels, name, partial(self._try, getattr(self._kernels, name)))
 
@@ -56,34 +56,34 @@ class RankRunner(ModelRunner):
         if needs_vote(plan):
             self._vote(plan)
         for encoding in plan.encodings:
-            self._ranks.spread(self._tower_outputs[encoding.unit.digest])
-        if self._leads:
+            self._comm.broadcast(self._tower_outputs[encoding.unit.digest])
+        if self._is_leader:
             with self._in_step():  # Grammars have been compiled by `compile_grammar`.
                 self._admit_samplings(plan)
         if plan.cross_stores:
             self._try(self._store_cross, plan)
 
     def forward(self, plan: StepPlan) -> list[tuple[int, LogprobsTensors]]:
-        if not self._ranks.share.has_head:
+        if not self._comm.shard.has_head:
             plan = replace(plan, scorings=[])
         with self._in_step():
             prompt_scores = super().forward(plan)
-        ran_short, self._ran_short = self._ran_short, False
+        ran_out_of_memory, self._ran_out_of_memory = self._ran_out_of_memory, False
         if isinstance(self._member, Leader):
-            ran_short |= any(self._member.collect(bool))
+            ran_out_of_memory |= any(self._member.gather(bool))
         else:
-            self._member.report(ran_short)
-        if ran_short:
+            self._member.send_to_leader(ran_out_of_memory)
+        if ran_out_of_memory:
             raise OutOfMemory
         return prompt_scores
 
     def _sample(self, plan: StepPlan, prompt_scores: list[tuple[int, LogprobsTensors]]) -> LaunchedStep:
-        return super()._sample(plan, prompt_scores) if self._leads else super()._sample(StepPlan(), [])
+        return super()._sample(plan, prompt_scores) if self._is_leader else super()._sample(StepPlan(), [])
 
     def _fill_last_sampled(self, plan: StepPlan) -> None:
-        if self._leads:
+        if self._is_leader:
             super()._fill_last_sampled(plan)
-        self._ranks.spread(self._inputs.token_ids[: len(plan.token_ids)])
+        self._comm.broadcast(self._inputs.token_ids[: len(plan.token_ids)])
 
     def _replay(self, shape: BatchShape) -> None:
         try:
@@ -97,21 +97,21 @@ class RankRunner(ModelRunner):
 
     def _vote(self, plan: StepPlan) -> None:
         """Raises the same on every rank."""
-        own: Refusal | bool = False  # True if it is out of memory
+        own: SequenceFailure | bool = False  # True if it is out of memory
         try:
             with within_memory():
                 self._load_adapters(plan)
-                if self._leads:
+                if self._is_leader:
                     self._encode(plan)
                 else:
                     self._make_room_for_outputs(plan)
         except OutOfMemory:
             own = True
         except SequenceFailed as failure:
-            error, where = failure.error, "" if self._leads else f"On rank {self._member.place.rank}: "
-            own = Refusal(failure.slot, where + error.message, error.param, error.status, error.code)
-        fault = next(filter(None, self._ranks.exchange(own, Refusal | bool)), None)
-        if isinstance(fault, Refusal):
+            error, where = failure.error, "" if self._is_leader else f"On rank {self._member.rank_info.rank}: "
+            own = SequenceFailure(failure.slot, where + error.message, error.param, error.status, error.code)
+        fault = next(filter(None, self._comm.all_gather_object(own, SequenceFailure | bool)), None)
+        if isinstance(fault, SequenceFailure):
             error = RequestError(fault.message, param=fault.param, status=fault.status, code=fault.code)
             raise SequenceFailed(fault.slot, error)
         if fault:
@@ -128,7 +128,7 @@ class RankRunner(ModelRunner):
             is_capturing = self._kernels.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
             if is_capturing or not is_out_of_memory(error):  # A graph would lack this kernel for good.
                 raise
-            self._ran_short = True
+            self._ran_out_of_memory = True
 
     @contextmanager
     def _in_step(self) -> Iterator[None]:

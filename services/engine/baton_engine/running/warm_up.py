@@ -10,7 +10,7 @@ from baton_engine.kernels.interface import Kernels
 from baton_engine.kernels.reference import ReferenceKernels
 from baton_engine.kernels.self_check import NOT_CAPTURABLE, SelfCheck, explain, give_up
 from baton_engine.models.interface import Model
-from baton_engine.models.sharding import Ranks
+from baton_engine.models.sharding import Communicator
 from baton_engine.running.runner import SCORED_ROWS, Capacity, ModelRunner
 from baton_engine.scheduling.plan import Admission, CrossSpan, OutOfMemory, PromptScoring, RanksDiverged, StepPlan
 from baton_engine.scheduling.sequence import FOR_EVER, blocks_for
@@ -45,8 +45,10 @@ class WarmUp:
     Every rank of a group makes the same steps, and all give up their graphs if one does.
     """
 
-    def __init__(self, runner: ModelRunner, model: Model, kernels: Kernels, capacity: Capacity, ranks: Ranks) -> None:
-        self._ranks = ranks
+    def __init__(
+        self, runner: ModelRunner, model: Model, kernels: Kernels, capacity: Capacity, comm: Communicator
+    ) -> None:
+        self._comm = comm
         self._runner = runner
         self._model = model
         self._kernels = kernels
@@ -74,7 +76,7 @@ class WarmUp:
             self._store_cross_keys()
             for counts in CHECKED_STEPS:
                 self._run(self._plan(counts, cross=bool(self._cross_blocks), scored=counts is CHECKED_STEPS[0]))
-        replaced = set().union(*self._ranks.exchange(check.replaced, set[str]))
+        replaced = set().union(*self._comm.all_gather_object(check.replaced, set[str]))
         if buckets and (blocking := replaced & NOT_CAPTURABLE):
             give_up(self._kernels, "graphs", f"the fallback of {min(blocking)} cannot be captured", EAGER)
         else:
@@ -97,7 +99,7 @@ class WarmUp:
             raise
         except Exception as error:
             fault = explain(self._kernels, "graphs", error)
-        if fault := next(filter(None, self._ranks.exchange(fault, str | None)), None):
+        if fault := next(filter(None, self._comm.all_gather_object(fault, str | None)), None):
             give_up(self._kernels, "graphs", fault, EAGER)
             runner.buckets = []
             runner.forget_captures()

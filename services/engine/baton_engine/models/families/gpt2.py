@@ -64,4 +64,4 @@ def translate(config: dict[str, Any]) -> DecoderSpec:
     )
 
 
-GPT2 = Family("GPT-2", translate, [LAYOUT, LAYOUT.moved("transformer.", "")])
+GPT2 = Family("GPT-2", translate, [LAYOUT, LAYOUT.with_prefix("transformer.", "")])

@@ -9,7 +9,7 @@ from baton_engine.models.families.nested import llama_or_mistral, text_section
 from baton_engine.models.spec import DecoderSpec
 from baton_engine.models.towers.tower import Tower
 
-LAYOUT = replace(HUGGING_FACE.moved("model.", "model.text_model."), tower_prefix="model.")
+LAYOUT = replace(HUGGING_FACE.with_prefix("model.", "model.text_model."), tower_prefix="model.")
 
 
 def translate(config: dict[str, Any]) -> DecoderSpec:

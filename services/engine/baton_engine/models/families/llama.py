@@ -41,7 +41,7 @@ HUGGING_FACE = Layout(
     },
     unused=r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$",
 )
-NATIVE = Layout(
+MISTRAL_NATIVE = Layout(
     "Mistral-native",
     {
         "embed": "tok_embeddings",
@@ -61,7 +61,7 @@ NATIVE = Layout(
     paired_rotary=True,
 )
 # A model that was saved without its head class has no prefix.
-LAYOUTS = [HUGGING_FACE, HUGGING_FACE.moved("model.", "")]
+LAYOUTS = [HUGGING_FACE, HUGGING_FACE.with_prefix("model.", "")]
 
 
 class LlamaKeys(Struct):
@@ -119,4 +119,4 @@ def translate(config: dict[str, Any]) -> DecoderSpec:
     return llama_like(config, keys, [0] * keys.num_hidden_layers)
 
 
-LLAMA = Family("Llama", translate, [*LAYOUTS, NATIVE])
+LLAMA = Family("Llama", translate, [*LAYOUTS, MISTRAL_NATIVE])

@@ -3,7 +3,7 @@
 from typing import Any
 
 from baton_engine.models.families.family import Count, Family, read_keys
-from baton_engine.models.families.llama import LAYOUTS, NATIVE, LlamaKeys, llama_like
+from baton_engine.models.families.llama import LAYOUTS, MISTRAL_NATIVE, LlamaKeys, llama_like
 from baton_engine.models.spec import DecoderSpec
 
 
@@ -19,4 +19,4 @@ def translate(config: dict[str, Any]) -> DecoderSpec:
     return llama_like(config, keys, keys.windows(0))
 
 
-MISTRAL = Family("Mistral", translate, [*LAYOUTS, NATIVE])
+MISTRAL = Family("Mistral", translate, [*LAYOUTS, MISTRAL_NATIVE])

@@ -116,4 +116,4 @@ def _attention(keys: MptKeys, alibi: bool, bias: bool) -> AttentionSpec:
     )
 
 
-MPT = Family("MPT", translate, [LAYOUT, LAYOUT.moved("transformer.", "")])
+MPT = Family("MPT", translate, [LAYOUT, LAYOUT.with_prefix("transformer.", "")])

@@ -27,9 +27,9 @@ def llama_or_mistral(section: dict[str, Any]) -> DecoderSpec:
 
 def as_published(text: Layout) -> Layout:
     """The whole text model, with its head, beside the tower."""
-    return text.moved("", "language_model.")
+    return text.with_prefix("", "language_model.")
 
 
 def as_in_memory(text: Layout) -> Layout:
     """As transformers has held such a model since 4.52, which is how adapters and some trainers name its tensors."""
-    return replace(text.moved("model.", "model.language_model."), tower_prefix="model.")
+    return replace(text.with_prefix("model.", "model.language_model."), tower_prefix="model.")

@@ -10,10 +10,10 @@ from baton_engine.models.spec import DecoderSpec
 from baton_engine.models.towers.tower import Tower
 
 POSITIONS = "audio_tower.embed_positions"
-NATIVE = replace(
-    llama.NATIVE.moved("tok_embeddings", "mm_whisper_embeddings.tok_embeddings"),
+MISTRAL_NATIVE = replace(
+    llama.MISTRAL_NATIVE.with_prefix("tok_embeddings", "mm_whisper_embeddings.tok_embeddings"),
     tower_prefix="mm_whisper_embeddings.",
-    tower_spelling={
+    tower_renames={
         "audio_tower.conv1": "whisper_encoder.conv_layers.0",
         "audio_tower.conv2": "whisper_encoder.conv_layers.1",
         "audio_tower.layer_norm": "whisper_encoder.transformer.norm",
@@ -29,7 +29,7 @@ NATIVE = replace(
         "multi_modal_projector.linear_1": "audio_language_projection.0",
         "multi_modal_projector.linear_2": "audio_language_projection.2",
     },
-    tower_computes=(POSITIONS,),
+    tower_computed=(POSITIONS,),
 )
 DEFAULTS = {
     "vocab_size": 131072,
@@ -55,5 +55,5 @@ def tower() -> type[Tower]:
 
 
 VOXTRAL = Family(
-    "Voxtral", translate, [as_published(llama.HUGGING_FACE), as_in_memory(llama.HUGGING_FACE), NATIVE], tower
+    "Voxtral", translate, [as_published(llama.HUGGING_FACE), as_in_memory(llama.HUGGING_FACE), MISTRAL_NATIVE], tower
 )

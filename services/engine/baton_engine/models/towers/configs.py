@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from baton_engine.models.families.family import ConfigError, LayerCount, read_keys
-from baton_engine.models.towers.tower import ADVANCE
+from baton_engine.models.towers.tower import ON_PROGRESS
 
 ATTENTION = "baton"
 SLICE_SCORES = 1 << 24  # for each head: about a second of work for two cores
@@ -36,7 +36,7 @@ def tower_config(kind: Any, config: dict[str, Any], section: str | None = None) 
 
 
 def _attention(
-    module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None, scaling: float, **_: Any
+    weight_spec: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None, scaling: float, **_: Any
 ) -> tuple[Tensor, None]:
     """All are [batch, heads, rows, head size]. Off a GPU one call could take minutes, so the queries go in slices."""
     size = q.shape[2] if q.is_cuda else max(1, SLICE_SCORES // k.shape[2])
@@ -45,7 +45,7 @@ def _attention(
         mask = None if attention_mask is None else attention_mask[:, :, start : start + size]
         attended = scaled_dot_product_attention(q[:, :, start : start + size], k, v, mask, scale=scaling)
         slices.append(attended.transpose(1, 2))
-        ADVANCE.get()()
+        ON_PROGRESS.get()()
     return torch.cat(slices, dim=1) if len(slices) > 1 else slices[0].contiguous(), None
 
 

@@ -8,13 +8,13 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from baton_engine.models.parts import WeightSource
-from baton_engine.models.spec import Module
+from baton_engine.models.builder import WeightSource
+from baton_engine.models.spec import WeightSpec
 
 Unit: TypeAlias = tuple[dict[str, Tensor], dict[str, Any]]  # a `MediaUnit`'s tensors and options
 
 # transformers' layers hand no callback on, so the hooks and the attention function find it here.
-ADVANCE: ContextVar[Callable[[], None]] = ContextVar("advance")
+ON_PROGRESS: ContextVar[Callable[[], None]] = ContextVar("on_progress")
 
 
 def tower_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
@@ -22,9 +22,9 @@ def tower_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if device.type == "cpu" else dtype
 
 
-def _advance(*_: Any) -> None:
+def _report_progress(*_: Any) -> None:
     """A hook must return nothing, or that replaces its layer's output."""
-    ADVANCE.get()()
+    ON_PROGRESS.get()()
 
 
 class Tower(nn.Module, ABC):
@@ -47,23 +47,25 @@ class Tower(nn.Module, ABC):
     def largest_unit(self, context: int) -> Unit:
         """A blank one, to measure memory with."""
 
-    def weights(self) -> tuple[Module, ...]:
-        parameters, modules = dict(self.named_parameters()), []
+    def weights(self) -> tuple[WeightSpec, ...]:
+        parameters, weight_specs = dict(self.named_parameters()), []
         for name, parameter in parameters.items():
             path, _, leaf = name.rpartition(".")
             if leaf == "weight":
-                modules.append(Module(path, tuple(parameter.shape), f"{path}.bias" in parameters, in_tower=True))
+                weight_specs.append(
+                    WeightSpec(path, tuple(parameter.shape), f"{path}.bias" in parameters, in_tower=True)
+                )
             elif leaf != "bias":
-                modules.append(Module(name, tuple(parameter.shape), bare=True, in_tower=True))
-        return tuple(modules)
+                weight_specs.append(WeightSpec(name, tuple(parameter.shape), is_parameter=True, in_tower=True))
+        return tuple(weight_specs)
 
     def load(self, source: WeightSource, device: torch.device, dtype: torch.dtype) -> None:
         self.dtype, state = tower_dtype(device, dtype), {}
-        for module in self.weights():
-            path = module.role
-            if found := source.plain(module, torch.float32 if path in self.float32_paths else self.dtype):
+        for weight_spec in self.weights():
+            path = weight_spec.role
+            if found := source.plain(weight_spec, torch.float32 if path in self.float32_paths else self.dtype):
                 for name, tensor in zip(
-                    (path if module.bare else f"{path}.weight", f"{path}.bias"), found, strict=True
+                    (path if weight_spec.is_parameter else f"{path}.weight", f"{path}.bias"), found, strict=True
                 ):
                     if tensor is not None:
                         state[name] = tensor.to(device)
@@ -71,10 +73,10 @@ class Tower(nn.Module, ABC):
         self.to(device).requires_grad_(False).eval()  # `to` fails if anything is still without data
         for layer in self.modules():
             if isinstance(layer, nn.Linear):
-                layer.register_forward_hook(_advance)
+                layer.register_forward_hook(_report_progress)
 
     @torch.no_grad()
-    def encode(self, tensors: dict[str, Tensor], options: dict[str, Any], advance: Callable[[], None]) -> Tensor:
-        """Calls `advance` after each matrix product, so that a slow picture is not taken for a stall."""
-        ADVANCE.set(advance)
+    def encode(self, tensors: dict[str, Tensor], options: dict[str, Any], on_progress: Callable[[], None]) -> Tensor:
+        """Calls `on_progress` after each matrix product, so that a slow picture is not taken for a stall."""
+        ON_PROGRESS.set(on_progress)
         return self.forward(tensors, options)

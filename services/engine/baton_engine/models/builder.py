@@ -1,4 +1,4 @@
-"""Turns a checkpoint's weights into the norms, linear layers and caches that blocks are made of."""
+"""Turns a checkpoint's weights into the norms, linear layers and caches that sublayers are made of."""
 
 import math
 from collections import Counter
@@ -10,21 +10,21 @@ from torch import Tensor
 
 from baton_engine.kernels.interface import Kernels, KVCache, Rotary
 from baton_engine.kernels.weight import Weight
-from baton_engine.models.linear import Linear, LowRank
-from baton_engine.models.sharding import Ranks
-from baton_engine.models.spec import Module, NormSpec
+from baton_engine.models.linear import Linear, LoraDelta
+from baton_engine.models.sharding import Communicator
+from baton_engine.models.spec import NormSpec, WeightSpec
 
 
 class WeightSource(Protocol):
     """A checkpoint whose tensors have all been accounted for."""
 
-    def matrix(self, module: Module) -> Weight:
-        """This rank's share of it, and only that is read."""
+    def matrix(self, weight_spec: WeightSpec) -> Weight:
+        """This rank's shard of it, and only that is read."""
 
-    def vector(self, module: Module) -> tuple[Tensor, Tensor | None]:
+    def vector(self, weight_spec: WeightSpec) -> tuple[Tensor, Tensor | None]:
         """A norm's weight and bias, in float32."""
 
-    def plain(self, module: Module, dtype: torch.dtype) -> tuple[Tensor, Tensor | None] | None:
+    def plain(self, weight_spec: WeightSpec, dtype: torch.dtype) -> tuple[Tensor, Tensor | None] | None:
         """A copy of a weight and its bias, with any scales applied. None if the layout leaves it to be computed."""
 
 
@@ -36,7 +36,7 @@ class AdapterSource(Protocol):
 
     def check(self, path: str) -> None: ...
 
-    def read(self, path: str) -> dict[Module, LowRank]: ...
+    def read(self, path: str) -> dict[WeightSpec, LoraDelta]: ...
 
 
 @dataclass(frozen=True)
@@ -51,18 +51,18 @@ class Norm:
 
 
 @dataclass(frozen=True)
-class NormOverShards:
+class ShardedNorm:
     """A norm over all the outputs of a projection, of which this shard has some."""
 
     norm: Norm
-    ranks: Ranks
-    spans: list[slice]
+    comm: Communicator
+    slices: list[slice]
 
     def run(self, x: Tensor, scratch: Tensor) -> None:
         """In place. `scratch` has at least as many columns as the whole projection."""
-        whole, own = scratch[:, : len(self.norm.weight)], self.spans[self.ranks.share.shard]
+        whole, own = scratch[:, : len(self.norm.weight)], self.slices[self.comm.shard.tp_rank]
         whole[:, own] = x
-        self.ranks.join_columns(whole, self.spans)
+        self.comm.all_gather_columns(whole, self.slices)
         self.norm.run(whole, whole)
         x.copy_(whole[:, own])
 
@@ -81,33 +81,33 @@ class LayerCache:
 
 
 @dataclass(frozen=True)
-class Parts:
-    """What a block's constructor draws on."""
+class LayerBuilder:
+    """Builds the parts of a sublayer, and remembers those that the decoder manages afterwards."""
 
     kernels: Kernels
     source: WeightSource
     norm_spec: NormSpec
     rotary: Rotary | None
-    ranks: Ranks
+    comm: Communicator
     linears: list[Linear] = field(default_factory=list)  # all that were made, for adapters to be loaded into
     caches: dict[tuple[int, int, int], LayerCache] = field(default_factory=dict)
     _cache_users: Counter[tuple[int, int, bool]] = field(default_factory=Counter)
 
-    def norm(self, module: Module) -> Norm:
-        weight, bias = self.source.vector(module)
+    def norm(self, weight_spec: WeightSpec) -> Norm:
+        weight, bias = self.source.vector(weight_spec)
         device = self.kernels.device
         return Norm(self.kernels, self.norm_spec, weight.to(device), None if bias is None else bias.to(device))
 
-    def linear(self, *modules: Module) -> Linear:
-        weights = {module: self.source.matrix(module) for module in modules}
-        self.linears.append(Linear(self.kernels, weights, self.ranks))
+    def linear(self, *weight_specs: WeightSpec) -> Linear:
+        weights = {weight_spec: self.source.matrix(weight_spec) for weight_spec in weight_specs}
+        self.linears.append(Linear(self.kernels, weights, self.comm))
         return self.linears[-1]
 
-    def tanh_gate(self, module: Module) -> float:
-        return math.tanh(self.source.vector(module)[0].item())
+    def tanh_gate(self, weight_spec: WeightSpec) -> float:
+        return math.tanh(self.source.vector(weight_spec)[0].item())
 
     def cache(self, kv_heads: int, head_size: int, cross: bool = False) -> LayerCache:
-        """Cross-attention keys have block ids of their own, so the nth cross block shares the nth self block's."""
+        """Cross-attention keys have block ids of their own, so the nth cross layer shares the nth self layer's."""
         self._cache_users[kv_heads, head_size, cross] += 1
         key = kv_heads, head_size, self._cache_users[kv_heads, head_size, cross]
         return self.caches.setdefault(key, LayerCache(self.kernels, kv_heads, head_size))

@@ -16,12 +16,12 @@ MAY_DIFFER = {
 }
 
 
-def common_terms(folder: ModelFolder) -> dict[str, str]:
-    terms = {"the version of Baton": version("baton-llm"), "the model fingerprint": folder.fingerprint}
+def shared_config(folder: ModelFolder) -> dict[str, str]:
+    shared_config = {"the version of Baton": version("baton-llm"), "the model fingerprint": folder.fingerprint}
     groups: tuple[type, ...] = ParallelSettings, EngineSettings, DeviceSettings, AdapterSettings
     for group in groups:
         values = vars(read(group))
         for setting in settings_of(group):
             if setting.name not in MAY_DIFFER:
-                terms[setting.flag] = "unset" if values[setting.name] is None else str(values[setting.name])
-    return terms
+                shared_config[setting.flag] = "unset" if values[setting.name] is None else str(values[setting.name])
+    return shared_config

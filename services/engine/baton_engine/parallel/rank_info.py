@@ -11,69 +11,69 @@ from baton_shared.settings.parallel import ParallelSettings
 log = logging.getLogger(__name__)
 
 LOOPBACK = "127.0.0.1"
-LOCAL_INDEX = "BATON_GROUP_INDEX"  # set for the ranks that a host's first one starts
+LOCAL_RANK = "BATON_GROUP_INDEX"  # set for the ranks that a host's first one starts
 
 
 @dataclass(frozen=True)
-class Place:
-    shards: int
-    stages: int
+class RankInfo:
+    tp_size: int
+    pp_size: int
     rank: int
-    local_ranks: int  # on this host
-    local_index: int
+    local_world_size: int  # on this host
+    local_rank: int
     master: str  # rank 0's host
     port: int
     under_torchrun: bool = False
 
     @property
-    def size(self) -> int:
-        return self.shards * self.stages
+    def world_size(self) -> int:
+        return self.tp_size * self.pp_size
 
     @property
     def spans_hosts(self) -> bool:
-        return self.local_ranks < self.size
+        return self.local_world_size < self.world_size
 
     @property
     def starts_others(self) -> bool:
-        return self.local_index == 0 and not self.under_torchrun
+        return self.local_rank == 0 and not self.under_torchrun
 
     @property
-    def shard(self) -> int:
-        return self.rank % self.shards
+    def tp_rank(self) -> int:
+        return self.rank % self.tp_size
 
     @property
-    def stage(self) -> int:
+    def pp_rank(self) -> int:
         """The stages run from the highest ranks down, so that tokens are drawn where the scheduler is."""
-        return self.stages - 1 - self.rank // self.shards
+        return self.pp_size - 1 - self.rank // self.tp_size
 
 
 def is_under_torchrun(environment: Mapping[str, str] = os.environ) -> bool:
     return "TORCHELASTIC_RUN_ID" in environment
 
 
-def find_place(settings: ParallelSettings, environment: Mapping[str, str] = os.environ) -> Place:
-    shards, stages, size = settings.tensor_parallel_size, settings.pipeline_parallel_size, settings.world_size
-    sizes = f"--tensor-parallel-size {shards} times --pipeline-parallel-size {stages} makes {size}"
+def find_rank_info(settings: ParallelSettings, environment: Mapping[str, str] = os.environ) -> RankInfo:
+    tp_size, pp_size, world_size = settings.tensor_parallel_size, settings.pipeline_parallel_size, settings.world_size
+    sizes = f"--tensor-parallel-size {tp_size} times --pipeline-parallel-size {pp_size} makes {world_size}"
     master, torchrun = settings.master_addr, is_under_torchrun(environment)
     if torchrun:
         names = "WORLD_SIZE", "RANK", "LOCAL_WORLD_SIZE", "LOCAL_RANK"
-        started, rank, local_ranks, index = (int(environment[name]) for name in names)
-        if started != size:
+        started, rank, local_world_size, local_rank = (int(environment[name]) for name in names)
+        if started != world_size:
             raise StartupError(f"torchrun started {started} processes, but {sizes}. The two must be equal.")
         if settings.nnodes > 1 or settings.node_rank:
             raise StartupError("Under torchrun, give --nnodes and --node-rank to torchrun and not to Baton.")
         master = master or environment["MASTER_ADDR"]
     else:
-        if size % settings.nnodes:
+        if world_size % settings.nnodes:
             raise StartupError(f"{sizes}, which cannot be dealt out evenly to --nnodes {settings.nnodes}.")
         if settings.node_rank >= settings.nnodes:
             raise StartupError(f"--node-rank counts from 0, so it must be below --nnodes {settings.nnodes}.")
-        local_ranks, index = size // settings.nnodes, int(environment.get(LOCAL_INDEX, 0))
-        rank = settings.node_rank * local_ranks + index
-    if local_ranks == size:
+        local_world_size, local_rank = world_size // settings.nnodes, int(environment.get(LOCAL_RANK, 0))
+        rank = settings.node_rank * local_world_size + local_rank
+    if local_world_size == world_size:
         if settings.master_addr and not rank:
             log.warning("--master-addr has no effect on one host, where the ranks listen only on loopback")
         master = LOOPBACK
     if not master:
         raise StartupError(f"--nnodes {settings.nnodes} needs --master-addr, the address of the host of --node-rank 0.")
-    return Place(shards, stages, rank, local_ranks, index, master, settings.master_port, torchrun)
+    return RankInfo(tp_size, pp_size, rank, local_world_size, local_rank, master, settings.master_port, torchrun)

@@ -9,7 +9,7 @@ from baton_engine.loading.accounting import TensorError, account_for
 from baton_engine.loading.fp8 import Fp8, read_quantization
 from baton_engine.models.families import family_of
 from baton_engine.models.families.family import UNIMPLEMENTED, ConfigError, Family, refuse
-from baton_engine.models.layout import Layout, recognise
+from baton_engine.models.layout import Layout, detect_layout
 from baton_engine.models.spec import DecoderSpec
 from baton_engine.models.towers.tower import Tower
 from baton_shared.errors import StartupError
@@ -36,7 +36,7 @@ class Architecture:
 
 
 @dataclass(frozen=True)
-class Contents:
+class CheckpointContents:
     """What the headers add."""
 
     layout: Layout
@@ -51,7 +51,7 @@ def read_architecture(folder: ModelFolder) -> Architecture:
         if family.tower is None:
             return Architecture(family, spec, fp8)
         tower = _outline(family.tower(), folder, spec.hidden_size)
-        return Architecture(family, replace(spec, tower_modules=tower.weights()), fp8, tower)
+        return Architecture(family, replace(spec, tower_weights=tower.weights()), fp8, tower)
     except ConfigError as error:
         raise StartupError(f"{folder.name} cannot be loaded: in its {folder.config_file}, {error}.") from None
 
@@ -67,9 +67,13 @@ def _outline(kind: type[Tower], folder: ModelFolder, hidden_size: int) -> Tower:
         raise ConfigError(f"the keys of the tower describe none that can be built ({reason})") from None
 
 
-def match_tensors(folder: ModelFolder, architecture: Architecture, tensors: Mapping[str, TensorInfo]) -> Contents:
+def match_tensors(
+    folder: ModelFolder, architecture: Architecture, tensors: Mapping[str, TensorInfo]
+) -> CheckpointContents:
     spec = architecture.spec
-    layout = recognise(architecture.family.layouts, spec.modules(), {name.rpartition(".")[0] for name in tensors})
+    layout = detect_layout(
+        architecture.family.layouts, spec.weight_specs(), {name.rpartition(".")[0] for name in tensors}
+    )
     if f"{layout.names['head']}.weight" in tensors:
         if spec.tied and f"{layout.names['embed']}.weight" not in tensors:
             # safetensors keeps one name of a shared tensor, and it may be this one.
@@ -77,7 +81,7 @@ def match_tensors(folder: ModelFolder, architecture: Architecture, tensors: Mapp
         else:
             spec = replace(spec, tied=False)
     try:
-        account_for(tensors, layout.store(spec.modules()), architecture.fp8, layout.unused)
+        account_for(tensors, layout.checkpoint_tensors(spec.weight_specs()), architecture.fp8, layout.unused)
     except TensorError as error:
         raise StartupError(f"{folder.name} cannot be loaded: {error}.") from None
-    return Contents(layout, spec)
+    return CheckpointContents(layout, spec)

@@ -7,9 +7,9 @@ from math import prod
 import torch
 
 from baton_engine.kernels.quantize import GROUP_SIZE
+from baton_engine.loading.architecture import Architecture, CheckpointContents
 from baton_engine.loading.files import FP8, TensorFiles, merge_headers
-from baton_engine.loading.plan import Architecture, Contents
-from baton_engine.models.sharding import Share
+from baton_engine.models.sharding import Shard
 from baton_engine.models.spec import DecoderSpec
 from baton_engine.models.towers.tower import tower_dtype
 from baton_shared.model.folder import ModelFolder
@@ -20,7 +20,7 @@ from baton_shared.settings.adapters import AdapterSettings
 PARALLEL_REQUESTS = 8
 
 
-def peek_tensors(folder: ModelFolder) -> dict[str, TensorInfo] | None:
+def read_tensor_headers(folder: ModelFolder) -> dict[str, TensorInfo] | None:
     """None for torch files that are still on the Hub, since they have no header."""
     paths = [folder.path / file for file in folder.weight_files]
     if folder.snapshot is None or all(path.is_file() for path in paths):
@@ -32,24 +32,24 @@ def peek_tensors(folder: ModelFolder) -> dict[str, TensorInfo] | None:
 
 
 def parameter_count(spec: DecoderSpec) -> int:
-    return sum(prod(module.shape) for module in spec.modules())
+    return sum(prod(weight_spec.shape) for weight_spec in spec.weight_specs())
 
 
 def weight_bytes(
     architecture: Architecture,
-    contents: Contents | None,
+    contents: CheckpointContents | None,
     tensors: Mapping[str, TensorInfo],
     dtype: torch.dtype,
     int8: bool,
     device: torch.device,
-    share: Share,
+    shard: Shard,
 ) -> int:
     """Once loaded. A head that the config ties is taken to be a copy."""
     layout = contents.layout if contents else architecture.family.layouts[0]
     total = 0.0
-    for stored in layout.store(share.modules(architecture.spec)):
+    for stored in layout.checkpoint_tensors(shard.weight_specs(architecture.spec)):
         info = tensors.get(stored.weight)
-        size = sum(prod(part.shape) * share.fraction(part) for part in stored.parts)
+        size = sum(prod(part.shape) * shard.fraction(part) for part in stored.parts)
         if stored.parts[0].in_tower:
             total += size * tower_dtype(device, dtype).itemsize
         elif len(stored.shape) == 1:
@@ -61,14 +61,14 @@ def weight_bytes(
     return int(total)
 
 
-def block_bytes(spec: DecoderSpec, dtype: torch.dtype, share: Share) -> int:
+def block_bytes(spec: DecoderSpec, dtype: torch.dtype, shard: Shard) -> int:
     """Of the KV pool, over the share's layers."""
-    width = sum(round(x.shape[0] * share.fraction(x)) for x in share.modules(spec) if x.role in ("k", "v"))
+    width = sum(round(x.shape[0] * shard.fraction(x)) for x in shard.weight_specs(spec) if x.role in ("k", "v"))
     return BLOCK_SIZE * width * dtype.itemsize
 
 
-def adapter_bytes(spec: DecoderSpec, dtype: torch.dtype, share: Share, settings: AdapterSettings) -> int:
+def adapter_bytes(spec: DecoderSpec, dtype: torch.dtype, shard: Shard, settings: AdapterSettings) -> int:
     """What a GPU reserves for every slot."""
-    projections = [x for x in share.modules(spec) if x.layer is not None and len(x.shape) == 2]
-    width: int = sum(side.stop - side.start for x in projections for side in (share.inputs(x), share.outputs(x)))
+    projections = [x for x in shard.weight_specs(spec) if x.is_projection]
+    width: int = sum(side.stop - side.start for x in projections for side in (shard.inputs(x), shard.outputs(x)))
     return settings.max_loras * settings.max_lora_rank * width * dtype.itemsize
