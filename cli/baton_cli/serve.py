@@ -15,7 +15,6 @@ from baton_cli.preflight import refuse_before_download
 from baton_cli.replica import Replica
 from baton_engine.parallel.rank_info import find_rank_info, is_under_torchrun
 from baton_shared.errors import StartupError
-from baton_shared.links.sockets import SILENCE_SECONDS
 from baton_shared.model.folder import fetch_weights, open_model
 from baton_shared.settings.declare import read, settings_of
 from baton_shared.settings.device import DeviceSettings
@@ -45,7 +44,7 @@ def run() -> None:
         if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # nohup means it
             signal.signal(number, lambda received, _: signals.append(received))
     folder = _socket_folder()
-    replicas = _replicas(folder, counts, min(SILENCE_SECONDS, links.stall_timeout))
+    replicas = _replicas(folder, counts, links.silence_seconds)
     if parallel.node_rank:
         # Host 0 has the other services. The ranks here stand in for the API: they end when their streams have.
         replicas = [replica for replica in replicas if replica.service == "engine"]

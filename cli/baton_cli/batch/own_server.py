@@ -16,10 +16,10 @@ from baton_cli.replica import Replica
 from baton_cli.serve import TICK_SECONDS
 from baton_shared.errors import StartupError
 from baton_shared.hosts import host_url
-from baton_shared.links.sockets import SILENCE_SECONDS
 from baton_shared.settings.access import AccessSettings
 from baton_shared.settings.api import ApiSettings
 from baton_shared.settings.declare import read, settings_of
+from baton_shared.settings.links import LinkSettings
 
 STOP_SECONDS = 10.0
 
@@ -35,7 +35,7 @@ async def own_server(tasks: asyncio.TaskGroup, keys: tuple[str, ...]) -> AsyncIt
     environment |= {"BATON_PORT": str(port), "BATON_API_KEY": keys[0]}
     environment.setdefault("BATON_LOG_LEVEL", "warning")  # A line for each request would bury the progress bar.
     with tempfile.TemporaryDirectory(prefix="baton-", ignore_cleanup_errors=True) as folder:
-        server = Replica("serve", environment, Path(folder), SILENCE_SECONDS, quiet=True)
+        server = Replica("serve", environment, Path(folder), read(LinkSettings).silence_seconds, quiet=True)
         tending = tasks.create_task(_tend(server))
         try:
             await _until_ready(url, keys)

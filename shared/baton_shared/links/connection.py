@@ -8,7 +8,7 @@ import msgspec
 import zmq
 
 from baton_shared.links.security import find_cluster_key, secure_connection
-from baton_shared.links.sockets import SILENCE_SECONDS, has_input, monitor_events, new_socket
+from baton_shared.links.sockets import has_input, monitor_events, new_socket
 from baton_shared.messages.session import PROTOCOL_VERSION, Connect, Goodbye, Hello, Isolating, Message, Noted
 from baton_shared.settings.links import LinkSettings
 
@@ -44,11 +44,11 @@ class Connection:
         self._on_message = on_message
         self._on_lost = on_lost
         self._loop = asyncio.get_running_loop()
-        self._socket = new_socket(zmq.Context.instance(), zmq.DEALER, settings.stall_timeout)
+        self._socket = new_socket(zmq.Context.instance(), zmq.DEALER, settings.silence_seconds)
         if address.startswith("tcp://") and (key := find_cluster_key(settings)):
             secure_connection(self._socket, key)
         self._monitor = self._socket.get_monitor_socket(sum(ENDINGS))
-        self._hello_timer = self._loop.call_later(SILENCE_SECONDS, self._lose, "it did not answer")
+        self._hello_timer = self._loop.call_later(settings.silence_timeout, self._lose, "it did not answer")
         self._loop.add_reader(self._socket.fileno(), self._read)
         self._loop.add_reader(self._monitor.fileno(), self._watch)
         self._loop.call_soon(self._watch)

@@ -30,7 +30,7 @@ class Listener:
                 " every service, or pass --private-network if only Baton's services can reach it."
             )
         self._context: zmq.Context[Socket] = zmq.Context()
-        self._socket = new_socket(self._context, zmq.ROUTER, settings.stall_timeout)
+        self._socket = new_socket(self._context, zmq.ROUTER, settings.silence_seconds)
         self._socket.router_mandatory = True  # or else a message to a full or lost peer vanishes with no error
         self._authenticator = None
         if self._tcp and key:

@@ -14,10 +14,9 @@ Socket: TypeAlias = zmq.Socket[bytes]
 
 MAX_FRAME_BYTES = 1 << 30
 MAX_UNSENT_MESSAGES = 100_000
-SILENCE_SECONDS = 5.0  # a peer that answers no heartbeat for this long is stopped or cut off
 
 
-def new_socket(context: zmq.Context[Socket], kind: int, stall_timeout: float) -> Socket:
+def new_socket(context: zmq.Context[Socket], kind: int, silence_seconds: float) -> Socket:
     socket = context.socket(kind)
     socket.linger = 0
     socket.ipv6 = True
@@ -27,7 +26,7 @@ def new_socket(context: zmq.Context[Socket], kind: int, stall_timeout: float) ->
     socket.rcvhwm = 0
     socket.reconnect_ivl = -1
     socket.heartbeat_ivl = 1000
-    socket.heartbeat_timeout = round(1000 * min(SILENCE_SECONDS, stall_timeout))
+    socket.heartbeat_timeout = round(1000 * silence_seconds)
     return socket
 
 

@@ -14,11 +14,21 @@ class LinkSettings:
     stall_timeout: float = setting(
         60.0, "Seconds that a worker may hold work without progress before it is replaced.", minimum=1, maximum=86400
     )
+    silence_timeout: float = setting(
+        5.0,
+        "Seconds without a heartbeat after which a process counts as stopped or cut off; at most --stall-timeout.",
+        minimum=1,
+        maximum=86400,
+    )
     shutdown_grace: float = setting(30.0, "Seconds that work in flight may take after SIGTERM.", minimum=0)
     cluster_key: str | None = setting(None, "The secret that encrypts and authenticates TCP links.", secret=True)
     cluster_key_file: str | None = setting(
         None, "Without --cluster-key, the file that holds it. If there is none, it is made with a random key."
     )
+
+    @property
+    def silence_seconds(self) -> float:
+        return min(self.silence_timeout, self.stall_timeout)
 
 
 @dataclass(frozen=True)

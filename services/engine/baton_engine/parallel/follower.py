@@ -27,7 +27,7 @@ from baton_engine.scheduling.plan import Executor, OutOfMemory, SequenceFailed, 
 from baton_shared import lifeline
 from baton_shared.hosts import host_url
 from baton_shared.links.security import find_cluster_key, secure_connection
-from baton_shared.links.sockets import SILENCE_SECONDS, Socket, has_input, new_socket
+from baton_shared.links.sockets import Socket, has_input, new_socket
 from baton_shared.settings.links import LinkSettings
 from baton_shared.worker.watchdog import Watchdog
 
@@ -94,14 +94,14 @@ class Follower(Member):
             else:
                 self._send(shutdown)
             # The leader should get the reason before it sees the death, and often ends this process meanwhile.
-            time.sleep(SHUTDOWN_NOTICE_SECONDS if self.rank_info.local_rank == 0 else SILENCE_SECONDS)
+            time.sleep(SHUTDOWN_NOTICE_SECONDS if self.rank_info.local_rank == 0 else self._links.silence_timeout)
 
     def _watch(self) -> None:
         while not self._all_joined.is_set():
             self.master = resolve_master(self.rank_info.master, self.rank_info.port)
             address = os.environ.get(PRIVATE_ADDRESS) or host_url("tcp", self.master, self.rank_info.port)
-            with new_socket(self._context, zmq.DEALER, self._links.stall_timeout) as self._link:
-                self._link.connect_timeout = round(1000 * SILENCE_SECONDS)
+            with new_socket(self._context, zmq.DEALER, self._links.silence_seconds) as self._link:
+                self._link.connect_timeout = round(1000 * self._links.silence_timeout)
                 if self._key and address.startswith("tcp:"):
                     secure_connection(self._link, self._key)
                 with self._link.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED) as monitor:
