@@ -15,7 +15,9 @@ from tempfile import TemporaryDirectory
 import aiohttp
 import openai
 
-from baton_api.core import Core
+from baton_api.access import Access
+from baton_api.generation.deployment import Deployment
+from baton_api.lifecycle import Lifecycle
 from baton_api.main import listen
 from baton_api.replicas.discovery import resolve
 from baton_api.replicas.fleet import Fleet
@@ -24,6 +26,7 @@ from baton_shared.messages import detok, engine, preprocess
 from baton_shared.messages.prompt import Prompt
 from baton_shared.messages.session import Cancel, GiveUp
 from baton_shared.model.folder import ModelFolder
+from baton_shared.settings.access import AccessSettings
 from baton_shared.settings.adapters import AdapterSettings
 from baton_shared.settings.api import ApiSettings, WorkerAddresses
 from baton_shared.settings.links import LinkSettings, WorkerSettings
@@ -208,7 +211,7 @@ async def until(condition):
 class Api:
     """The server, its stand-ins and clients for it."""
 
-    def __init__(self, folder, engines, links, engine_addresses, adapters, settings):
+    def __init__(self, folder, engines, links, engine_addresses, adapters, access, settings):
         self.model = model = stand_in_model(folder)
         self.preprocess = Preprocess(f"ipc://{folder}/p", model)
         self.detok = Detok(f"ipc://{folder}/d", model)
@@ -217,10 +220,11 @@ class Api:
         self.workers = [self.preprocess, self.detok, *self.engines]
         engine_addresses = engine_addresses or tuple(each.address for each in self.engines)
         addresses = WorkerAddresses((self.preprocess.address,), engine_addresses, (self.detok.address,))
-        self.core = Core(settings, model, Fleet(addresses, model, links, settings.failover_timeout), adapters)
-        self.server = Server(self.core, listen("127.0.0.1", 0), links.shutdown_grace)
-        self.http = aiohttp.ClientSession(self.server.url, connector=aiohttp.TCPConnector(limit=0))
-        self.client = openai.AsyncOpenAI(base_url=f"{self.server.url}/v1", api_key="none", max_retries=0)
+        self.fleet = Fleet(addresses, model, links, settings.failover_timeout)
+        self.server = Server(settings, Access(access), [Deployment(model, self.fleet, settings, adapters)])
+        self.lifecycle = Lifecycle(self.server, listen("127.0.0.1", 0), links.shutdown_grace)
+        self.http = aiohttp.ClientSession(self.lifecycle.url, connector=aiohttp.TCPConnector(limit=0))
+        self.client = openai.AsyncOpenAI(base_url=f"{self.lifecycle.url}/v1", api_key="none", max_retries=0)
 
     def post(self, path="/v1/completions", **fields):
         return self.http.post(path, json={"prompt": "hi", "seed": 1} | fields if path == "/v1/completions" else fields)
@@ -249,16 +253,17 @@ async def read_events(response):
 
 @asynccontextmanager
 async def stand_in_api(
-    engines=1, links=PATIENT, engine_addresses=(), resolver=resolve, start=True, adapters=None, **settings
+    engines=1, links=PATIENT, engine_addresses=(), resolver=resolve, start=True, adapters=None, access=None, **settings
 ):
     with TemporaryDirectory(dir="/tmp") as folder:
-        api = Api(folder, engines, links, engine_addresses, adapters or AdapterSettings(), ApiSettings(**settings))
-        api.running = asyncio.create_task(api.server.run(resolver))
+        adapters, access = adapters or AdapterSettings(), access or AccessSettings()
+        api = Api(folder, engines, links, engine_addresses, adapters, access, ApiSettings(**settings))
+        api.running = asyncio.create_task(api.lifecycle.run(resolver))
         try:
             if start:
                 for worker in api.workers:
                     worker.start()
-                fleet = api.core.fleet
+                fleet = api.fleet
                 await until(
                     lambda: fleet.preprocess.ready and fleet.detok.ready and len(fleet.engines.ready) == engines
                 )
@@ -268,6 +273,6 @@ async def stand_in_api(
         finally:
             await api.http.close()
             await api.client.close()
-            api.server.stop()
+            api.lifecycle.stop()
             await api.running
             await asyncio.gather(*(asyncio.to_thread(worker.stop) for worker in api.workers))

@@ -10,8 +10,8 @@ import trustme
 from aiohttp import ClientConnectionError
 from aiohttp.test_utils import TestClient, TestServer
 
+from baton_api.access import Access
 from baton_api.dialects import DIALECTS
-from baton_api.http.access import Access
 from baton_api.http.app import build_app
 from baton_shared.errors import StartupError
 from baton_shared.settings.access import AccessSettings
@@ -23,11 +23,8 @@ SITE = "https://chat.example"
 
 @asynccontextmanager
 async def guarded(**settings):
-    async with (
-        stand_in_api() as api,
-        TestClient(TestServer(build_app(api.core, Access(AccessSettings(**settings)), None))) as client,
-    ):
-        yield client
+    async with stand_in_api(access=AccessSettings(**settings)) as api:
+        yield api.http
 
 
 async def test_only_the_probes_and_the_page_are_open():
@@ -96,7 +93,7 @@ def test_listening_beyond_loopback_with_no_key_is_warned_of(address, keys, warns
 async def test_a_malformed_header_does_not_bring_its_key_into_the_log(caplog):
     caplog.set_level(logging.DEBUG, "aiohttp.server")
     async with stand_in_api() as api:
-        reader, writer = await asyncio.open_connection("127.0.0.1", int(api.server.url.rpartition(":")[2]))
+        reader, writer = await asyncio.open_connection("127.0.0.1", int(api.lifecycle.url.rpartition(":")[2]))
         writer.write(b"GET /live HTTP/1.1\r\nHost: a\r\nAuthorization : Bearer hunter2\r\n\r\n")
         assert b" 400 " in await reader.readline()
         writer.close()
@@ -133,7 +130,7 @@ async def test_a_client_certificate_can_be_required(tmp_path):
     stranger, member = (ssl.create_default_context(cafile=tmp_path / "authority") for _ in range(2))
     authority.issue_cert("member").configure_cert(member)
     async with stand_in_api() as api:
-        server = TestServer(build_app(api.core, access, None))
+        server = TestServer(build_app(api.server, DIALECTS))
         await server.start_server(ssl=access.tls)
         async with TestClient(server) as client:
             assert (await client.get("/live", ssl=member)).status == 200

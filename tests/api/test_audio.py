@@ -74,7 +74,7 @@ async def test_admission_counts_a_recordings_tensors():
         plan_two_windows(api, frame_bytes=60_000)
         with pytest.raises(openai.BadRequestError, match="--max-held-bytes"):
             await api.client.audio.transcriptions.create(model="stand-in", file=FILE)
-        assert api.core.admission.bytes.used == 0
+        assert api.server.admission.bytes.used == 0
 
 
 async def test_a_bad_form_is_refused_by_the_name_of_its_field():

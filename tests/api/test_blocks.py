@@ -15,7 +15,6 @@ from baton_api.dialects.responses.fields import ResponsesBody
 from baton_api.dialects.responses.reply import ResponseReply
 from baton_api.dialects.responses.tools import Toolbox
 from baton_api.generation.events import End, Start, Token
-from baton_api.generation.request import ServedModel
 from baton_shared.errors import RequestError
 from baton_shared.messages.detok import CallDelta
 
@@ -29,7 +28,7 @@ EVENTS = [
     Token(0, 0, "Done", calls=[CallDelta(1, None, "}")]),
     End(0, "stop", called=True),
 ]
-EXCHANGE, REQUEST = SimpleNamespace(id="1"), SimpleNamespace(model=ServedModel("m"))
+EXCHANGE, GENERATION = SimpleNamespace(id="1"), SimpleNamespace(model=SimpleNamespace(name="m"), request=None)
 
 
 def decode(frames):
@@ -42,7 +41,7 @@ def decode(frames):
 @pytest.fixture
 def response():
     body = ResponsesBody(input="hi")
-    return ResponseReply(EXCHANGE, REQUEST, body, Toolbox(body))
+    return ResponseReply(EXCHANGE, GENERATION, body, Toolbox(body))
 
 
 def test_a_response_has_an_item_for_each_block(response):
@@ -58,7 +57,7 @@ def test_a_response_has_an_item_for_each_block(response):
 
 
 def test_a_message_opens_and_closes_each_block_in_turn():
-    reply = MessageReply(EXCHANGE, REQUEST, shows_thinking=True)
+    reply = MessageReply(EXCHANGE, GENERATION, shows_thinking=True)
     events = TypeAdapter(list[RawMessageStreamEvent]).validate_python(decode(reply.encode(EVENTS)))
     edges = [(each.type, each.index) for each in events if each.type in ("content_block_start", "content_block_stop")]
     assert edges == [(f"content_block_{edge}", index) for index in range(5) for edge in ("start", "stop")]
@@ -78,5 +77,5 @@ def test_a_failure_within_a_stream_is_its_last_event(response, count):
     events = decode(response.encode(EVENTS[:count]) + response.fail(error))
     first, *_, last = TypeAdapter(list[ResponseStreamEvent]).validate_python(events)
     assert (first.type, last.type, last.response.error.code) == ("response.created", "response.failed", "server_error")
-    (last,) = decode(MessageReply(EXCHANGE, REQUEST, True).fail(error))
+    (last,) = decode(MessageReply(EXCHANGE, GENERATION, True).fail(error))
     assert last["error"] == {"type": "overloaded_error", "message": "No engine."}

@@ -48,7 +48,7 @@ async def test_replicas_come_and_go_with_dns_and_no_stream_is_dropped():
         assert len(engine.messages(Generate)) == 1
 
         await asyncio.to_thread(engine.stop)
-        await until(lambda: not api.core.fleet.engines.replicas)
+        await until(lambda: not api.fleet.engines.replicas)
         assert await api.replicas("engine") == []
 
 
@@ -75,6 +75,6 @@ async def test_an_engine_that_joins_takes_work_at_once():
         await asyncio.to_thread(new.stop)
         async with api.post(stream=True, max_tokens=50_000):
             new.start()
-            await until(lambda: len(api.core.fleet.engines.ready) == 2)
+            await until(lambda: len(api.fleet.engines.ready) == 2)
             await api.text()
         assert len(old.messages(Generate)) == len(new.messages(Generate)) == 1

@@ -73,7 +73,7 @@ async def test_a_draining_engine_hands_its_streams_to_another_and_that_is_no_dea
 async def test_a_draining_detok_gets_no_new_calls():
     async with stand_in_api(failover_timeout=0.1) as api:
         api.detok.worker.drain()
-        await until(lambda: not api.core.fleet.detok.ready)
+        await until(lambda: not api.fleet.detok.ready)
         assert (await api.complete())[0] == 503
         assert not api.detok.heard
 
@@ -137,7 +137,7 @@ async def test_a_poison_request_fails_alone(service, caplog):
         poison = asyncio.ensure_future(api.post(prompt="poison", allowed_token_ids=[ord("!")], stop="?"))
         await until(lambda: worker.held)
         mates = asyncio.gather(*(api.text(seed=seed, max_tokens=30, stop="?") for seed in range(4)))
-        await until(lambda: api.core.admission.requests.used == 5)
+        await until(lambda: api.server.admission.requests.used == 5)
         worker.working.set()
         async with await poison as response:
             assert response.status == 500 and response.headers["X-Should-Retry"] == "false"

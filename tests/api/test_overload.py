@@ -20,7 +20,7 @@ ENDLESS = {"max_tokens": 90_000}
 
 
 def holds_nothing(api):
-    admission = api.core.admission
+    admission = api.server.admission
     return not (admission.requests.used or admission.sequences.used or admission.bytes.used or api.engine.held)
 
 
@@ -96,18 +96,18 @@ async def test_a_client_that_stops_reading_costs_no_detok_work_delays_nobody_and
         body = json.dumps({"prompt": "hi", "stream": True, "logprobs": 20, **ENDLESS})
         with socket.socket() as stuck:
             stuck.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
-            stuck.connect(("127.0.0.1", int(api.server.url.rsplit(":", 1)[1])))
+            stuck.connect(("127.0.0.1", int(api.lifecycle.url.rsplit(":", 1)[1])))
             stuck.sendall(
                 f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
             )
 
             def unread():
                 calls = api.detok.messages(Detokenize)
-                return api.core.fleet.engines.generated_tokens - sum(len(j.token_ids) for c in calls for j in c.jobs)
+                return api.fleet.engines.generated_tokens - sum(len(j.token_ids) for c in calls for j in c.jobs)
 
             await until(lambda: unread() > 5000)
             assert len(await api.text()) == 16
-            object.__setattr__(api.core.settings, "send_timeout", 0.1)
+            object.__setattr__(api.server.settings, "send_timeout", 0.1)
             await until(lambda: holds_nothing(api))
             assert unread() > 0
 
@@ -119,7 +119,7 @@ async def test_logprobs_that_wait_for_a_reader_count_and_end_their_stream_at_the
         api.detok.working.clear()  # As for a client that stops reading, the tokens wait in their sequence.
         posting = asyncio.ensure_future(api.post(stream=True, logprobs=20, n=n, **ENDLESS))
         await until(lambda: len(api.engine.messages(Cancel)) == n)
-        assert 990_000 < api.core.admission.bytes.used <= 1_000_000
+        assert 990_000 < api.server.admission.bytes.used <= 1_000_000
         api.detok.working.set()
         async with await posting as response:
             *tokens, last = await read_events(response)
@@ -143,9 +143,9 @@ def large_answer(monkeypatch):
 async def test_a_large_answer_counts_until_it_is_read_and_a_drain_waits_for_it(large_answer):
     async with stand_in_api() as api:
         async with api.post() as response:
-            api.server.drain()
-            await until(lambda: api.core.draining)
-            assert api.core.admission.requests.used == 1 and response.headers["X-Request-Id"]
+            api.lifecycle.drain()
+            await until(lambda: api.server.draining)
+            assert api.server.admission.requests.used == 1 and response.headers["X-Request-Id"]
             assert (await response.json())["choices"][0]["text"] == large_answer
         await api.running
 
@@ -190,8 +190,8 @@ async def test_a_drain_finishes_the_streams_in_flight_and_takes_no_new_connectio
     async with stand_in_api() as api:
         async with api.post(stream=True, max_tokens=200) as response:
             api.engine.working.clear()
-            api.server.drain()
-            await until(lambda: api.core.draining)
+            api.lifecycle.drain()
+            await until(lambda: api.server.draining)
             with pytest.raises(aiohttp.ClientConnectionError):
                 await api.complete()
             api.engine.working.set()
@@ -202,6 +202,6 @@ async def test_a_drain_finishes_the_streams_in_flight_and_takes_no_new_connectio
 async def test_a_stream_that_outlasts_the_grace_period_is_told_why_it_ends():
     async with stand_in_api(links=LinkSettings(shutdown_grace=0.1)) as api:
         async with api.post(stream=True, **ENDLESS) as response:
-            api.server.drain()
+            api.lifecycle.drain()
             assert (await read_events(response))[-1]["error"]["code"] == "shutting_down"
         assert len(api.engine.messages(Generate)) == 1

@@ -69,6 +69,7 @@ class Adapters:
         self, settings: AdapterSettings, base_names: tuple[str, ...], engines: EnginePool, download_dir: str | None
     ) -> None:
         self.checked = not settings.lora_modules  # whether an engine has accepted those given at start
+        self.max_loras = settings.max_loras
         self._changeable = settings.allow_runtime_lora
         self._base_names = base_names
         self._engines = engines

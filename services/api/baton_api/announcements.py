@@ -8,8 +8,8 @@ import time
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from baton_api.core import Core
-from baton_api.generation.prompts import preprocess
+from baton_api.generation.deployment import Deployment, ServedModel
+from baton_api.server import Server
 from baton_shared.errors import RequestError
 from baton_shared.messages.preprocess import Chat, TextPart, Turn
 
@@ -23,20 +23,20 @@ STATS_LINE = (
 )
 
 
-async def print_ready_line(core: Core, url: str, needs_key: bool) -> None:
-    command = shlex.join(["curl", *await _first_request(core, url)])
-    if needs_key:
+async def print_ready_line(server: Server, url: str) -> None:
+    command = shlex.join(["curl", *await _first_request(server.default_deployment.base_model, url)])
+    if server.access.needs_key:
         command += ' -H "Authorization: Bearer $BATON_API_KEY"'
     # A script may have stopped reading at the first such line, and a restarted API must serve all the same.
     with suppress(BrokenPipeError):
         print(f"Baton is ready at {url}. Try:\n  {command}", flush=True)
 
 
-async def _first_request(core: Core, url: str) -> list[str]:
+async def _first_request(model: ServedModel, url: str) -> list[str]:
     """curl's arguments for a request that this model can answer."""
-    body: dict[str, Any] = {"model": core.names[0], "max_tokens": 64}
+    body: dict[str, Any] = {"model": model.name, "max_tokens": 64}
     try:
-        await preprocess(core.fleet, Chat([Turn("user", [TextPart("Hello!")])]))
+        await model.tokenize(Chat([Turn("user", [TextPart("Hello!")])]))
     except RequestError as error:  # A base model has no chat template.
         if error.code == "transcription_only":
             return [f"{url}/v1/audio/transcriptions", "-F", "file=@speech.wav"]
@@ -46,9 +46,9 @@ async def _first_request(core: Core, url: str) -> list[str]:
     return [url + path, "-H", "Content-Type: application/json", "-d", json.dumps(body)]
 
 
-async def log_stats(core: Core) -> NoReturn:
+async def log_stats(deployment: Deployment) -> NoReturn:
     """One line for each period in which there was work."""
-    engines = core.fleet.engines
+    engines = deployment.fleet.engines
     while True:
         since, prompt_tokens, generated_tokens = time.monotonic(), engines.prompt_tokens, engines.generated_tokens
         await asyncio.sleep(STATS_SECONDS)

@@ -10,11 +10,12 @@ from contextlib import suppress
 
 import uvloop
 
-from baton_api.core import Core
-from baton_api.http.access import Access
+from baton_api.access import Access
+from baton_api.generation.deployment import Deployment
 from baton_api.http.app import Trace
+from baton_api.lifecycle import BACKLOG, Lifecycle
 from baton_api.replicas.fleet import Fleet
-from baton_api.server import BACKLOG, Server
+from baton_api.server import Server
 from baton_shared.errors import StartupError
 from baton_shared.hosts import socket_family
 from baton_shared.model.folder import open_model
@@ -34,10 +35,10 @@ def run() -> None:
     _allow_many_connections()
     # The port comes first, since finding the model may take a while.
     with listen(settings.host, settings.port) as listener:
-        model = open_model(model_settings)
-        fleet = Fleet(read(WorkerAddresses), model, links, settings.failover_timeout)
-        core = Core(settings, model, fleet, read(AdapterSettings), model_settings.download_dir)
-        uvloop.run(_serve(Server(core, listener, links.shutdown_grace, access, trace)))
+        folder = open_model(model_settings)
+        fleet = Fleet(read(WorkerAddresses), folder, links, settings.failover_timeout)
+        server = Server(settings, access, [Deployment(folder, fleet, settings, read(AdapterSettings))])
+        uvloop.run(_serve(Lifecycle(server, listener, links.shutdown_grace, trace)))
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -62,12 +63,12 @@ def _tracer(settings: TracingSettings) -> Trace | None:
     return Tracer(settings.otlp_traces_endpoint, settings.otlp_service_name)
 
 
-async def _serve(server: Server) -> None:
+async def _serve(lifecycle: Lifecycle) -> None:
     loop = asyncio.get_running_loop()
-    loop.add_signal_handler(signal.SIGTERM, server.drain)
-    loop.add_signal_handler(signal.SIGINT, server.stop)
+    loop.add_signal_handler(signal.SIGTERM, lifecycle.drain)
+    loop.add_signal_handler(signal.SIGINT, lifecycle.stop)
     gc.freeze()  # A full collection would otherwise walk every imported module while streams wait.
-    await server.run()
+    await lifecycle.run()
 
 
 def _allow_many_connections() -> None:

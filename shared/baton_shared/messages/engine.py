@@ -10,6 +10,7 @@ from baton_shared.messages.session import AlwaysFromWorker, AlwaysToWorker, Mess
 MAX_TOP_LOGPROBS = 20
 
 FinishReason: TypeAlias = Literal["stop", "length"]
+Task: TypeAlias = Literal["generate", "vision", "transcribe"]
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):

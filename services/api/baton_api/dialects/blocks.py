@@ -1,6 +1,6 @@
 """An answer as a row of blocks (reasoning, text and tool calls), which is how Responses and Messages both see it."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal
@@ -8,9 +8,9 @@ from typing import Literal
 from aiohttp import web
 
 from baton_api.generation.events import End, Event, Start, Token, new_call_id
-from baton_api.generation.request import Request
+from baton_api.generation.generation import Generation
 from baton_api.http.exchange import Exchange, Json, json_response
-from baton_api.http.sse import EventStream, frame
+from baton_api.http.streaming import EventStream, SseEncoder, frame
 from baton_shared.errors import RequestError
 
 
@@ -27,12 +27,13 @@ class Block:
         return "".join(self.pieces)
 
 
-class BlockReply(ABC):
+class BlockReply(SseEncoder):
     """A dialect says which of its events each step makes. A whole answer takes the same steps, and drops the events."""
 
-    def __init__(self, exchange: Exchange, request: Request) -> None:
+    def __init__(self, exchange: Exchange, generation: Generation) -> None:
         self.exchange = exchange
-        self.request = request
+        self.generation = generation
+        self.request = generation.request
         self.blocks: list[Block] = []
         self.start: Start | None = None
         self.end: End | None = None
@@ -61,7 +62,7 @@ class BlockReply(ABC):
     def on_failure(self, error: RequestError) -> Iterator[Json]: ...
 
     async def send(self) -> web.StreamResponse:
-        generation = self.exchange.generate(self.request)
+        generation = self.generation
         if self.request.stream:
             return await EventStream(self.exchange, generation, self).send()
         (answer,) = await generation.answers()

@@ -6,8 +6,10 @@ import socket
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from baton_api.access import Level
 from baton_api.dialects.openai.errors import error_response
 from baton_api.http.exchange import Dialect, Exchange, Route, json_response
+from baton_api.scrape import render_metrics
 
 
 async def live(exchange: Exchange) -> web.Response:
@@ -17,41 +19,42 @@ async def live(exchange: Exchange) -> web.Response:
 
 async def health(exchange: Exchange) -> web.Response:
     """200 only when a request can be served."""
-    state = exchange.core.state
+    state = exchange.server.state
     if state == "ready":
         return json_response({"status": state})
-    return json_response({"status": state, "waiting_for": exchange.core.fleet.missing}, 503)
+    missing = [service for deployment in exchange.server.deployments for service in deployment.fleet.missing]
+    return json_response({"status": state, "waiting_for": missing}, 503)
 
 
 async def status(exchange: Exchange) -> web.Response:
     """The state and load of this API replica, and of every worker that it knows."""
-    core = exchange.core
+    server, deployment = exchange.server, exchange.server.default_deployment
     own = {
         "service": "api",
-        "state": core.state,
+        "state": server.state,
         "host": socket.gethostname(),
         "pid": os.getpid(),
-        "pending": core.admission.requests.used,
-        "sequences": core.admission.sequences.used,
-        "held_bytes": core.admission.bytes.used,
-        "prompt_tokens": core.fleet.engines.prompt_tokens,
-        "generated_tokens": core.fleet.engines.generated_tokens,
-        "resumes": sum(pool.resumes for pool in core.fleet),
-        **core.metrics.first_token_totals(),
+        "pending": server.admission.requests.used,
+        "sequences": server.admission.sequences.used,
+        "held_bytes": server.admission.bytes.used,
+        "prompt_tokens": deployment.fleet.engines.prompt_tokens,
+        "generated_tokens": deployment.fleet.engines.generated_tokens,
+        "resumes": sum(pool.resumes for pool in deployment.fleet),
+        **deployment.metrics.first_token_totals(),
     }
-    workers = [pool.describe(replica) for pool in core.fleet for replica in pool.replicas.values()]
-    return json_response({"model": core.names[0], "replicas": [own, *workers]})
+    workers = [pool.describe(replica) for pool in deployment.fleet for replica in pool.replicas.values()]
+    return json_response({"model": deployment.names[0], "replicas": [own, *workers]})
 
 
 async def metrics(exchange: Exchange) -> web.Response:
     """Figures in Prometheus's text format."""
-    return web.Response(body=exchange.core.metrics.render(), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+    return web.Response(body=render_metrics(exchange.server), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
 
 DIALECT = Dialect(
     [
-        Route("GET", "/live", live),
-        Route("GET", "/health", health),
+        Route("GET", "/live", live, level=Level.PUBLIC),
+        Route("GET", "/health", health, level=Level.PUBLIC),
         Route("GET", "/status", status),
         Route("GET", "/metrics", metrics),
     ],

@@ -5,6 +5,7 @@ from pathlib import PurePath
 
 from aiohttp import web
 
+from baton_api.access import Level
 from baton_api.dialects.openai.errors import error_response
 from baton_api.http.exchange import Dialect, Exchange, Route
 from baton_shared.errors import RequestError
@@ -39,7 +40,7 @@ HEADERS = {
 async def page(exchange: Exchange) -> web.Response:
     """The web page. TGI's clients use this path as a health check, so all but browsers get the status of /health."""
     is_browser = "text/html" in exchange.http.headers.get("Accept", "")
-    return _file("index.html", 200 if is_browser or exchange.core.state == "ready" else 503)
+    return _file("index.html", 200 if is_browser or exchange.server.state == "ready" else 503)
 
 
 async def static(exchange: Exchange) -> web.Response:
@@ -54,4 +55,7 @@ def _file(name: str, status: int) -> web.Response:
     return web.Response(body=body, status=status, content_type=media_type, charset="utf-8", headers=HEADERS)
 
 
-DIALECT = Dialect([Route("GET", "/", page), Route("GET", "/static/{name}", static)], error_response)
+DIALECT = Dialect(
+    [Route("GET", "/", page, level=Level.PUBLIC), Route("GET", "/static/{name}", static, level=Level.PUBLIC)],
+    error_response,
+)

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from baton_api.generation.events import Echo, End, Event, Start, Token
 from baton_api.generation.sequence import Sequence
-from baton_api.generation.tokens import MAX_JOB_TOKENS, read_back, to_tokens
+from baton_api.generation.tokens import MAX_JOB_TOKENS, detokenize, to_tokens
 from baton_api.replicas.detok import DetokPool
 from baton_shared.errors import RequestError
 from baton_shared.messages.detok import Job, Piece
@@ -67,7 +67,7 @@ class Choice:
         if self._request.echo or started.prompt_logprobs is not None:
             logprobs = None if started.prompt_logprobs is None else [None, *started.prompt_logprobs]
             started.prompt_logprobs = None
-            tokens = await read_back(self._detok, self.index, ready.prompt.token_ids, logprobs)
+            tokens = await detokenize(self._detok, self.index, ready.prompt.token_ids, logprobs)
             echo = Echo("".join(token.text for token in tokens) if ready.text is None else ready.text, tokens)
         return Start(self.index, ready.prompt.token_ids, started.cached_tokens, self.sequence.sampling.seed, echo)
 

@@ -7,9 +7,9 @@ from contextlib import aclosing
 
 from msgspec.structs import replace
 
-from baton_api.core import Core
-from baton_api.generation.admission import ID_BYTES, Ticket
+from baton_api.admission import ID_BYTES, Ticket
 from baton_api.generation.choice import Choice
+from baton_api.generation.deployment import ServedModel
 from baton_api.generation.events import Answer, Event, fold
 from baton_api.generation.prompts import ReadyPrompt, prepare
 from baton_api.generation.record import Record
@@ -23,19 +23,26 @@ from baton_shared.messages.engine import EngineInfo
 class Generation:
     """Read it once, through `events` or `answers`. Its work is freed as soon as the reader leaves."""
 
-    def __init__(self, core: Core, request: Request, request_id: str, ticket: Ticket) -> None:
-        ticket.take(core.admission.sequences, len(request.inputs) * request.n)
+    def __init__(self, model: ServedModel, request: Request, request_id: str, ticket: Ticket) -> None:
+        ticket.hold_sequences(len(request.inputs) * request.n)
+        self.model = model
         self.request = request
         self.record = Record(request_id, request)
-        self.preparing = False  # the inputs are with preprocess, so a refusal may be on its way
-        self._core = core
+        self._preparing = False
+        self._deployment = model.deployment
         self._ticket = ticket
+
+    @property
+    def may_be_refused_soon(self) -> bool:
+        """Whether preprocess is at work on the inputs. A stream that began now could not give a refusal its status."""
+        return self._preparing and bool(self._deployment.fleet.preprocess.ready)
 
     async def events(self) -> AsyncGenerator[list[Event]]:
         """The events that are ready, in batches. Whatever can be known to be wrong is raised before the first."""
         outcome = "abort"
-        model, metrics = self.request.model, self._core.metrics
-        metrics.count_running(model, 1)
+        metrics = self._deployment.metrics
+        if self.model.adapter:
+            metrics.count_adapter_users(self.model.name, 1)
         try:
             choices = self.record.choices = await self._plan()
             streams = [choice.events() for choice in choices]
@@ -52,8 +59,9 @@ class Generation:
         finally:
             for choice in self.record.choices:  # Merged streams end a moment later, when the ticket may be gone.
                 choice.sequence.cancel()
-            metrics.count_running(model, -1)
-            self.record.close(outcome, metrics, log_it=not self._core.settings.disable_log_requests)
+            if self.model.adapter:
+                metrics.count_adapter_users(self.model.name, -1)
+            self.record.close(outcome, metrics, log_it=not self._deployment.settings.disable_log_requests)
 
     async def answers(self) -> list[Answer]:
         answers: dict[int, Answer] = {}
@@ -64,23 +72,23 @@ class Generation:
         return [answers[index] for index in sorted(answers)]
 
     async def _plan(self) -> list[Choice]:
-        core, request = self._core, self.request
-        limits = await core.fleet.engines.limits()
+        deployment, request = self._deployment, self.request
+        limits = await self.model.limits()
         check_option_ids(request.sampling, limits)
         since = time.monotonic()
-        self.preparing = True
+        self._preparing = True
         try:
             prompts = await self._prepare_all(limits)
         finally:
-            self.preparing = False
+            self._preparing = False
             self.record.preprocess_seconds = time.monotonic() - since
         choices: list[Choice] = []
         for ready in prompts:
-            sampling = core.sampling_defaults.apply(request, len(ready.prompt.token_ids), limits)
+            sampling = deployment.sampling_defaults.apply(request, len(ready.prompt.token_ids), limits)
             sampling = replace(sampling, grammar=ready.grammar)
             for number in range(request.n):
-                sequence = Sequence(core.fleet.engines, core.metrics, self._ticket, ready, sampling, number)
-                choices.append(Choice(len(choices), sequence, core.fleet.detok))
+                sequence = Sequence(self._ticket, ready, sampling, number)
+                choices.append(Choice(len(choices), sequence, deployment.fleet.detok))
         return choices
 
     async def _prepare_all(self, limits: EngineInfo) -> list[ReadyPrompt]:
@@ -95,9 +103,7 @@ class Generation:
 
     async def _prepare(self, index: int, limits: EngineInfo) -> ReadyPrompt:
         request = self.request
-        ready = await prepare(
-            self._core.fleet, request, request.inputs[index], limits, self._core.settings.max_input_tokens
-        )
+        ready = await prepare(self.model, request, request.inputs[index], limits)
         tokens = len(ready.prompt.token_ids)
         media = 0 if isinstance(request.inputs[index], PreparedInput) else request.n * sum(map(len, ready.frames))
         # An engine gets a copy of these for each choice, and a bias may name the whole vocabulary.

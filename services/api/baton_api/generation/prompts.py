@@ -3,15 +3,14 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from baton_api.generation.deployment import ServedModel
 from baton_api.generation.request import Input, PreparedInput, Request
 from baton_api.generation.sampling import check_token_ids
-from baton_api.replicas.fleet import Fleet
 from baton_shared.errors import RequestError
 from baton_shared.messages.detok import CONTEXT_TOKENS, Markup
 from baton_shared.messages.engine import EngineInfo
-from baton_shared.messages.preprocess import Chat, Constraint, Prepare, Prepared, Text
+from baton_shared.messages.preprocess import Text
 from baton_shared.messages.prompt import Prompt
-from baton_shared.messages.transcription import Recording
 from baton_shared.prefix import PrefixChain
 
 
@@ -19,6 +18,7 @@ from baton_shared.prefix import PrefixChain
 class ReadyPrompt:
     """Shared by a prompt's choices and kept until they end, as a URL may serve other bytes next time."""
 
+    model: ServedModel
     request: Request
     prompt: Prompt
     frames: list[bytes]
@@ -33,48 +33,34 @@ class ReadyPrompt:
 
     @cached_property
     def digests(self) -> list[bytes]:
-        adapter = self.request.model.adapter
+        adapter = self.model.adapter
         chain = PrefixChain(self.prompt.media, adapter.digest if adapter else "", self.request.cache_salt)
         return chain.extend(self.prompt.token_ids)
 
 
-async def preprocess(
-    fleet: Fleet,
-    given: Chat | Text | Recording,
-    describe_tokens: bool = False,
-    constraint: Constraint | None = None,
-    context: int | None = None,
-) -> tuple[Prepared, list[bytes]]:
-    return await fleet.preprocess.call(
-        lambda call_id, isolate: Prepare(call_id, given, describe_tokens, isolate, constraint, context)
-    )
-
-
-async def prepare(
-    fleet: Fleet, request: Request, given: Input, limits: EngineInfo, max_input: int | None
-) -> ReadyPrompt:
+async def prepare(model: ServedModel, request: Request, given: Input, limits: EngineInfo) -> ReadyPrompt:
     if isinstance(given, PreparedInput):
-        ready = ReadyPrompt(request, given.prompt, given.frames, None, continued=False, grammar=given.grammar)
-    elif limits.needs_audio:
+        ready = ReadyPrompt(model, request, given.prompt, given.frames, None, continued=False, grammar=given.grammar)
+    elif "generate" not in await model.tasks():
         raise RequestError(
             "This model only writes down speech. Send a recording to /v1/audio/transcriptions.",
             code="transcription_only",
         )
     elif isinstance(given, list):
         check_token_ids(given, limits, request.input_param)
-        ready = ReadyPrompt(request, Prompt(given), [], None, continued=True)
+        ready = ReadyPrompt(model, request, Prompt(given), [], None, continued=True)
         if request.constraint:  # Only its grammar is needed.
-            prepared, _ = await preprocess(fleet, Text(""), constraint=request.constraint)
+            prepared, _ = await model.preprocess(Text(""), constraint=request.constraint)
             ready.grammar, ready.markup = prepared.grammar, prepared.markup
     else:
         context = limits.max_model_len if request.truncate_prompt_tokens is None else None
-        prepared, frames = await preprocess(fleet, given, constraint=request.constraint, context=context)
+        prepared, frames = await model.preprocess(given, constraint=request.constraint, context=context)
         if isinstance(given, Text):
-            ready = ReadyPrompt(request, prepared.prompt, frames, given.text, continued=True)
+            ready = ReadyPrompt(model, request, prepared.prompt, frames, given.text, continued=True)
         else:
-            ready = ReadyPrompt(request, prepared.prompt, frames, None, given.continue_final_message)
+            ready = ReadyPrompt(model, request, prepared.prompt, frames, None, given.continue_final_message)
         ready.grammar, ready.markup = prepared.grammar, prepared.markup
-    _fit(ready, limits.max_model_len, max_input or limits.max_model_len)
+    _fit(ready, limits.max_model_len, model.deployment.settings.max_input_tokens or limits.max_model_len)
     return ready
 
 

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 
 from baton_api.generation.choice import Choice
 from baton_api.generation.request import Request
-from baton_api.metrics import Metrics
+from baton_api.metrics import RequestMetrics
 
 log = logging.getLogger(__name__)
 
@@ -64,12 +64,12 @@ class Record:
         decode = max(each.last_token_at for each in sequences) - first.first_token_at
         return Stages(self.preprocess_seconds, queue, prefill, decode)
 
-    def count_first_token(self, metrics: Metrics) -> None:
+    def count_first_token(self, metrics: RequestMetrics) -> None:
         """As it comes, so that the figure does not lag behind by the length of an answer."""
         first = min(choice.sequence.first_token_at for choice in self.choices if choice.sequence.started)
         metrics.time_to_first_token.observe(first - self._arrived_at)
 
-    def close(self, outcome: str, metrics: Metrics, log_it: bool) -> None:
+    def close(self, outcome: str, metrics: RequestMetrics, log_it: bool) -> None:
         """`outcome` is "done", "abort" or "error STATUS"."""
         usage, stages = self.usage, self.stages
         self._count(outcome.split()[0], usage, stages, metrics)
@@ -81,7 +81,7 @@ class Record:
             fields["resumes"] = sum(choice.sequence.resumes for choice in self.choices)
             log.info(LINE, fields, extra={"fields": fields})
 
-    def _count(self, outcome: str, usage: Usage, stages: Stages, metrics: Metrics) -> None:
+    def _count(self, outcome: str, usage: Usage, stages: Stages, metrics: RequestMetrics) -> None:
         for choice in self.choices:
             metrics.count_finished(choice.end.reason if choice.end else outcome)
         if outcome != "done":

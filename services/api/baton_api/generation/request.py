@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from baton_api.validation import convert
 from baton_shared.errors import RequestError
 from baton_shared.messages.detok import TextOptions
-from baton_shared.messages.engine import MAX_TOP_LOGPROBS, Adapter
+from baton_shared.messages.engine import MAX_TOP_LOGPROBS
 from baton_shared.messages.preprocess import Chat, Constraint, Text
 from baton_shared.messages.prompt import Prompt
 
@@ -58,17 +58,10 @@ class SamplingOptions(Struct, kw_only=True):
     prompt_logprobs: TopCount | None = None
 
 
-@dataclass(frozen=True)
-class ServedModel:
-    name: str  # to answer under
-    adapter: Adapter | None = None
-
-
 @dataclass(kw_only=True)
 class Request:
     """Its choices are numbered prompt by prompt: choice `i` of input `k` is `k * n + i`."""
 
-    model: ServedModel
     inputs: list[Input]
     sampling: SamplingOptions  # a dialect's body may inherit from it
     n: int = 1

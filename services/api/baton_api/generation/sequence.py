@@ -5,11 +5,9 @@ import time
 
 import msgspec
 
-from baton_api.generation.admission import Ticket
+from baton_api.admission import Ticket
 from baton_api.generation.prompts import ReadyPrompt
-from baton_api.metrics import Metrics
 from baton_api.replicas.attempts import Attempts, Lost
-from baton_api.replicas.engines import EnginePool
 from baton_api.replicas.replica import Replica
 from baton_shared.errors import RequestError
 from baton_shared.messages.engine import FinishReason, Generate, Logprobs, Output, Sampling, Started
@@ -20,9 +18,7 @@ FREE_LOGPROBS = 64  # tokens by which a reader may lag before their logprobs cou
 class Sequence:
     """It takes outputs whether or not anyone reads them, so a slow client holds up no engine."""
 
-    def __init__(
-        self, engines: EnginePool, metrics: Metrics, ticket: Ticket, ready: ReadyPrompt, sampling: Sampling, choice: int
-    ) -> None:
+    def __init__(self, ticket: Ticket, ready: ReadyPrompt, sampling: Sampling, choice: int) -> None:
         self.ready = ready
         self.sampling = sampling
         self.token_ids: list[int] = []
@@ -31,8 +27,8 @@ class Sequence:
         self.finish_reason: FinishReason | None = None
         self.resumes = 0
         self.created_at = self.first_token_at = self.last_token_at = time.monotonic()
-        self._engines = engines
-        self._observe_gap = metrics.inter_token_latency.observe
+        self._engines = ready.model.deployment.fleet.engines
+        self._observe_gap = ready.model.deployment.metrics.inter_token_latency.observe
         self._ticket = ticket
         self._room_for_logprobs = FREE_LOGPROBS
         self._choice = choice
@@ -109,7 +105,7 @@ class Sequence:
             sampling=msgspec.structs.replace(self.sampling, prompt_logprobs=None) if self.started else self.sampling,
             choice=self._choice,
             output_ids=self.token_ids,
-            adapter=ready.request.model.adapter,
+            adapter=ready.model.adapter,
             cache_salt=ready.request.cache_salt,
             isolate=self._attempts.isolate,
         )

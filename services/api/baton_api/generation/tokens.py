@@ -10,7 +10,7 @@ from baton_shared.messages.engine import Logprobs
 MAX_JOB_TOKENS = 256  # keeps each detok job and each write short, however far behind the reader is
 
 
-async def read_back(
+async def detokenize(
     detok: DetokPool, choice: int, token_ids: list[int], logprobs: Sequence[Logprobs | None] | None = None
 ) -> list[Token]:
     """The text of tokens that are all known already, special ones included."""

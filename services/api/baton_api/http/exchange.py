@@ -12,12 +12,14 @@ from typing import Any, TypeAlias
 import msgspec
 from aiohttp import web
 
-from baton_api.core import Core
-from baton_api.generation.admission import Ticket
+from baton_api.access import Level
+from baton_api.admission import Ticket
+from baton_api.generation.deployment import ServedModel
 from baton_api.generation.generation import Generation
 from baton_api.generation.record import Record
 from baton_api.generation.request import Request
 from baton_api.http.body import Body, parse_fields, parse_json
+from baton_api.server import Server
 from baton_shared.errors import RequestError
 
 log = logging.getLogger(__name__)
@@ -29,8 +31,8 @@ REQUEST_ID = re.compile(r"[!-~]{1,128}")  # A client's own is used if it is fit 
 
 
 class Exchange:
-    def __init__(self, core: Core, http: web.Request, ticket: Ticket) -> None:
-        self.core = core
+    def __init__(self, server: Server, http: web.Request, ticket: Ticket) -> None:
+        self.server = server
         self.http = http
         self.ticket = ticket
         self.id = uuid.uuid4().hex
@@ -38,6 +40,7 @@ class Exchange:
         self.arrived_at = time.monotonic()
         self.record: Record | None = None  # of its generation
         self.failure: RequestError | None = None
+        self._deployment = server.default_deployment  # whose metrics count a failure
         self._fields: dict[str, Any] | None = None
 
     def adopt_id(self, from_body: str | None) -> None:
@@ -57,20 +60,25 @@ class Exchange:
 
     async def read_bytes(self) -> bytes:
         """Read the body and admit the request. Until it has all come, only its bytes count against the limits."""
-        admission, limit = self.core.admission, self.core.settings.max_body_bytes
+        limit = self.server.settings.max_body_bytes
         chunks: list[bytes] = []
         size = 0
         while max(size, self.http.content_length or 0) <= limit:
             if not (chunk := await self._read_chunk()):
-                self.ticket.take(admission.requests, 1)
+                self.ticket.hold_request()
                 return b"".join(chunks)
             self.ticket.hold_bytes(len(chunk))
             chunks.append(chunk)
             size += len(chunk)
         raise RequestError(f"The body is larger than {limit} bytes (--max-body-bytes).", status=413)
 
-    def generate(self, request: Request) -> Generation:
-        generation = Generation(self.core, request, self.id, self.ticket)
+    async def find_model(self, name: str | None) -> ServedModel:
+        model = await self.server.find_model(name)
+        self._deployment = model.deployment
+        return model
+
+    def generate(self, model: ServedModel, request: Request) -> Generation:
+        generation = Generation(model, request, self.id, self.ticket)
         self.record = generation.record
         return generation
 
@@ -81,7 +89,7 @@ class Exchange:
             error = RequestError(f"The server met a fault of its own; its log has it under {self.id}.", status=500)
         elif error.status == 500:
             log.warning("Request %s failed: %s", self.id, error.message)
-        self.core.metrics.count_error(error.status)
+        self._deployment.metrics.count_error(error.status)
         self.failure = error
         return error
 
@@ -102,6 +110,7 @@ class Route:
     handler: Callable[[Exchange], Awaitable[web.StreamResponse]]  # its docstring describes the route
     body: type[msgspec.Struct] | None = None  # what the handler reads
     marker: str | None = None  # It shares its path with an earlier route, and takes the bodies that have this field.
+    level: Level = Level.USER
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from baton_api.http.access import is_public
+from baton_api.access import Level
 from baton_api.http.exchange import Dialect, Exchange, Route, json_response
 
 PLACEHOLDER = re.compile(r"\{(\w+)[^}]*\}")
@@ -45,7 +45,7 @@ def describe(routes: list[Route], needs_key: bool) -> dict[str, Any]:
     paths: dict[str, dict[str, Any]] = {}
     for (path, method), same in sharing.items():
         operation = _operation(path, same, [references[bodies.index(route.body)] for route in same if route.body])
-        if needs_key and not is_public(method.upper(), path):
+        if needs_key and same[0].level > Level.PUBLIC:
             operation["security"] = [{scheme: []} for scheme in SECURITY]
         paths.setdefault(path, {})[method] = operation
     return {

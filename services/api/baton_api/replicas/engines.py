@@ -25,15 +25,15 @@ class EnginePool(Pool):
         super().__init__(addresses, model, links, failover_timeout)
         self.infos: dict[Replica, EngineInfo] = {}
         self.loads: dict[Replica, EngineLoad] = {}
-        self.tightest: EngineInfo | None = None  # of the ready engine with the shortest context; it outlives them
+        self.limits: EngineInfo | None = None  # of the ready engine with the shortest context; it outlives them
         self.prompt_tokens = self.generated_tokens = 0  # for this API's requests
         self._router = Router()
 
-    async def limits(self) -> EngineInfo:
+    async def wait_for_limits(self) -> EngineInfo:
         """What every engine can take, so that a sequence can move to any. Waits only for the very first engine."""
-        while self.tightest is None:
+        while self.limits is None:
             await self.until_ready(Attempts())
-        return self.tightest
+        return self.limits
 
     def submit(
         self, work: Work, message: Generate, frames: Sequence[bytes], hash_prompt: Callable[[], list[bytes]]
@@ -93,7 +93,7 @@ class EnginePool(Pool):
             idle = {"running": 0, "waiting": 0, "queued_tokens": 0, "used_blocks": 0}
             self.loads[replica] = msgspec.structs.replace(self.loads[replica], **idle)
         infos = (self.infos[each] for each in self.ready)
-        self.tightest = min(infos, key=lambda info: info.max_model_len, default=self.tightest)
+        self.limits = min(infos, key=lambda info: info.max_model_len, default=self.limits)
 
     def _on_step(self, replica: Replica, step: Step, frames: list[bytes]) -> None:
         self.loads[replica] = step.load

@@ -11,7 +11,7 @@ from baton_api.dialects.anthropic.errors import error_body
 from baton_api.dialects.anthropic.fields import CountBody, MessagesBody
 from baton_api.dialects.blocks import Block, BlockReply
 from baton_api.dialects.json_text import json_text
-from baton_api.generation.prompts import preprocess
+from baton_api.generation.generation import Generation
 from baton_api.generation.request import Request
 from baton_api.http.exchange import Exchange, Json, json_response
 from baton_shared.errors import RequestError
@@ -33,27 +33,27 @@ async def create(exchange: Exchange) -> web.StreamResponse:
     request = Request(
         inputs=[to_chat(body)],
         sampling=body,
-        model=await exchange.core.find_model(body.model),
         stop=body.stop_sequences,
         cache_salt=body.cache_salt,
         constraint=Constraint("json_schema", schema, "output_config.format") if schema else None,
         stream=body.stream,
         input_param="messages",
     )
-    return await MessageReply(exchange, request, not body.thinking or body.thinking.display != "omitted").send()
+    generation = exchange.generate(await exchange.find_model(body.model), request)
+    return await MessageReply(exchange, generation, not body.thinking or body.thinking.display != "omitted").send()
 
 
 async def count_tokens(exchange: Exchange) -> web.Response:
     """Count the tokens of a conversation's prompt."""
     body = await exchange.read(CountBody)
-    await exchange.core.find_model(body.model)
-    prepared, _ = await preprocess(exchange.core.fleet, to_chat(body))
-    return json_response({"input_tokens": len(prepared.prompt.token_ids)})
+    model = await exchange.find_model(body.model)
+    token_ids = await model.tokenize(to_chat(body))
+    return json_response({"input_tokens": len(token_ids)})
 
 
 class MessageReply(BlockReply):
-    def __init__(self, exchange: Exchange, request: Request, shows_thinking: bool) -> None:
-        super().__init__(exchange, request)
+    def __init__(self, exchange: Exchange, generation: Generation, shows_thinking: bool) -> None:
+        super().__init__(exchange, generation)
         self._shows_thinking = shows_thinking
 
     def whole(self) -> Json:
@@ -61,7 +61,7 @@ class MessageReply(BlockReply):
             "id": f"msg_{self.exchange.id}",
             "type": "message",
             "role": "assistant",
-            "model": self.request.model.name,
+            "model": self.generation.model.name,
             "content": list(map(self._content, self.blocks)),
             **self._ending(),
             "usage": self._usage(),

@@ -68,7 +68,7 @@ async def _answer(exchange: Exchange, task: Literal["transcribe", "translate"]) 
     body = parse_fields({name: _typed(name, value) for name, value in fields.items()}, AudioBody)
     if body.include and "json" not in body.response_format:
         raise RequestError("include needs response_format json or verbose_json.", param="include")
-    model = await exchange.core.find_model(body.model)
+    model = await exchange.find_model(body.model)
     recording = Recording(content, task, _language(body.language), body.prompt, body.response_format in TIMED_FORMATS)
     transcript = await Transcriber(exchange, model, body.sampling).run(recording)
     return respond(transcript, body.response_format, with_logprobs=bool(body.include))

@@ -6,9 +6,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from baton_api.dialects.audio.segments import Segment, is_speech, segments_of
+from baton_api.generation.deployment import ServedModel
 from baton_api.generation.events import Answer
-from baton_api.generation.prompts import preprocess
-from baton_api.generation.request import PreparedInput, Request, SamplingOptions, ServedModel
+from baton_api.generation.request import PreparedInput, Request, SamplingOptions
 from baton_api.http.exchange import Exchange
 from baton_shared.messages.engine import MAX_TOP_LOGPROBS
 from baton_shared.messages.transcription import Recording, Transcription
@@ -36,7 +36,7 @@ class Transcriber:
         self._sampling = sampling
 
     async def run(self, recording: Recording) -> Transcript:
-        prepared, frames = await preprocess(self._exchange.core.fleet, recording)
+        prepared, frames = await self._model.preprocess(recording)
         self._exchange.ticket.hold_bytes(sum(map(len, frames)))
         plan = prepared.transcription
         assert plan is not None
@@ -76,5 +76,5 @@ class Transcriber:
         return results
 
     async def _answers(self, inputs: list[PreparedInput], options: SamplingOptions, **more: Any) -> list[Answer]:
-        request = Request(model=self._model, inputs=[*inputs], sampling=options, input_param="file", **more)
-        return await self._exchange.generate(request).answers()
+        request = Request(inputs=[*inputs], sampling=options, input_param="file", **more)
+        return await self._exchange.generate(self._model, request).answers()

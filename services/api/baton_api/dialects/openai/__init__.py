@@ -1,5 +1,6 @@
 """OpenAI's chat and completions, with the fields and routes that vLLM adds to them."""
 
+from baton_api.access import Level
 from baton_api.dialects.openai import chat, completions, models, tokens
 from baton_api.dialects.openai.errors import error_response
 from baton_api.http.exchange import Dialect, Route
@@ -10,8 +11,8 @@ DIALECT = Dialect(
         Route("POST", "/v1/completions", completions.create, completions.CompletionBody),
         Route("GET", "/v1/models", models.list_all),
         Route("GET", "/v1/models/{name:.+}", models.retrieve),
-        Route("POST", "/v1/load_lora_adapter", models.load_adapter, models.LoadAdapterBody),
-        Route("POST", "/v1/unload_lora_adapter", models.unload_adapter, models.UnloadAdapterBody),
+        Route("POST", "/v1/load_lora_adapter", models.load_adapter, models.LoadAdapterBody, level=Level.ADMIN),
+        Route("POST", "/v1/unload_lora_adapter", models.unload_adapter, models.UnloadAdapterBody, level=Level.ADMIN),
         Route("POST", "/tokenize", tokens.tokenize, tokens.TokenizeBody),
         Route("POST", "/detokenize", tokens.detokenize, tokens.DetokenizeBody),
     ],

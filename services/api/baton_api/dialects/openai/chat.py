@@ -62,13 +62,13 @@ async def create(exchange: Exchange) -> web.StreamResponse:
         raise RequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
     if body.max_completion_tokens is not None:
         body.max_tokens = body.max_completion_tokens
+    model = await exchange.find_model(body.model)
     request = body.to_request(
-        await exchange.core.find_model(body.model),
         [to_conversation(body)],
         logprobs=body.top_logprobs if body.logprobs else None,
         input_param="messages",
     )
-    return await ChatReply(exchange, exchange.generate(request), body).send()
+    return await ChatReply(exchange, exchange.generate(model, request), body).send()
 
 
 def to_conversation(body: ChatBody) -> Chat:

@@ -31,14 +31,14 @@ async def create(exchange: Exchange) -> web.StreamResponse:
     """Continue a text, a list of token ids, or a batch of either."""
     body = await exchange.read(CompletionBody)
     exchange.adopt_id(body.request_id)
-    model = await exchange.core.find_model(body.model)
+    model = await exchange.find_model(body.model)
     options = msgspec.structs.replace(body)
     if body.max_tokens is None:
         options.max_tokens = max(DEFAULT_MAX_TOKENS, body.min_tokens)
     if body.echo and body.prompt_logprobs is None:
         options.prompt_logprobs = body.logprobs
-    request = options.to_request(model, _inputs(body), logprobs=body.logprobs, echo=body.echo)
-    return await CompletionReply(exchange, exchange.generate(request), body).send()
+    request = options.to_request(_inputs(body), logprobs=body.logprobs, echo=body.echo)
+    return await CompletionReply(exchange, exchange.generate(model, request), body).send()
 
 
 def _inputs(body: CompletionBody) -> list[Input]:

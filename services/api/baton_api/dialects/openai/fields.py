@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from msgspec import Struct
 
 from baton_api.dialects.openai.constraints import ConstraintFields
-from baton_api.generation.request import Input, Request, ServedModel
+from baton_api.generation.request import Input, Request
 
 
 class StreamOptions(Struct):
@@ -47,9 +47,8 @@ class GenerationBody(ConstraintFields, kw_only=True):
     prompt_cache_key: str | None = None
     prompt_cache_retention: str | None = None
 
-    def to_request(self, model: ServedModel, inputs: list[Input], **more: Any) -> Request:
+    def to_request(self, inputs: list[Input], **more: Any) -> Request:
         return Request(
-            model=model,
             inputs=inputs,
             sampling=self,
             n=self.n,

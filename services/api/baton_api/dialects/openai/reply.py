@@ -1,7 +1,7 @@
 """What chat's and completions' responses have in common, streamed or whole."""
 
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 
 from aiohttp import web
 
@@ -11,13 +11,13 @@ from baton_api.generation.events import Answer, End, Event, Start, Token
 from baton_api.generation.generation import Generation
 from baton_api.generation.record import Usage
 from baton_api.http.exchange import Exchange, Json, json_response
-from baton_api.http.sse import EventStream, frame
+from baton_api.http.streaming import EventStream, SseEncoder, frame
 from baton_shared.errors import RequestError
 
 DONE = b"data: [DONE]\n\n"
 
 
-class Reply(ABC):
+class Reply(SseEncoder):
     """A route says how a choice looks. This wraps choices in a response, or in one chunk for each event."""
 
     id_prefix: str
@@ -33,7 +33,7 @@ class Reply(ABC):
             "id": f"{self.id_prefix}-{exchange.id}",
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
-            "model": self.request.model.name,
+            "model": generation.model.name,
             "system_fingerprint": "baton",  # TGI's clients require one.
         }
         self._options = body.stream_options or StreamOptions()

@@ -7,10 +7,8 @@ from msgspec import Struct
 
 from baton_api.dialects.openai.messages import Messages, to_chat
 from baton_api.dialects.openai.tools import FunctionTool, to_tools
-from baton_api.generation.prompts import preprocess
 from baton_api.generation.request import TokenId
 from baton_api.generation.sampling import check_token_ids
-from baton_api.generation.tokens import read_back
 from baton_api.http.exchange import Exchange, json_response
 from baton_shared.errors import RequestError
 from baton_shared.messages.preprocess import Chat, Text
@@ -37,8 +35,8 @@ class DetokenizeBody(Struct, kw_only=True):
 
 async def tokenize(exchange: Exchange) -> web.Response:
     """Give the token ids of a prompt or a conversation."""
-    core, body = exchange.core, await exchange.read(TokenizeBody)
-    await core.find_model(body.model)
+    body = await exchange.read(TokenizeBody)
+    model = await exchange.find_model(body.model)
     given: Chat | Text
     if body.messages is not None and body.prompt is None:
         given = to_chat(body.messages, body, body.add_special_tokens is True)
@@ -49,13 +47,13 @@ async def tokenize(exchange: Exchange) -> web.Response:
         given = Text(body.prompt, body.add_special_tokens is not False)
     else:
         raise RequestError("Send either prompt or messages.", param="prompt")
-    prepared, _ = await preprocess(core.fleet, given, body.return_token_strs)
+    prepared, _ = await model.preprocess(given, describe_tokens=body.return_token_strs)
     token_ids = prepared.prompt.token_ids
     exchange.ticket.hold_tokens(len(token_ids))
     return json_response(
         {
             "count": len(token_ids),
-            "max_model_len": (await core.fleet.engines.limits()).max_model_len,
+            "max_model_len": (await model.limits()).max_model_len,
             "tokens": token_ids,
             "token_strs": prepared.token_strings,
         }
@@ -64,9 +62,9 @@ async def tokenize(exchange: Exchange) -> web.Response:
 
 async def detokenize(exchange: Exchange) -> web.Response:
     """Give the text of token ids, special tokens included."""
-    core, body = exchange.core, await exchange.read(DetokenizeBody)
-    await core.find_model(body.model)
-    check_token_ids(body.tokens, await core.fleet.engines.limits(), "tokens")
+    body = await exchange.read(DetokenizeBody)
+    model = await exchange.find_model(body.model)
+    check_token_ids(body.tokens, await model.limits(), "tokens")
     exchange.ticket.hold_tokens(len(body.tokens))
-    tokens = await read_back(core.fleet.detok, 0, body.tokens)
+    tokens = await model.detokenize(body.tokens)
     return json_response({"prompt": "".join(token.text for token in tokens)})

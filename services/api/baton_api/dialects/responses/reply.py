@@ -9,7 +9,7 @@ from typing import Any
 from baton_api.dialects.blocks import Block, BlockReply
 from baton_api.dialects.responses.fields import ResponsesBody
 from baton_api.dialects.responses.tools import OWN_TYPES, Toolbox, custom_input
-from baton_api.generation.request import Request
+from baton_api.generation.generation import Generation
 from baton_api.http.exchange import Exchange, Json
 from baton_shared.errors import RequestError
 
@@ -17,8 +17,8 @@ ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 
 
 class ResponseReply(BlockReply):
-    def __init__(self, exchange: Exchange, request: Request, body: ResponsesBody, toolbox: Toolbox) -> None:
-        super().__init__(exchange, request)
+    def __init__(self, exchange: Exchange, generation: Generation, body: ResponsesBody, toolbox: Toolbox) -> None:
+        super().__init__(exchange, generation)
         self._toolbox = toolbox
         self._numbers = count()
         self._item_stem = secrets.token_hex(12)  # A client may use one request id twice.
@@ -26,7 +26,7 @@ class ResponseReply(BlockReply):
             "id": f"resp_{exchange.id}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": request.model.name,
+            "model": generation.model.name,
             "instructions": body.instructions,
             "max_output_tokens": body.max_output_tokens,
             "temperature": body.temperature,

@@ -10,7 +10,6 @@ from baton_api.dialects.responses.conversation import STATELESS, to_turns
 from baton_api.dialects.responses.fields import ResponsesBody
 from baton_api.dialects.responses.reply import ResponseReply
 from baton_api.dialects.responses.tools import Toolbox
-from baton_api.generation.prompts import preprocess
 from baton_api.generation.request import Request, require_sendable
 from baton_api.http.exchange import Exchange, json_response
 from baton_shared.errors import RequestError
@@ -28,21 +27,21 @@ async def create(exchange: Exchange) -> web.StreamResponse:
     request = Request(
         inputs=[_chat(body, toolbox)],
         sampling=body,
-        model=await exchange.core.find_model(body.model),
         cache_salt=body.cache_salt,
         constraint=_constraint(body),
         stream=body.stream,
         input_param="input",
     )
-    return await ResponseReply(exchange, request, body, toolbox).send()
+    generation = exchange.generate(await exchange.find_model(body.model), request)
+    return await ResponseReply(exchange, generation, body, toolbox).send()
 
 
 async def count_tokens(exchange: Exchange) -> web.Response:
     """Count the tokens of a conversation's prompt."""
     body = await exchange.read(ResponsesBody)
-    await exchange.core.find_model(body.model)
-    prepared, _ = await preprocess(exchange.core.fleet, _chat(body, Toolbox(body)))
-    return json_response({"object": "response.input_tokens", "input_tokens": len(prepared.prompt.token_ids)})
+    model = await exchange.find_model(body.model)
+    token_ids = await model.tokenize(_chat(body, Toolbox(body)))
+    return json_response({"object": "response.input_tokens", "input_tokens": len(token_ids)})
 
 
 def _chat(body: ResponsesBody, toolbox: Toolbox) -> Chat:

@@ -8,9 +8,7 @@ from aiohttp import web
 
 from baton_api.dialects.openai.chat import ChatBody, to_conversation
 from baton_api.dialects.tgi.parameters import GenerateBody
-from baton_api.generation.prompts import preprocess
 from baton_api.generation.request import MAX_CHOICES, MAX_PROMPTS, MAX_STOP_STRINGS
-from baton_api.generation.tokens import read_back
 from baton_api.http.exchange import Exchange, Json, json_response
 from baton_shared.errors import RequestError
 from baton_shared.messages.preprocess import Text
@@ -18,19 +16,20 @@ from baton_shared.messages.preprocess import Text
 
 async def info(exchange: Exchange) -> web.Response:
     """Describe the model and the server's limits."""
-    core = exchange.core
-    context = (await core.fleet.engines.limits()).max_model_len
+    model = await exchange.find_model(None)
+    deployment = model.deployment
+    context = (await model.limits()).max_model_len
     return json_response(
         {
-            "model_id": core.names[0],
-            "model_sha": core.model.commit,
+            "model_id": model.name,
+            "model_sha": deployment.folder.commit,
             "model_pipeline_tag": "text-generation",
-            "max_concurrent_requests": core.settings.max_concurrent_requests,
+            "max_concurrent_requests": exchange.server.settings.max_concurrent_requests,
             "max_best_of": MAX_CHOICES,
             "max_stop_sequences": MAX_STOP_STRINGS,
-            "max_input_tokens": min(context - 1, core.settings.max_input_tokens or context),
+            "max_input_tokens": min(context - 1, deployment.settings.max_input_tokens or context),
             "max_total_tokens": context,
-            "validation_workers": len(core.fleet.preprocess.ready),
+            "validation_workers": len(deployment.fleet.preprocess.ready),
             "max_client_batch_size": MAX_PROMPTS,
             "router": "baton",
             "version": version("baton-llm"),
@@ -46,7 +45,8 @@ async def tokenize(exchange: Exchange) -> web.Response:
     keep = body.parameters.truncate
     if keep is not None and keep <= 0:
         raise RequestError("`truncate` must be strictly positive")
-    prepared, _ = await preprocess(exchange.core.fleet, Text(body.inputs), describe_tokens=True)
+    model = await exchange.find_model(None)
+    prepared, _ = await model.preprocess(Text(body.inputs), describe_tokens=True)
     token_ids = prepared.prompt.token_ids
     exchange.ticket.hold_tokens(len(token_ids))
     return json_response(_placed(token_ids, body.inputs, prepared.offsets or [])[-(keep or 0) :])
@@ -54,12 +54,11 @@ async def tokenize(exchange: Exchange) -> web.Response:
 
 async def tokenize_chat(exchange: Exchange) -> web.Response:
     """Give a conversation's text under the chat template, and its tokens."""
-    core, body = exchange.core, await exchange.read(ChatBody)
-    await core.find_model(body.model)
-    prepared, _ = await preprocess(core.fleet, to_conversation(body))
-    token_ids = prepared.prompt.token_ids
+    body = await exchange.read(ChatBody)
+    model = await exchange.find_model(body.model)
+    token_ids = await model.tokenize(to_conversation(body))
     exchange.ticket.hold_tokens(len(token_ids))
-    texts = [token.text for token in await read_back(core.fleet.detok, 0, token_ids)]
+    texts = [token.text for token in await model.detokenize(token_ids)]
     ends = list(accumulate(map(len, texts)))
     text = "".join(texts)
     tokens = _placed(token_ids, text, list(zip([0, *ends], ends, strict=False)))

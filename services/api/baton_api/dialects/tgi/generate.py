@@ -9,9 +9,10 @@ from baton_api.dialects.openai.logprobs import LOWEST_LOGPROB
 from baton_api.dialects.tgi.errors import error_body
 from baton_api.dialects.tgi.parameters import GenerateBody, Parameters, to_request
 from baton_api.generation.events import Answer, Candidate, End, Event, Start, Token
+from baton_api.generation.generation import Generation
 from baton_api.generation.record import Record
 from baton_api.http.exchange import Exchange, Json, json_response
-from baton_api.http.sse import HEADERS, EventStream, frame
+from baton_api.http.streaming import EventStream, SseEncoder, frame
 from baton_shared.errors import RequestError
 
 
@@ -35,8 +36,13 @@ async def streamed(exchange: Exchange) -> web.StreamResponse:
     return await _stream(exchange, await exchange.read(GenerateBody))
 
 
+async def _generate(exchange: Exchange, body: GenerateBody, stream: bool) -> Generation:
+    model = await exchange.find_model(body.parameters.adapter_id)
+    return exchange.generate(model, await to_request(model, body, stream))
+
+
 async def _answer(exchange: Exchange, body: GenerateBody, in_array: bool) -> web.Response:
-    generation = exchange.generate(await to_request(exchange.core, body, stream=False))
+    generation = await _generate(exchange, body, stream=False)
     answers = await generation.answers()
     best, *others = sorted(answers, key=_mean_logprob, reverse=True) if len(answers) > 1 else answers
     result: Json = {"generated_text": _lead(body) + best.text}
@@ -53,15 +59,16 @@ async def _answer(exchange: Exchange, body: GenerateBody, in_array: bool) -> web
 
 async def _stream(exchange: Exchange, body: GenerateBody) -> web.StreamResponse:
     try:
-        generation = exchange.generate(await to_request(exchange.core, body, stream=True))
+        generation = await _generate(exchange, body, stream=True)
         stream = EventStream(exchange, generation, TokenEvents(body))
         stream.response.headers.update(_compute_headers(body))
         return await stream.send()
     except RequestError as error:
-        return web.Response(body=frame(error_body(exchange.explain(error))), headers=HEADERS | _compute_headers(body))
+        headers = SseEncoder.headers | _compute_headers(body)
+        return web.Response(body=frame(error_body(exchange.explain(error))), headers=headers)
 
 
-class TokenEvents:
+class TokenEvents(SseEncoder):
     """The last token's event also says how the answer ended."""
 
     def __init__(self, body: GenerateBody) -> None:

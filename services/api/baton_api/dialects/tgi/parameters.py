@@ -6,8 +6,8 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct
 
-from baton_api.core import Core
 from baton_api.dialects.json_text import json_text
+from baton_api.generation.deployment import ServedModel
 from baton_api.generation.request import MAX_CHOICES, Request, SamplingOptions
 from baton_shared.errors import RequestError
 from baton_shared.messages.engine import MAX_TOP_LOGPROBS
@@ -62,12 +62,13 @@ class GenerateBody(Struct, kw_only=True):
     stream: bool = False  # only `POST /` goes by this; the other routes each have one form
 
 
-async def to_request(core: Core, body: GenerateBody, stream: bool) -> Request:
+async def to_request(model: ServedModel, body: GenerateBody, stream: bool) -> Request:
     given = body.parameters
     _check(body, stream)
     choices = given.best_of or 1
+    has_images = bool(IMAGE.search(body.inputs)) and "vision" in await model.tasks()
     return Request(
-        inputs=[_prompt(body.inputs, takes_images="vision_config" in core.model.config)],
+        inputs=[_prompt(body.inputs, takes_images=has_images)],
         # Every option is set, as TGI takes none from the model's generation config.
         sampling=SamplingOptions(
             max_tokens=given.max_new_tokens or TO_THE_END,
@@ -81,7 +82,6 @@ async def to_request(core: Core, body: GenerateBody, stream: bool) -> Request:
             seed=given.seed,
             prompt_logprobs=0 if given.decoder_input_details else None,
         ),
-        model=await core.find_model(given.adapter_id),
         n=choices,
         stop=given.stop or [],
         include_stop=True,

@@ -1,14 +1,15 @@
 """Decides who gets in: TLS, the API key, and the origins that browsers may call from."""
 
 import hashlib
-import hmac
 import ipaddress
 import logging
+from dataclasses import dataclass
+from enum import IntEnum
 
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
-from baton_api.http.tls import load_tls
+from baton_api.tls import load_tls
 from baton_shared.errors import RequestError, StartupError
 from baton_shared.settings.access import AccessSettings
 
@@ -17,9 +18,18 @@ log = logging.getLogger(__name__)
 PREFLIGHT_SECONDS = 600
 
 
-def is_public(method: str, path: str) -> bool:
-    """The probes and the web page's files. `path` is a route's own, never what a client wrote."""
-    return method in ("GET", "HEAD") and (path in ("/health", "/live", "/", "/static") or path.startswith("/static/"))
+class Level(IntEnum):
+    """What a route needs and what a caller has. Each level includes those below it."""
+
+    PUBLIC = 0  # the probes and the web page's files
+    USER = 1
+    ADMIN = 2  # changes what the server offers to others
+
+
+@dataclass(frozen=True)
+class Caller:
+    name: str | None  # for logs, so never the key itself; None if it sent no valid key
+    level: Level
 
 
 class Access:
@@ -27,7 +37,10 @@ class Access:
         self.tls = load_tls(settings)
         if not all(key and key == key.strip() for key in settings.api_key):
             raise StartupError("--api-key is empty, or has space around it. Is the variable that holds it set?")
-        self._key_digests = [_digest(key) for key in settings.api_key]
+        self._callers = {
+            _digest(key): Caller(f"key-{number}", Level.ADMIN) for number, key in enumerate(settings.api_key, 1)
+        }
+        self._keyless = Caller(None, Level.PUBLIC if self._callers else Level.ADMIN)
         origins = ",".join(settings.allowed_origins).split(",")
         self._origins = {origin.strip().rstrip("/").lower() for origin in origins} - {""}
         if not all(origin in ("*", "null") or "://" in origin for origin in self._origins):
@@ -35,24 +48,26 @@ class Access:
 
     @property
     def needs_key(self) -> bool:
-        return bool(self._key_digests)
+        return bool(self._callers)
 
     def warn_if_open(self, address: str) -> None:
         if not self.needs_key and not ipaddress.ip_address(address).is_loopback:
             log.warning("Listening on %s with no --api-key: anyone who can reach this port can use it", address)
 
-    def check(self, http: web.Request) -> None:
-        """Raises `RequestError`, before any of the body is read."""
+    def check(self, http: web.Request, needed: Level) -> Caller:
+        """Who is calling. Raises `RequestError`, before any of the body is read, if they may not."""
         # CORS only hides the answer from a foreign page. A form's POST would still be carried out.
         from_other_site = http.headers.get("Sec-Fetch-Site") in ("cross-site", "same-site")
         if http.method == "POST" and from_other_site and not self._allows_origin(http):
             raise RequestError("This page's origin is not among the server's --allowed-origins.", status=403)
-        if self.needs_key and not self._has_key(http):
+        caller = self._identify(http)
+        if caller.level < needed:
             raise RequestError(
                 "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or as `x-api-key: KEY`.",
                 status=401,
                 code="invalid_api_key",
             )
+        return caller
 
     def preflight(self, http: web.Request) -> web.Response | None:
         """The answer to a browser that asks what it may send, which it does without the key."""
@@ -76,14 +91,13 @@ class Access:
     def _allows_origin(self, http: web.Request) -> bool:
         return "Origin" in http.headers and not self._origins.isdisjoint(("*", http.headers["Origin"].lower()))
 
-    def _has_key(self, http: web.Request) -> bool:
+    def _identify(self, http: web.Request) -> Caller:
+        """Keys are looked up by their digests, so the time that it takes says nothing about a key's text."""
         scheme, _, token = http.headers.get("Authorization", "").partition(" ")
-        offers = [
-            _digest(token.strip() if scheme.lower() == "bearer" else ""),
-            _digest(http.headers.get("X-Api-Key", "")),
-        ]
-        # Digests are all of one length, and every pair is compared, so the time says nothing about any key.
-        return sum(hmac.compare_digest(offer, key) for offer in offers for key in self._key_digests) > 0
+        for offer in (token.strip() if scheme.lower() == "bearer" else "", http.headers.get("X-Api-Key", "")):
+            if offer and (caller := self._callers.get(_digest(offer))):
+                return caller
+        return self._keyless
 
 
 def _digest(key: str) -> bytes:

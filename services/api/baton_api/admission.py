@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from baton_api.access import Caller
 from baton_shared.errors import RequestError
 
 # Roughly what Python takes to hold a prompt's token id, and an answer's token or one of its candidates.
@@ -23,18 +24,25 @@ class Budget:
 class Ticket:
     """One request's share of each budget, held until its response has been sent."""
 
-    def __init__(self, held_bytes: Budget) -> None:
+    def __init__(self, admission: "Admission", caller: Caller) -> None:
+        self.caller = caller
         self.shares: dict[Budget, int] = {}
-        self._bytes = held_bytes
+        self._admission = admission
+
+    def hold_request(self) -> None:
+        self._take(self._admission.requests, 1)
+
+    def hold_sequences(self, count: int) -> None:
+        self._take(self._admission.sequences, count)
 
     def hold_bytes(self, count: int) -> None:
-        self.take(self._bytes, count)
+        self._take(self._admission.bytes, count)
 
     def hold_tokens(self, count: int, logprobs: int | None = None) -> None:
         """`logprobs` is how many of the best candidates each token has beside its own score."""
         self.hold_bytes(TOKEN_BYTES * count * (1 if logprobs is None else 2 + logprobs))
 
-    def take(self, budget: Budget, amount: int) -> None:
+    def _take(self, budget: Budget, amount: int) -> None:
         share = self.shares.get(budget, 0) + amount
         if share > budget.limit:
             raise RequestError(
@@ -63,8 +71,8 @@ class Admission:
         self._tickets = 0
 
     @contextmanager
-    def ticket(self) -> Iterator[Ticket]:
-        ticket = Ticket(self.bytes)
+    def ticket(self, caller: Caller) -> Iterator[Ticket]:
+        ticket = Ticket(self, caller)
         self._tickets += 1
         self.idle.clear()
         try:

@@ -1,8 +1,9 @@
-"""Sends a generation as server-sent events, in the words of a dialect's encoder."""
+"""Streams a generation to a client, in the bytes that a dialect's encoder makes of its events."""
 
 import asyncio
+from abc import ABC, abstractmethod
 from contextlib import aclosing, suppress
-from typing import Any, Protocol
+from typing import Any, ClassVar
 
 import msgspec
 from aiohttp import web
@@ -12,21 +13,40 @@ from baton_api.generation.generation import Generation
 from baton_api.http.exchange import Exchange
 from baton_shared.errors import RequestError
 
-HEADERS = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-KEEP_ALIVE = b": keep-alive\n\n"
-
 _encode = msgspec.json.Encoder().encode
 
 
-class Encoder(Protocol):
-    """Each method gives any number of whole events, made by `frame`."""
+class Encoder(ABC):
+    """A stream's format. Each method gives any number of whole messages, or none."""
 
+    headers: ClassVar[dict[str, str]]
+
+    @abstractmethod
     def encode(self, events: list[Event]) -> bytes: ...
 
+    @abstractmethod
+    def keep_alive(self) -> bytes:
+        """What to send after `--keep-alive-interval` seconds of silence, which may be before the first event."""
+
+    @abstractmethod
     def finish(self) -> bytes: ...
 
+    @abstractmethod
     def fail(self, error: RequestError) -> bytes:
-        """Only for an error that comes after the status line has gone."""
+        """Only for an error that comes after the status line has been sent."""
+
+
+class SseEncoder(Encoder):
+    """Server-sent events, each made by `frame`."""
+
+    headers = {
+        "Content-Type": "text/event-stream; charset=utf-8",
+        "Cache-Control": "no-cache",
+        "X-Accel-Buffering": "no",
+    }
+
+    def keep_alive(self) -> bytes:
+        return b": keep-alive\n\n"
 
 
 def frame(data: Any, name: bytes = b"") -> bytes:
@@ -37,7 +57,7 @@ class EventStream:
     """The response begins with the first thing written, so an error before that still gets its own HTTP status."""
 
     def __init__(self, exchange: Exchange, generation: Generation, encoder: Encoder) -> None:
-        self.response = web.StreamResponse(headers=HEADERS | {"X-Request-Id": exchange.id})
+        self.response = web.StreamResponse(headers=encoder.headers | {"X-Request-Id": exchange.id})
         self._exchange = exchange
         self._generation = generation
         self._encoder = encoder
@@ -75,8 +95,8 @@ class EventStream:
         self._writes_ended += 1
 
     async def _watch(self) -> None:
-        """Fill silences with comments, and hang up on a client that has stopped reading for good."""
-        settings = self._exchange.core.settings
+        """Fill silences with keep-alives, and hang up on a client that has stopped reading for good."""
+        settings = self._exchange.server.settings
         unread_seconds = 0.0
         while True:
             before = self._writes_ended
@@ -87,6 +107,6 @@ class EventStream:
                 unread_seconds += settings.keep_alive_interval
                 if unread_seconds >= settings.send_timeout and (transport := self._exchange.http.transport):
                     transport.abort()
-            elif not (self._generation.preparing and self._exchange.core.fleet.preprocess.ready):
+            elif not self._generation.may_be_refused_soon and (data := self._encoder.keep_alive()):
                 with suppress(ConnectionError):
-                    await self._write(KEEP_ALIVE)
+                    await self._write(data)

@@ -1,0 +1,87 @@
+"""One checkpoint as the API serves it: its files, workers, defaults, adapters and metrics."""
+
+import time
+from dataclasses import dataclass
+
+from baton_api.adapters import Adapters
+from baton_api.generation.events import Token
+from baton_api.generation.sampling import SamplingDefaults
+from baton_api.generation.tokens import detokenize
+from baton_api.metrics import RequestMetrics
+from baton_api.replicas.fleet import Fleet
+from baton_shared.messages.engine import Adapter, EngineInfo, Task
+from baton_shared.messages.preprocess import Chat, Constraint, Prepare, Prepared, Text
+from baton_shared.messages.transcription import Recording
+from baton_shared.model.folder import ModelFolder
+from baton_shared.settings.adapters import AdapterSettings
+from baton_shared.settings.api import ApiSettings
+
+
+class Deployment:
+    def __init__(
+        self, folder: ModelFolder, fleet: Fleet, settings: ApiSettings, adapter_settings: AdapterSettings
+    ) -> None:
+        self.folder = folder
+        self.fleet = fleet
+        self.settings = settings
+        self.names = settings.served_model_name or (folder.name,)
+        self.base_model = ServedModel(self, self.names[0])
+        self.adapters = Adapters(adapter_settings, self.names, fleet.engines, folder.settings.download_dir)
+        self.sampling_defaults = SamplingDefaults(folder, settings)
+        self.metrics = RequestMetrics(self.names[0])
+        self.created_at = int(time.time())
+
+    @property
+    def is_ready(self) -> bool:
+        return self.adapters.checked and not self.fleet.missing
+
+    async def find_model(self, name: str) -> "ServedModel | None":
+        """The base model answers under its first name, whichever of its names was asked for."""
+        if name in self.names:
+            return self.base_model
+        adapter = await self.adapters.find(name)
+        return ServedModel(self, name, adapter) if adapter else None
+
+    async def list_models(self) -> list["ServedModel"]:
+        """One for each name that a request may give."""
+        adapters = await self.adapters.list_all()
+        return [ServedModel(self, name, adapters.get(name)) for name in (*self.names, *adapters)]
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    """A deployment as a request names it: the base model, or the base model with one of its adapters."""
+
+    deployment: Deployment
+    name: str  # Answers carry this name.
+    adapter: Adapter | None = None
+
+    async def limits(self) -> EngineInfo:
+        return await self.deployment.fleet.engines.wait_for_limits()
+
+    async def tasks(self) -> frozenset[Task]:
+        if (await self.limits()).needs_audio:
+            return frozenset(["transcribe"])
+        return frozenset(["generate", "vision"] if "vision_config" in self.deployment.folder.config else ["generate"])
+
+    async def preprocess(
+        self,
+        given: Chat | Text | Recording,
+        *,
+        describe_tokens: bool = False,
+        constraint: Constraint | None = None,
+        context: int | None = None,
+    ) -> tuple[Prepared, list[bytes]]:
+        """Apply the chat template, tokenize and load media. The tensors of the media come back as raw frames."""
+        return await self.deployment.fleet.preprocess.call(
+            lambda call_id, isolate: Prepare(
+                call_id, given, describe_tokens=describe_tokens, isolate=isolate, constraint=constraint, context=context
+            )
+        )
+
+    async def tokenize(self, given: Chat | Text) -> list[int]:
+        prepared, _ = await self.preprocess(given)
+        return prepared.prompt.token_ids
+
+    async def detokenize(self, token_ids: list[int]) -> list[Token]:
+        return await detokenize(self.deployment.fleet.detok, 0, token_ids)

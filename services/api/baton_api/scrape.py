@@ -1,0 +1,122 @@
+"""The text of /metrics: each deployment's request metrics, and what the workers and admission show at that moment."""
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+from prometheus_client import Metric, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from baton_api.admission import Admission
+from baton_api.generation.deployment import Deployment
+from baton_api.server import Server
+from baton_shared.prefix import BLOCK_SIZE
+
+Samples: TypeAlias = Sequence[tuple[dict[str, str], float]]  # each value with its labels
+
+# (name, the field of an engine's /status entry, meaning). The gpu_* names are vLLM's older ones, which routers read.
+ENGINE_GAUGES = [
+    ("num_requests_running", "running", "Sequences that are running."),
+    ("num_requests_waiting", "waiting", "Sequences that wait for room."),
+    ("kv_cache_usage_perc", "kv_cache_usage", "The share of the KV pool in use, from 0 to 1."),
+    ("gpu_cache_usage_perc", "kv_cache_usage", "The same as kv_cache_usage_perc."),
+]
+ENGINE_COUNTERS = [
+    ("num_preemptions", "preemptions", "Sequences that gave up their KV for lack of room."),
+    ("prefix_cache_queries", "prefix_queries", "Prompt tokens looked up in the prefix cache."),
+    ("prefix_cache_hits", "prefix_hits", "Prompt tokens found in the prefix cache."),
+    ("gpu_prefix_cache_queries", "prefix_queries", "The same as prefix_cache_queries."),
+    ("gpu_prefix_cache_hits", "prefix_hits", "The same as prefix_cache_hits."),
+    ("spec_decode_num_draft_tokens", "draft_tokens", "Tokens guessed by speculation."),
+    ("spec_decode_num_accepted_tokens", "accepted_tokens", "Guessed tokens that were right."),
+]
+
+
+PROCESS = ProcessCollector(registry=None)
+
+
+def render_metrics(server: Server) -> bytes:
+    return generate_latest(ServerCollector(server))
+
+
+class ServerCollector(Collector):
+    def __init__(self, server: Server) -> None:
+        self._server = server
+
+    def collect(self) -> Iterator[Metric]:
+        """Prometheus takes each name once, so the deployments' samples are joined under it."""
+        yield from PROCESS.collect()
+        families: dict[str, Metric] = {}
+        for family in self._labelled_families():
+            if family.name in families:
+                families[family.name].samples += family.samples
+            else:
+                families[family.name] = family
+        yield from families.values()
+
+    def _labelled_families(self) -> Iterator[Metric]:
+        server = self._server
+        yield from _with_model_name(server.default_deployment, _admission_families(server.admission))
+        for deployment in server.deployments:
+            yield from deployment.metrics.registry.collect()
+            yield from _with_model_name(deployment, _engine_families(deployment))
+            yield from _with_model_name(deployment, _pool_families(deployment))
+
+
+def _admission_families(admission: Admission) -> Iterator[Metric]:
+    for budget in (admission.requests, admission.sequences, admission.bytes):
+        yield _gauge(f"baton:admitted_{budget.unit}", f"Bounded by {budget.flag}.", [({}, budget.used)])
+
+
+def _engine_families(deployment: Deployment) -> Iterator[Metric]:
+    engines = deployment.fleet.engines
+    entries = [engines.describe(replica) for replica in engines.replicas.values()]
+    for family, table in ((_gauge, ENGINE_GAUGES), (_counter, ENGINE_COUNTERS)):
+        for name, key, meaning in table:
+            yield family(f"vllm:{name}", meaning, [({"engine": entry["name"]}, entry[key]) for entry in entries])
+    caches = [
+        ({"engine": replica.name, "block_size": str(BLOCK_SIZE), "num_gpu_blocks": str(info.num_blocks)}, 1)
+        for replica, info in engines.infos.items()
+    ]
+    yield _gauge("vllm:cache_config_info", "The size of each KV pool.", caches)
+    adapters = {
+        "running_lora_adapters": ",".join(deployment.metrics.adapter_users),
+        "waiting_lora_adapters": "",
+        "max_lora": str(deployment.adapters.max_loras),
+    }
+    yield _gauge("vllm:lora_requests_info", "Adapters in use, at this time.", [(adapters, time.time())])
+    yield _counter("vllm:prompt_tokens", "Prompt tokens read.", [({}, engines.prompt_tokens)])
+    yield _counter("vllm:generation_tokens", "Tokens generated.", [({}, engines.generated_tokens)])
+
+
+def _pool_families(deployment: Deployment) -> Iterator[Metric]:
+    for family, name, attribute, meaning in (
+        (_counter, "worker_restarts", "restarts", "Workers that came back as a new process."),
+        (_counter, "worker_losses", "losses", "Workers that died, stalled or were cut off."),
+        (_counter, "resumes", "resumes", "Sequences and calls that were sent again after losing their worker."),
+        (_gauge, "ready_replicas", "ready_count", "Workers that take work."),
+    ):
+        samples = [({"service": str(pool.service)}, getattr(pool, attribute)) for pool in deployment.fleet]
+        yield family(f"baton:{name}", meaning, samples)
+
+
+def _with_model_name(deployment: Deployment, families: Iterator[Metric]) -> Iterator[Metric]:
+    for family in families:
+        for sample in family.samples:
+            sample.labels["model_name"] = deployment.base_model.name
+        yield family
+
+
+def _gauge(name: str, meaning: str, samples: Samples) -> Metric:
+    family = GaugeMetricFamily(name, meaning)
+    for labels, value in samples:
+        family.add_sample(name, labels, value)
+    return family
+
+
+def _counter(name: str, meaning: str, samples: Samples) -> Metric:
+    family = CounterMetricFamily(name, meaning)
+    for labels, value in samples:
+        family.add_sample(f"{name}_total", labels, value)
+    return family
