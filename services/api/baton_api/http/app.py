@@ -72,7 +72,7 @@ async def _handle(server: Server, candidates: Candidates, trace: Trace | None, h
             response.force_close()
         if response.prepared:
             return response
-        response.headers["X-Request-Id"] = exchange.id
+        response.headers.update(exchange.response_headers)
         return await send_if_large(http, response, server.settings.send_timeout)
 
 

@@ -37,6 +37,7 @@ class Exchange:
         self.ticket = ticket
         self.id = uuid.uuid4().hex
         self.adopt_id(None)
+        self.headers: dict[str, str] = {}  # for the response, whether it is whole, streamed or an error
         self.arrived_at = time.monotonic()
         self.record: Record | None = None  # of its generation
         self.failure: RequestError | None = None
@@ -47,6 +48,10 @@ class Exchange:
         """Go by the client's own id. As in vLLM, the header's wins over the body's."""
         if REQUEST_ID.fullmatch(given := self.http.headers.get("X-Request-Id") or from_body or ""):
             self.id = given
+
+    @property
+    def response_headers(self) -> dict[str, str]:
+        return self.headers | {"X-Request-Id": self.id}
 
     async def read(self, kind: type[Body]) -> Body:
         fields, self._fields = await self.peek(), None

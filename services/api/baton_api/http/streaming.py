@@ -57,7 +57,7 @@ class EventStream:
     """The response begins with the first thing written, so an error before that still gets its own HTTP status."""
 
     def __init__(self, exchange: Exchange, generation: Generation, encoder: Encoder) -> None:
-        self.response = web.StreamResponse(headers=encoder.headers | {"X-Request-Id": exchange.id})
+        self.response = web.StreamResponse(headers=encoder.headers | exchange.response_headers)
         self._exchange = exchange
         self._generation = generation
         self._encoder = encoder
