@@ -26,7 +26,7 @@ from baton_engine import startup
 from baton_engine.core import EngineCore
 from baton_engine.device import choose_device
 from baton_engine.kernels import create_kernels
-from baton_engine.kernels.interface import AttentionMetadata, Kernels, Target
+from baton_engine.kernels.interface import AttentionMetadata, AttentionOptions, Kernels, Target
 from baton_engine.kernels.weight import Weight
 from baton_engine.loading.adapters import AdapterReader
 from baton_engine.loading.architecture import read_architecture
@@ -169,7 +169,9 @@ def measure_attention(kernels: Kernels, size: Size, sequences: int, rows: int, k
     def torch_attention() -> Tensor:
         return scaled_dot_product_attention(*by_head, is_causal=rows > 1, enable_gqa=True)
 
-    ours = time_call(kernels, lambda: kernels.attention(out, queries, cache, view, head_size**-0.5), size.repeats)
+    ours = time_call(
+        kernels, lambda: kernels.attention(out, queries, cache, view, AttentionOptions(head_size**-0.5)), size.repeats
+    )
     theirs = time_call(kernels, torch_attention, size.repeats)
     torch.testing.assert_close(out.view_as(q), torch_attention().transpose(1, 2), atol=0.03, rtol=0.03)
     print(f"attention, {sequences} x {rows} rows on {keys} keys: {ours * 1e6:.0f} us, torch {theirs * 1e6:.0f} us")

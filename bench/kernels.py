@@ -14,14 +14,20 @@ import torch
 
 from baton_engine.kernels.cpu import CpuKernels
 from baton_engine.kernels.cpu.compiler import address_of
-from baton_engine.kernels.cpu.descriptor import describe
 from baton_engine.kernels.cpu.language.extension import Floats, subroutine
 from baton_engine.kernels.cpu.language.processor import LANES, PROCESSOR
-from baton_engine.kernels.cpu.language.values import Address, Value, Variable, loop
+from baton_engine.kernels.cpu.language.values import Pointer, Value, Variable, loop
 from baton_engine.kernels.cpu.language.vectors import load, prefetch, splat, store
 from baton_engine.kernels.cpu.memory import reserve
-from baton_engine.kernels.cpu.team import Team
-from baton_engine.kernels.interface import AttentionMetadata, LoraWeights, Rotary, SamplingMetadata, Target
+from baton_engine.kernels.cpu.thread_pool import ThreadPool, encode_operation
+from baton_engine.kernels.interface import (
+    AttentionMetadata,
+    AttentionOptions,
+    LoraWeights,
+    Rotary,
+    SamplingMetadata,
+    Target,
+)
 from baton_engine.kernels.quantize import quantize_int8
 from baton_engine.kernels.weight import Weight
 from baton_shared.prefix import BLOCK_SIZE
@@ -60,9 +66,9 @@ class Probe(NamedTuple):
     count: int
 
 
-def read_memory(op: Probe, item: int, scratch: Floats) -> None:
+def read_memory(args: Probe, item: int, scratch: Floats) -> None:
     """Several streams at once keep more reads in flight than one does."""
-    data, total, part = op.data + item * op.count, splat(0.0), op.count // 4
+    data, total, part = args.data + item * args.count, splat(0.0), args.count // 4
     for at in range(0, part, 2 * LANES):
         for stream in range(4):
             here = data + stream * part + at
@@ -72,7 +78,7 @@ def read_memory(op: Probe, item: int, scratch: Floats) -> None:
 
 
 @subroutine
-def _multiply_adds(data: Address, count: Value) -> None:
+def _multiply_adds(data: Pointer, count: Value) -> None:
     factor = data.read(LANES)
     sums = [Variable((data + index).read(LANES)) for index in range(PROCESSOR.tile_vectors)]
     with loop(count.integer(0), count):
@@ -82,8 +88,8 @@ def _multiply_adds(data: Address, count: Value) -> None:
         (data + index * LANES).write(cell.value * 0.0)
 
 
-def multiply(op: Probe, item: int, scratch: Floats) -> None:
-    _multiply_adds(scratch + 1024, op.count)
+def multiply(args: Probe, item: int, scratch: Floats) -> None:
+    _multiply_adds(scratch + 1024, args.count)
 
 
 def best_time(run: Callable[[], None], budget: float = 0.4) -> float:
@@ -98,11 +104,13 @@ def best_time(run: Callable[[], None], budget: float = 0.4) -> float:
 
 def machine_limits(threads: int) -> tuple[float, float]:
     """Bytes read from memory, and floating-point operations, in a second."""
-    team, items, count = Team(threads), 1024, 1 << 16
+    pool, items, count = ThreadPool(threads), 1024, 1 << 16
     data = reserve(4 * items * count, huge_pages=True).view(torch.float32).fill_(1)
-    reading, multiplying = (describe(address_of(each), items, Probe(data, count)) for each in (read_memory, multiply))
+    reading, multiplying = (
+        encode_operation(address_of(each), items, Probe(data, count)) for each in (read_memory, multiply)
+    )
     operations = 2 * LANES * PROCESSOR.tile_vectors * items * count
-    return data.nbytes / best_time(lambda: team.run(reading)), operations / best_time(lambda: team.run(multiplying))
+    return data.nbytes / best_time(lambda: pool.run(reading)), operations / best_time(lambda: pool.run(multiplying))
 
 
 class Model:
@@ -141,6 +149,7 @@ class Model:
         x, residual, normed = torch.randn(3, rows, shape.hidden)
         qkv, mixed = torch.randn(rows, sum(self.widths)), torch.randn(rows, self.widths[0])
         gate_up, active = torch.randn(rows, 2 * shape.mlp), torch.randn(rows, shape.mlp)
+        gate, up = gate_up.chunk(2, 1)
         (q, k, v), logits = qkv.split(self.widths, 1), torch.randn(count, shape.vocabulary)
         norm = ("norm", (normed, x, torch.ones(shape.hidden), None, 1e-5, False, residual))
         indices, positions = owners * blocks * BLOCK_SIZE + at, at.repeat(3, 1)
@@ -155,11 +164,11 @@ class Model:
             calls.append(norm)
             project(layer, 0, qkv, normed)
             calls.append(("rotate_and_store", (q, k, v, cache, indices, rotary, positions)))
-            calls.append(("attention", (mixed, q, cache, view, shape.head_size**-0.5)))
+            calls.append(("attention", (mixed, q, cache, view, AttentionOptions(shape.head_size**-0.5))))
             project(layer, 1, x, mixed)
             calls.append(norm)
             project(layer, 2, gate_up, normed)
-            calls.append(("activate", (active, gate_up, "silu", True)))
+            calls.append(("activate", (active, gate, "silu", up)))
             project(layer, 3, x, active)
         calls += [norm, ("gather_rows", (x[:count], normed, starts[1:] - 1))]
         return [*calls, ("linear", (logits, x[:count], self.head)), ("sample", (ints(count), logits, sampling(count)))]

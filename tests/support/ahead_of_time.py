@@ -11,6 +11,7 @@ from triton.runtime import driver
 
 from baton_engine.kernels.interface import (
     AttentionMetadata,
+    AttentionOptions,
     LogprobsTensors,
     LoraWeights,
     Rotary,
@@ -34,6 +35,7 @@ class Shape:
     kv_heads: int
     vocabulary: int
     window: int = 0
+    soft_cap: float = 0
     mpt: bool = False  # LayerNorm, ALiBi, clipped QKV and a plain GELU
 
     @property
@@ -83,7 +85,7 @@ def attend(kernels, shape, rows, sequences):
     kernels.rotate_and_store(q, k, v, cache, empty(rows), rotary, empty(3, rows))
     indices = (empty(sequences + 1), empty(sequences), empty(256, 512), empty(rows), empty(rows))
     view, slopes = AttentionMetadata(*indices, rows - sequences + 1, 8192), floats(shape.heads) if shape.mpt else None
-    kernels.attention(q.new_empty(q.shape), q, cache, view, 0.1, shape.window, slopes)
+    kernels.attention(q.new_empty(q.shape), q, cache, view, AttentionOptions(0.1, slopes, shape.soft_cap, shape.window))
 
 
 def multiply(kernels, shape, rows, stored=None, group_size=0):
@@ -99,8 +101,12 @@ def run_small_operations(kernels, shape, rows):
     x, inner = empty(rows, shape.hidden, dtype=dtype), empty(rows, shape.inner, dtype=dtype)
     kernels.embed(x, Weight(empty(shape.vocabulary, shape.hidden, dtype=dtype)), empty(rows))
     kernels.norm(x, x, floats(shape.hidden), None, 1e-5, shape.mpt, x)
-    gate_up = inner if shape.mpt else empty(rows, 2 * shape.inner, dtype=dtype)
-    kernels.activate(inner, gate_up, "gelu" if shape.mpt else "silu", not shape.mpt)
+    kernels.activate(inner, inner, "gelu" if shape.mpt else "silu", None if shape.mpt else inner)
+    kernels.add(x, x, x)
+    kernels.soft_cap(floats(rows, shape.vocabulary), 30)
+    kernels.rotate(
+        x, shape.head_size, Rotary(floats(8192, shape.head_size), empty(shape.head_size // 2)), empty(3, rows)
+    )
     kernels.clamp(x, 8)
     kernels.scale(x, 2, floats(rows))
     kernels.gather_rows(x, x, empty(rows))

@@ -11,7 +11,9 @@ import torch
 
 from baton_engine.kernels import create_kernels
 from baton_engine.kernels.interface import (
+    MAX_HEAD_SIZE,
     AttentionMetadata,
+    AttentionOptions,
     LogprobsTensors,
     LoraWeights,
     Rotary,
@@ -113,11 +115,12 @@ def norm(rig, centered):
 
 
 def activate(rig, kind):
-    gated, plain, extreme = rig.matrix(19, 83), rig.matrix(3, 32), rig.matrix(1, 40)
-    rig.kernels.activate(gated, rig.matrix(19, 166, scale=2), kind, True)
-    rig.kernels.activate(plain, rig.matrix(3, 32, scale=3), kind, False)
-    rig.kernels.activate(extreme, rig.matrix(1, 40, scale=200), kind, False)
-    return [gated, plain, extreme]
+    gated, in_place, plain, extreme = rig.matrix(19, 83), rig.matrix(2, 40), rig.matrix(3, 32), rig.matrix(1, 40)
+    rig.kernels.activate(gated, rig.matrix(19, 83, scale=2), kind, rig.activations(19, 83, scale=2))
+    rig.kernels.activate(in_place, rig.matrix(2, 40), kind, in_place)
+    rig.kernels.activate(plain, rig.matrix(3, 32, scale=3), kind)
+    rig.kernels.activate(extreme, rig.matrix(1, 40, scale=200), kind)
+    return [gated, in_place, plain, extreme]
 
 
 def small_operations(rig):
@@ -126,16 +129,29 @@ def small_operations(rig):
     rig.kernels.scale(scaled, 1.5)
     rig.kernels.scale(by_row, 0.5, rig.floats([1, 0, -2, 3]))
     rig.kernels.gather_rows(gathered, rig.matrix(9, 37), rig.ints([8, 0, 3, 3]))
-    return [clamped, scaled, by_row, gathered]
+    added, factors = rig.matrix(4, 37), rig.floats(torch.zeros(3, 1))
+    rig.kernels.add(added, added, rig.activations(4, 37))
+    rig.kernels.gather_rows(factors, rig.floats(rig.random(9, 1)), rig.ints([8, 0, 8]))
+    return [clamped, scaled, by_row, gathered, added, factors]
+
+
+def soft_cap(rig):
+    logits, activations = rig.floats(rig.random(3, 1003) * torch.tensor([[0.01], [30], [1e6]])), rig.matrix(2, 37)
+    logits[0, :3] = rig.floats([torch.inf, -torch.inf, torch.nan])
+    rig.kernels.soft_cap(logits, 30)
+    rig.kernels.soft_cap(activations, 0.5)
+    return [logits, activations]
 
 
 def lora(rig):
     a, b, ranks = rig.activations(4, 24, 83, scale=0.1), rig.activations(4, 24, 45, scale=0.2), [24, 0, 3, 8]
-    for slot, rank in enumerate(ranks):
-        a[slot, rank:] = b[slot, rank:] = torch.nan
-    slots = [0, -1, 2, 1, 3, 3, -1] + [0] * 17 + [2] * 5
-    out = rig.matrix(len(slots), 45)
-    rig.kernels.add_lora(out, rig.matrix(len(slots), 83), LoraWeights(a, b, rig.ints(ranks)), rig.ints(slots))
+    for index, rank in enumerate(ranks):
+        a[index, rank:] = b[index, rank:] = torch.nan
+    adapter_indices = [0, -1, 2, 1, 3, 3, -1] + [0] * 17 + [2] * 5
+    out = rig.matrix(len(adapter_indices), 45)
+    rig.kernels.add_lora(
+        out, rig.matrix(len(adapter_indices), 83), LoraWeights(a, b, rig.ints(ranks)), rig.ints(adapter_indices)
+    )
     return [out]
 
 
@@ -169,7 +185,15 @@ def rotary_table(rig, size, positions, axes=1):
     return Rotary(rig.floats(torch.cat([angles.cos(), angles.sin()], 1)), rig.ints(torch.arange(size // 2) % axes))
 
 
-def attention(rig, heads, kv_heads, head_size, rotated=0, axes=1, window=0, alibi=False, steps=None):
+def rotate(rig):
+    whole, partly = rig.matrix(5, 3 * 64), rig.matrix(2, 2 * 40)
+    for q, head_size, rotated in [(whole, 64, 64), (partly, 40, 12)]:
+        positions = rig.ints(torch.randint(50, (3, len(q)), generator=rig.generator))
+        rig.kernels.rotate(q, head_size, rotary_table(rig, rotated, 50, axes=3), positions)
+    return [whole, partly]
+
+
+def attention(rig, heads, kv_heads, head_size, rotated=0, axes=1, window=0, alibi=False, cap=0, steps=None):
     """One step of (cached keys, new rows) for each sequence, and a row of padding."""
     steps = steps or [(0, 1), (0, 21), (15, 1), (16, 1), (290, 1), (120, 19), (31, 2)]
     pool = Pool(rig, [old + new for old, new in steps] + [1], kv_heads, head_size)
@@ -187,7 +211,7 @@ def attention(rig, heads, kv_heads, head_size, rotated=0, axes=1, window=0, alib
     ranges = {s: [(0, j + 1) for j in range(old, old + new)] for s, (old, new) in enumerate(steps)}
     view, out = pool.view(ranges | {len(steps): [(0, 0)]}), rig.matrix(*q.shape)
     slopes = rig.floats(2 ** -(8 * torch.arange(1, heads + 1) / heads)) if alibi else None
-    rig.kernels.attention(out, q, pool.cache, view, head_size**-0.5, window, slopes)
+    rig.kernels.attention(out, q, pool.cache, view, AttentionOptions(head_size**-0.5, slopes, cap, window))
     return [out, q.clone()]
 
 
@@ -198,7 +222,7 @@ def cross_attention(rig):
     rig.kernels.rotate_and_store(None, rig.matrix(155, 48), rig.matrix(155, 48), pool.cache, indices)
     view = pool.view({1: [(0, 40)] * 3, 0: [(0, 0), (5, 70), (5, 70), (33, 34), (150, 200), (160, 160), (151, 199)]})
     out = rig.matrix(10, 96)
-    rig.kernels.attention(out, rig.matrix(10, 96), pool.cache, view, 0.2)
+    rig.kernels.attention(out, rig.matrix(10, 96), pool.cache, view, AttentionOptions(0.2))
     return [out]
 
 
@@ -209,7 +233,7 @@ def pool_limits(rig):
     v[0, :3] = rig.floats([torch.inf, -torch.inf, torch.nan])
     rig.kernels.rotate_and_store(None, rig.matrix(2, 40), v, pool.cache, rig.ints([*pool.indices(0, range(1)), -1]))
     out = rig.matrix(1, 40)
-    rig.kernels.attention(out, rig.matrix(1, 40), pool.cache, pool.view({0: [(0, 1)]}), 0.1)
+    rig.kernels.attention(out, rig.matrix(1, 40), pool.cache, pool.view({0: [(0, 1)]}), AttentionOptions(0.1))
     return [out]
 
 
@@ -282,8 +306,10 @@ CASES = {
     **{f"embed-{form}": partial(embed, form=form) for form in WEIGHT_FORMATS},
     "norm-rms": partial(norm, centered=False),
     "norm-layer": partial(norm, centered=True),
-    **{f"activate-{kind}": partial(activate, kind=kind) for kind in ("silu", "gelu", "gelu_tanh", "relu")},
+    **{f"activate-{kind}": partial(activate, kind=kind) for kind in ("silu", "gelu", "gelu_tanh", "relu", "sigmoid")},
     "small-operations": small_operations,
+    "soft-cap": soft_cap,
+    "rotate": rotate,
     "lora": lora,
     "attention-grouped": partial(attention, heads=9, kv_heads=3, head_size=64, rotated=64),
     "attention-one-kv-head": partial(attention, heads=29, kv_heads=1, head_size=8, rotated=8),
@@ -292,6 +318,10 @@ CASES = {
     "attention-window": partial(attention, heads=4, kv_heads=2, head_size=32, window=37),
     "attention-short-window": partial(attention, heads=2, kv_heads=1, head_size=16, window=3),
     "attention-alibi": partial(attention, heads=6, kv_heads=3, head_size=21, alibi=True),
+    "attention-soft-cap": partial(attention, heads=4, kv_heads=2, head_size=32, cap=1.5, steps=[(0, 21), (140, 1)]),
+    "attention-largest-head": partial(
+        attention, heads=4, kv_heads=1, head_size=MAX_HEAD_SIZE, rotated=128, steps=[(0, 9), (140, 1)]
+    ),
     "attention-cross": cross_attention,
     "attention-pool-limits": pool_limits,
     "sample-greedy": partial(sample, temperature=0),

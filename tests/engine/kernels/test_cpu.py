@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from baton_engine.kernels import create_kernels
-from baton_engine.kernels.interface import Target
+from baton_engine.kernels.interface import AttentionOptions, Target
 from baton_engine.kernels.weight import Weight
 from tests.support.kernel_cases import CASES, Pool, Rig, check, sampling_rows
 
@@ -60,7 +60,9 @@ def test_pool_rounds_as_torch_does_at_every_value_and_every_tie(dtype):
     rig, rows = Rig(cpu_kernels(dtype)), len(v)
     pool, zeros, out = Pool(rig, [rows], 8, 128), torch.zeros_like(v), torch.empty_like(v)
     rig.kernels.rotate_and_store(None, zeros, v, pool.cache, rig.ints(pool.indices(0, range(rows))))
-    rig.kernels.attention(out, zeros, pool.cache, pool.view({0: [(j, j + 1) for j in range(rows)]}), 1.0)
+    rig.kernels.attention(
+        out, zeros, pool.cache, pool.view({0: [(j, j + 1) for j in range(rows)]}), AttentionOptions(1.0)
+    )
     assert torch.equal(out, v.to(dtype).float())
 
 

@@ -121,12 +121,12 @@ def test_results_hold_with_the_tiles_of_avx512():
 )
 def test_tiles_and_threads_compile_for_another_processor(triple, name, features):
     script = """
-from baton_engine.kernels.cpu import compiler, team
-from baton_engine.kernels.cpu.operations import attention, linear, pool, rounding
-kernels = [(attention.attention, "float16"), (pool.rotate_and_store, "float16"), (linear.linear, "bfloat16")]
+from baton_engine.kernels.cpu import compiler, thread_pool
+from baton_engine.kernels.cpu.operations import attention, kv_cache, linear
+kernels = [(attention.attention, "float16"), (kv_cache.rotate_and_store, "float16"), (linear.linear, "bfloat16")]
 if processor.PROCESSOR.is_x86:
-    kernels += [(linear.linear, "int8x2"), (rounding.round_row, "")]
-for kernel, stored in [*kernels, (team.lead, "")]:
+    kernels += [(linear.linear, "int8x2"), (linear.round_to_int16, "")]
+for kernel, stored in [*kernels, (thread_pool.run_program, "")]:
     assert compiler.machine_code(kernel, stored, "kernel", processor.PROCESSOR)
 """
     # Numba makes machine code too, and aborts at an instruction that its processor lacks.

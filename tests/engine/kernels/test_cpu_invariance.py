@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from baton_engine.kernels import create_kernels
-from baton_engine.kernels.interface import LogprobsTensors, LoraWeights, Target
+from baton_engine.kernels.interface import AttentionOptions, LogprobsTensors, LoraWeights, Target
 from tests.support.kernel_cases import CASES, WEIGHT_FORMATS, Pool, Rig, sampling_rows
 
 
@@ -35,17 +35,19 @@ def test_product_is_the_same_in_any_batch(form, inputs):
     assert_any_batch_agrees(run, 130)
 
 
-def test_norm_activation_and_adapters_are_the_same_in_any_batch():
+def test_row_wise_operations_and_adapters_are_the_same_in_any_batch():
     rig = rig_with(2)
     x, weight = rig.random(40, 166), rig.random(83)
     adapters = LoraWeights(rig.random(3, 9, 166), rig.random(3, 9, 83), rig.ints([9, 4, 1]))
-    slots = rig.ints([0] * 15 + [1, -1, 2, 0, 1] * 3 + [1] * 10)
+    adapter_indices = rig.ints([0] * 15 + [1, -1, 2, 0, 1] * 3 + [1] * 10)
 
     def run(rows):
         out = torch.empty(len(x[rows]), 83)
-        rig.kernels.activate(out, x[rows], "silu", True)
+        rig.kernels.activate(out, x[rows, :83], "silu", x[rows, 83:])
+        rig.kernels.add(out, out, x[rows, :83])
+        rig.kernels.soft_cap(out, 3.0)
         rig.kernels.norm(out, out, weight, None, 1e-5, True)
-        rig.kernels.add_lora(out, x[rows], adapters, slots[rows])
+        rig.kernels.add_lora(out, x[rows], adapters, adapter_indices[rows])
         return out
 
     assert_any_batch_agrees(run, 40)
@@ -67,21 +69,21 @@ def test_draws_and_logprobs_are_the_same_in_any_batch():
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_size", "window", "alibi"),
-    [(9, 3, 64, 0, False), (2, 2, 40, 0, True), (7, 1, 16, 150, False), (4, 1, 32, 5, True)],
+    ("heads", "kv_heads", "head_size", "window", "alibi", "soft_cap"),
+    [(9, 3, 64, 0, False, 0), (2, 2, 40, 0, True, 0), (7, 1, 16, 150, False, 2), (4, 1, 32, 5, True, 0)],
 )
-def test_attention_is_the_same_however_a_prompt_is_chunked(heads, kv_heads, head_size, window, alibi):
+def test_attention_is_the_same_however_a_prompt_is_chunked(heads, kv_heads, head_size, window, alibi, soft_cap):
     rig, length = rig_with(2), 600
     pool, q = Pool(rig, [length], kv_heads, head_size), rig.random(length, heads * head_size)
     k, v = rig.random(2, length, kv_heads * head_size)
-    slopes = rig.random(heads).abs() / 50 if alibi else None
+    options = AttentionOptions(0.2, rig.random(heads).abs() / 50 if alibi else None, soft_cap, window)
     rig.kernels.rotate_and_store(None, k, v, pool.cache, rig.ints(pool.indices(0, range(length))))
 
     def run(chunk):
         out = torch.empty_like(q)
         for start, stop in pairwise([*range(0, length, chunk), length]):
             view = pool.view({0: [(0, j + 1) for j in range(start, stop)]})
-            rig.kernels.attention(out[start:stop], q[start:stop], pool.cache, view, 0.2, window, slopes)
+            rig.kernels.attention(out[start:stop], q[start:stop], pool.cache, view, options)
         return out
 
     whole = run(length)
@@ -95,7 +97,7 @@ def test_later_token_that_is_nan_does_not_reach_earlier_rows_of_its_chunk():
     pool, (q, k, v), out = Pool(rig, [8], 1, 16), rig.random(3, 8, 16), torch.empty(8, 16)
     k[5] = v[5] = torch.nan
     rig.kernels.rotate_and_store(None, k, v, pool.cache, rig.ints(pool.indices(0, range(8))))
-    rig.kernels.attention(out, q, pool.cache, pool.view({0: [(0, j + 1) for j in range(8)]}), 0.2)
+    rig.kernels.attention(out, q, pool.cache, pool.view({0: [(0, j + 1) for j in range(8)]}), AttentionOptions(0.2))
     assert out[:5].isfinite().all()
     assert out[5:].isnan().all()
 

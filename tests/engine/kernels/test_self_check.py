@@ -16,6 +16,7 @@ from tests.support.media_checkpoints import tiny_media_checkpoint
 pytest.importorskip("triton")
 
 REQUESTS = [ask(range(5, 25), logprobs=2, temperature=0), ask([9], seed=3, top_p=0.9), ask([7, 8], seed=4)]
+UNUSED = ("add", "soft_cap", "rotate")
 
 
 class Accelerated(ReferenceKernels):
@@ -27,7 +28,7 @@ class Accelerated(ReferenceKernels):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """It uses every operation."""
+    """It uses every operation but those of UNUSED."""
     options = {"logit_scale": 0.7, "attn_config": {"alibi": True, "clip_qkv": 1}}
     return tiny_checkpoint(tmp_path_factory.mktemp("checked"), "mpt", **options)
 
@@ -74,7 +75,7 @@ def test_right_kernels_are_kept_and_every_bucket_is_captured_before_ready(start,
     assert tokens_of(engine) == right_tokens and len(captures) == 2
 
 
-@pytest.mark.parametrize("name", WRITES)
+@pytest.mark.parametrize("name", [name for name in WRITES if name not in UNUSED])
 def test_a_wrong_kernel_is_replaced(start, right_tokens, name, caplog):
     engine = start(**{name: one_value_off(name)})
     keeps_graphs = name not in ("attention", "rotate_and_store", "add_lora")
@@ -128,7 +129,7 @@ def test_steps_with_media_have_their_graphs_before_ready_too(start, cross_model,
 @pytest.mark.parametrize(
     ("name", "is_cross"),
     [
-        ("attention", lambda named: named["view"].max_keys == MAX_CROSS_KEYS),
+        ("attention", lambda named: named["metadata"].max_keys == MAX_CROSS_KEYS),
         ("rotate_and_store", lambda named: named["q"] is None),
     ],
 )

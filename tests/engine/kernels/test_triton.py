@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from baton_engine.kernels import create_kernels
-from baton_engine.kernels.interface import Target
+from baton_engine.kernels.interface import AttentionOptions, Target
 from baton_engine.kernels.weight import Weight
 from tests.support.kernel_cases import CASES, Pool, Rig, attention, check, sample
 
@@ -103,7 +103,7 @@ def test_the_pool_is_addressed_beyond_32_bits():
     v, out = rig.activations(1, 64), rig.activations(1, 64)
     kernels.rotate_and_store(None, v, v, cache, rig.ints([(blocks - 1) * 16]))
     view = replace(Pool(rig, [1], 1, 64).view({0: [(0, 1)]}), block_table=rig.ints([[blocks - 1]]))
-    kernels.attention(out, v, cache, view, 0.1)
+    kernels.attention(out, v, cache, view, AttentionOptions(0.1))
     assert torch.equal(cache.values[-1, 0].float(), v.to(FP8).float())
     assert torch.equal(out, v.to(FP8).float())
 
@@ -123,7 +123,9 @@ def test_deterministic_attention_gives_a_row_the_same_bits_in_any_chunk_or_batch
 
     def last_row(ranges):
         out = rig.activations(sum(map(len, ranges.values())), 32)
-        kernels.attention(out, q[-len(out) :], pool.cache, pool.view(ranges), 0.25, window=200)
+        kernels.attention(
+            out, q[-len(out) :], pool.cache, pool.view(ranges), AttentionOptions(0.25, soft_cap=5, window=200)
+        )
         return out[-1]
 
     alone = last_row({0: [(0, 300)]})

@@ -96,9 +96,9 @@ def test_the_8_bit_and_batch_invariant_variants_compile(capability, dtype):
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("dtype", "heads", "kv_heads", "head_size"),
-    [(torch.bfloat16, 8, 4, 256), (torch.bfloat16, 71, 1, 64), (torch.float32, 4, 2, 64)],
+    [(torch.bfloat16, 8, 4, 256), (torch.bfloat16, 16, 2, 512), (torch.bfloat16, 71, 1, 64), (torch.float32, 4, 2, 64)],
 )
 def test_unusual_heads_fit_the_smallest_shared_memory(dtype, heads, kv_heads, head_size):
     with compiling(86, dtype) as (kernels, compiled):
-        attend(kernels, Shape(heads * head_size, 0, heads, kv_heads, 0), rows=200, sequences=2)
+        attend(kernels, Shape(heads * head_size, 0, heads, kv_heads, 0, soft_cap=50), rows=200, sequences=2)
     assert_fit(compiled, 86)

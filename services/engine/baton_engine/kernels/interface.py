@@ -2,7 +2,7 @@
 
 Every operation writes into buffers that its caller owns. A matrix is [rows, columns] with adjacent columns and any
 row stride, so a range of columns is a valid argument. Activations have the back end's `activation_dtype`, logits
-are float32 and indices are int32. Any width, head size and head count is allowed.
+are float32 and indices are int32. Any width and head count is allowed, and any head size up to MAX_HEAD_SIZE.
 
 A back end that promises batch invariance has one fixed order of summation for each output, whatever the other rows,
 the number of rows and the number of threads.
@@ -19,9 +19,11 @@ from torch import Tensor
 from baton_engine.kernels.weight import Weight
 from baton_shared.prefix import BLOCK_SIZE
 
-Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu"]
+MAX_HEAD_SIZE = 512
+
+Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid"]
 PackedWeight: TypeAlias = Any  # a `Weight` in the layout of the back end that packed it
-KVCache: TypeAlias = Any  # one layer's part of the paged pool, in the layout of the back end that made it
+KVCache: TypeAlias = Any  # one layer's part of the paged KV cache, in the layout of the back end that made it
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ def storage_dtypes(backend: str, target: Target) -> tuple[torch.dtype, torch.dty
 class AttentionMetadata:
     """Which keys each row attends to. Self-attention, a sliding window and cross-attention differ only in this.
 
-    Key j of sequence s lies in block `block_table[table_rows[s], j // BLOCK_SIZE]`. The pool outside a row's range
+    Key j of sequence s lies in block `block_table[table_rows[s], j // BLOCK_SIZE]`. The cache outside a row's range
     may hold anything, NaN included, and table entries past a sequence's keys are valid but meaningless.
     """
 
@@ -65,6 +67,16 @@ class AttentionMetadata:
 
 
 @dataclass(frozen=True)
+class AttentionOptions:
+    """How a product of a query and a key becomes a score: it is scaled, then capped, and then biased."""
+
+    scale: float
+    slopes: Tensor | None = None  # float32 [heads]: ALiBi adds slope * (j - the row's last key) to the score of key j
+    soft_cap: float = 0.0  # unless this is 0, a score s becomes soft_cap * tanh(s / soft_cap)
+    window: int = 0  # unless this is 0, a row sees only so many of the last keys in its range
+
+
+@dataclass(frozen=True)
 class Rotary:
     """Rotates columns i and i + size / 2 of each head, where `size` is the table's width and at most the head size."""
 
@@ -74,11 +86,11 @@ class Rotary:
 
 @dataclass(frozen=True)
 class LoraWeights:
-    """The adapters of one projection, by slot. Rows past a slot's rank are never read."""
+    """The adapters of one projection. Rows past an adapter's rank are never read."""
 
-    a: Tensor  # activation dtype [slots, max rank, inputs]
-    b: Tensor  # activation dtype [slots, max rank, outputs], with the adapter's scaling folded in
-    ranks: Tensor  # [slots]; 0 where the adapter leaves this projection alone
+    a: Tensor  # activation dtype [adapters, max rank, inputs]
+    b: Tensor  # activation dtype [adapters, max rank, outputs], with the adapter's scaling folded in
+    ranks: Tensor  # [adapters]; 0 where the adapter leaves this projection alone
 
 
 @dataclass(frozen=True)
@@ -86,7 +98,8 @@ class SamplingMetadata:
     """How to draw one token from each row of logits.
 
     The order is: edits, mask, temperature, top_k, top_p, min_p, typical_p, then the largest sum of scaled logit and
-    `reference.sampling.gumbel_noise`. Tokens that tie at a filter's edge all stay; in a draw the lowest id wins a tie.
+    `reference.sampling.gumbel_noise`. Tokens that tie at a filter's threshold all stay. In a draw the lowest id wins
+    a tie.
     """
 
     temperature: Tensor  # float32 [rows]: 0 is greedy, and any other value is at least 1e-5
@@ -154,7 +167,7 @@ class Kernels(ABC):
         centered: bool,
         residual: Tensor | None = None,
     ) -> None:
-        """RMSNorm, or LayerNorm if `centered`, over each run of `len(weight)` columns. `out` may be `x`.
+        """RMSNorm, or LayerNorm if `centered`, over each group of `len(weight)` columns. `out` may be `x`.
 
         With `residual`, first add x to it in place and then normalise that. `weight` and `bias` are float32.
         """
@@ -164,16 +177,24 @@ class Kernels(ABC):
         """out = x @ weight.T + bias, summed in float32. `out` may be float32 whatever the activations are."""
 
     @abstractmethod
-    def add_lora(self, out: Tensor, x: Tensor, lora: LoraWeights, slots: Tensor) -> None:
-        """out[r] += x[r] @ a[s].T @ b[s] with s = slots[r]. A row whose slot is -1 keeps its bits."""
+    def add_lora(self, out: Tensor, x: Tensor, lora: LoraWeights, adapter_indices: Tensor) -> None:
+        """out[r] += x[r] @ a[i].T @ b[i] with i = adapter_indices[r]. A row whose index is -1 keeps its bits."""
 
     @abstractmethod
-    def activate(self, out: Tensor, x: Tensor, kind: Activation, gated: bool) -> None:
-        """out = f(x), or if `gated`, f(the left half of x) * its right half."""
+    def activate(self, out: Tensor, x: Tensor, kind: Activation, multiplier: Tensor | None = None) -> None:
+        """out = f(x), or f(x) * multiplier, element by element. `out` may be either of the two."""
+
+    @abstractmethod
+    def add(self, out: Tensor, x: Tensor, y: Tensor) -> None:
+        """out = x + y. `out` may be either of the two."""
 
     @abstractmethod
     def clamp(self, x: Tensor, limit: float) -> None:
-        """Hold x within +-limit, in place."""
+        """Clamp x to +-limit, in place."""
+
+    @abstractmethod
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        """x = cap * tanh(x / cap), in place. x may be float32 whatever the activations are."""
 
     @abstractmethod
     def scale(self, x: Tensor, factor: float, row_factors: Tensor | None = None) -> None:
@@ -182,6 +203,10 @@ class Kernels(ABC):
     @abstractmethod
     def gather_rows(self, out: Tensor, x: Tensor, rows: Tensor) -> None:
         """out[r] = x[rows[r]]."""
+
+    @abstractmethod
+    def rotate(self, q: Tensor, head_size: int, rotary: Rotary, positions: Tensor) -> None:
+        """Rotate q in place, for a layer that reads another layer's keys. `positions` is [3, rows]."""
 
     @abstractmethod
     def rotate_and_store(
@@ -194,27 +219,19 @@ class Kernels(ABC):
         rotary: Rotary | None = None,
         positions: Tensor | None = None,
     ) -> None:
-        """Rotate q in place, and write rotated k and plain v to the pool. k is left undefined.
+        """Rotate q in place, and write rotated k and plain v to the cache. k is left undefined.
 
         `cache_indices[r]` is block * BLOCK_SIZE + offset, or -1 to write nothing. `positions` is [3, rows].
-        A value too large for the pool's type is stored as its largest finite one; NaN stays NaN.
+        A value too large for the cache's type is stored as its largest finite one; NaN stays NaN.
         """
 
     @abstractmethod
     def attention(
-        self,
-        out: Tensor,
-        q: Tensor,
-        cache: KVCache,
-        view: AttentionMetadata,
-        scale: float,
-        window: int = 0,
-        slopes: Tensor | None = None,
+        self, out: Tensor, q: Tensor, cache: KVCache, metadata: AttentionMetadata, options: AttentionOptions
     ) -> None:
-        """Softmax attention of q, [rows, heads * head size], over keys that are all read from the pool.
+        """Softmax attention of q, [rows, heads * head size], over keys that are all read from the cache.
 
-        Adjacent query heads share a KV head. A `window` keeps only that many of the last keys in each row's range.
-        `slopes`, float32 [heads], adds ALiBi's slope * (j - the row's last key) to the scaled score of key j.
+        Adjacent query heads share a KV head.
         """
 
     @abstractmethod
@@ -235,6 +252,7 @@ class Kernels(ABC):
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         """Return a faster way to call `step` again, on the same buffers with new contents.
 
-        `step` calls only this back end's operations. It may or may not run now, and may run more than once.
+        `step` calls only this back end's operations, and a replay may leave out any other. It may or may not run now,
+        and may run more than once.
         """
         return step

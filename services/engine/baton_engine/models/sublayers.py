@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from baton_engine.kernels.interface import AttentionOptions
 from baton_engine.models.buffers import Activations
 from baton_engine.models.builder import LayerBuilder, Norm, ShardedNorm
 from baton_engine.models.interface import Batch
@@ -59,7 +60,7 @@ class Attention(Sublayer):
             self._qk_norms[0].run(q, q)
             self._qk_norms[1].run(k, k)
         kernels.rotate_and_store(q, k, v, pool, batch.cache_indices, self._rotary, batch.positions)
-        kernels.attention(attended, q, pool, batch.keys, spec.scale, spec.window, self._slopes)
+        kernels.attention(attended, q, pool, batch.keys, AttentionOptions(spec.scale, self._slopes, window=spec.window))
         self._out.run(buffers.update, attended, batch.adapter_slots)
 
 
@@ -74,7 +75,7 @@ class Mlp(Sublayer):
     def run(self, batch: Batch, buffers: Activations) -> None:
         up, activated = buffers.projected[self.projected_widths], buffers.mixed[self.mixed_widths].whole
         self._up.run(up, buffers.normed, batch.adapter_slots)
-        self._kernels.activate(activated, up.whole, self._spec.activation, self._spec.gated)
+        self._kernels.activate(activated, up.parts[0], self._spec.activation, up.parts[1] if self._spec.gated else None)
         self._down.run(buffers.update, activated, batch.adapter_slots)
 
 
@@ -108,7 +109,9 @@ class CrossAttention(Sublayer):
         self._q.run(q, buffers.normed, batch.adapter_slots)
         if self._q_norm:
             self._q_norm.run(q.whole, q.whole)
-        self._kernels.attention(attended, q.whole, self._cache.pool, batch.cross_keys, self._spec.head_size**-0.5)
+        self._kernels.attention(
+            attended, q.whole, self._cache.pool, batch.cross_keys, AttentionOptions(self._spec.head_size**-0.5)
+        )
         self._out.run(buffers.update, attended, batch.adapter_slots)
         # A row with no keys has attended to zeros, so only a bias needs taking back.
         self._kernels.scale(buffers.update.whole, self._gate, batch.cross_rows if self._spec.bias else None)

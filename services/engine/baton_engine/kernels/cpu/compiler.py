@@ -31,26 +31,31 @@ _lock = threading.Lock()
 
 @cache
 def address_of(kernel: Kernel, stored: str = "") -> int:
-    """The machine code of `kernel`, for weights or a pool of the `stored` element type. It is never unloaded."""
+    """The machine code of `kernel`, for weights or a KV cache of the `stored` element type. It is never unloaded."""
     name = f"baton_{kernel.__name__}_{stored}"
     with _lock:
         code = _read(name)
         if code is None:
             code = machine_code(kernel, stored, name, PROCESSOR)
             _write(name, code)
-        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine(PROCESSOR))
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(PROCESSOR))
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
         address = int(engine.get_function_address(name))
-        engine.detach()  # a helper thread may still be in this code while the interpreter shuts down
+        engine.detach()  # a thread of the pool may still be in this code while the interpreter shuts down
         return address
 
 
 def machine_code(kernel: Kernel, stored: str, name: str, processor: Processor) -> bytes:
     """An object file that defines only `name`."""
+    return bytes(target_machine(processor).emit_object(llvm_module(kernel, stored, name, processor)))
+
+
+def llvm_module(kernel: Kernel, stored: str, name: str, processor: Processor) -> Any:
+    """The kernel's optimized IR, without Numba's wrappers, and with `name` as its only public symbol."""
     parameters = [numba_type(of, stored) for key, of in kernel.__annotations__.items() if key != "return"]
     compiled = numba.cfunc(numba.void(*parameters), **OPTIONS)(kernel)
-    machine, module = _target_machine(processor), llvm.parse_assembly(compiled.inspect_llvm())
+    machine, module = target_machine(processor), llvm.parse_assembly(compiled.inspect_llvm())
     module.triple, module.data_layout = processor.triple, str(machine.target_data)
     for value in (*module.functions, *module.global_variables):
         if value.name == compiled.native_name:
@@ -63,10 +68,10 @@ def machine_code(kernel: Kernel, stored: str, name: str, processor: Processor) -
     needed = {value.name for value in module.functions if value.is_declaration and not value.name.startswith("llvm.")}
     if needed - C_LIBRARY:
         raise RuntimeError(f"{name} needs {sorted(needed - C_LIBRARY)}: a kernel must not raise or allocate")
-    return bytes(machine.emit_object(module))
+    return module
 
 
-def _target_machine(processor: Processor) -> Any:
+def target_machine(processor: Processor) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     target = llvm.Target.from_triple(processor.triple)

@@ -1,4 +1,4 @@
-"""Rotary positions, the paged pool and attention over it, in plain torch."""
+"""Rotary positions, the paged KV cache and attention over it, in plain torch."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from baton_engine.kernels.interface import AttentionMetadata, Rotary
+from baton_engine.kernels.interface import AttentionMetadata, AttentionOptions, Rotary
 from baton_engine.sizes import ceil_div
 from baton_shared.prefix import BLOCK_SIZE
 
@@ -30,8 +30,8 @@ class PagedKV:
     def store(self, k: Tensor, v: Tensor, cache_indices: Tensor) -> None:
         live = cache_indices >= 0
         indices, largest = cache_indices[live].long(), torch.finfo(self.keys.dtype).max
-        for pool, rows in ((self.keys, k), (self.values, v)):
-            pool.flatten(0, 1).flatten(1)[indices] = rows[live].float().clamp(-largest, largest).to(pool.dtype)
+        for stored, rows in ((self.keys, k), (self.values, v)):
+            stored.flatten(0, 1).flatten(1)[indices] = rows[live].float().clamp(-largest, largest).to(stored.dtype)
 
 
 def rotate(x: Tensor, head_size: int, rotary: Rotary, positions: Tensor) -> Tensor:
@@ -43,25 +43,27 @@ def rotate(x: Tensor, head_size: int, rotary: Rotary, positions: Tensor) -> Tens
 
 
 def paged_attention(
-    out: Tensor, q: Tensor, cache: PagedKV, view: AttentionMetadata, scale: float, window: int, slopes: Tensor | None
+    out: Tensor, q: Tensor, cache: PagedKV, metadata: AttentionMetadata, options: AttentionOptions
 ) -> None:
-    key_ends = view.key_ends.long()
-    key_starts = view.key_starts.long()
-    if window:
-        key_starts = torch.maximum(key_starts, key_ends - window)
-    heads, ends = q.shape[1] // cache.head_size, key_ends.tolist()
-    for sequences, rows in _batches(view.query_starts.tolist(), ends, heads, cache.keys[0, 0].numel()):
+    key_starts, key_ends = metadata.key_starts.long(), metadata.key_ends.long()
+    if options.window:
+        key_starts = torch.maximum(key_starts, key_ends - options.window)
+    heads, key_width, ends = q.shape[1] // cache.head_size, cache.keys[0, 0].numel(), key_ends.tolist()
+    for sequences, rows in _batches(metadata.query_starts.tolist(), ends, heads, key_width):
         index = torch.tensor(rows, device=q.device)
         num_blocks = ceil_div(max(1, *(ends[row] for own in rows for row in own)), BLOCK_SIZE)
-        blocks = view.block_table[view.table_rows[sequences].long(), :num_blocks].long()
-        queries = q[index].float() * scale
-        out[index] = _attend(queries, cache, blocks, key_starts[index], key_ends[index], slopes).to(out.dtype)
+        blocks = metadata.block_table[metadata.table_rows[sequences].long(), :num_blocks].long()
+        keys, values = (stored[blocks].flatten(1, 2).float() for stored in (cache.keys, cache.values))
+        out[index] = _attend(q[index].float(), keys, values, key_starts[index], key_ends[index], options).to(out.dtype)
 
 
 def _batches(
     query_starts: list[int], key_ends: list[int], heads: int, key_width: int
 ) -> list[tuple[list[int], list[list[int]]]]:
-    """Split a step into rectangles of (sequences, the rows of each): decodes share one, and a long chunk has many."""
+    """Split a step into batches of (sequences, the rows of each), whose sequences all have equally many rows.
+
+    Decodes of similar length share a batch, and a long chunk of a prompt is cut into several.
+    """
     batches, decodes = [], []
     for sequence, (start, stop) in enumerate(pairwise(query_starts)):
         if stop - start == 1:
@@ -77,15 +79,19 @@ def _batches(
     return batches
 
 
-def _attend(q: Tensor, cache: PagedKV, blocks: Tensor, starts: Tensor, ends: Tensor, slopes: Tensor | None) -> Tensor:
-    """q is [sequences, rows, width], `blocks` is [sequences, blocks], and `starts` and `ends` are [sequences, rows]."""
-    keys, values = (pool[blocks].flatten(1, 2).float() for pool in (cache.keys, cache.values))
-    kv_heads = keys.shape[2]
-    j = torch.arange(keys.shape[1], device=q.device)
+def _attend(q: Tensor, keys: Tensor, values: Tensor, starts: Tensor, ends: Tensor, options: AttentionOptions) -> Tensor:
+    """q is [sequences, rows, width], and `starts` and `ends` are [sequences, rows].
+
+    Keys and values are [sequences, keys, KV heads, head size].
+    """
+    _, num_keys, kv_heads, head_size = keys.shape
+    j = torch.arange(num_keys, device=q.device)
     visible = (j >= starts[..., None]) & (j < ends[..., None])  # [sequences, rows, keys]
-    scores = torch.einsum("srhgd,skhd->shgrk", q.unflatten(2, (kv_heads, -1, cache.head_size)), keys)
-    if slopes is not None:
-        scores += slopes.view(kv_heads, -1, 1, 1) * (j - ends[..., None] + 1)[:, None, None]
+    scores = torch.einsum("srhgd,skhd->shgrk", (q * options.scale).unflatten(2, (kv_heads, -1, head_size)), keys)
+    if options.soft_cap:
+        scores = options.soft_cap * torch.tanh(scores / options.soft_cap)
+    if options.slopes is not None:
+        scores += options.slopes.view(kv_heads, -1, 1, 1) * (j - ends[..., None] + 1)[:, None, None]
     hidden = ~visible[:, None, None]
     weights = scores.masked_fill(hidden, -torch.inf).softmax(-1).masked_fill(hidden, 0)
     # Unwritten parts of a block may hold NaN, which a weight of zero would not cancel.

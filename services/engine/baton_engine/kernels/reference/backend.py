@@ -10,6 +10,7 @@ from torch.nn import functional
 from baton_engine.kernels.interface import (
     Activation,
     AttentionMetadata,
+    AttentionOptions,
     Kernels,
     LogprobsTensors,
     LoraWeights,
@@ -22,14 +23,15 @@ from baton_engine.kernels.reference import sampling
 from baton_engine.kernels.reference.attention import PagedKV, paged_attention, rotate
 from baton_engine.kernels.weight import Weight
 
-# Elements of an 8-bit weight. Each takes 12 bytes while it is widened, which for a whole head would be gigabytes.
-MAX_WIDENED = 1 << 24
+# Elements of an 8-bit weight. Each takes 12 bytes while it is dequantized, so a whole head would take gigabytes.
+MAX_DEQUANTIZED = 1 << 24
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
+    "sigmoid": torch.sigmoid,
 }
 
 
@@ -52,7 +54,7 @@ class ReferenceKernels(Kernels):
     def embed(self, out: Tensor, table: Weight, ids: Tensor, first_id: int = 0, add: bool = False) -> None:
         rows = ids.long() - first_id
         inside = (rows >= 0) & (rows < table.outputs)
-        found = torch.where(inside[:, None], table.take_rows(rows * inside).dequantize(out.dtype), 0)
+        found = torch.where(inside[:, None], table.take_rows(torch.where(inside, rows, 0)).dequantize(out.dtype), 0)
         out.copy_(out + found if add else found)
 
     def norm(
@@ -67,38 +69,46 @@ class ReferenceKernels(Kernels):
     ) -> None:
         if residual is not None:
             x = residual.add_(x)
-        runs = x.float().unflatten(1, (-1, len(weight)))
+        groups = x.float().unflatten(1, (-1, len(weight)))
         if centered:
-            runs = runs - runs.mean(-1, keepdim=True)
-        runs = runs * torch.rsqrt(runs.square().mean(-1, keepdim=True) + eps) * weight
-        out.copy_((runs if bias is None else runs + bias).flatten(1))
+            groups = groups - groups.mean(-1, keepdim=True)
+        groups = groups * torch.rsqrt(groups.square().mean(-1, keepdim=True) + eps) * weight
+        out.copy_((groups if bias is None else groups + bias).flatten(1))
 
     def linear(self, out: Tensor, x: Tensor, weight: Weight) -> None:
-        run = weight.outputs if weight.scales is None else max(1, MAX_WIDENED // weight.inputs)
-        for start in range(0, weight.outputs, run):
-            part = weight.take_rows(slice(start, start + run))
+        step = weight.outputs if weight.scales is None else max(1, MAX_DEQUANTIZED // weight.inputs)
+        for start in range(0, weight.outputs, step):
+            part = weight.take_rows(slice(start, start + step))
             bias = None if part.bias is None else part.bias.to(x.dtype)
-            out[:, start : start + run] = functional.linear(x, part.dequantize(x.dtype), bias)
+            out[:, start : start + step] = functional.linear(x, part.dequantize(x.dtype), bias)
 
-    def add_lora(self, out: Tensor, x: Tensor, lora: LoraWeights, slots: Tensor) -> None:
-        for slot in slots.unique().tolist():
-            if slot >= 0 and (rank := int(lora.ranks[slot])):
-                rows = slots == slot
-                out[rows] += x[rows] @ lora.a[slot, :rank].T @ lora.b[slot, :rank]
+    def add_lora(self, out: Tensor, x: Tensor, lora: LoraWeights, adapter_indices: Tensor) -> None:
+        for index in adapter_indices.unique().tolist():
+            if index >= 0 and (rank := int(lora.ranks[index])):
+                rows = adapter_indices == index
+                out[rows] += x[rows] @ lora.a[index, :rank].T @ lora.b[index, :rank]
 
-    def activate(self, out: Tensor, x: Tensor, kind: Activation, gated: bool) -> None:
-        width = out.shape[1]
-        result = ACTIVATIONS[kind](x[:, :width].float())
-        out.copy_(result * x[:, width:] if gated else result)
+    def activate(self, out: Tensor, x: Tensor, kind: Activation, multiplier: Tensor | None = None) -> None:
+        result = ACTIVATIONS[kind](x.float())
+        out.copy_(result if multiplier is None else result * multiplier)
+
+    def add(self, out: Tensor, x: Tensor, y: Tensor) -> None:
+        out.copy_(x + y)
 
     def clamp(self, x: Tensor, limit: float) -> None:
         x.clamp_(-limit, limit)
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        x.copy_(cap * torch.tanh(x.float() / cap))
 
     def scale(self, x: Tensor, factor: float, row_factors: Tensor | None = None) -> None:
         x.mul_(factor if row_factors is None else factor * row_factors[:, None])
 
     def gather_rows(self, out: Tensor, x: Tensor, rows: Tensor) -> None:
         out.copy_(x[rows.long()])
+
+    def rotate(self, q: Tensor, head_size: int, rotary: Rotary, positions: Tensor) -> None:
+        q.copy_(rotate(q, head_size, rotary, positions))
 
     def rotate_and_store(
         self,
@@ -118,16 +128,9 @@ class ReferenceKernels(Kernels):
         cache.store(k, v, cache_indices)
 
     def attention(
-        self,
-        out: Tensor,
-        q: Tensor,
-        cache: PagedKV,
-        view: AttentionMetadata,
-        scale: float,
-        window: int = 0,
-        slopes: Tensor | None = None,
+        self, out: Tensor, q: Tensor, cache: PagedKV, metadata: AttentionMetadata, options: AttentionOptions
     ) -> None:
-        paged_attention(out, q, cache, view, scale, window, slopes)
+        paged_attention(out, q, cache, metadata, options)
 
     def sample(self, out: Tensor, logits: Tensor, rows: SamplingMetadata) -> None:
         out.copy_(sampling.sample(logits, rows))

@@ -24,7 +24,7 @@ def gumbel_noise(noise_keys: Tensor, vocab_size: int) -> Tensor:
 
 
 def sample(logits: Tensor, rows: SamplingMetadata) -> Tensor:
-    edited = _edit(logits, rows)
+    edited = _apply_edits_and_mask(logits, rows)
     best = edited.max(1, keepdim=True).values
     ids = edited.argmax(1)
     greedy = rows.temperature == 0
@@ -34,13 +34,13 @@ def sample(logits: Tensor, rows: SamplingMetadata) -> Tensor:
     return torch.where((logits < torch.inf).all(1) & best[:, 0].isfinite(), ids, -1)
 
 
-def _edit(logits: Tensor, rows: SamplingMetadata) -> Tensor:
+def _apply_edits_and_mask(logits: Tensor, rows: SamplingMetadata) -> Tensor:
     edited = logits.clone()
-    owners = torch.repeat_interleave(rows.edit_starts.diff().long())
+    edit_rows = torch.repeat_interleave(rows.edit_starts.diff().long())
     edits = slice(int(rows.edit_starts[0]), int(rows.edit_starts[-1]))
     ids, penalties = rows.edit_ids[edits].long(), rows.edit_penalties[edits]
-    old = edited[owners, ids]
-    edited[owners, ids] = torch.where(old > 0, old / penalties, old * penalties) + rows.edit_offsets[edits]
+    old = edited[edit_rows, ids]
+    edited[edit_rows, ids] = torch.where(old > 0, old / penalties, old * penalties) + rows.edit_offsets[edits]
     masked = rows.mask_rows >= 0
     if masked.any():
         tokens = torch.arange(logits.shape[1], device=logits.device)
@@ -53,8 +53,8 @@ def _filter(scaled: Tensor, rows: SamplingMetadata) -> Tensor:
     """Set what the filters drop to -inf. The best of each row is 0."""
     if (rows.top_k > 0).any():
         top_k = torch.where(rows.top_k > 0, rows.top_k, scaled.shape[1]).clamp(max=scaled.shape[1]).long()
-        edge = scaled.topk(int(top_k.max()), dim=1).values.gather(1, top_k[:, None] - 1)
-        scaled = scaled.masked_fill(scaled < edge, -torch.inf)
+        threshold = scaled.topk(int(top_k.max()), dim=1).values.gather(1, top_k[:, None] - 1)
+        scaled = scaled.masked_fill(scaled < threshold, -torch.inf)
     scaled = _keep_mass(scaled, -scaled, rows.top_p)
     scaled = scaled.masked_fill(scaled < rows.min_p.log()[:, None], -torch.inf)
     if (rows.typical_p < 1).any():
@@ -69,8 +69,8 @@ def _keep_mass(scaled: Tensor, cost: Tensor, mass: Tensor) -> Tensor:
     if (mass >= 1).all():
         return scaled
     costs, order = cost.sort(1)
-    held = scaled.softmax(1).gather(1, order).cumsum(1)
-    last = (held < mass[:, None]).sum(1, keepdim=True).clamp(max=scaled.shape[1] - 1)
+    cumulative = scaled.softmax(1).gather(1, order).cumsum(1)
+    last = (cumulative < mass[:, None]).sum(1, keepdim=True).clamp(max=scaled.shape[1] - 1)
     return scaled.masked_fill((cost > costs.gather(1, last)) & (mass < 1)[:, None], -torch.inf)
 
 

@@ -9,10 +9,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton_engine.kernels.interface import AttentionMetadata
+from baton_engine.kernels.interface import AttentionMetadata, AttentionOptions
 from baton_engine.kernels.reference.attention import PagedKV
 from baton_engine.kernels.triton.attention_plan import ANY_ROWS, plan
 from baton_engine.kernels.triton.chip import Chip
+from baton_engine.kernels.triton.elementwise import capped
 from baton_engine.kernels.triton.fp8 import as_bytes, widen
 from baton_engine.sizes import ceil_div
 from baton_shared.prefix import BLOCK_SIZE
@@ -29,9 +30,7 @@ def attention(
     q: Tensor,
     cache: PagedKV,
     view: AttentionMetadata,
-    scale: float,
-    window: int,
-    slopes: Tensor | None,
+    options: AttentionOptions,
     deterministic: bool,
 ) -> None:
     kv_heads, head_size = cache.keys.shape[2:]
@@ -46,7 +45,8 @@ def attention(
         chip.launch(
             _attend, (launch.tiles, kv_heads, splits), *common,
             q, q.stride(0), as_bytes(cache.keys), as_bytes(cache.values), view.block_table, view.block_table.stride(0),
-            view.table_rows, view.key_starts, view.key_ends, float(scale), window, slopes,
+            view.table_rows, view.key_starts, view.key_ends,
+            float(options.scale), options.window, options.slopes, float(options.soft_cap) or None,
             **shape, KEYS=tile.keys, CONVERTS_FP8=chip.converts_fp8,
             num_warps=8 if tile.queries * tile.columns >= 128 * 128 else 4, num_stages=tile.stages,
         )  # fmt: skip
@@ -89,7 +89,7 @@ def _locate(query_starts, sequences, min_rows, ROWS: tl.constexpr, ONE_TILE: tl.
 def _attend(
     out, out_stride, means, masses, splits, query_starts, sequences, min_rows,
     queries, query_stride, keys, values, block_table, table_stride, table_rows, key_starts, key_ends,
-    scale, window, slopes,
+    scale, window, slopes, soft_cap,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_SIZE: tl.constexpr, ONE_TILE: tl.constexpr,
     QUERIES: tl.constexpr, COLUMNS: tl.constexpr, KEYS: tl.constexpr, CONVERTS_FP8: tl.constexpr,
 ):  # fmt: skip
@@ -129,6 +129,8 @@ def _attend(
             k = widen(tl.load(keys + offsets, wanted, other=0), q.dtype, CONVERTS_FP8)
             v = widen(tl.load(values + offsets, wanted, other=0), q.dtype, CONVERTS_FP8)
             scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (scale * LOG2_E)
+            if soft_cap is not None:
+                scores = capped(scores, soft_cap * LOG2_E)
             if slopes is not None:
                 scores += slope * (j[None, :] - ends[:, None] + 1).to(tl.float32)
             scores = tl.where((j[None, :] >= starts[:, None]) & (j[None, :] < limits[:, None]), scores, -float("inf"))

@@ -9,6 +9,7 @@ from baton_engine.kernels.compile_cache import place_triton_cache
 from baton_engine.kernels.interface import (
     Activation,
     AttentionMetadata,
+    AttentionOptions,
     LogprobsTensors,
     LoraWeights,
     Rotary,
@@ -20,7 +21,7 @@ from baton_engine.kernels.reference.attention import PagedKV
 from baton_engine.kernels.triton import attention, elementwise, graphs, linear, norm, sampling, scores
 from baton_engine.kernels.triton.chip import Chip
 from baton_engine.kernels.triton.lora import add_lora
-from baton_engine.kernels.triton.rotary import rotate_and_store
+from baton_engine.kernels.triton.rotary import rotate, rotate_and_store
 from baton_engine.kernels.weight import Weight
 
 
@@ -72,11 +73,17 @@ class TritonKernels(ReferenceKernels):
         else:
             torch.addmm(weight.bias.to(x.dtype), x, weight.values.T, out=out)
 
-    def add_lora(self, out: Tensor, x: Tensor, lora: LoraWeights, slots: Tensor) -> None:
-        add_lora(self.chip, out, x, lora, slots)
+    def add_lora(self, out: Tensor, x: Tensor, lora: LoraWeights, adapter_indices: Tensor) -> None:
+        add_lora(self.chip, out, x, lora, adapter_indices)
 
-    def activate(self, out: Tensor, x: Tensor, kind: Activation, gated: bool) -> None:
-        elementwise.activate(self.chip, out, x, kind, gated)
+    def activate(self, out: Tensor, x: Tensor, kind: Activation, multiplier: Tensor | None = None) -> None:
+        elementwise.activate(self.chip, out, x, kind, multiplier)
+
+    def add(self, out: Tensor, x: Tensor, y: Tensor) -> None:
+        elementwise.add(self.chip, out, x, y)
+
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        elementwise.soft_cap(self.chip, x, cap)
 
     def clamp(self, x: Tensor, limit: float) -> None:
         elementwise.clamp(self.chip, x, limit)
@@ -86,6 +93,9 @@ class TritonKernels(ReferenceKernels):
 
     def gather_rows(self, out: Tensor, x: Tensor, rows: Tensor) -> None:
         elementwise.gather_rows(self.chip, out, x, rows)
+
+    def rotate(self, q: Tensor, head_size: int, rotary: Rotary, positions: Tensor) -> None:
+        rotate(self.chip, q, head_size, rotary, positions)
 
     def rotate_and_store(
         self,
@@ -100,16 +110,9 @@ class TritonKernels(ReferenceKernels):
         rotate_and_store(self.chip, q, k, v, cache, cache_indices, rotary, positions)
 
     def attention(
-        self,
-        out: Tensor,
-        q: Tensor,
-        cache: PagedKV,
-        view: AttentionMetadata,
-        scale: float,
-        window: int = 0,
-        slopes: Tensor | None = None,
+        self, out: Tensor, q: Tensor, cache: PagedKV, metadata: AttentionMetadata, options: AttentionOptions
     ) -> None:
-        attention.attention(self.chip, out, q, cache, view, scale, window, slopes, self.deterministic)
+        attention.attention(self.chip, out, q, cache, metadata, options, self.deterministic)
 
     def sample(self, out: Tensor, logits: Tensor, rows: SamplingMetadata) -> None:
         sampling.sample(self.chip, out, logits, rows)

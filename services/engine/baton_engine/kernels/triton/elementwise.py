@@ -1,4 +1,4 @@
-"""The operations in which each output depends on one or two inputs: look-ups, activations, clamping and scaling."""
+"""The operations in which each output depends on one or two inputs: look-ups, activations, sums, caps and scaling."""
 
 from typing import Any
 
@@ -22,8 +22,18 @@ def gather_rows(chip: Chip, out: Tensor, x: Tensor, rows: Tensor) -> None:
     _launch(chip, _look_up, out, x, x.stride(0), len(x), None, rows, 0, GROUP_SIZE=0, ADD=False)
 
 
-def activate(chip: Chip, out: Tensor, x: Tensor, kind: Activation, gated: bool) -> None:
-    _launch(chip, _activate, out, x, x.stride(0), KIND=kind, GATED=gated)
+def activate(chip: Chip, out: Tensor, x: Tensor, kind: Activation, multiplier: Tensor | None) -> None:
+    _launch(
+        chip, _activate, out, x, x.stride(0), multiplier, 0 if multiplier is None else multiplier.stride(0), KIND=kind
+    )
+
+
+def add(chip: Chip, out: Tensor, x: Tensor, y: Tensor) -> None:
+    _launch(chip, _add, out, x, x.stride(0), y, y.stride(0))
+
+
+def soft_cap(chip: Chip, x: Tensor, cap: float) -> None:
+    _launch(chip, _soft_cap, x, float(cap))
 
 
 def clamp(chip: Chip, x: Tensor, limit: float) -> None:
@@ -70,24 +80,47 @@ def _look_up(
 
 @triton.jit(do_not_specialize=["rows"])
 def _activate(
-    out, out_stride, rows, inputs, input_stride,
-    KIND: tl.constexpr, GATED: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    out, out_stride, rows, inputs, input_stride, multiplier, multiplier_stride,
+    KIND: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row, column, live = _tile(rows, WIDTH, ROWS, COLUMNS)
-    source = inputs + row * input_stride + column
-    x = tl.load(source, live).to(tl.float32)
+    x = tl.load(inputs + row * input_stride + column, live).to(tl.float32)
     if KIND == "silu":
         y = x * tl.sigmoid(x)
     elif KIND == "gelu":
         y = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
     elif KIND == "gelu_tanh":
         y = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))  # (1 + tanh(u)) / 2 is sigmoid(2u)
+    elif KIND == "sigmoid":
+        y = tl.sigmoid(x)
     else:
         tl.static_assert(KIND == "relu")
         y = tl.where(x < 0, 0, x)
-    if GATED:
-        y *= tl.load(source + WIDTH, live).to(tl.float32)
+    if multiplier is not None:
+        y *= tl.load(multiplier + row * multiplier_stride + column, live).to(tl.float32)
     tl.store(out + row * out_stride + column, y, live)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _add(
+    out, out_stride, rows, x, x_stride, y, y_stride, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+):
+    row, column, live = _tile(rows, WIDTH, ROWS, COLUMNS)
+    first, second = tl.load(x + row * x_stride + column, live), tl.load(y + row * y_stride + column, live)
+    tl.store(out + row * out_stride + column, first.to(tl.float32) + second.to(tl.float32), live)
+
+
+@triton.jit
+def capped(x, cap):
+    """cap * tanh(x / cap). Triton has no tanh on every chip, and tanh(u) is 2 * sigmoid(2u) - 1."""
+    return cap * (2 * tl.sigmoid(x * (2 / cap)) - 1)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _soft_cap(out, stride, rows, cap, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    row, column, live = _tile(rows, WIDTH, ROWS, COLUMNS)
+    target = out + row * stride + column
+    tl.store(target, capped(tl.load(target, live).to(tl.float32), cap), live)
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -19,12 +19,12 @@ def norm(
     residual: Tensor | None,
 ) -> None:
     size = len(weight)
-    columns, runs = power_of_two(size), x.shape[1] // size
+    columns, groups = power_of_two(size), x.shape[1] // size
     chip.launch(
-        _norm, (ceil_div(len(x) * runs, rows_per_tile(columns)),),
+        _norm, (ceil_div(len(x) * groups, rows_per_tile(columns)),),
         out, out.stride(0), x, x.stride(0), residual, 0 if residual is None else residual.stride(0),
         weight, bias, float(eps), len(x),
-        CENTERED=centered, SIZE=size, RUNS_PER_ROW=runs, RUNS=rows_per_tile(columns), COLUMNS=columns,
+        CENTERED=centered, SIZE=size, GROUPS_PER_ROW=groups, GROUPS=rows_per_tile(columns), COLUMNS=columns,
         num_warps=min(16, max(4, columns // 512)),
     )  # fmt: skip
 
@@ -32,11 +32,12 @@ def norm(
 @triton.jit(do_not_specialize=["rows"])
 def _norm(
     out, out_stride, inputs, input_stride, residual, residual_stride, weight, bias, eps, rows,
-    CENTERED: tl.constexpr, SIZE: tl.constexpr, RUNS_PER_ROW: tl.constexpr, RUNS: tl.constexpr, COLUMNS: tl.constexpr,
+    CENTERED: tl.constexpr, SIZE: tl.constexpr, GROUPS_PER_ROW: tl.constexpr,
+    GROUPS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    run = (tl.program_id(0) * RUNS + tl.arange(0, RUNS))[:, None]
+    group = (tl.program_id(0) * GROUPS + tl.arange(0, GROUPS))[:, None]
     within = tl.arange(0, COLUMNS)[None, :]
-    row, column = (run // RUNS_PER_ROW).to(tl.int64), run % RUNS_PER_ROW * SIZE + within
+    row, column = (group // GROUPS_PER_ROW).to(tl.int64), group % GROUPS_PER_ROW * SIZE + within
     live = (row < rows) & (within < SIZE)
     x = tl.load(inputs + row * input_stride + column, live, other=0).to(tl.float32)
     if residual is not None:

@@ -1,4 +1,4 @@
-"""Rotates queries and keys, and writes keys and values to the pool, in one launch."""
+"""Rotates queries and keys, and writes keys and values to the KV cache, in one launch."""
 
 import torch
 import triton
@@ -10,6 +10,15 @@ from baton_engine.kernels.reference.attention import PagedKV
 from baton_engine.kernels.triton.chip import Chip, rows_per_tile
 from baton_engine.kernels.triton.fp8 import as_bytes, narrow
 from baton_engine.sizes import ceil_div, power_of_two
+
+
+def rotate(chip: Chip, q: Tensor, head_size: int, rotary: Rotary, positions: Tensor) -> None:
+    heads, half, tile = q.shape[1] // head_size, len(rotary.axes), rows_per_tile(power_of_two(head_size))
+    chip.launch(
+        _rotate, (ceil_div(len(q) * heads, tile),),
+        q, q.stride(0), len(q), rotary.table, rotary.axes, positions, *positions.stride(),
+        HEADS=heads, HEAD_SIZE=head_size, HALF=half, TILE=tile, PAIRS=power_of_two(half),
+    )  # fmt: skip
 
 
 def rotate_and_store(
@@ -65,11 +74,26 @@ def _rotate_and_store(
             tl.store(keys + place + HALF + pair, narrow(right, stored, LARGEST), live & (pair < HALF))
     elif q is not None:
         row, head = _heads(tl.program_id(0) - kv_programs, HEADS, TILE)
-        live, query = row < rows, q + row * q_stride + head * HEAD_SIZE
-        left, right = _rotated(query, pair, live, table, axes, positions + row * position_stride, axis_stride, HALF)
-        tl.debug_barrier()  # Several warps may have loaded one element, and none may see it rotated.
-        tl.store(query + pair, left, live & (pair < HALF))
-        tl.store(query + HALF + pair, right, live & (pair < HALF))
+        query = q + row * q_stride + head * HEAD_SIZE
+        _rotate_in_place(query, pair, row < rows, table, axes, positions + row * position_stride, axis_stride, HALF)
+
+
+@triton.jit(do_not_specialize=["rows", "positions", "axis_stride"])
+def _rotate(
+    q, q_stride, rows, table, axes, positions, axis_stride, position_stride,
+    HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, HALF: tl.constexpr, TILE: tl.constexpr, PAIRS: tl.constexpr,
+):  # fmt: skip
+    row, head = _heads(tl.program_id(0), HEADS, TILE)
+    query, pair = q + row * q_stride + head * HEAD_SIZE, tl.arange(0, PAIRS)[None, :]
+    _rotate_in_place(query, pair, row < rows, table, axes, positions + row * position_stride, axis_stride, HALF)
+
+
+@triton.jit
+def _rotate_in_place(head, pair, live, table, axes, positions, axis_stride, HALF: tl.constexpr):
+    left, right = _rotated(head, pair, live, table, axes, positions, axis_stride, HALF)
+    tl.debug_barrier()  # Several warps may have loaded one element, and none may see it rotated.
+    tl.store(head + pair, left, live & (pair < HALF))
+    tl.store(head + HALF + pair, right, live & (pair < HALF))
 
 
 @triton.jit

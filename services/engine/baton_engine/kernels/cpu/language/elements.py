@@ -1,27 +1,34 @@
-"""Conversions between vectors of float32 and the narrow types that weights and the KV pool are stored in."""
+"""The narrow types that weights and the KV cache are stored in, and their conversion to and from float32.
+
+int8 weights can also be multiplied as integers, by an instruction that multiplies two pairs of int16 in each lane and
+adds the two products. A pair is two neighbouring inputs, or their two weights. Tiles know only float32 lanes, so pairs
+and their int32 sums travel as the bits of such lanes, and no float arithmetic may touch them.
+"""
+
+from llvmlite import ir
 
 from baton_engine.kernels.cpu.language.processor import LANES, PROCESSOR
-from baton_engine.kernels.cpu.language.twins import TWINS, read_twins
-from baton_engine.kernels.cpu.language.values import ELEMENTS, F16, F32, I16, I32, Address, Value
+from baton_engine.kernels.cpu.language.values import ELEMENTS, F16, F32, FLOATS, I16, I32, Pointer, Value, call
 
 HALF = LANES // 2
+INT8_PAIR = "int8x2"  # the element type of weights that are multiplied as integers
 SMALL_FLOATS = {  # mantissa bits, exponent bias, largest finite value
     "float16": (10, 15, 65504.0),
     "float8_e4m3fn": (3, 7, 448.0),
 }
 
 
-def slot_of(element: str, lane: Value) -> Value:
-    """Where a lane lies within a stored vector: in order, except that bfloat16 pairs lane i with lane i + HALF."""
+def lane_offset(element: str, lane: Value) -> Value:
+    """Where a lane lies within a stored vector. Lanes lie in order, except in bfloat16: 0, HALF, 1, HALF + 1, ..."""
     return (lane & (HALF - 1)) * 2 + lane // HALF if element == "bfloat16" else lane
 
 
-def widen(source: Address) -> Value:
-    """Read a vector as float32, or twins as twins. This is exact."""
-    if source.element == TWINS:
-        return read_twins(source)
+def widen(source: Pointer) -> Value:
+    """Read a vector as float32, or pairs of int8 as pairs of int16. This is exact."""
+    if source.element == INT8_PAIR:
+        return _bits_as(Pointer(source.builder, source.raw, "int8").read(2 * LANES).convert("sext", I16), FLOATS)
     if source.element == "bfloat16":
-        return _from_bfloat16(Address(source.builder, source.raw, "int32").read(HALF))
+        return _from_bfloat16(Pointer(source.builder, source.raw, "int32").read(HALF))
     stored = source.read(LANES)
     match source.element:
         case "float16":
@@ -36,14 +43,14 @@ def widen(source: Address) -> Value:
     return stored
 
 
-def _from_bfloat16(pairs: Value) -> Value:
+def _from_bfloat16(words: Value) -> Value:
     """A shift widens the low half of each word and a mask the high half, so no lane has to move."""
     if PROCESSOR.register_lanes == LANES:
-        twice = pairs.shuffle([*range(HALF)] * 2)
-        return ((twice << pairs.vector([16] * HALF + [0] * HALF, I32)) & -65536).convert("bitcast", F32)
+        twice = words.shuffle([*range(HALF)] * 2)
+        return ((twice << words.vector([16] * HALF + [0] * HALF, I32)) & -65536).convert("bitcast", F32)
     # Seeing the mask, LLVM would use a blend, which competes with multiplications for their ports.
-    high = pairs & pairs.new(I32(-65536)).opaque().splat().shuffle(range(HALF))
-    return (pairs << 16).shuffle(range(LANES), high).convert("bitcast", F32)
+    high = words & words.new(I32(-65536)).opaque().splat().shuffle(range(HALF))
+    return (words << 16).shuffle(range(LANES), high).convert("bitcast", F32)
 
 
 def _from_float16(bits: Value) -> Value:
@@ -53,7 +60,7 @@ def _from_float16(bits: Value) -> Value:
     magnitude = words & 0x7FFF
     normal = (magnitude << 13) + ((127 - 15) << 23)
     subnormal = (magnitude.convert("sitofp", F32) * 2.0**-24).convert("bitcast", I32)
-    result = normal.unless(magnitude < 0x400, subnormal).unless(magnitude > 0x7BFF, normal | 0x7F800000)
+    result = normal.masked_fill(magnitude < 0x400, subnormal).masked_fill(magnitude > 0x7BFF, normal | 0x7F800000)
     return (result | ((words & 0x8000) << 16)).convert("bitcast", F32)
 
 
@@ -61,19 +68,41 @@ def narrow(vector: Value, element: str) -> Value:
     """Round to the nearest finite value of `element`, ties to even. NaN stays NaN."""
     if element == "float32":
         largest = (2 - 2.0**-23) * 2.0**127
-        return vector.at_least(-largest).at_most(largest)
+        return vector.clamp_min(-largest).clamp_max(largest)
     mantissa, bias, largest = SMALL_FLOATS[element]
-    held = vector.at_least(-largest).at_most(largest)
+    clamped = vector.clamp_min(-largest).clamp_max(largest)
     if element == "float16" and PROCESSOR.has_float16:
-        return held.convert("fptrunc", F16).convert("bitcast", I16)
+        return clamped.convert("fptrunc", F16).convert("bitcast", I16)
 
-    width, dropped, words = ELEMENTS[element].width, 23 - mantissa, held.convert("bitcast", I32)
+    width, dropped, words = ELEMENTS[element].width, 23 - mantissa, clamped.convert("bitcast", I32)
     magnitude = words & 0x7FFFFFFF
     to_even = ((magnitude >> dropped) & 1) + ((1 << (dropped - 1)) - 1)
     normal = (magnitude + to_even - ((127 - bias) << 23)) >> dropped
     # Counted in the smallest subnormal and added to 2 ** 23, a value is rounded into the low bits by the addition.
     subnormal = (magnitude.convert("bitcast", F32) * 2.0 ** (bias - 1 + mantissa) + 2.0**23).convert("bitcast", I32)
-    result = normal.unless(magnitude < ((128 - bias) << 23), subnormal)
-    result = result.unless(magnitude > 0x7F800000, (1 << (width - 1)) - 1)
+    result = normal.masked_fill(magnitude < ((128 - bias) << 23), subnormal)
+    result = result.masked_fill(magnitude > 0x7F800000, (1 << (width - 1)) - 1)
     sign: Value = (words >> 31) << (width - 1)
     return (sign | result).convert("trunc", ELEMENTS[element])
+
+
+def round_to_int16_pairs(first: Value, second: Value) -> Value:
+    """Round two vectors of floats that are within the range of an int16, and lay them end to end."""
+    # The addition rounds to an integer, and leaves it in the low bits.
+    rounded = (first + 1.5 * 2**23).shuffle(range(2 * LANES), second + 1.5 * 2**23)
+    return _bits_as(rounded.convert("bitcast", I32).convert("trunc", I16), FLOATS)
+
+
+def multiply_add_int16_pairs(weights: Value, pair: Value, sums: Value) -> Value:
+    """The bits of `sums` are int32. Such sums are exact, so their order does not matter."""
+    instruction, lanes = ("avx512.pmaddw.d.512", 16) if PROCESSOR.has("avx512bw") else ("avx2.pmadd.wd", 8)
+    halves, result = ir.VectorType(I16, 2 * lanes), ir.VectorType(I32, lanes)
+    parts = []
+    for at in range(0, LANES, lanes):
+        operands = (_bits_as(x.shuffle(range(at, at + lanes)), halves).raw for x in (weights, pair.splat()))
+        parts.append(sums.new(call(sums.builder, f"llvm.x86.{instruction}", result, *operands)))
+    return _bits_as(sums.convert("bitcast", I32) + parts[0].shuffle(range(LANES), parts[-1]), FLOATS)
+
+
+def _bits_as(vector: Value, content: ir.Type) -> Value:
+    return vector.new(vector.builder.bitcast(vector.raw, content))

@@ -4,6 +4,7 @@ In a kernel, `pointer + n`, `pointer[n]` and `matrix[row]` (a pointer) work as i
 comparisons. A kernel's arguments are a NamedTuple on the Python side, and in the kernel a pointer to its words.
 """
 
+import inspect
 import operator
 from collections.abc import Callable
 from functools import cache, wraps
@@ -16,7 +17,7 @@ from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, inf
 from numba.extending import models, register_jitable, register_model
 
 from baton_engine.kernels.cpu.language.processor import LANES
-from baton_engine.kernels.cpu.language.values import BYTES, ELEMENTS, F32, FLOATS, I1, I64, Address, Value
+from baton_engine.kernels.cpu.language.values import BYTES, ELEMENTS, F32, FLOATS, I1, I64, Pointer, Value
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 STORED = "stored"  # stands for the element type that a kernel is compiled for
@@ -54,7 +55,8 @@ def numba_type(annotation: Any, stored: str) -> Any:
     if annotation in (int, bool, float):
         return types.float32 if annotation is float else types.int64
     if details := get_args(annotation):
-        return KernelType(details[1], stored if details[2] == STORED else details[2])
+        _, kind, element = details
+        return KernelType(kind, stored if element == STORED else element)
     return KernelType("arguments", stored, annotation)
 
 
@@ -69,7 +71,9 @@ def _kind(of: Any) -> str:
 
 def _widest(of: Any) -> Any:
     """Kernels compute in int64 and float32 alone."""
-    return of if isinstance(of, KernelType) else types.float32 if isinstance(of, types.Float) else types.int64
+    if isinstance(of, KernelType):
+        return of
+    return types.float32 if isinstance(of, types.Float) else types.int64
 
 
 def _define(function: Any, typer: Callable[..., Any], emit: Callable[..., Any], *patterns: tuple[Any, ...]) -> None:
@@ -78,12 +82,15 @@ def _define(function: Any, typer: Callable[..., Any], emit: Callable[..., Any], 
     class Template(AbstractTemplate):  # type: ignore[misc]
         key = staticmethod(function)
 
-        def generic(self, arguments: tuple[Any, ...], keywords: object) -> Any:
-            return typer(*arguments)
+        def generic(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+            if not keywords:
+                return typer(*arguments)
+            parameters = inspect.signature(function)  # with this, Numba puts the keywords' values in order
+            return typer(*parameters.bind(*arguments, **keywords).args).replace(pysig=parameters)
 
     def lower(context: Any, builder: Any, called: Any, raws: tuple[Any, ...]) -> Any:
         values = [
-            Address(builder, raw, of.element) if _kind(of) in ("pointer", "matrix") else Value(builder, raw)
+            Pointer(builder, raw, of.element) if _kind(of) in ("pointer", "matrix") else Value(builder, raw)
             for of, raw in zip(called.args, raws, strict=True)
         ]
         result = emit(*values)
@@ -110,7 +117,7 @@ def subroutine(emit: Callable[..., None]) -> Callable[..., None]:
     @wraps(emit)
     def call(*arguments: Value) -> None:
         builder = arguments[0].builder
-        name = ".".join([emit.__name__, *(x.element for x in arguments if isinstance(x, Address))])
+        name = ".".join([emit.__name__, *(x.element for x in arguments if isinstance(x, Pointer))])
         if name not in builder.module.globals:
             function = ir.Function(
                 builder.module, ir.FunctionType(ir.VoidType(), [x.raw.type for x in arguments]), name
@@ -119,7 +126,7 @@ def subroutine(emit: Callable[..., None]) -> Callable[..., None]:
             function.attributes.add("noinline")
             body = ir.IRBuilder(function.append_basic_block())
             pairs = zip(arguments, function.args, strict=True)
-            emit(*(Address(body, raw, x.element) if isinstance(x, Address) else Value(body, raw) for x, raw in pairs))
+            emit(*(Pointer(body, raw, x.element) if isinstance(x, Pointer) else Value(body, raw) for x, raw in pairs))
             body.ret_void()
         builder.call(builder.module.globals[name], [x.raw for x in arguments])
 
@@ -135,7 +142,7 @@ def _define_vector_operator(function: Any, result: Any, apply: Callable[[Value, 
         return None
 
     def emit(left: Value, right: Value) -> Value:
-        return apply(left if isinstance(left, Address) else left.splat(), right)
+        return apply(left if isinstance(left, Pointer) else left.splat(), right)
 
     _define(function, typer, emit, (KernelType, KernelType), (KernelType, types.Number), (types.Number, KernelType))
 
@@ -170,9 +177,9 @@ class _GetItem(AbstractTemplate):  # type: ignore[misc]
 def _get_item(context: Any, builder: Any, called: Any, raws: tuple[Any, Any]) -> Any:
     of, index = called.args[0], Value(builder, raws[1])
     if of.kind == "matrix":
-        start = Address(builder, _word(builder, raws[0], 0, BYTES), of.element)
+        start = Pointer(builder, _word(builder, raws[0], 0, BYTES), of.element)
         return (start + index * index.new(_word(builder, raws[0], 1))).raw
-    return (Address(builder, raws[0], of.element) + index).read().raw
+    return (Pointer(builder, raws[0], of.element) + index).read().raw
 
 
 _define(
@@ -184,7 +191,7 @@ _define(
 
 
 @primitive(types.int64)
-def stride(matrix: Address) -> Value:
+def stride(matrix: Pointer) -> Value:
     return matrix.new(_word(matrix.builder, matrix.raw, 1))
 
 

@@ -48,6 +48,14 @@ class Processor:
         return self.registers * 3 // 4 * self.register_lanes // LANES
 
 
+def _usable(features: str) -> str:
+    """Some virtual machines on Apple's chips list SVE2 without SVE. Neither works there, and SVE2 would imply SVE."""
+    listed = features.split(",")
+    if "+sve" in listed:
+        return features
+    return ",".join(feature.replace("+", "-") if feature.startswith("+sve") else feature for feature in listed)
+
+
 def _detect() -> Processor:
     if name := os.environ.get("NUMBA_CPU_NAME"):
         return Processor(llvm.get_process_triple(), name, os.environ.get("NUMBA_CPU_FEATURES", ""))
@@ -55,7 +63,7 @@ def _detect() -> Processor:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot list them on every system
         features = ""
-    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), _usable(features))
 
 
 PROCESSOR = _detect()

@@ -1,31 +1,33 @@
 """The register tile that every matrix product is made of: a few rows by two vectors of columns.
 
-Each sum takes its terms one after another, in order of depth, whatever the tile's shape. That is batch invariance.
+The depth is the dimension that a product sums over. Each sum takes its terms one after another, in order of depth,
+whatever the tile's shape. That is what makes a product batch-invariant.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from baton_engine.kernels.cpu.language.elements import widen
+from baton_engine.kernels.cpu.language.elements import INT8_PAIR, multiply_add_int16_pairs, widen
 from baton_engine.kernels.cpu.language.processor import CACHE_LINE, LANES, PROCESSOR
-from baton_engine.kernels.cpu.language.twins import TWINS, multiply_add_twins
-from baton_engine.kernels.cpu.language.values import I64, Address, Value, Variable, element_size, finish_now, loop
+from baton_engine.kernels.cpu.language.values import I64, Pointer, Value, Variable, compiler_barrier, element_size, loop
 
 TILE_ROWS = min(12, PROCESSOR.tile_vectors)
 UNROLL = 4
 
 
 @dataclass(frozen=True)
-class Lookahead:
-    """What to prefetch while panels are read. Column 1 starts `gap` elements after column 0."""
+class Panels:
+    """The right operand of a product: a panel, [depth, LANES], for each of a tile's two columns."""
 
-    start: Address
-    gap: Value
-    pace: Value  # bytes from one prefetch to the next; CACHE_LINE keeps step with the reads
+    first: Pointer
+    gap: Value  # the elements from the start of the first panel to the start of the second
+    depth: Value
+    prefetch: Pointer  # what to fetch into the cache meanwhile, as two panels with the same gap
+    prefetch_step: Value  # the bytes from one prefetch to the next; CACHE_LINE keeps step with the reads
 
 
 class Tile:
-    """The sums for `rows` rows and the given columns, each of which is 0 or 1."""
+    """The sums for `rows` rows and the given columns. A column is one vector wide, and is number 0 or 1."""
 
     def __init__(self, rows: int, columns: list[Value]) -> None:
         self.rows, self.columns = rows, columns
@@ -41,42 +43,45 @@ class Tile:
         for _, _, cell in self.cells():
             cell.value = self._zero
 
-    def load(self, source: Address, stride: Value) -> None:
+    def load(self, source: Pointer, stride: Value) -> None:
         for row, column, cell in self.cells():
             cell.value = (source + stride * row + column * LANES).read(LANES)
 
-    def store(self, target: Address, stride: Value) -> None:
+    def store(self, target: Pointer, stride: Value) -> None:
         for row, column, cell in self.cells():
             (target + stride * row + column * LANES).write(cell.value)
 
-    def accumulate(self, x: Address, stride: Value, panel: Address, gap: Value, depth: Value, ahead: Lookahead) -> None:
-        """Add x[rows, depth] @ panel[depth, LANES]. Column 1 has its panel `gap` elements after that of column 0."""
-        inputs = [x + stride * row for row in range(self.rows)]
-        panels = [panel + gap * column for column in self.columns]
-        lines = UNROLL * LANES * element_size(ahead.start.element) // CACHE_LINE
-        multiply_add = multiply_add_twins if ahead.start.element == TWINS else Value.multiply_add
+    def accumulate(self, x: Pointer, stride: Value, panels: Panels) -> None:
+        """Add x[rows, depth] @ panel[depth, LANES] to each column's sums."""
+        depth, inputs = panels.depth, [x + stride * row for row in range(self.rows)]
+        sources = [panels.first + panels.gap * column for column in self.columns]
+        cache_lines = UNROLL * LANES * element_size(panels.prefetch.element) // CACHE_LINE
+        multiply_add = multiply_add_int16_pairs if panels.first.element == INT8_PAIR else Value.multiply_add
 
         def step(k: Value) -> None:
-            for index, source in enumerate(panels):
+            for index, source in enumerate(sources):
                 weights = widen(source + k * LANES)
                 for row, sums in zip(inputs, self._sums, strict=True):
                     sums[index].value = multiply_add(weights, (row + k).read(), sums[index].value)
-                    finish_now(sums[index].value)
+                    compiler_barrier(sums[index].value)
 
         unrolled, fetched = depth & -UNROLL, Variable(depth.integer(0))
         with loop(depth.integer(0), unrolled, UNROLL) as k:
             for offset in range(UNROLL):
-                if offset % (UNROLL // lines) == 0:
+                if offset % (UNROLL // cache_lines) == 0:
                     for column in self.columns:
-                        (ahead.start + ahead.gap * column).plus_bytes(fetched.value).prefetch()
-                    fetched.value += ahead.pace
+                        (panels.prefetch + panels.gap * column).plus_bytes(fetched.value).prefetch()
+                    fetched.value += panels.prefetch_step
                 step(k + offset)
         with loop(unrolled, depth) as k:
             step(k)
 
 
-def for_tiles(rows: Value, emit: Callable[[Tile], None]) -> None:
-    """Cover 1 to TILE_ROWS rows of both columns: in one tile if the registers hold it, and otherwise in two."""
+def dispatch_tiles(rows: Value, emit: Callable[[Tile], None]) -> None:
+    """Emit code for each count of rows from 1 to TILE_ROWS, and a switch on `rows` that picks one.
+
+    A tile takes both columns at once if the registers hold their sums, and otherwise one after the other.
+    """
     builder = rows.builder
     done = builder.append_basic_block()
     switch = builder.switch(rows.raw, done)

@@ -21,7 +21,7 @@ ELEMENTS = {
     "bfloat16": I16,
     "float8_e4m3fn": I8,
     "int8": I8,
-    "int8x2": I16,  # see `twins`
+    "int8x2": I16,  # a pair of int8 weights; see `elements`
     "int32": I32,
     "int64": I64,
 }
@@ -125,15 +125,16 @@ class Value:
     def __gt__(self, other: Operand) -> "Value":
         return self.compare(">", other)
 
-    def unless(self, condition: "Value", other: Operand) -> "Value":
+    def masked_fill(self, condition: "Value", other: Operand) -> "Value":
+        """`other` where the condition holds, and this value elsewhere."""
         return self.new(self.builder.select(condition.raw, self._match(other), self.raw))
 
-    def at_least(self, other: Operand) -> "Value":
+    def clamp_min(self, other: Operand) -> "Value":
         """NaN stays NaN."""
-        return self.unless(self < other, other)
+        return self.masked_fill(self < other, other)
 
-    def at_most(self, other: Operand) -> "Value":
-        return self.unless(self > other, other)
+    def clamp_max(self, other: Operand) -> "Value":
+        return self.masked_fill(self > other, other)
 
     def opaque(self) -> "Value":
         """The same integer, with its value hidden from LLVM."""
@@ -150,19 +151,19 @@ class Value:
         return self.new(call(self.builder, f"llvm.fma.v{LANES}f32", FLOATS, *operands))
 
 
-class Address(Value):
+class Pointer(Value):
     """A pointer that counts in elements."""
 
     def __init__(self, builder: Any, raw: Any, element: str) -> None:
         super().__init__(builder, raw)
         self.element = element
 
-    def __add__(self, other: Operand) -> "Address":
+    def __add__(self, other: Operand) -> "Pointer":
         count = other if isinstance(other, Value) else self.integer(int(other))
         return self.plus_bytes(count * element_size(self.element))
 
-    def plus_bytes(self, count: Value) -> "Address":
-        return Address(self.builder, self.builder.gep(self.raw, [count.raw]), self.element)
+    def plus_bytes(self, count: Value) -> "Pointer":
+        return Pointer(self.builder, self.builder.gep(self.raw, [count.raw]), self.element)
 
     def typed(self, content: Any) -> Any:
         return self.builder.bitcast(self.raw, content.as_pointer())
@@ -181,13 +182,16 @@ class Address(Value):
         call(self.builder, "llvm.prefetch.p0", ir.VoidType(), self.raw, I32(0), I32(3), I32(1))
 
 
-def finish_now(vector: Value) -> None:
-    """Make LLVM compute a vector before any later load. With only 16 registers, its own order spills sums to memory."""
-    if PROCESSOR.is_x86 and PROCESSOR.registers == 16:
+def compiler_barrier(vector: Value) -> None:
+    """Make LLVM compute a vector before any later load.
+
+    Left to itself it starts all of a loop's loads first, runs out of registers, and spills the sums to the stack.
+    """
+    if PROCESSOR.is_x86:
         step = PROCESSOR.register_lanes
         parts = [vector.shuffle(range(at, at + step)).raw for at in range(0, LANES, step)]
         signature = ir.FunctionType(ir.VoidType(), [part.type for part in parts])
-        vector.builder.asm(signature, "", "x," * len(parts) + "~{memory}", parts, side_effect=True)
+        vector.builder.asm(signature, "", "v," * len(parts) + "~{memory}", parts, side_effect=True)
 
 
 class Variable:
@@ -195,15 +199,15 @@ class Variable:
 
     def __init__(self, first: Value) -> None:
         self._builder = first.builder
-        self._slot = cgutils.alloca_once_value(first.builder, first.raw)
+        self._address = cgutils.alloca_once_value(first.builder, first.raw)
 
     @property
     def value(self) -> Value:
-        return Value(self._builder, self._builder.load(self._slot))
+        return Value(self._builder, self._builder.load(self._address))
 
     @value.setter
     def value(self, value: Value) -> None:
-        self._builder.store(value.raw, self._slot)
+        self._builder.store(value.raw, self._address)
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """Paged attention. A work item is one KV head by a few rows of one sequence, with all the query heads that share it.
 
-Keys are taken in spans at absolute positions, with a running softmax, and each row takes only the keys of its own
+Keys are taken in chunks at absolute positions, with an online softmax, and each row takes only the keys of its own
 range, in order. So a row's arithmetic is the same whichever rows share its item, in prefill and in decode.
 A "query" here is one head of one row.
 """
@@ -18,51 +18,54 @@ from baton_engine.kernels.cpu.language.extension import (
     subroutine,
 )
 from baton_engine.kernels.cpu.language.processor import CACHE_LINE, LANES
-from baton_engine.kernels.cpu.language.tile import TILE_ROWS, Lookahead, Tile, for_tiles
-from baton_engine.kernels.cpu.language.values import Address, Value, loop
+from baton_engine.kernels.cpu.language.tile import TILE_ROWS, Panels, Tile, dispatch_tiles
+from baton_engine.kernels.cpu.language.values import I64, Pointer, Value, loop
 from baton_engine.kernels.cpu.language.vectors import (
     LOG2_E,
+    arange,
     as_ints,
-    at_least,
-    counting,
+    clamp_min,
     exp2,
     first_lanes,
-    largest,
     load,
     multiply_add,
+    pad_to_lanes,
     prefetch,
+    reduce_max,
+    reduce_sum,
+    soft_cap,
     splat,
     store,
-    total,
     where,
 )
-from baton_engine.kernels.cpu.operations.pool import padded
 from baton_shared.prefix import BLOCK_SIZE
 
-SPAN = 128  # keys
-SCORES = SPAN + 2 * LANES  # floats for each query's scores: a tile may write a block past the span
-AHEAD = SPAN // BLOCK_SIZE  # blocks
+CHUNK_KEYS = 128
+SCORES_STRIDE = CHUNK_KEYS + 2 * LANES  # the floats for each query's scores; a tile may write a block past the chunk
+STATE_STRIDE = 2 * LANES  # a query's softmax state: a vector of its highest score so far, then one of its total weight
+PREFETCH_BLOCKS = CHUNK_KEYS // BLOCK_SIZE
 
 
-class Attention(NamedTuple):
+class AttentionArgs(NamedTuple):
     out: FloatMatrix
     q: FloatMatrix
-    pool: Stored
+    cache: Stored
     query_starts: Ints
     table_rows: Ints
     block_table: IntMatrix
     key_starts: Ints
     key_ends: Ints
-    slopes: Floats
-    has_slopes: bool
     sequences: int
     rows: int
     item_rows: int
     blocks: int
     group: int  # query heads for each KV head
     head_size: int
-    window: int
     scale: float
+    soft_cap: float
+    window: int
+    slopes: Floats
+    has_slopes: bool
 
 
 def rows_per_item(group: int) -> int:
@@ -70,185 +73,218 @@ def rows_per_item(group: int) -> int:
 
 
 def scratch_floats(group: int, head_size: int) -> int:
-    return rows_per_item(group) * (group * (2 * padded(head_size) + SCORES + 3 * LANES) + 2)
+    """Each query has its scaled copy, its sums with a vector of padding, its scores and its state."""
+    width = pad_to_lanes(head_size)
+    per_query = width + (width + LANES) + SCORES_STRIDE + STATE_STRIDE
+    return rows_per_item(group) * (group * per_query + 1)  # and each row has its first key
 
 
 @subroutine
-def _score(
+def _multiply_keys(
     count: Value,
-    scores: Address,
-    queries: Address,
+    scores: Pointer,
+    queries: Pointer,
     width: Value,
-    keys: Address,
+    keys: Pointer,
     gap: Value,
     head_size: Value,
-    to_values: Value,
+    keys_to_values: Value,
 ) -> None:
-    """The scores for two blocks of keys. Meanwhile their values are fetched."""
+    """Write the scores of `count` queries for two blocks of keys, `gap` apart. Their values are fetched meanwhile."""
+    panels = Panels(keys, gap, head_size, prefetch=keys + keys_to_values, prefetch_step=count.integer(CACHE_LINE))
 
     def emit(tile: Tile) -> None:
-        ahead = Lookahead(keys + to_values, gap, count.integer(CACHE_LINE))
-        tile.accumulate(queries, width, keys, gap, head_size, ahead)
-        tile.store(scores, count.integer(SCORES))
+        tile.accumulate(queries, width, panels)
+        tile.store(scores, count.integer(SCORES_STRIDE))
 
-    for_tiles(count, emit)
+    dispatch_tiles(count, emit)
 
 
 @subroutine
-def _weigh(
+def _multiply_values(
     count: Value,
-    sums: Address,
+    sums: Pointer,
     sums_stride: Value,
-    weights: Address,
-    values: Address,
+    weights: Pointer,
+    values: Pointer,
     gap: Value,
-    table: Address,
-    area: Value,
+    table: Pointer,
+    block_stride: Value,
     start: Value,
     end: Value,
     last_block: Value,
-    to_values: Value,
+    keys_to_values: Value,
 ) -> None:
-    """Add the weighted values of keys `start` to `end`, for two vectors of columns, and fetch later keys."""
+    """Add the weighted values of keys `start` to `end` to two vectors of sums. Later keys are fetched meanwhile."""
 
     def offset_of(block: Value) -> Value:
-        return (table + block).read().convert("sext", block.raw.type) * area
+        return (table + block).read().convert("sext", I64) * block_stride
 
     def emit(tile: Tile) -> None:
         tile.load(sums, sums_stride)
-        with loop(start & -BLOCK_SIZE, end, BLOCK_SIZE) as edge:
-            first, block = edge.at_least(start), edge // BLOCK_SIZE
-            here, later = offset_of(block), offset_of((block + AHEAD).at_most(last_block))
-            panel, depth = values + here + (first - edge) * LANES, (edge + BLOCK_SIZE).at_most(end) - first
-            ahead = Lookahead(panel + (later - here - to_values), gap, count.integer(CACHE_LINE))
-            tile.accumulate(weights + first, count.integer(SCORES), panel, gap, depth, ahead)
+        with loop(start & -BLOCK_SIZE, end, BLOCK_SIZE) as block_start:
+            first, block = block_start.clamp_min(start), block_start // BLOCK_SIZE
+            here, later = offset_of(block), offset_of((block + PREFETCH_BLOCKS).clamp_max(last_block))
+            panel = values + here + (first - block_start) * LANES
+            depth = (block_start + BLOCK_SIZE).clamp_max(end) - first
+            later_keys = panel + (later - here - keys_to_values)
+            panels = Panels(panel, gap, depth, prefetch=later_keys, prefetch_step=count.integer(CACHE_LINE))
+            tile.accumulate(weights + first, count.integer(SCORES_STRIDE), panels)
         tile.store(sums, sums_stride)
 
-    for_tiles(count, emit)
+    dispatch_tiles(count, emit)
 
 
 @inline
-def _sequence_of(op: Attention, row: int) -> int:
+def _sequence_of(args: AttentionArgs, row: int) -> int:
     """The last sequence that starts at or before `row`."""
-    low, high = 0, op.sequences
+    low, high = 0, args.sequences
     while high - low > 1:
         middle = (low + high) >> 1
-        low, high = (middle, high) if op.query_starts[middle] <= row else (low, middle)
+        low, high = (middle, high) if args.query_starts[middle] <= row else (low, middle)
     return low
 
 
 @inline
-def _soften(scores: Floats, start: int, end: int, state: Floats, sums: Floats, width: int) -> None:
-    """Turn a query's scores into weights. `state` is a vector of its highest score so far, then one of total weight."""
+def _cap_and_bias(args: AttentionArgs, scores: Floats, start: int, end: int, head: int, last_key: int) -> None:
+    """Apply any soft cap, and then any ALiBi. Scores are kept in base 2, so the cap and the slope are scaled too."""
+    if args.soft_cap > 0:
+        for at in range(start & -LANES, end, LANES):
+            store(scores + at, soft_cap(load(scores + at), args.soft_cap * LOG2_E))
+    if args.has_slopes:
+        slope = args.slopes[head] * LOG2_E
+        for at in range(start & -LANES, end, LANES):
+            store(scores + at, multiply_add(arange(at - last_key), slope, load(scores + at)))
+
+
+@inline
+def _online_softmax(scores: Floats, start: int, end: int, state: Floats, sums: Floats, width: int) -> None:
+    """Turn a query's scores into weights, and rescale its earlier sums to the highest score so far."""
     first, last = start & -LANES, (end - 1) & -LANES
     if first < start:
         store(scores + first, where(first_lanes(start - first), -math.inf, load(scores + first)))
     if end < last + LANES:
         store(scores + last, where(first_lanes(end - last), load(scores + last), -math.inf))
-    peak = before = load(state)
+    new_max = old_max = load(state)
     for at in range(first, end, LANES):
-        peak = at_least(peak, load(scores + at))
-    peak = splat(largest(peak))
-    decay = exp2(before - peak)
-    weight = load(state + LANES) * decay
+        new_max = clamp_min(new_max, load(scores + at))
+    new_max = splat(reduce_max(new_max))
+    rescale = exp2(old_max - new_max)
+    total_weight = load(state + LANES) * rescale
     for at in range(first, end, LANES):
-        weights = exp2(load(scores + at) - peak)
+        weights = exp2(load(scores + at) - new_max)
         store(scores + at, weights)
-        weight += weights
-    store(state, peak)
-    store(state + LANES, weight)
+        total_weight += weights
+    store(state, new_max)
+    store(state + LANES, total_weight)
     for at in range(0, width, LANES):
-        store(sums + at, load(sums + at) * decay)
+        store(sums + at, load(sums + at) * rescale)
 
 
-def attention(op: Attention, item: int, scratch: Floats) -> None:
+def attention(args: AttentionArgs, item: int, scratch: Floats) -> None:
     """There is an item for every row, since only the tensors say where sequences start. Most return at once."""
-    kv_head, first_row = divmod(item, op.rows)
-    sequence = _sequence_of(op, first_row)
-    rows = min(op.item_rows, op.query_starts[sequence + 1] - first_row)
-    if rows <= 0 or first_row < op.query_starts[sequence] or (first_row - op.query_starts[sequence]) % op.item_rows:
+    kv_head, first_row = divmod(item, args.rows)
+    sequence = _sequence_of(args, first_row)
+    row_in_sequence = first_row - args.query_starts[sequence]
+    rows = min(args.item_rows, args.query_starts[sequence + 1] - first_row)
+    if rows <= 0 or row_in_sequence < 0 or row_in_sequence % args.item_rows:
         return
-    group, size, width = op.group, op.head_size, padded(op.head_size)
-    count, sums_stride, area = rows * group, width + LANES, width * BLOCK_SIZE
-    table, to_values = op.block_table[op.table_rows[sequence]], op.blocks * area
-    keys = op.pool + 2 * kv_head * to_values
+    group, head_size, width = args.group, args.head_size, pad_to_lanes(args.head_size)
+    count, sums_stride, block_stride = rows * group, width + LANES, width * BLOCK_SIZE
+    table, keys_to_values = args.block_table[args.table_rows[sequence]], args.blocks * block_stride
+    keys = args.cache + 2 * kv_head * keys_to_values
 
     queries = scratch
     sums = queries + count * width
     states = sums + count * sums_stride
-    span_scores = states + count * 2 * LANES
-    starts, ends = as_ints(span_scores + count * SCORES), op.key_ends + first_row
+    chunk_scores = states + count * STATE_STRIDE
+    starts, ends = as_ints(chunk_scores + count * SCORES_STRIDE), args.key_ends + first_row
 
-    lowest, highest, shared_start, shared_end = 1 << 31, 0, 0, 1 << 31
+    # Some row sees each end of [union_start, union_end), and every row sees all of [shared_start, shared_end).
+    union_start, union_end, shared_start, shared_end = 1 << 31, 0, 0, 1 << 31
     for row in range(rows):
-        starts[row] = max(op.key_starts[first_row + row], ends[row] - op.window if op.window else 0)
+        starts[row] = max(args.key_starts[first_row + row], ends[row] - args.window if args.window else 0)
         shared_start, shared_end = max(shared_start, starts[row]), min(shared_end, ends[row])
         if starts[row] < ends[row]:
-            lowest, highest = min(lowest, starts[row]), max(highest, ends[row])
-    last_block = (highest - 1) // BLOCK_SIZE
-    for block in range(lowest // BLOCK_SIZE, min(lowest // BLOCK_SIZE + AHEAD, last_block + 1)):
-        prefetch(keys + table[block] * area, area)
+            union_start, union_end = min(union_start, starts[row]), max(union_end, ends[row])
+    first_block, last_block = union_start // BLOCK_SIZE, (union_end - 1) // BLOCK_SIZE
+    for block in range(first_block, min(first_block + PREFETCH_BLOCKS, last_block + 1)):
+        prefetch(keys + table[block] * block_stride, block_stride)
     for query in range(count):
-        q = op.q[first_row + query // group] + (kv_head * group + query % group) * size
+        q = args.q[first_row + query // group] + (kv_head * group + query % group) * head_size
         for at in range(0, width, LANES):
-            store(queries + query * width + at, load(q + at, size - at) * (op.scale * LOG2_E))
+            store(queries + query * width + at, load(q + at, head_size - at) * (args.scale * LOG2_E))
             store(sums + query * sums_stride + at, splat(0.0))
         store(sums + query * sums_stride + width, splat(0.0))
-        store(states + query * 2 * LANES, splat(-math.inf))
-        store(states + query * 2 * LANES + LANES, splat(0.0))
+        store(states + query * STATE_STRIDE, splat(-math.inf))
+        store(states + query * STATE_STRIDE + LANES, splat(0.0))
 
-    for span in range(lowest & -SPAN, highest, SPAN):
-        low, high, scores = max(span, lowest), min(span + SPAN, highest), span_scores + -span
+    for chunk in range(union_start & -CHUNK_KEYS, union_end, CHUNK_KEYS):
+        low, high = max(chunk, union_start), min(chunk + CHUNK_KEYS, union_end)
+        scores = chunk_scores + -chunk  # so that it is indexed by a key's position
         for key in range(low & -BLOCK_SIZE, high, 2 * BLOCK_SIZE):
-            here = table[key // BLOCK_SIZE] * area
-            gap = table[min(key // BLOCK_SIZE + 1, last_block)] * area - here
+            here = table[key // BLOCK_SIZE] * block_stride
+            gap = table[min(key // BLOCK_SIZE + 1, last_block)] * block_stride - here
             for query in range(0, count, TILE_ROWS):
-                tile = min(TILE_ROWS, count - query)
-                _score(
-                    tile,
-                    scores + query * SCORES + key,
-                    queries + query * width,
-                    width,
-                    keys + here,
-                    gap,
-                    size,
-                    to_values,
+                _multiply_keys(
+                    count=min(TILE_ROWS, count - query),
+                    scores=scores + query * SCORES_STRIDE + key,
+                    queries=queries + query * width,
+                    width=width,
+                    keys=keys + here,
+                    gap=gap,
+                    head_size=head_size,
+                    keys_to_values=keys_to_values,
                 )
 
         for row in range(rows):
             start, end = max(low, starts[row]), min(high, ends[row])
-            for head in range(group if start < end else 0):
+            if start >= end:
+                continue
+            for head in range(group):
                 query = row * group + head
-                own = scores + query * SCORES
-                if op.has_slopes:
-                    slope = op.slopes[kv_head * group + head] * LOG2_E
-                    for at in range(start & -LANES, end, LANES):
-                        store(own + at, multiply_add(counting(at - ends[row] + 1), slope, load(own + at)))
-                _soften(own, start, end, states + query * 2 * LANES, sums + query * sums_stride, width)
+                own = scores + query * SCORES_STRIDE
+                _cap_and_bias(args, own, start, end, head=kv_head * group + head, last_key=ends[row] - 1)
+                _online_softmax(own, start, end, states + query * STATE_STRIDE, sums + query * sums_stride, width)
 
-        # A weight of zero would not cancel a NaN, so the rows share a pass over only the keys that they all see.
-        # In order: each row's keys before those, the shared keys, and each row's keys after them.
+        # A weight of zero would not cancel a NaN value, so the rows share a pass over only the keys that they all
+        # see. Each row has a pass of its own before that one, for its earlier keys, and another after it.
         shared_low = min(max(shared_start, low), high)
         shared_high = max(min(shared_end, high), shared_low)
-        for part in range(-rows, rows + 1):
-            row = abs(part) - 1
-            first, stop, start, end = 0, count, shared_low, shared_high
-            if part:
-                first, stop = row * group, (row + 1) * group
-                start = max(starts[row], low if part < 0 else shared_high)
-                end = min(ends[row], shared_low if part < 0 else high)
-            for column in range(0, width if start < end else 0, 2 * LANES):
-                values = keys + to_values + column * BLOCK_SIZE
-                gap = LANES * BLOCK_SIZE if column + LANES < width else 0  # an odd vector goes twice, once to padding
-                for query in range(first, stop, TILE_ROWS):
-                    _weigh(
-                        min(TILE_ROWS, stop - query), sums + query * sums_stride + column, sums_stride,
-                        scores + query * SCORES, values, gap, table, area, start, end, last_block, to_values,
-                    )  # fmt: skip
+        for turn in range(2 * rows + 1):
+            if turn < rows:
+                first_query, end_query = turn * group, (turn + 1) * group
+                start, end = max(starts[turn], low), min(ends[turn], shared_low)
+            elif turn == rows:
+                first_query, end_query, start, end = 0, count, shared_low, shared_high
+            else:
+                row = turn - rows - 1
+                first_query, end_query = row * group, (row + 1) * group
+                start, end = max(starts[row], shared_high), min(ends[row], high)
+            if start >= end:
+                continue
+            for column in range(0, width, 2 * LANES):
+                # If only one vector of columns is left, it is read twice, and the second sum goes to the padding.
+                gap = LANES * BLOCK_SIZE if column + LANES < width else 0
+                for query in range(first_query, end_query, TILE_ROWS):
+                    _multiply_values(
+                        count=min(TILE_ROWS, end_query - query),
+                        sums=sums + query * sums_stride + column,
+                        sums_stride=sums_stride,
+                        weights=scores + query * SCORES_STRIDE,
+                        values=keys + keys_to_values + column * BLOCK_SIZE,
+                        gap=gap,
+                        table=table,
+                        block_stride=block_stride,
+                        start=start,
+                        end=end,
+                        last_block=last_block,
+                        keys_to_values=keys_to_values,
+                    )
 
     for query in range(count):
         row = query // group
-        out = op.out[first_row + row] + (kv_head * group + query % group) * size
-        factor = 1 / total(load(states + query * 2 * LANES + LANES)) if starts[row] < ends[row] else 0.0
-        for at in range(0, size, LANES):
-            store(out + at, load(sums + query * sums_stride + at) * factor, size - at)
+        out = args.out[first_row + row] + (kv_head * group + query % group) * head_size
+        factor = 1 / reduce_sum(load(states + query * STATE_STRIDE + LANES)) if starts[row] < ends[row] else 0.0
+        for at in range(0, head_size, LANES):
+            store(out + at, load(sums + query * sums_stride + at) * factor, head_size - at)

@@ -1,4 +1,4 @@
-"""The operations that treat each row by itself: norms, activations, scaling and gathering."""
+"""The operations that treat each row by itself: norms, activations, adding, scaling, capping and gathering."""
 
 import math
 from typing import NamedTuple
@@ -7,23 +7,24 @@ from baton_engine.kernels.cpu.language.extension import FloatMatrix, Floats, Int
 from baton_engine.kernels.cpu.language.processor import LANES
 from baton_engine.kernels.cpu.language.vectors import (
     absolute,
-    at_least,
-    at_most,
+    clamp_max,
+    clamp_min,
     exp,
     first_lanes,
     load,
     multiply_add,
+    reduce_sum,
+    soft_cap,
     splat,
     store,
-    total,
     where,
 )
 
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu")
-SILU, GELU, GELU_TANH, RELU = range(4)
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "sigmoid")
+SILU, GELU, GELU_TANH, RELU, SIGMOID = range(5)
 
 
-class Norm(NamedTuple):
+class NormArgs(NamedTuple):
     out: FloatMatrix
     x: FloatMatrix
     residual: FloatMatrix
@@ -32,42 +33,43 @@ class Norm(NamedTuple):
     has_residual: bool
     has_bias: bool
     centered: bool
-    size: int
-    runs: int
+    size: int  # the columns that are normalised together
+    groups: int  # how many such groups a row has
     eps: float
 
 
-def norm(op: Norm, row: int, scratch: Floats) -> None:
-    size = op.size
-    for run in range(op.runs):
-        x, out = op.x[row] + run * size, op.out[row] + run * size
-        if op.has_residual:
-            residual = op.residual[row] + run * size
+def norm(args: NormArgs, row: int, scratch: Floats) -> None:
+    size = args.size
+    for group in range(args.groups):
+        x, out = args.x[row] + group * size, args.out[row] + group * size
+        if args.has_residual:
+            residual = args.residual[row] + group * size
             for at in range(0, size, LANES):
                 store(residual + at, load(residual + at, size - at) + load(x + at, size - at), size - at)
             x = residual
         mean, squares = splat(0.0), splat(0.0)
-        if op.centered:
+        if args.centered:
             for at in range(0, size, LANES):
                 mean += load(x + at, size - at)
-            mean = splat(total(mean) / size)
+            mean = splat(reduce_sum(mean) / size)
         for at in range(0, size, LANES):
             deviation = where(first_lanes(size - at), load(x + at, size - at) - mean, 0.0)
             squares = multiply_add(deviation, deviation, squares)
-        factor = splat(1 / math.sqrt(total(squares) / size + op.eps))
+        factor = splat(1 / math.sqrt(reduce_sum(squares) / size + args.eps))
         for at in range(0, size, LANES):
-            result = (load(x + at, size - at) - mean) * factor * load(op.weight + at, size - at)
-            if op.has_bias:
-                result += load(op.bias + at, size - at)
+            result = (load(x + at, size - at) - mean) * factor * load(args.weight + at, size - at)
+            if args.has_bias:
+                result += load(args.bias + at, size - at)
             store(out + at, result, size - at)
 
 
-class Activate(NamedTuple):
+class ActivateArgs(NamedTuple):
     out: FloatMatrix
     x: FloatMatrix
+    multiplier: FloatMatrix
+    has_multiplier: bool
     width: int
     kind: int
-    gated: bool
 
 
 @inline
@@ -80,25 +82,27 @@ def _gelu(x: Vector) -> Vector:
     return x * where(x < 0.0, tail, 1.0 - tail)
 
 
-def activate(op: Activate, row: int, scratch: Floats) -> None:
-    source, out, width = op.x[row], op.out[row], op.width
+def activate(args: ActivateArgs, row: int, scratch: Floats) -> None:
+    source, out, width = args.x[row], args.out[row], args.width
     for at in range(0, width, LANES):
         x = load(source + at, width - at)
-        if op.kind == SILU:
+        if args.kind == SILU:
             result = x / (exp(0.0 - x) + 1.0)
-        elif op.kind == GELU:
+        elif args.kind == GELU:
             result = _gelu(x)
-        elif op.kind == GELU_TANH:  # (1 + tanh(y)) / 2 is the sigmoid of 2y
+        elif args.kind == GELU_TANH:  # (1 + tanh(y)) / 2 is the sigmoid of 2y
             result = x / (exp((x * x * x * 0.044715 + x) * -1.5957691216057308) + 1.0)
+        elif args.kind == RELU:
+            result = clamp_min(x, 0.0)
         else:
-            result = at_least(x, 0.0)
-        if op.gated:
-            result *= load(source + width + at, width - at)
+            result = 1.0 / (exp(0.0 - x) + 1.0)
+        if args.has_multiplier:
+            result *= load(args.multiplier[row] + at, width - at)
         store(out + at, result, width - at)
 
 
-class Copy(NamedTuple):
-    """out[r] = x[rows[r]] * factor * row_factors[r], held within +-limit."""
+class CopyArgs(NamedTuple):
+    """out[r] = x[rows[r]] * factor * row_factors[r], clamped to +-limit."""
 
     out: FloatMatrix
     x: FloatMatrix
@@ -111,9 +115,34 @@ class Copy(NamedTuple):
     limit: float = math.inf
 
 
-def copy(op: Copy, row: int, scratch: Floats) -> None:
-    source, out = op.x[op.rows[row] if op.has_rows else row], op.out[row]
-    factor = op.factor * op.row_factors[row] if op.has_row_factors else op.factor
-    for at in range(0, op.width, LANES):
-        scaled = load(source + at, op.width - at) * factor
-        store(out + at, at_most(at_least(scaled, -op.limit), op.limit), op.width - at)
+def copy(args: CopyArgs, row: int, scratch: Floats) -> None:
+    source, out = args.x[args.rows[row] if args.has_rows else row], args.out[row]
+    factor = args.factor * args.row_factors[row] if args.has_row_factors else args.factor
+    for at in range(0, args.width, LANES):
+        scaled = load(source + at, args.width - at) * factor
+        store(out + at, clamp_max(clamp_min(scaled, -args.limit), args.limit), args.width - at)
+
+
+class AddArgs(NamedTuple):
+    out: FloatMatrix
+    x: FloatMatrix
+    y: FloatMatrix
+    width: int
+
+
+def add(args: AddArgs, row: int, scratch: Floats) -> None:
+    for at in range(0, args.width, LANES):
+        count = args.width - at
+        store(args.out[row] + at, load(args.x[row] + at, count) + load(args.y[row] + at, count), count)
+
+
+class SoftCapArgs(NamedTuple):
+    x: FloatMatrix
+    width: int
+    cap: float
+
+
+def soft_cap_row(args: SoftCapArgs, row: int, scratch: Floats) -> None:
+    for at in range(0, args.width, LANES):
+        count = args.width - at
+        store(args.x[row] + at, soft_cap(load(args.x[row] + at, count), args.cap), count)

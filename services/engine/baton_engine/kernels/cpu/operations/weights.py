@@ -6,20 +6,20 @@ from typing import NamedTuple
 from numba import types
 from torch import Tensor
 
+from baton_engine.kernels.cpu.language.elements import INT8_PAIR, lane_offset
 from baton_engine.kernels.cpu.language.extension import FloatMatrix, Floats, Ints, Stored, primitive
 from baton_engine.kernels.cpu.language.processor import LANES
-from baton_engine.kernels.cpu.language.twins import TWINS
-from baton_engine.kernels.cpu.language.values import F32, Address, Value
-from baton_engine.kernels.cpu.language.vectors import lane, load, slot
+from baton_engine.kernels.cpu.language.values import F32, Pointer, Value
+from baton_engine.kernels.cpu.language.vectors import extract_lane, load
 
-PAIR = 2 * LANES  # a tile covers two panels, so outputs are padded with zeros to a multiple of this
+TILE_COLUMNS = 2 * LANES  # a tile covers two panels, so outputs are padded with zeros to a multiple of this
 
 
 @dataclass(frozen=True)
-class Panels:
+class PanelWeight:
     """A weight in panels of LANES outputs, each of which a product reads from start to end."""
 
-    values: Tensor  # [panels, inputs, LANES], or [panels, inputs / 2, LANES] of twins
+    values: Tensor  # [panels, inputs, LANES], or [panels, inputs / 2, LANES] of int8 pairs
     scales: Tensor | None  # float32 [panels, groups, LANES]
     bias: Tensor  # float32 [panels * LANES]
     element: str
@@ -29,7 +29,7 @@ class Panels:
     groups: int
 
 
-class Pack(NamedTuple):
+class PackArgs(NamedTuple):
     panels: Stored
     source: Stored
     output_stride: int
@@ -38,24 +38,30 @@ class Pack(NamedTuple):
     inputs: int
 
 
-def pack(op: Pack, panel: int, scratch: Floats) -> None:
-    target = op.panels + panel * op.inputs * LANES
+@primitive(types.int64)
+def _lane_offset(vector: Pointer, lane: Value) -> Value:
+    return lane_offset(vector.element, lane)
+
+
+def pack(args: PackArgs, panel: int, scratch: Floats) -> None:
+    target = args.panels + panel * args.inputs * LANES
     start = 0
-    while start < op.inputs:  # in pieces that stay in the first cache
-        stop = min(start + 256, op.inputs)
-        for index in range(min(LANES, op.outputs - panel * LANES)):
-            row, column = op.source + (panel * LANES + index) * op.output_stride, target + slot(target, index)
+    while start < args.inputs:  # in pieces that stay in the L1 cache
+        stop = min(start + 256, args.inputs)
+        for index in range(min(LANES, args.outputs - panel * LANES)):
+            row = args.source + (panel * LANES + index) * args.output_stride
+            column = target + _lane_offset(target, index)
             for k in range(start, stop):
-                column[k * LANES] = row[k * op.input_stride]
+                column[k * LANES] = row[k * args.input_stride]
         start = stop
 
 
-class Embed(NamedTuple):
+class EmbedArgs(NamedTuple):
     out: FloatMatrix
     ids: Ints
     values: Stored
     scales: Floats
-    scaled: bool
+    has_scales: bool
     outputs: int
     inputs: int
     group_size: int
@@ -65,23 +71,23 @@ class Embed(NamedTuple):
 
 
 @primitive(types.float32)
-def _weight_at(panels: Address, place: Value, index: Value) -> Value:
-    """`place` is panel * inputs + input, and `index` is the output within that panel."""
-    if panels.element == TWINS:
-        twin = Address(panels.builder, (panels + (place >> 1) * LANES + index).raw, "int8")
-        return (twin + (place & 1)).read().convert("sitofp", F32)
-    weight: Value = lane(load(panels + place * LANES), index)
+def _weight_at(panels: Pointer, offset: Value, index: Value) -> Value:
+    """`offset` is panel * inputs + input, and `index` is the output within that panel."""
+    if panels.element == INT8_PAIR:
+        pair = Pointer(panels.builder, (panels + (offset >> 1) * LANES + index).raw, "int8")
+        return (pair + (offset & 1)).read().convert("sitofp", F32)
+    weight: Value = extract_lane(load(panels + offset * LANES), index)
     return weight
 
 
-def embed(op: Embed, row: int, scratch: Floats) -> None:
-    out, token = op.out[row], op.ids[row] - op.first_id
-    if not op.add:
-        for k in range(op.inputs):
+def embed(args: EmbedArgs, row: int, scratch: Floats) -> None:
+    out, token = args.out[row], args.ids[row] - args.first_id
+    if not args.add:
+        for k in range(args.inputs):
             out[k] = 0.0
-    if 0 <= token < op.outputs:
+    if 0 <= token < args.outputs:
         panel, index = token // LANES, token % LANES
-        for group in range(op.groups):
-            scale = op.scales[(panel * op.groups + group) * LANES + index] if op.scaled else 1.0
-            for k in range(group * op.group_size, min((group + 1) * op.group_size, op.inputs)):
-                out[k] += _weight_at(op.values, panel * op.inputs + k, index) * scale
+        for group in range(args.groups):
+            scale = args.scales[(panel * args.groups + group) * LANES + index] if args.has_scales else 1.0
+            for k in range(group * args.group_size, min((group + 1) * args.group_size, args.inputs)):
+                out[k] += _weight_at(args.values, panel * args.inputs + k, index) * scale

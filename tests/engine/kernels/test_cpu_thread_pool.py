@@ -8,6 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
+import pytest
 import torch
 
 from baton_engine.kernels import create_kernels
@@ -19,7 +20,7 @@ def cpu_kernels(threads):
     return create_kernels("cpu", Target(torch.device("cpu"), torch.bfloat16, threads))
 
 
-def kernels_and_helpers(threads):
+def kernels_and_threads(threads):
     before = set(threading.enumerate())
     kernels = cpu_kernels(threads)
     return kernels, set(threading.enumerate()) - before
@@ -32,7 +33,7 @@ def test_replay_reads_new_contents_and_keeps_its_buffers_alive():
     def step():
         hidden = torch.empty(3, 70)
         rig.kernels.linear(hidden, x, packed)
-        rig.kernels.activate(out, hidden, "relu", False)
+        rig.kernels.activate(out, hidden, "relu")
 
     packed = rig.kernels.pack(weight)
     replay = rig.kernels.capture(step)
@@ -42,6 +43,19 @@ def test_replay_reads_new_contents_and_keeps_its_buffers_alive():
         replay()
         torch.testing.assert_close(out, (x @ weight.dequantize().T).relu())
     assert not any(tensor.any() for tensor in bystanders)
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize(
+    "operation", [lambda x: x.add_(1), lambda x: x.T.reshape(-1), lambda x: x[0, 0].item(), lambda x: x.half()]
+)
+def test_capture_refuses_a_torch_operation_which_a_replay_would_leave_out(operation, inference):
+    kernels, x = cpu_kernels(1), torch.ones(3, 4)
+    with torch.inference_mode(inference):
+        kernels.capture(lambda: kernels.scale(x[1:].reshape(4, 2).split(1, dim=1)[0], 2.0))()
+        with pytest.raises(RuntimeError, match="a replay would leave out"):
+            kernels.capture(lambda: operation(x))
+    assert x.sum() == 16
 
 
 def test_replay_of_an_int8_product_outlives_a_larger_step():
@@ -92,24 +106,24 @@ def test_two_callers_can_share_one_back_end():
     assert (tensors == 1).all()
 
 
-def test_idle_helpers_sleep():
-    kernels, (helper,) = kernels_and_helpers(2)
+def test_idle_threads_sleep():
+    kernels, (idle,) = kernels_and_threads(2)
     kernels.scale(torch.ones(64, 64), 2.0)
     deadline, readings = time.monotonic() + 60, []
     while len(readings) < 3 or readings[-1] != readings[-3]:
         assert time.monotonic() < deadline
         time.sleep(0.1)
-        readings.append({thread.id: thread[1:] for thread in psutil.Process().threads()}.get(helper.native_id))
+        readings.append({thread.id: thread[1:] for thread in psutil.Process().threads()}.get(idle.native_id))
 
 
-def test_helpers_end_with_their_back_end():
-    kernels, helpers = kernels_and_helpers(3)
+def test_threads_end_with_their_back_end():
+    kernels, background = kernels_and_threads(3)
     kernels.scale(torch.ones(64, 64), 2.0)
     del kernels
     gc.collect()
-    for helper in helpers:
-        helper.join(60)
-    assert [helper.is_alive() for helper in helpers] == [False, False]
+    for each in background:
+        each.join(60)
+    assert [each.is_alive() for each in background] == [False, False]
 
 
 def test_pool_takes_memory_only_where_it_is_written():
@@ -120,12 +134,12 @@ def test_pool_takes_memory_only_where_it_is_written():
     assert psutil.Process().memory_info().rss - before < 32 << 20
 
 
-def test_process_exits_cleanly_while_helpers_are_ending_or_asleep():
+def test_process_exits_cleanly_while_threads_are_ending_or_asleep():
     script = """
 import sys
-from baton_engine.kernels.cpu.team import Team
+from baton_engine.kernels.cpu.thread_pool import ThreadPool
 sys.setswitchinterval(1e-5)
-kept, dropped = Team(3), [Team(4) for _ in range(30)]
+kept, dropped = ThreadPool(3), [ThreadPool(4) for _ in range(30)]
 del dropped
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

@@ -1,0 +1,69 @@
+"""The layout of the KV cache, and the kernel that rotates queries and keys and writes to it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from baton_engine.kernels.cpu.language.extension import FloatMatrix, Floats, IntMatrix, Ints, Stored
+from baton_engine.kernels.cpu.language.processor import LANES
+from baton_engine.kernels.cpu.language.vectors import load, pad_to_lanes, store, store_rounded
+from baton_shared.prefix import BLOCK_SIZE
+
+assert BLOCK_SIZE == LANES, "a block's keys are the lanes of one vector"
+
+
+@dataclass(frozen=True)
+class PackedKV:
+    """[KV heads, keys or values, blocks, one block], so that consecutive blocks are consecutive in memory.
+
+    A block holds panels for the register tile: its keys as [width, BLOCK_SIZE], or its values as
+    [width / LANES, BLOCK_SIZE, LANES]. The width is the head size, padded to whole vectors.
+    """
+
+    data: Tensor
+    blocks: int
+    kv_heads: int
+    head_size: int
+
+
+class RotateAndStoreArgs(NamedTuple):
+    head_size: int
+    q: FloatMatrix
+    heads: int  # 0 without q
+    table: FloatMatrix
+    axes: Ints
+    positions: IntMatrix
+    half: int  # of the rotary table's width; 0 without one
+    k: FloatMatrix = None
+    v: FloatMatrix = None
+    kv_heads: int = 0  # 0 if nothing is stored
+    cache: Stored = None
+    cache_indices: Ints = None
+    blocks: int = 0
+
+
+def rotate_and_store(args: RotateAndStoreArgs, row: int, scratch: Floats) -> None:
+    half, size, cosines, sines = args.half, args.head_size, scratch, scratch + pad_to_lanes(args.half)
+    for at in range(half):
+        angles = args.table[args.positions[args.axes[at]][row]]
+        cosines[at], sines[at] = angles[at], angles[half + at]
+    for head in range(args.heads + args.kv_heads):
+        x = args.q[row] + head * size if head < args.heads else args.k[row] + (head - args.heads) * size
+        for at in range(0, half, LANES):
+            left, right = load(x + at, half - at), load(x + half + at, half - at)
+            cos, sin = load(cosines + at, half - at), load(sines + at, half - at)
+            store(x + at, left * cos - right * sin, half - at)
+            store(x + half + at, right * cos + left * sin, half - at)
+
+    if args.kv_heads == 0 or args.cache_indices[row] < 0:
+        return
+    block, offset = divmod(args.cache_indices[row], BLOCK_SIZE)
+    block_stride = pad_to_lanes(size) * BLOCK_SIZE
+    for head in range(args.kv_heads):
+        k, v = args.k[row] + head * size, args.v[row] + head * size
+        keys = args.cache + (2 * head * args.blocks + block) * block_stride
+        values = keys + args.blocks * block_stride
+        for at in range(0, size, LANES):
+            store_rounded(keys + at * BLOCK_SIZE + offset, load(k + at, size - at), BLOCK_SIZE)
+            store_rounded(values + at * BLOCK_SIZE + offset * LANES, load(v + at, size - at))
