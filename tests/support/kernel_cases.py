@@ -226,6 +226,28 @@ def cross_attention(rig):
     return [out]
 
 
+def caches_in_shared_memory(rig):
+    """Two layers of one shape have the even blocks, and one of another shape has the odd ones. All write, then read."""
+    kernels, results = rig.kernels, []
+    narrow, wide = kernels.block_bytes(2, 16), kernels.block_bytes(1, 64)
+    memory = torch.zeros(6, wide, dtype=torch.uint8, device=kernels.device)
+    layers = [
+        (kernels.view_cache(memory[:, :narrow], 2, 16), 32, [4, 0, 2]),
+        (kernels.view_cache(memory[:, narrow:], 2, 16), 32, [4, 0, 2]),
+        (kernels.view_cache(memory, 1, 64), 64, [1, 5, 3]),
+    ]
+    for cache, width, blocks in layers:
+        indices = rig.ints([block * BLOCK_SIZE + offset for block in blocks for offset in range(BLOCK_SIZE)])
+        kernels.rotate_and_store(None, rig.matrix(48, width), rig.matrix(48, width), cache, indices)
+    for cache, _, blocks in layers:
+        tables = map(rig.ints, ([0, 2], [0], [blocks], [0, 9], [47, 48]))
+        results.append(rig.matrix(2, 128))
+        kernels.attention(
+            results[-1], rig.matrix(2, 128), cache, AttentionMetadata(*tables, 2, 48), AttentionOptions(0.2)
+        )
+    return results
+
+
 def pool_limits(rig):
     """A row that sees one key gets that key's value back: rounded, held to the finite range, and NaN if it was."""
     pool, v = Pool(rig, [2], 1, 40), rig.matrix(2, 40) * rig.floats(torch.logspace(-8, 3, 40))

@@ -148,6 +148,13 @@ class Kernels(ABC):
     def new_cache(self, num_blocks: int, kv_heads: int, head_size: int) -> KVCache:
         """Reserve one layer's keys and values. In host memory a block is not touched before it is used."""
 
+    @abstractmethod
+    def view_cache(self, memory: Tensor, kv_heads: int, head_size: int) -> KVCache:
+        """A cache in the caller's memory: uint8 [blocks, `block_bytes`], with any row stride.
+
+        Layers of different shapes can so take turns with the same bytes, block by block.
+        """
+
     def block_bytes(self, kv_heads: int, head_size: int) -> int:
         """What one block of `new_cache` takes, padding included."""
         return 2 * BLOCK_SIZE * kv_heads * head_size * self.kv_dtype.itemsize

@@ -164,7 +164,15 @@ class CpuKernels(Kernels):
         return panels
 
     def new_cache(self, num_blocks: int, kv_heads: int, head_size: int) -> PackedKV:
-        return PackedKV(reserve(num_blocks * self.block_bytes(kv_heads, head_size)), num_blocks, kv_heads, head_size)
+        memory, panels = (
+            reserve(num_blocks * self.block_bytes(kv_heads, head_size)),
+            BLOCK_SIZE * pad_to_lanes(head_size),
+        )
+        return PackedKV(memory, kv_heads, head_size, block_stride=panels, keys_to_values=num_blocks * panels)
+
+    def view_cache(self, memory: Tensor, kv_heads: int, head_size: int) -> PackedKV:
+        block_stride, panels = memory.stride(0) // self.kv_dtype.itemsize, BLOCK_SIZE * pad_to_lanes(head_size)
+        return PackedKV(memory, kv_heads, head_size, block_stride, keys_to_values=panels)
 
     def block_bytes(self, kv_heads: int, head_size: int) -> int:
         return 2 * BLOCK_SIZE * kv_heads * pad_to_lanes(head_size) * self.kv_dtype.itemsize
@@ -320,7 +328,8 @@ class CpuKernels(Kernels):
             kv_heads=cache.kv_heads,
             cache=cache.data,
             cache_indices=cache_indices,
-            blocks=cache.blocks,
+            block_stride=cache.block_stride,
+            keys_to_values=cache.keys_to_values,
         )
         self._run(kv_cache.rotate_and_store, k.shape[0], arguments, self._kv_element)
 
@@ -342,7 +351,8 @@ class CpuKernels(Kernels):
             sequences=sequences,
             rows=rows,
             item_rows=attention.rows_per_item(group),
-            blocks=cache.blocks,
+            block_stride=cache.block_stride,
+            keys_to_values=cache.keys_to_values,
             group=group,
             head_size=cache.head_size,
             scale=options.scale,

@@ -15,7 +15,7 @@ MAX_GATHERED = 1 << 24  # scores, or key elements, that are held at once
 
 @dataclass(frozen=True)
 class PagedKV:
-    keys: Tensor  # [blocks, BLOCK_SIZE, KV heads, head size]
+    keys: Tensor  # [blocks, BLOCK_SIZE, KV heads, head size], with any stride between blocks
     values: Tensor
 
     @staticmethod
@@ -31,7 +31,8 @@ class PagedKV:
         live = cache_indices >= 0
         indices, largest = cache_indices[live].long(), torch.finfo(self.keys.dtype).max
         for stored, rows in ((self.keys, k), (self.values, v)):
-            stored.flatten(0, 1).flatten(1)[indices] = rows[live].float().clamp(-largest, largest).to(stored.dtype)
+            rounded = rows[live].float().clamp(-largest, largest).to(stored.dtype)
+            stored.flatten(2)[indices // BLOCK_SIZE, indices % BLOCK_SIZE] = rounded
 
 
 def rotate(x: Tensor, head_size: int, rotary: Rotary, positions: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ from baton_engine.kernels.interface import (
 from baton_engine.kernels.reference import sampling
 from baton_engine.kernels.reference.attention import PagedKV, paged_attention, rotate
 from baton_engine.kernels.weight import Weight
+from baton_shared.prefix import BLOCK_SIZE
 
 # Elements of an 8-bit weight. Each takes 12 bytes while it is dequantized, so a whole head would take gigabytes.
 MAX_DEQUANTIZED = 1 << 24
@@ -50,6 +51,9 @@ class ReferenceKernels(Kernels):
 
     def new_cache(self, num_blocks: int, kv_heads: int, head_size: int) -> PagedKV:
         return PagedKV.empty(num_blocks, kv_heads, head_size, self.kv_dtype, self.device)
+
+    def view_cache(self, memory: Tensor, kv_heads: int, head_size: int) -> PagedKV:
+        return PagedKV(*memory.view(self.kv_dtype).unflatten(1, (2, BLOCK_SIZE, kv_heads, head_size)).unbind(1))
 
     def embed(self, out: Tensor, table: Weight, ids: Tensor, first_id: int = 0, add: bool = False) -> None:
         rows = ids.long() - first_id

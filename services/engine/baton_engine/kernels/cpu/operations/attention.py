@@ -58,7 +58,8 @@ class AttentionArgs(NamedTuple):
     sequences: int
     rows: int
     item_rows: int
-    blocks: int
+    block_stride: int
+    keys_to_values: int
     group: int  # query heads for each KV head
     head_size: int
     scale: float
@@ -190,8 +191,8 @@ def attention(args: AttentionArgs, item: int, scratch: Floats) -> None:
     if rows <= 0 or row_in_sequence < 0 or row_in_sequence % args.item_rows:
         return
     group, head_size, width = args.group, args.head_size, pad_to_lanes(args.head_size)
-    count, sums_stride, block_stride = rows * group, width + LANES, width * BLOCK_SIZE
-    table, keys_to_values = args.block_table[args.table_rows[sequence]], args.blocks * block_stride
+    count, sums_stride, block_stride = rows * group, width + LANES, args.block_stride
+    table, keys_to_values = args.block_table[args.table_rows[sequence]], args.keys_to_values
     keys = args.cache + 2 * kv_head * keys_to_values
 
     queries = scratch
@@ -209,7 +210,7 @@ def attention(args: AttentionArgs, item: int, scratch: Floats) -> None:
             union_start, union_end = min(union_start, starts[row]), max(union_end, ends[row])
     first_block, last_block = union_start // BLOCK_SIZE, (union_end - 1) // BLOCK_SIZE
     for block in range(first_block, min(first_block + PREFETCH_BLOCKS, last_block + 1)):
-        prefetch(keys + table[block] * block_stride, block_stride)
+        prefetch(keys + table[block] * block_stride, width * BLOCK_SIZE)
     for query in range(count):
         q = args.q[first_row + query // group] + (kv_head * group + query % group) * head_size
         for at in range(0, width, LANES):

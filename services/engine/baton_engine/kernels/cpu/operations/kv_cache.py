@@ -15,16 +15,17 @@ assert BLOCK_SIZE == LANES, "a block's keys are the lanes of one vector"
 
 @dataclass(frozen=True)
 class PackedKV:
-    """[KV heads, keys or values, blocks, one block], so that consecutive blocks are consecutive in memory.
+    """[KV heads, keys or values, blocks, one block]. In a cache of its own, consecutive blocks are adjacent in memory.
 
     A block holds panels for the register tile: its keys as [width, BLOCK_SIZE], or its values as
     [width / LANES, BLOCK_SIZE, LANES]. The width is the head size, padded to whole vectors.
     """
 
     data: Tensor
-    blocks: int
     kv_heads: int
     head_size: int
+    block_stride: int  # in elements
+    keys_to_values: int  # and as far again to the next head's keys
 
 
 class RotateAndStoreArgs(NamedTuple):
@@ -40,7 +41,8 @@ class RotateAndStoreArgs(NamedTuple):
     kv_heads: int = 0  # 0 if nothing is stored
     cache: Stored = None
     cache_indices: Ints = None
-    blocks: int = 0
+    block_stride: int = 0
+    keys_to_values: int = 0
 
 
 def rotate_and_store(args: RotateAndStoreArgs, row: int, scratch: Floats) -> None:
@@ -59,11 +61,10 @@ def rotate_and_store(args: RotateAndStoreArgs, row: int, scratch: Floats) -> Non
     if args.kv_heads == 0 or args.cache_indices[row] < 0:
         return
     block, offset = divmod(args.cache_indices[row], BLOCK_SIZE)
-    block_stride = pad_to_lanes(size) * BLOCK_SIZE
     for head in range(args.kv_heads):
         k, v = args.k[row] + head * size, args.v[row] + head * size
-        keys = args.cache + (2 * head * args.blocks + block) * block_stride
-        values = keys + args.blocks * block_stride
+        keys = args.cache + 2 * head * args.keys_to_values + block * args.block_stride
+        values = keys + args.keys_to_values
         for at in range(0, size, LANES):
             store_rounded(keys + at * BLOCK_SIZE + offset, load(k + at, size - at), BLOCK_SIZE)
             store_rounded(values + at * BLOCK_SIZE + offset * LANES, load(v + at, size - at))
