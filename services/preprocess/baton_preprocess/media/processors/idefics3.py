@@ -27,7 +27,7 @@ class Edge(Struct, frozen=True):
     longest_edge: Side
 
 
-class Options(PictureOptions, kw_only=True):
+class Idefics3Options(PictureOptions, kw_only=True):
     resample: Resampling = Resampling.LANCZOS
     do_resize: bool = True
     size: Edge = Edge(4 * 364)  # of the picture, before it is split
@@ -40,7 +40,7 @@ class Idefics3Processor:
 
     def __init__(self, model: Model) -> None:
         config, vision = model.folder.config, model.folder.config.get("vision_config") or {}
-        self._options = model.options(Options)
+        self._options = model.options(Idefics3Options)
         self._placeholders = Placeholders(model, "<image>")
         self._side = self._options.max_image_size.longest_edge
         patches, merged = self._side // vision.get("patch_size", 32), config.get("scale_factor", 2)

@@ -37,7 +37,7 @@ class Bounds(Struct, frozen=True):
     max_pixels: Area | None = None
 
 
-class Options(PictureOptions, kw_only=True):
+class Qwen2VLOptions(PictureOptions, kw_only=True):
     resample: Resampling = Resampling.BICUBIC
     image_mean: tuple[float, float, float] = (0.48145466, 0.4578275, 0.40821073)
     image_std: tuple[Positive, Positive, Positive] = (0.26862954, 0.26130258, 0.27577711)
@@ -51,7 +51,7 @@ class Qwen2VlProcessor:
 
     def __init__(self, model: Model) -> None:
         config, vision = model.folder.config, model.folder.config.get("vision_config") or {}
-        self._options = options = model.options(Options)
+        self._options = options = model.options(Qwen2VLOptions)
         self._placeholders = Placeholders(model, "<|image_pad|>", ("<|vision_start|>", "<|vision_end|>"))
         self._patch, self._merged = vision.get("patch_size", 14), vision.get("spatial_merge_size", 2)
         # A `size` that the user gives wins over the checkpoint's `min_pixels` and `max_pixels`.
