@@ -5,6 +5,8 @@ VENV ?= .venv
 TORCH_INDEX ?=
 # More flags for `baton serve` or for pytest
 ARGS ?=
+# How many tests run at a time
+JOBS ?= 2
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
@@ -17,10 +19,10 @@ serve: $(VENV)/.installed
 	@exec $(BIN)/baton serve '$(MODEL)' $(ARGS)
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -m 'not full' $(ARGS)
+	$(BIN)/python -m pytest --numprocesses $(JOBS) -m 'not full' $(ARGS)
 
 test-all: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses $(JOBS) $(ARGS)
 
 gpu-check: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest tests/gpu $(ARGS)

@@ -5,6 +5,7 @@ import json
 import shlex
 import shutil
 import socket
+from itertools import islice
 
 import openai
 import psutil
@@ -106,12 +107,20 @@ async def test_under_overload_each_request_gets_its_solo_answer_or_a_429(stack):
                 return None
 
         solo = [await text(number) for number in range(3)]
-        answers = asyncio.gather(*map(text, range(30)))
+        engine = psutil.Process(stack.replicas("engine")[0]["pid"])
+        engine.suspend()  # No answer can end and make room before all thirty requests have arrived.
+        tasks = [asyncio.create_task(text(number)) for number in range(30)]
+        try:
+            for refusal in islice(asyncio.as_completed(tasks), 18):
+                assert await refusal is None
+        finally:
+            engine.resume()
+        answers = asyncio.gather(*tasks)
         while not answers.done():
             assert (await asyncio.to_thread(stack.request, "/health"))[0] == 200
             await asyncio.sleep(0.1)
     served = [(text, solo[number % 3]) for number, text in enumerate(answers.result()) if text is not None]
-    assert len(served) >= 12 and all(text == expected for text, expected in served)
+    assert len(served) == 12 and all(text == expected for text, expected in served)
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -16,16 +16,23 @@ from baton_shared.settings.declare import settings_of
 HEAVY = {"aiohttp", "huggingface_hub", "numba", "numpy", "rich", "torch", "transformers", "zmq"}
 
 
-@pytest.mark.parametrize("name", COMMANDS)
-def test_help_gives_every_flag_with_its_default_and_variable_under_its_group(name, capsys):
+def help_of(name, capsys):
     with pytest.raises(SystemExit, match="0"):
         parse([name, "--help"], {})
-    sections = {each.partition("\n")[0]: " ".join(each.split()) for each in capsys.readouterr().out.split("\n\n")}
-    for group in COMMANDS[name].groups:
-        for setting in settings_of(group):
-            default = f" Default: {setting.shown_default}." * bool(setting.shown_default)
-            assert setting.flag in sections[group.__doc__]
-            assert f"{setting.variable} {setting.help}{default}" in sections[group.__doc__]
+    return capsys.readouterr().out
+
+
+def test_help_gives_a_flag_with_its_other_names_values_variable_meaning_and_default_under_its_group(capsys):
+    groups = {each.partition("\n")[0]: " ".join(each.split()) for each in help_of("serve", capsys).split("\n\n")}
+    assert "--port N BATON_PORT The port to listen on. Default: 8000." in groups["HTTP server"]
+    assert "--model, --model-id TEXT BATON_MODEL A Hugging Face Hub name or a folder. --" in groups["Model"]
+    assert "--tokenizer-mode auto|hf|mistral BATON_TOKENIZER_MODE" in groups["Model"]
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_lists_every_setting_of_a_command(name, capsys):
+    listed = re.findall(r"^  (--[\w-]+).*  (BATON_\w+)$", help_of(name, capsys), re.MULTILINE)
+    assert set(listed) == {(each.flag, each.variable) for group in COMMANDS[name].groups for each in settings_of(group)}
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,9 @@ def test_what_is_not_a_model_is_refused_before_its_weights_are_fetched(hub, tmp_
     assert not hub.downloads
 
 
-def test_a_copied_cache_serves_with_no_hub_no_home_and_a_long_tmpdir(hub, tmp_path):
+# With no cache to read, the cpu back end first compiles its kernels.
+@pytest.mark.parametrize("backend", ["reference", pytest.param("cpu", marks=pytest.mark.full)])
+def test_a_copied_cache_serves_with_no_hub_no_home_and_a_long_tmpdir(hub, tmp_path, backend):
     download(hub).communicate()
     cache = (tmp_path / "data").rename(tmp_path / "carried")
     before = {path: path.lstat().st_mtime_ns for path in cache.rglob("*")}
@@ -50,7 +52,7 @@ def test_a_copied_cache_serves_with_no_hub_no_home_and_a_long_tmpdir(hub, tmp_pa
     # Not even root can write under /dev/null.
     places = {"HOME": os.devnull, "XDG_CACHE_HOME": "", "TMPDIR": str(long_path), "HF_HOME": str(cache)}
     offline = {"HF_HUB_CACHE": f"{cache}/hub", "HF_HUB_OFFLINE": "1", "HF_ENDPOINT": hub.environment["HF_ENDPOINT"]}
-    with Stack(NAME, env=places | offline) as stack:
+    with Stack(NAME, "--backend", backend, env=places | offline) as stack:
         status, reply = stack.request("/v1/completions", {"prompt": "Hello", "max_tokens": 4, "ignore_eos": True})
     assert (status, reply["usage"]["completion_tokens"]) == (200, 4)
     assert not hub.requests

@@ -1,6 +1,7 @@
 """What can be shown of the images with no Docker engine."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -70,8 +71,13 @@ def test_an_image_installs_its_own_group_and_does_not_run_as_root(target):
     assert dockerfile.last(target, "USER") == "1000"
 
 
-def test_the_gpu_image_can_compile_tritons_launchers():
-    assert any("gcc libc6-dev" in rest for _, rest in dockerfile.instructions("engine", "cuda"))
+@pytest.mark.parametrize("target", ["engine", "full"])
+def test_only_a_gpu_image_installs_the_c_compiler_that_triton_calls(target):
+    def debian_packages(device):
+        steps = " && ".join(rest for keyword, rest in dockerfile.instructions(target, device) if keyword == "RUN")
+        return {word for words in re.findall(r"apt-get install ([^&]*)", steps) for word in words.split()}
+
+    assert {"gcc", "libc6-dev"} <= debian_packages("cuda") - debian_packages("cpu")
 
 
 def build(target, folder):

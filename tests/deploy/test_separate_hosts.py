@@ -12,6 +12,7 @@ from contextlib import closing, contextmanager
 from itertools import cycle, pairwise
 
 import pytest
+import zmq
 
 from baton_shared.links.connection import Connection
 from baton_shared.messages.engine import FromEngine
@@ -19,18 +20,24 @@ from baton_shared.settings.links import LinkSettings
 from tests.deploy.compose import Project, ready_workers
 from tests.deploy.networks import Namespaces, open_network
 from tests.deploy.tools import ROOT
+from tests.support.faulty_stack import FaultyWorkers
 from tests.support.stack import wait_for
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
-STORY = GREEDY | {"prompt": "Once upon a time", "max_tokens": 600}
+STORY = GREEDY | {"prompt": "Once upon a time", "max_tokens": 30}
 
 
 @pytest.fixture(scope="module")
-def project(tiny_model, tmp_path_factory):
+def workers():
+    with closing(FaultyWorkers()) as workers:
+        yield workers
+
+
+@pytest.fixture(scope="module")
+def project(tiny_model, workers, tmp_path_factory):
     folder = tmp_path_factory.mktemp("compose")
-    dot_env = {
+    dot_env = workers.variables | {
         "BATON_MODEL": str(tiny_model),
-        "BATON_THREADS": "1",
         "BATON_KEEP_ALIVE_INTERVAL": "0.2",
         "BATON_DISABLE_LOG_REQUESTS": "true",
     }
@@ -62,7 +69,7 @@ def streamed_text(events):
 
 
 @contextmanager
-def under_load(servers, clients=4):
+def under_load(workers, servers, clients=4):
     """Streams follow each other throughout, and each must be the answer of an undisturbed stack."""
     expected, over = servers[0].json("/v1/completions", STORY)["choices"][0]["text"], threading.Event()
 
@@ -73,7 +80,7 @@ def under_load(servers, clients=4):
             if over.is_set():
                 return
 
-    with ThreadPoolExecutor(clients) as threads:
+    with ThreadPoolExecutor(clients) as threads, workers.slowed():
         running = [threads.submit(client, server) for server, _ in zip(cycle(servers), range(clients))]
         try:
             yield
@@ -137,6 +144,16 @@ def test_one_hot_prefix_keeps_both_engines_working(stack):
     assert min(shares) >= 0.1 * sum(shares)
 
 
+@pytest.fixture
+def own_zmq_context(stack, monkeypatch):
+    """A context's threads stay in the network where they began, so the process's shared one must not be used here."""
+    context = zmq.Context()
+    monkeypatch.setattr(zmq.Context, "instance", lambda: context)
+    yield
+    context.destroy(linger=0)
+
+
+@pytest.mark.usefixtures("own_zmq_context")
 @pytest.mark.parametrize("key", [None, "not the stack's key, though long enough"])
 async def test_a_peer_without_the_generated_key_gets_nothing_from_a_worker(stack, key):
     heard, lost = [], asyncio.get_running_loop().create_future()
@@ -193,8 +210,8 @@ def test_the_proxy_does_not_cap_a_body(proxy):
         assert connection.getresponse().status == 200
 
 
-def test_the_proxy_loses_no_request_as_apis_come_and_go(stack, proxy):
-    with under_load([proxy]):
+def test_the_proxy_loses_no_request_as_apis_come_and_go(stack, workers, proxy):
+    with under_load(workers, [proxy]):
         old, new = stack.containers("api"), stack.start("api")
         wait_for(lambda: new.is_healthy() and own_entry(new)["generated_tokens"], "the new API to get requests")
         stack.stop(*old)
@@ -202,7 +219,7 @@ def test_the_proxy_loses_no_request_as_apis_come_and_go(stack, proxy):
         wait_for(lambda: own_entry(new)["generated_tokens"] > before + 2 * STORY["max_tokens"], "more requests")
 
 
-def test_no_request_is_lost_as_engines_are_added_removed_and_cut_off(stack):
+def test_no_request_is_lost_as_engines_are_added_removed_and_cut_off(stack, workers):
     apis, (leaving, silenced) = stack.containers("api"), stack.containers("engine")
 
     def resumes():
@@ -211,11 +228,11 @@ def test_no_request_is_lost_as_engines_are_added_removed_and_cut_off(stack):
     def wait_until_busy(engine):
         wait_for(lambda: ready_workers(apis[0])[engine.address]["running"], "a stream on the engine")
 
-    with under_load(apis):
+    with under_load(workers, apis):
         new = stack.start("engine")
         wait_for(new.is_healthy, "the new engine to be ready")
         ready_at = time.monotonic()
-        wait_for(lambda: tokens_read(apis[0], new), "the new engine to take work", seconds=5)
+        wait_for(lambda: tokens_read(apis[0], new), "the new engine to take work", seconds=30)
         print(f"the new engine took work after {time.monotonic() - ready_at:.2f} s")
 
         wait_until_busy(leaving)

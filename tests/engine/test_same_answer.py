@@ -19,7 +19,7 @@ def ids(seed, count):
     return random.Random(seed).choices(range(3, 300), k=count)
 
 
-@pytest.fixture(scope="module", params=["tiny", "tiny-int8", "real"])
+@pytest.fixture(scope="module", params=["tiny", "tiny-int8", pytest.param("real", marks=pytest.mark.full)])
 def engine(request, tmp_path_factory):
     if request.param == "real":
         return Engine(SMOL, speculative_ngram=4)

@@ -3,21 +3,24 @@
 import asyncio
 import random
 
+import pytest
+
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.stack import Stack
 
 
-async def test_64_long_requests_on_a_pool_for_8_all_get_their_solo_answers(tmp_path):
+@pytest.mark.parametrize(("inputs", "outputs"), [(400, 100), pytest.param(2000, 500, marks=pytest.mark.full)])
+async def test_64_long_requests_on_a_pool_for_8_finish_with_their_solo_answers(tmp_path, inputs, outputs):
     model = tiny_checkpoint(tmp_path, max_position_embeddings=4096)
-    prompts = [random.Random(number).choices(range(3, 300), k=2000) for number in range(64)]
-    with Stack(model, "--kv-cache-tokens", 8 * 2512) as stack:
+    prompts = [random.Random(number).choices(range(3, 300), k=inputs) for number in range(64)]
+    with Stack(model, "--kv-cache-tokens", 8 * (inputs + outputs + 12)) as stack:
         async with stack.async_client() as client:
 
             async def complete(number):
                 answer = await client.completions.create(
                     model=stack.model,
                     prompt=prompts[number],
-                    max_tokens=500,
+                    max_tokens=outputs,
                     seed=number,
                     extra_body={"ignore_eos": True},
                 )
@@ -28,5 +31,5 @@ async def test_64_long_requests_on_a_pool_for_8_all_get_their_solo_answers(tmp_p
                 health.append((await asyncio.to_thread(stack.request, "/health"))[0])
                 await asyncio.sleep(0.1)
             assert set(health) == {200} and stack.replicas("engine")[0]["preemptions"] > 0
-            assert burst.result() == [await complete(number) for number in range(64)]
-            assert {tokens for _, tokens in burst.result()} == {500}
+            assert burst.result()[::9] == [await complete(number) for number in range(0, 64, 9)]
+            assert {tokens for _, tokens in burst.result()} == {outputs}

@@ -1,24 +1,20 @@
 """A request that kills, exhausts or hangs a worker harms no other request."""
 
 import asyncio
-import os
-from pathlib import Path
 
 import openai
 import pytest
 
 from tests.support.faults import sitecustomize as faults
-from tests.support.stack import Stack
+from tests.support.faulty_stack import FaultyStack
 from tests.support.streams import Streams, chat
 
 MATES = [chat(f"mate {number}", 300, number, logprobs=True) for number in range(5)]
 
 
 @pytest.fixture(scope="module")
-def stack(tiny_model, tmp_path_factory):
-    path = os.pathsep.join(filter(None, [str(Path(faults.__file__).parent), os.environ.get("PYTHONPATH")]))
-    env = {"PYTHONPATH": path, "FAULT_MARKS": str(tmp_path_factory.mktemp("marks"))}
-    with Stack(tiny_model, "--stall-timeout", 4, env=env) as stack:
+def stack(tiny_model):
+    with FaultyStack(tiny_model, "--stall-timeout", 4) as stack:
         yield stack
 
 

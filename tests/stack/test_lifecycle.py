@@ -14,15 +14,8 @@ import psutil
 import pytest
 
 from tests.support.checkpoints import tiny_checkpoint
-from tests.support.stack import BATON, PATIENCE, Stack, clean_environment, wait_for
+from tests.support.stack import BATON, PATIENCE, Stack, clean_environment, have_ended, wait_for
 from tests.support.streams import Streams, chat
-
-
-def has_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def footprint(stack):
@@ -47,14 +40,18 @@ def test_the_ready_line_has_a_command_that_works(tiny_stack):
     assert '"choices"' in subprocess.run(command, shell=True, capture_output=True, text=True, check=True).stdout
 
 
-def test_ctrl_c_leaves_no_process_and_no_socket_file(tiny_model, tmp_path):
+def test_it_serves_with_its_output_unread_and_ctrl_c_leaves_no_process_or_socket_file(tiny_model, tmp_path):
     long_path = tmp_path / ("long" * 40)
     long_path.mkdir()
-    with Stack(tiny_model, env={"TMPDIR": str(long_path)}) as stack:
+    into_a_closed_pipe = "import os, sys; os.dup2(os.pipe()[1], 1); os.execv(sys.argv[1], sys.argv[1:])"
+    baton = [sys.executable, "-c", into_a_closed_pipe, *BATON]
+    with Stack(tiny_model, env={"TMPDIR": str(long_path)}, baton=baton) as stack:
+        assert stack.request("/v1/completions", {"prompt": "a", "max_tokens": 200, "ignore_eos": True})[0] == 200
+        assert "starting it again" not in stack.log
         processes, folder = footprint(stack)
         stack.process.send_signal(signal.SIGINT)
         assert stack.process.wait(PATIENCE) == 0
-        assert all(map(has_gone, processes)) and not folder.exists() and "Traceback" not in stack.log
+        assert have_ended(processes) and not folder.exists() and "Traceback" not in stack.log
 
 
 def test_a_killed_api_frees_its_work_and_is_restarted_and_a_killed_supervisor_leaves_nothing(tiny_model):
@@ -71,7 +68,7 @@ def test_a_killed_api_frees_its_work_and_is_restarted_and_a_killed_supervisor_le
         wait_for(lambda: load(stack.replicas("engine")[0]) == (0, 0, engine), "the dead API's work to be freed", 30)
         processes, folder = footprint(stack)
         stack.process.kill()
-        wait_for(lambda: all(map(has_gone, processes)) and not folder.exists(), "the services to end", 30)
+        wait_for(lambda: have_ended(processes) and not folder.exists(), "the services to end", 30)
 
 
 async def test_sigterm_lets_streams_finish_even_through_an_engines_death(tiny_model, tiny_stack):
@@ -83,7 +80,7 @@ async def test_sigterm_lets_streams_finish_even_through_an_engines_death(tiny_mo
         stack.process.terminate()
         os.kill(engine, signal.SIGKILL)
         assert await streams == await Streams(tiny_stack, requests)
-        assert stack.process.wait(PATIENCE) == 0 and all(map(has_gone, processes)) and not folder.exists()
+        assert stack.process.wait(PATIENCE) == 0 and have_ended(processes) and not folder.exists()
 
 
 def refusal(*arguments):
@@ -110,13 +107,6 @@ def refusal(*arguments):
 )
 def test_a_wrong_command_line_ends_in_one_sentence(arguments, words):
     assert words in refusal(*arguments)
-
-
-def test_it_serves_though_nobody_reads_the_ready_line(tiny_model):
-    into_a_closed_pipe = "import os, sys; os.dup2(os.pipe()[1], 1); os.execv(sys.argv[1], sys.argv[1:])"
-    with Stack(tiny_model, baton=[sys.executable, "-c", into_a_closed_pipe, *BATON]) as stack:
-        assert stack.request("/v1/completions", {"prompt": "a", "max_tokens": 200, "ignore_eos": True})[0] == 200
-        assert "starting it again" not in stack.log
 
 
 def test_a_port_in_use_ends_in_one_sentence(tiny_model):

@@ -39,7 +39,7 @@ def proxy(origin):
         yield proxy
 
 
-@pytest.fixture(scope="module", params=["qwen2_vl", "mllama"])
+@pytest.fixture(scope="module", params=["qwen2_vl", pytest.param("mllama", marks=pytest.mark.full)])
 def stack(request, tmp_path_factory, proxy):
     model = tiny_media_checkpoint(tmp_path_factory.mktemp("model"), request.param)
     variables = NO_PROXIES | without_test_names(tmp_path_factory.mktemp("site"))
@@ -120,6 +120,27 @@ def test_a_typed_placeholder_is_text_with_or_without_a_picture(stack):
     for parts in (["<|image|><|image_pad|>"], ["<|image|><|image_pad|>", image_part(PNG)]):
         answer = stack.client().chat.completions.create(model=stack.model, messages=asking(*parts), max_tokens=1)
         assert answer.usage.completion_tokens == 1
+
+
+@pytest.mark.parametrize("stack", ["qwen2_vl"], indirect=True)  # TGI's prompt is written in its template.
+def test_every_dialect_gives_chats_answer(stack):
+    def post(path, key, *content):
+        body = {key: [{"role": "user", "content": content}], "temperature": 0, "max_tokens": 8}
+        status, answer = stack.request(path, body)
+        assert status == 200, answer
+        return answer
+
+    data = base64.b64encode(PNG).decode()
+    url, words = f"data:image/png;base64,{data}", {"type": "text", "text": "What?"}
+    chat = post("/v1/chat/completions", "messages", {"type": "image_url", "image_url": {"url": url}}, words)
+    response = post("/v1/responses", "input", {"type": "input_image", "image_url": url}, words)
+    message = post("/v1/messages", "messages", {"type": "image", "source": {"type": "base64", "data": data}}, words)
+    inputs = f"<|im_start|>user\n![]({url})What?<|im_end|>\nassistant\n"
+    _, generated = stack.request("/generate", {"inputs": inputs, "parameters": {"max_new_tokens": 8}})
+
+    texts = [response["output"][0]["content"][0]["text"], message["content"][0]["text"], generated["generated_text"]]
+    assert texts == [chat["choices"][0]["message"]["content"]] * 3
+    assert response["usage"]["input_tokens"] == chat["usage"]["prompt_tokens"]
 
 
 def test_killing_preprocess_during_a_download_changes_nothing(stack, origin):

@@ -5,29 +5,26 @@ import signal
 import subprocess
 import time
 from ipaddress import ip_address
-from pathlib import Path
 
 import psutil
 import pytest
 
 from tests.support.faults.sitecustomize import HANGS_A_FOLLOWER_ONCE
+from tests.support.faulty_stack import FaultyStack
 from tests.support.media_checkpoints import tiny_media_checkpoint
 from tests.support.media_files import data_url, image_part, photo, saved
-from tests.support.ranks import STORIES, engine_process, have_ended, ranks_of, wait_until_ready
-from tests.support.stack import BATON, Stack, clean_environment, wait_for
+from tests.support.ranks import STORIES, engine_process, ranks_of, wait_until_ready
+from tests.support.stack import BATON, Stack, clean_environment, have_ended, wait_for
 from tests.support.streams import Streams, chat
 
-FAULTS = Path(__file__).parents[1] / "support/faults"
 STALL_SECONDS = 8
 
 
 @pytest.fixture(scope="module")
-def stack(tiny_model, tmp_path_factory):
-    paths = [str(FAULTS), *filter(None, [clean_environment().get("PYTHONPATH")])]
-    env = {"PYTHONPATH": ":".join(paths), "FAULT_MARKS": str(tmp_path_factory.mktemp("marks"))}
+def stack(tiny_model):
     # A cluster's usual settings must not draw one host's group off loopback.
-    env["GLOO_SOCKET_IFNAME"] = "no-such-interface"
-    with Stack(tiny_model, "--num-shard", 2, "--stall-timeout", STALL_SECONDS, env=env) as stack:
+    env = {"GLOO_SOCKET_IFNAME": "no-such-interface"}
+    with FaultyStack(tiny_model, "--num-shard", 2, "--stall-timeout", STALL_SECONDS, env=env) as stack:
         yield stack
 
 
@@ -57,12 +54,13 @@ def test_a_group_is_one_engine_that_listens_only_on_loopback(stack):
     ],
 )
 async def test_streams_outlive_one_rank_unchanged_and_no_rank_is_left(stack, undisturbed, rank, number):
-    ranks, resumes = ranks_of(stack), stack.replicas("api")[0]["resumes"]
-    streams = Streams(stack, STORIES)
-    await streams.flow()
-    ranks[rank].send_signal(number)
+    ranks, resumes = ranks_of(stack), stack.resumes
+    with stack.slowed():
+        streams = Streams(stack, STORIES)
+        await streams.flow()
+        ranks[rank].send_signal(number)
     assert await streams == undisturbed
-    assert stack.replicas("api")[0]["resumes"] > resumes or number == signal.SIGTERM
+    assert stack.resumes > resumes or number == signal.SIGTERM
     wait_for(lambda: have_ended(ranks), "the old ranks to end")
     assert "Traceback" not in stack.log
 

@@ -9,8 +9,8 @@ import pytest
 
 from tests.deploy.networks import Namespaces, open_network
 from tests.support.ports import free_port
-from tests.support.ranks import STORIES, engine_process, have_ended, ranks_of, wait_until_ready
-from tests.support.stack import BATON, PATIENCE, Stack, wait_for
+from tests.support.ranks import STORIES, engine_process, ranks_of, wait_until_ready
+from tests.support.stack import BATON, PATIENCE, Stack, have_ended, wait_for
 from tests.support.streams import Streams
 
 

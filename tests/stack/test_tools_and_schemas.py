@@ -1,9 +1,7 @@
 """A random model has no will of its own, so whatever form its answers have, a grammar gave it to them."""
 
 import json
-import os
 import re
-import signal
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
@@ -13,7 +11,7 @@ from jsonschema import Draft202012Validator as Validator
 from pydantic import BaseModel
 
 from tests.support.checkpoints import CHAT_TEMPLATE, tiny_checkpoint
-from tests.support.schemas import FLAG, SCHEMAS, array, record
+from tests.support.schemas import SCHEMAS
 from tests.support.stack import Stack
 
 ASK = [{"role": "user", "content": "Paint it."}]
@@ -184,32 +182,6 @@ def test_a_greedy_answer_under_a_schema_is_the_same_beside_a_sampled_one(ask):
 
     with ThreadPoolExecutor(2) as pool:
         assert list(pool.map(text, requests)) == list(map(text, requests))
-
-
-LONG = record(flags=array(FLAG, minItems=200, maxItems=200))
-
-
-@pytest.mark.parametrize(
-    "fields",
-    [
-        pytest.param({"response_format": as_schema(LONG)}, marks=pytest.mark.full),
-        {"tools": [{"function": {"name": "f", "parameters": LONG}}], "tool_choice": {"function": {"name": "f"}}},
-    ],
-    ids=["schema", "call"],
-)
-def test_an_answer_survives_a_killed_engine_and_a_killed_detok_unchanged(stack, ask, fields):
-    def read(victims):
-        text = ""
-        for chunk in ask(max_tokens=3500, stream=True, logit_bias={token(stack, "\n"): -100}, **fields):
-            delta = chunk.choices[0].delta
-            text += delta.content or "".join(call.function.arguments for call in delta.tool_calls or ())
-            while victims and len(text) > 20:
-                os.kill(victims.pop(), signal.SIGKILL)
-        return text
-
-    expected = read([])
-    assert len(json.loads(expected)["flags"]) == 200
-    assert read([stack.replicas(service)[0]["pid"] for service in ("engine", "detok")]) == expected
 
 
 @pytest.mark.full

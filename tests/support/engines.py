@@ -36,7 +36,7 @@ class Engine:
 
     def __init__(self, model, devices=None, group=None, **settings):
         folder = open_model(ModelSettings(str(model)))
-        settings = EngineSettings(**{"kv_cache_tokens": POOL_TOKENS} | settings)
+        settings = EngineSettings(**{"kv_cache_tokens": POOL_TOKENS, "threads": 1} | settings)
         self.core, self.info = start_engine(folder, settings, devices=devices, group=group)
         self.restart()
 

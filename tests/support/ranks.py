@@ -25,16 +25,6 @@ def ranks_of(stack):
     return [leader, *leader.children()]
 
 
-def have_ended(processes):
-    def has_ended(process):
-        try:
-            return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    return all(map(has_ended, processes))
-
-
 @contextmanager
 def engine_process(model, *flags, baton=BATON):
     """`baton engine` with no supervisor. The process also has `address`, `probe_port` and `log()`."""

@@ -4,7 +4,6 @@ Each sees this environment's packages too, so torch is not installed twice, and 
 """
 
 import os
-import site
 import subprocess
 import sys
 import sysconfig
@@ -31,7 +30,7 @@ def side_python(name):
     if not stamp.exists() or stamp.read_text() != wanted:
         venv.create(folder, clear=True, symlinks=True)
         packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder)}))
-        (packages / "outer.pth").write_text("\n".join(site.getsitepackages()))
+        (packages / "outer.pth").write_text("\n".join(path for path in sys.path if path.endswith("-packages")))
         subprocess.run([python, "-m", "pip", "install", "--quiet", "--no-compile", *REQUIREMENTS[name]], check=True)
         stamp.write_text(wanted)
     return python

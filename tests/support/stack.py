@@ -3,13 +3,13 @@
 import json
 import os
 import re
-import signal
 import subprocess
 import sys
 import tempfile
 import time
 import urllib.error
 import urllib.request
+from contextlib import suppress
 from pathlib import Path
 
 import openai
@@ -19,12 +19,13 @@ from tests.support.ports import free_port
 
 BATON = [sys.executable, "-m", "baton_cli"]
 PATIENCE = 240  # seconds; a first start compiles the kernels, and the machine may be busy
+DEFAULT_VARIABLES = {"BATON_DEVICE": "cpu"}  # The tests add to these, and the benchmarks do not.
 
 
 def clean_environment(**variables):
     """Without the settings of whoever runs the tests, and on the processor even if there is a GPU."""
     kept = {k: v for k, v in os.environ.items() if not re.fullmatch("(BATON|VLLM)_.*|PORT|MODEL_ID", k)}
-    return kept | {"BATON_DEVICE": "cpu"} | variables
+    return kept | DEFAULT_VARIABLES | variables
 
 
 def wait_for(condition, what, seconds=PATIENCE):
@@ -34,6 +35,16 @@ def wait_for(condition, what, seconds=PATIENCE):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.05)
     return value
+
+
+def have_ended(processes):
+    def has_ended(process):
+        try:
+            return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(has_ended, processes))
 
 
 class Stack:
@@ -65,11 +76,16 @@ class Stack:
         self.stop()
 
     def stop(self):
-        self.process.send_signal(signal.SIGINT)
+        """The services end with their supervisor, and much sooner than if they were asked to."""
+        services = self.children() if self.process.poll() is None else []
+        self.process.kill()
+        self.process.wait()
         try:
-            self.process.wait(30)
+            wait_for(lambda: have_ended(services), "the services to end", 30)
         finally:
-            self.process.kill()
+            for service in services:  # One that a failed test left stopped cannot end by itself.
+                with suppress(psutil.NoSuchProcess):
+                    service.kill()
             sys.stderr.write(self.log[-20_000:])  # pytest shows it if the test fails
             self._folder.cleanup()
 

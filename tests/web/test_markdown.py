@@ -49,6 +49,7 @@ def test_an_answer_can_be_cut_anywhere(render):
     assert all(render(text[:end] for end in range(1, len(text))))
 
 
+@pytest.mark.timeout(20, func_only=True)  # It is about a second's work, and the rest is for a busy machine.
 def test_a_model_that_repeats_one_mark_does_not_hang_the_page(render):
     marks = ["*", "**a ", "`", "[", "[a](", "> ", "- ", "- a\n ", "_a ", "|-\n", "http://", " ", "\n"]
     assert all(html.endswith(">") for html in render(f"{mark * 3000}x" for mark in marks))

@@ -1,5 +1,6 @@
 """The web page, in a real Chromium against a real server with a key and two engines."""
 
+import base64
 import json
 import os
 import re
@@ -111,6 +112,7 @@ def test_what_the_model_cannot_take_is_explained_and_spoils_no_later_turn(visito
     expect(visitor.page.locator("#attachments li")).to_have_count(2)
     visitor.ask("What is this?")
     assert {part["type"] for part in visitor.bodies[0]["messages"][0]["content"]} == {"audio_url", "image_url", "text"}
+    assert base64.b64encode(square("red")).decode() in json.dumps(visitor.bodies[0])
     expect(visitor.turn.get_by_role("alert")).to_contain_text("messages[0].content[0]")
     visitor.ask("Hello")
     assert visitor.bodies[1]["messages"] == [{"role": "user", "content": "Hello"}] and tokens_shown(visitor)
@@ -121,6 +123,7 @@ def test_what_the_model_cannot_take_is_explained_and_spoils_no_later_turn(visito
     assert visitor.bodies[1:] == [visitor.bodies[1]] * 3 and visitor.page.locator(".turn").count() == 1
 
 
+@pytest.mark.full  # The test above shows what the page sends, and tests/stack what a model makes of it.
 def test_a_pasted_picture_reaches_the_model(visit, tmp_path):
     with Stack(tiny_media_checkpoint(tmp_path, "idefics3")) as stack:
 

@@ -21,6 +21,7 @@ def test_each_family_matches_its_reference_in_a_mixed_batch(case, tmp_path):
         driver.assert_close(logits, expected[: len(logits)])
 
 
+@pytest.mark.full
 def test_a_server_answers_with_the_cpu_back_ends_tokens(tiny_model, tiny_stack):
     def answers(stack):
         create = stack.client().completions.create

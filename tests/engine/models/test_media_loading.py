@@ -59,6 +59,7 @@ def test_fp8_voxtral_matches_its_twin_on_dequantized_weights(voxtral_twins, layo
     assert_matches(Engine(voxtral_twins[layout], threads=1), voxtral_twins[2])
 
 
+@pytest.mark.full
 def test_native_fp8_voxtral_is_served_with_the_flags_that_mistral_gives(voxtral_twins):
     native, _, reference = voxtral_twins
     sound = (reference.part(1) * 32768).round() / 32768  # as a WAV file holds it

@@ -1,9 +1,13 @@
 """The published SmolVLM and Whisper give transformers' logprobs with default settings."""
 
+import pytest
+
 from tests.support.engines import Engine
 from tests.support.media_cases import TOP, Case, Reference, run
 from tests.support.media_files import photo, speech
 from tests.support.processor_folders import SMOLVLM, WHISPER
+
+pytestmark = pytest.mark.full  # tests/stack compares both models with transformers through a server.
 
 MATCH = 0.1
 TRANSCRIBE_ENGLISH = [50258, 50259, 50359, 50363]

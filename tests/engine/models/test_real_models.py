@@ -10,6 +10,8 @@ from tests.support.checkpoints import SMOL
 from tests.support.models import MATCH, load, logits_of, transformers_model
 from tests.support.rewrites import copy_of, make_fp8, make_native
 
+pytestmark = pytest.mark.full  # tests/stack compares SmolLM2 with transformers through a server.
+
 GPT2 = "openai-community/gpt2"
 BFLOAT16 = LoadOptions(torch.bfloat16)
 TEXT = (
@@ -41,7 +43,6 @@ def smol():
     return fetched(SMOL)
 
 
-@pytest.mark.full  # it downloads 550 MB
 def test_gpt2_matches_transformers():
     path, ids = fetched(GPT2)
     assert_prompt_logprobs_match(load(path, "cpu").logits(ids, 64), logits_of(transformers_model(path), ids), ids)

@@ -133,6 +133,7 @@ def test_a_ranks_peak_memory_is_close_to_its_share_of_the_weights(group, jobs):
     assert all(0.9 * share < peak < 1.2 * share for peak in peaks)
 
 
+@pytest.mark.full
 def test_smollm2_on_three_ranks_matches_one_and_is_the_same_alone_and_in_a_batch():
     """With three ranks, unlike two, the order of a sum shows."""
     prompts = [random_ids(length, 49152, seed=length) for length in (21, 8, 34)]

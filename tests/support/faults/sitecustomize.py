@@ -10,6 +10,7 @@ KILLS, NEVER_FITS, FITS_IN_SMALL_STEPS, GIVES_NAN, HANGS_ONCE, IS_SLOW, FREEZES_
 BREAKS_THE_DEVICE_ONCE = 666_008
 HANGS_A_FOLLOWER_ONCE = 666_020
 POISON_TEXT = "this kills the worker"
+SLOW_STEPS_MARK = "slow-steps"  # While this file is in the folder FAULT_MARKS, every step waits.
 
 
 def die():
@@ -39,6 +40,8 @@ def break_engine():
         is_follower = "BATON_GROUP_INDEX" in os.environ
         if is_follower and HANGS_A_FOLLOWER_ONCE in step["seeds"] and max(plan.starts) > 60 and is_first_time("rank"):
             time.sleep(3600)
+        if Path(os.environ["FAULT_MARKS"], SLOW_STEPS_MARK).exists():
+            time.sleep(0.05)
         return submit(runner, plan)
 
     # The faults strike late in a step, when its KV has been written.
