@@ -6,6 +6,7 @@ import pytest
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
+from baton_shared.markup.formats import TOOL_FORMATS
 from baton_shared.messages.preprocess import Chat, Text, Tool, ToolCall
 from tests.support.prompts import Prompts, say
 from tests.support.tokenizer_folders import MISTRAL, mistral_file, mistral_folder
@@ -55,7 +56,8 @@ def test_tools_are_encoded_as_mistral_common_does(version, ours, theirs):
     result = {"role": "tool", "content": "ok", "tool_call_id": "a1b2c3d4e", "name": "f"}
     messages = [{"role": "user", "content": "Go"}, {"role": "assistant", "tool_calls": [call]}, result]
     assert prepared.prompt.token_ids == their_ids(theirs, messages, tools=[{"function": FUNCTION}])
-    assert (prepared.markup.call_syntax, prepared.markup.parallel_calls) == ("mistral", version != "v2")
+    assert prepared.markup.tool_format in TOOL_FORMATS["mistral"]
+    assert prepared.markup.parallel_calls == (version != "v2")
 
 
 def test_whatever_baton_can_emit_is_accepted_back(ours, theirs):

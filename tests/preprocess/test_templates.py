@@ -8,8 +8,9 @@ from transformers import AutoTokenizer
 
 from baton_shared.errors import RequestError, StartupError
 from baton_shared.messages.preprocess import Chat, Text, Tool, ToolCall
-from tests.support.prompts import TOOL_TEMPLATES, Prompts, say
+from tests.support.prompts import Prompts, say
 from tests.support.tokenizer_folders import sentencepiece_folder, smollm_folder, smollm_path
+from tests.support.tool_templates import TOOL_TEMPLATES
 
 CONVERSATIONS = [
     [("user", "Hi,  1 + 22?")],

@@ -23,11 +23,12 @@ def split_at(items, cuts):
     return [items[start:stop] for start, stop in pairwise([0, *cuts, len(items)])]
 
 
-def detokenize(detok, options, ids, cuts=()):
-    """All the pieces, and the stop string."""
+def detokenize(detok, options, ids, cuts=(), finished=False):
+    """All the pieces, and the stop string. In a `finished` answer, the last id is an end token."""
     pieces, state, jobs = [], b"", split_at(ids, cuts)
     for number, job_ids in enumerate(jobs, 1):
-        result = detok.run(Job(options, job_ids, state, final=number == len(jobs)))
+        final = number == len(jobs)
+        result = detok.run(Job(options, job_ids, state, final=final, ends_on_stop_token=final and finished))
         pieces, state = pieces + result.pieces, result.state
         if result.stop is not None:
             break

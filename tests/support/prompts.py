@@ -1,4 +1,4 @@
-"""Prepares prompts in the test's own process, and chat templates in the styles of the well-known families."""
+"""Prepares prompts in the test's own process."""
 
 import asyncio
 
@@ -6,31 +6,6 @@ from baton_preprocess.preparer import Preparer
 from baton_shared.messages.preprocess import Prepare, TextPart, Turn
 from baton_shared.settings.markup import MarkupSettings
 from tests.support.tokenizer_folders import open_folder
-
-
-def tool_template(call, prelude=""):
-    """`call` is the Jinja that writes one call, whose function is `f`."""
-    return (
-        prelude + "{% for tool in tools or [] %}{{ tool | tojson }}\n{% endfor %}"
-        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
-        "{% for c in m.tool_calls %}{% set f = c.function %}" + call + "{% endfor %}<|im_end|>{% endfor %}"
-        "{% if add_generation_prompt %}<|im_start|>assistant\n{{ opening }}{% endif %}"
-    )
-
-
-TOOL_TEMPLATES = {
-    "hermes": tool_template("<tool_call>{{ f | tojson }}</tool_call>", "{# </think> #}"),
-    "qwen xml": tool_template("<tool_call><function={{ f.name }}>{{ f.arguments | items | list }}</tool_call>"),
-    "llama3": tool_template(
-        "{% if loop.length > 1 %}{{ raise_exception('one call at a time') }}{% endif %}"
-        '{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}',
-        "{# ipython #}",
-    ),
-    "mistral": tool_template(
-        "{% if c.id | length != 9 %}{{ raise_exception('bad id') }}{% endif %}[TOOL_CALLS]{{ f | tojson }}"
-    ),
-    "mistral named": tool_template("[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}"),
-}
 
 
 def say(role, *texts, **more):

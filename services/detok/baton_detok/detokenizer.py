@@ -1,27 +1,28 @@
 """Turns a sequence's next ids into text: a pure function of a job, whose state holds the little that is held back."""
 
+from bisect import bisect_right
 from codecs import utf_8_decode
 
 import msgspec
 from msgspec import Struct
 
-from baton_detok.markup.parser import is_marker, parse
-from baton_detok.markup.reading import MarkupState, Mode
-from baton_detok.stops import first_stop, unfinished_from
+from baton_shared.markup.cursor import Mode, ParserState
+from baton_shared.markup.formats import format_texts
+from baton_shared.markup.parser import Ending, parse
 from baton_shared.messages.detok import Job, Piece, Result, Spelling, TextOptions
 from baton_shared.tokenizer.interface import Vocabulary
 
 
-class State(Struct, array_like=True, omit_defaults=True, gc=False):
-    tokens: int = 0
-    begun: bool = False  # some text precedes the next token, so a space at its start is real
+class DetokState(Struct, array_like=True, omit_defaults=True, gc=False):
+    num_tokens: int = 0
+    has_text: bool = False  # some text precedes the next token, so a space at its start is real
     partial: bytes = b""  # the first bytes of a character
     maybe_stop: str = ""  # the end of the text, if it could be the start of a stop string
-    markup: MarkupState | None = None
+    markup: ParserState | None = None
 
 
 _encode_state = msgspec.msgpack.Encoder().encode
-_decode_state = msgspec.msgpack.Decoder(State).decode
+_decode_state = msgspec.msgpack.Decoder(DetokState).decode
 
 
 class Detokenizer:
@@ -35,12 +36,15 @@ class Detokenizer:
         state = _decode_state(job.state) if job.state else self._start(job)
         stops = sorted(options.stop)
         pieces, stop = [], None
+        ending: Ending = None
+        if job.final:
+            ending = "finished" if job.ends_on_stop_token else "cut"
         for index, token_id in enumerate(job.token_ids, 1):
             is_last = index == len(job.token_ids)
             silent = is_last and job.ends_on_stop_token and not options.include_stop
-            state.tokens += 1
+            state.num_tokens += 1
             utf8 = b"" if silent else self._visible_bytes(token_id, options)
-            piece, stop = self._advance(state, utf8, options, stops, final=is_last and job.final)
+            piece, stop = self._decode(state, utf8, options, stops, ending if is_last else None)
             if options.spell_tokens:
                 top_ids = job.top_ids[index - 1] if job.top_ids else []
                 piece.spellings = [Spelling(self._bytes(each), each in self._special) for each in (token_id, *top_ids)]
@@ -48,20 +52,20 @@ class Detokenizer:
             if stop is not None:
                 break
         if job.final and not job.token_ids:
-            piece, stop = self._advance(state, b"", options, stops, final=True)
+            piece, stop = self._decode(state, b"", options, stops, ending)
             pieces = [piece] if piece != Piece("") else []
         return Result(pieces, _encode_state(state), stop)
 
-    def _start(self, job: Job) -> State:
+    def _start(self, job: Job) -> DetokState:
         context = b"".join(self._visible_bytes(token_id, job.options) for token_id in job.context_ids)
         # A prompt of ids may end within a character, which the answer then completes.
         partial = context[utf_8_decode(context, "replace", False)[1] :]
         markup = job.options.markup
-        if markup and markup.constrained:  # the grammar began with the answer, and has a say in its first space too
-            return State(begun=True)
+        if markup and markup.constrained:  # A grammar decides whether the answer starts with a space, so keep it.
+            return DetokState(has_text=True)
         continues_reasoning = context and markup and markup.in_reasoning
-        markup_state = MarkupState(Mode.REASONING) if continues_reasoning else None
-        return State(begun=bool(context), partial=partial, markup=markup_state)
+        markup_state = ParserState(Mode.REASONING) if continues_reasoning else None
+        return DetokState(has_text=bool(context), partial=partial, markup=markup_state)
 
     def _bytes(self, token_id: int) -> bytes:
         return self._token_bytes[token_id] if 0 <= token_id < len(self._token_bytes) else b""
@@ -69,14 +73,18 @@ class Detokenizer:
     def _visible_bytes(self, token_id: int, options: TextOptions) -> bytes:
         utf8 = self._bytes(token_id)
         if options.skip_special_tokens and token_id in self._special:
-            return utf8 if options.markup and is_marker(utf8.decode(), options.markup) else b""
+            markup = options.markup
+            is_marker = markup and utf8.decode() in format_texts(markup.tool_format, markup.reasoning)
+            return utf8 if is_marker else b""
         return utf8
 
-    def _advance(
-        self, state: State, utf8: bytes, options: TextOptions, stops: list[str], final: bool
+    def _decode(
+        self, state: DetokState, utf8: bytes, options: TextOptions, stops: list[str], ending: Ending
     ) -> tuple[Piece, str | None]:
-        if utf8 and not state.begun:
-            state.begun = True
+        """What one token's bytes release, and the stop string if they complete one."""
+        final = ending is not None
+        if utf8 and not state.has_text:
+            state.has_text = True
             if self._drops_first_space:
                 utf8 = utf8.removeprefix(b" ")
         utf8 = state.partial + utf8
@@ -87,18 +95,43 @@ class Detokenizer:
             text, stop = _cut_at_stop(state, text, options, stops, final)
         if options.markup is None:
             return Piece(text), stop
-        state.markup = state.markup or MarkupState()
-        return parse(options.markup, state.markup, text, final or stop is not None), stop
+        state.markup = state.markup or ParserState()
+        return parse(options.markup, state.markup, text, ending if stop is None else "cut"), stop
 
 
-def _cut_at_stop(state: State, new: str, options: TextOptions, stops: list[str], final: bool) -> tuple[str, str | None]:
+def _cut_at_stop(
+    state: DetokState, new: str, options: TextOptions, stops: list[str], final: bool
+) -> tuple[str, str | None]:
     """The text that can be released, and the stop string if one has matched."""
     seen, text = len(state.maybe_stop), state.maybe_stop + new
-    if new and state.tokens > options.min_tokens and (found := first_stop(stops, text, seen)):
+    if new and state.num_tokens > options.min_tokens and (found := _first_stop(stops, text, seen)):
         start, stop = found
         state.maybe_stop = ""
         return text[seen : start + len(stop)] if options.include_stop else text[:start], stop
-    keep_from = len(text) if final else unfinished_from(stops, text)
+    keep_from = len(text) if final else _unfinished_from(stops, text)
     state.maybe_stop = text[keep_from:]
     # A stop string that stays in the text need not be held back.
     return new if options.include_stop else text[:keep_from], None
+
+
+def _first_stop(stops: list[str], text: str, seen: int) -> tuple[int, str] | None:
+    """The start and the text of the stop string that ends first, past the `seen` characters; the longest of a tie."""
+    found = [
+        (start + len(stop), start, stop)
+        for stop in stops
+        if stop and (start := text.find(stop, max(0, seen - len(stop) + 1))) >= 0
+    ]
+    return min(found)[1:] if found else None
+
+
+def _unfinished_from(sorted_strings: list[str], text: str) -> int:
+    """Where the longest end of `text` starts that more text could make into one of the strings.
+
+    The caller keeps only that end, so the time for a token does not grow with the answer.
+    """
+    for start in range(len(text)):
+        end = text[start:]
+        after = bisect_right(sorted_strings, end)
+        if after < len(sorted_strings) and sorted_strings[after].startswith(end):
+            return start
+    return len(text)

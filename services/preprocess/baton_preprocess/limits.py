@@ -6,7 +6,7 @@ from baton_shared.tokenizer.interface import Tokenizer
 MAX_PROMPT_CHARACTERS = 8_000_000  # about two million tokens; encoding takes 150 bytes of memory a character
 COUNT_FIRST_CHARACTERS = 500_000
 SLICE_CHARACTERS = 50_000
-CUT_TOKENS = 32  # more than cutting a text in two adds to its count
+CUT_TOKENS = 32  # cutting a text in two adds fewer tokens than this
 
 
 def check_length(characters: int, param: str) -> None:
@@ -20,7 +20,7 @@ def check_length(characters: int, param: str) -> None:
 
 
 def check_could_fit(texts: list[str], context: int, tokenizer: Tokenizer, param: str) -> None:
-    """Count a huge prompt in slices, so that refusing it costs no more time or memory than the context explains."""
+    """Count a huge prompt in slices, and refuse it once it is too long, without encoding all of it."""
     if sum(map(len, texts)) < COUNT_FIRST_CHARACTERS:
         return
     at_least = 0

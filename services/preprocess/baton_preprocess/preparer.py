@@ -74,7 +74,7 @@ class Preparer:
                 self._processor.prompt(chat, cuts) if self._processor else (Prompt(self._chats.encode(chat)), [])
             )
         prepared, ids = Prepared(request.id, prompt), prompt.token_ids
-        prepared.grammar, prepared.markup = self._planner.plan(request, ids)
+        self._planner.plan(request, prepared)
         if request.describe_tokens:
             prepared.token_strings = [self._tokenizer.token_string(token_id) for token_id in ids]
             if isinstance(source, Text):

@@ -13,7 +13,7 @@ Value = TypeVar("Value")
 LARGE = 100_000  # characters, or work of about as long: a tenth of a second
 SMALL_THREADS = 3
 MEDIA_THREADS = 2  # of their own, so that no text waits behind a picture
-SLOWEST_RATE = 20_000  # characters a second, on a loaded machine; a step that is slower yet may be stuck
+SLOWEST_RATE = 20_000  # characters a second on a loaded machine; a step that is slower than this may be stuck
 
 
 class RunStep(Protocol):
@@ -29,7 +29,7 @@ class Threads:
         self._media = ThreadPoolExecutor(MEDIA_THREADS, thread_name_prefix="media")
         self._changed = threading.Condition()
         self._deadlines: dict[int, float] = {}  # of the running steps, by thread
-        self._reserved = False  # an isolated step runs, or waits for the others to end
+        self._isolating = False  # an isolated step runs, or waits for the others to end
 
     @property
     def running(self) -> int:
@@ -37,7 +37,7 @@ class Threads:
 
     @property
     def on_time(self) -> bool:
-        """Whether every running step is within the time that its size explains."""
+        """Whether every running step is still within the time that its size should take."""
         with self._changed:
             return min(self._deadlines.values(), default=float("inf")) > time.monotonic()
 
@@ -51,11 +51,12 @@ class Threads:
         """With an `isolation`, the step runs within it while no other runs. Cancelling drops a step that is queued."""
 
         def work() -> Value:
-            with self._turn(size, alone=isolation is not None), isolation() if isolation else nullcontext():
+            with self._running_step(size, alone=isolation is not None), isolation() if isolation else nullcontext():
                 try:
                     return step()
                 except BaseException as error:
-                    failure = error  # The worker lives on, so the isolation has to end in the ordinary way.
+                    # Raised after the block, since an error that leaves `isolation` is taken for the worker's death.
+                    failure = error
             raise failure
 
         pool = self._media if media else self._large if isolation or size >= LARGE else self._small
@@ -66,11 +67,11 @@ class Threads:
             pool.shutdown(wait=False, cancel_futures=True)
 
     @contextmanager
-    def _turn(self, size: int, alone: bool) -> Iterator[None]:
+    def _running_step(self, size: int, alone: bool) -> Iterator[None]:
         with self._changed:
-            self._changed.wait_for(lambda: not self._reserved)
+            self._changed.wait_for(lambda: not self._isolating)
             if alone:
-                self._reserved = True
+                self._isolating = True
                 self._changed.wait_for(lambda: not self._deadlines)
             self._deadlines[threading.get_ident()] = time.monotonic() + 1 + size / SLOWEST_RATE
         try:
@@ -79,5 +80,5 @@ class Threads:
             with self._changed:
                 del self._deadlines[threading.get_ident()]
                 if alone:
-                    self._reserved = False
+                    self._isolating = False
                 self._changed.notify_all()

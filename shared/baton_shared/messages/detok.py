@@ -4,23 +4,25 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
+from baton_shared.markup.formats import ReasoningFormat, ToolFormat
 from baton_shared.messages.session import AlwaysFromWorker, AlwaysToWorker, Message
 
 CONTEXT_TOKENS = 8  # how much of the prompt's end detok needs, to space the answer's first word
 
-CallSyntax: TypeAlias = Literal["hermes", "llama3", "mistral"]  # hermes includes Qwen's XML, which has the same tags
-CALL_MARKERS: dict[CallSyntax, str] = {"hermes": "<tool_call>", "llama3": "<|python_tag|>", "mistral": "[TOOL_CALLS]"}
+# What a parameter's value is known to be, in a format whose strings have no quotes.
+ValueKind: TypeAlias = Literal["string", "string or null", "json"]
 
 
 class Markup(Struct, frozen=True, omit_defaults=True):
     """What an answer may hold besides content. Preprocess works it out, and the API passes it on unopened."""
 
-    reasoning_tags: tuple[str, str] | None = None
-    in_reasoning: bool = False  # the prompt has opened the tag
-    call_syntax: CallSyntax | None = None
-    # By name. For Qwen's XML, which has no quotes, also each tool's string parameters and whether they may be null.
-    tools: dict[str, dict[str, bool]] = {}
+    reasoning: ReasoningFormat | None = None
+    in_reasoning: bool = False  # the prompt has opened the reasoning
+    tool_format: ToolFormat | None = None
+    tools: dict[str, dict[str, ValueKind]] = {}  # by the tool's name and then, for `Tags`, by the parameter's
     parallel_calls: bool = True  # if not, calls after the first are dropped
+    enforced_calls: bool = False  # a grammar shapes the calls, so nothing that it would not allow is a call
+    must_call: bool = False  # that grammar allows no content
     constrained: bool = False  # a grammar shapes the content, so all of it is content, to the byte
 
 

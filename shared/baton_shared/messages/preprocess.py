@@ -91,6 +91,7 @@ class Prepared(Message):
     offsets: list[tuple[int, int]] | None = None  # each token's characters in a `Text`
     grammar: str | None = None  # for `Sampling`
     markup: Markup | None = None  # for `TextOptions`
+    end_token_ids: list[int] = []  # tokens that end a turn in the chat's format, besides the model's own
     transcription: Transcription | None = None  # for a `Recording`, in place of the prompt
 
 

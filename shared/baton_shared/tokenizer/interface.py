@@ -13,6 +13,10 @@ class Vocabulary:
     special_ids: Mapping[str, int]  # the tokens that mark structure and are not text
     drops_first_space: bool  # SentencePiece puts a space before the text, and decoding takes it off
 
+    def decode(self, token_ids: list[int]) -> str:
+        """With the special tokens, and with that first space."""
+        return b"".join(self.token_bytes[token_id] for token_id in token_ids).decode(errors="replace")
+
 
 class Tokenizer(Protocol):
     """Safe to use from several threads. Long texts are encoded with the GIL released."""

@@ -1,16 +1,17 @@
 """Checks a request's tools, and writes them into the conversation for a model whose template cannot."""
 
-import json
 import re
-from typing import Any
 
 from msgspec.structs import replace
 
+from baton_preprocess.answers.argument_grammar import is_json_between_tags
 from baton_preprocess.answers.constraints import read_json_field
-from baton_preprocess.answers.formats import CallFormat
+from baton_preprocess.answers.parameters import Schema, allows_null, is_string, property_branches
 from baton_preprocess.chat.openai_shapes import parse_arguments, tool_description
 from baton_shared.errors import RequestError
-from baton_shared.messages.preprocess import Chat, TextPart, Tool, Turn
+from baton_shared.markup.formats import ToolFormat, to_json
+from baton_shared.messages.detok import ValueKind
+from baton_shared.messages.preprocess import Chat, TextPart, Tool, ToolCall, Turn
 
 MAX_TOOLS = 512
 TOOL_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
@@ -20,7 +21,9 @@ INSTRUCTIONS = """You can call these tools:
 To call one, answer in exactly this form:
 {example}
 
-The result then comes back between <tool_response> and </tool_response>. If no tool is needed, answer as usual."""
+{results}If no tool is needed, answer as usual."""
+RESULTS_AS_TEXT = "The result then comes back between <tool_response> and </tool_response>. "
+PLAIN_OBJECT_KEYS = {"type", "properties", "required", "title", "description", "$defs", "definitions", "$schema"}
 
 
 def check_tools(chat: Chat) -> None:
@@ -31,7 +34,7 @@ def check_tools(chat: Chat) -> None:
         where = f"tools[{index}]"
         if not TOOL_NAME.fullmatch(tool.name):
             raise RequestError(
-                f"{where}: a name has 1 to 128 letters, digits, _, - or dots, and starts with neither of the last two.",
+                f"{where}: a name has 1 to 128 letters, digits, `_`, `-` or `.`, and does not start with `-` or `.`.",
                 param=where,
             )
         if tool.name in names:
@@ -53,52 +56,77 @@ def must_call(chat: Chat) -> bool:
     return chat.tool_choice == "required" or chat.named_tool is not None
 
 
-def string_parameters(tool: Tool) -> dict[str, bool]:
-    """The parameters whose values are strings, and for each whether it may be null instead."""
-    schema = json.loads(tool.parameters or "{}")
-    properties = schema.get("properties")
-    types = {name: _types(each, schema) for name, each in (properties if isinstance(properties, dict) else {}).items()}
-    return {name: "null" in found for name, found in types.items() if found - {"null"} == {"string"}}
+def is_enforced(tool: Tool, chat: Chat) -> bool:
+    return tool.strict or must_call(chat)
 
 
-def _types(schema: Any, root: dict[str, Any]) -> set[str]:
-    if not isinstance(schema, dict):
-        return set()
-    if declared := schema.get("type"):
-        return set(map(str, declared)) if isinstance(declared, list) else {str(declared)}
-    if isinstance(values := schema.get("enum"), list):
-        return {"string" if isinstance(value, str) else "null" if value is None else "other" for value in values}
-    if isinstance(reference := schema.get("$ref"), str) and root:
-        target: Any = root
-        for key in reference.split("/")[1:]:
-            target = target.get(key) if isinstance(target, dict) else None
-        return _types(target, {})  # one reference deep, so a cycle ends
-    options = schema.get("anyOf") or schema.get("oneOf")
-    return {kind for option in options for kind in _types(option, root)} if isinstance(options, list) else set()
+def enforced_schema(tool: Tool, chat: Chat, where: str) -> Schema:
+    """What a grammar holds the tool's arguments to."""
+    schema: Schema = {}
+    if is_enforced(tool, chat):
+        schema = read_json_field(tool.parameters or '{"properties": {}}', where)
+    listed, required = schema.get("properties"), schema.get("required", [])
+    # A function takes only the parameters that it lists, though a JSON schema by itself would allow any more.
+    plain = schema.keys() <= PLAIN_OBJECT_KEYS and isinstance(listed, dict) and isinstance(required, list)
+    if plain and all(str(name) in schema["properties"] for name in required):
+        schema["additionalProperties"] = False
+    return schema | {"type": "object"}
 
 
-def with_tools_as_text(chat: Chat, calls: CallFormat) -> Chat:
-    """The same conversation in nothing but the text of system, user and assistant turns."""
+def value_kinds(tool: Tool, chat: Chat) -> dict[str, ValueKind]:
+    """For a format with tags. The parser judges any other parameter's value by its looks."""
+    kinds: dict[str, ValueKind] = {}
+    for key, options in property_branches(tool.parameters).items():
+        if is_enforced(tool, chat) and is_json_between_tags(options):
+            kinds[key] = "json"
+        elif options and all(map(is_string, options)):
+            kinds[key] = "string or null" if any(map(allows_null, options)) else "string"
+    return kinds
+
+
+def with_tools_as_text(chat: Chat, tool_format: ToolFormat, results_as_text: bool) -> Chat:
+    """The conversation with its tools described in its first turn."""
+    if not chat.tools:
+        return chat
+    text = INSTRUCTIONS.format(
+        tools="\n".join(to_json(tool_description(tool)["function"]) for tool in chat.tools),
+        example=tool_format.write([("tool_name", {"parameter": "value"})]),
+        results=RESULTS_AS_TEXT if results_as_text else "",
+    )
+    first = chat.turns[0]
+    # No system turn is added: some templates have none, and others would drop their default one.
+    parts = [*first.parts, TextPart("\n" + text)] if first.role == "system" else [TextPart(text + "\n"), *first.parts]
+    return replace(chat, turns=[replace(first, parts=parts), *chat.turns[1:]], tools=[])
+
+
+def with_calls_as_text(chat: Chat, tool_format: ToolFormat) -> Chat:
+    """The conversation with its calls as the assistant's text, and their results as the user's."""
     turns: list[Turn] = []
     after_result = False
     for turn in chat.turns:
         parts = turn.parts
         if turn.tool_calls:
-            written = [(call.name, json.dumps(parse_arguments(call), ensure_ascii=False)) for call in turn.tool_calls]
-            parts = [*(part for part in parts if part != TextPart("")), TextPart(calls.write(written))]
+            calls = tool_format.write([(call.name, parse_arguments(call)) for call in turn.tool_calls])
+            parts = [*(part for part in parts if part != TextPart("")), TextPart(calls)]
         if turn.role == "tool":
             parts = [TextPart("<tool_response>"), *parts, TextPart("</tool_response>")]
         if after_result and turn.role in ("tool", "user"):
             parts = turns.pop().parts + parts  # many templates insist that users and the assistant take turns
         after_result = turn.role == "tool"
         turns.append(Turn("user", parts) if after_result else replace(turn, parts=parts, tool_calls=[]))
-    if chat.tools:
-        listed = "\n".join(json.dumps(tool_description(tool)["function"], ensure_ascii=False) for tool in chat.tools)
-        text = INSTRUCTIONS.format(tools=listed, example=calls.write([("tool_name", '{"parameter": "value"}')]))
-        first = turns[0]
-        # No system turn is added: some templates have none, and others would drop their default one.
-        parts = (
-            [*first.parts, TextPart("\n" + text)] if first.role == "system" else [TextPart(text + "\n"), *first.parts]
-        )
-        turns[0] = replace(first, parts=parts)
-    return replace(chat, turns=turns, tools=[])
+    return replace(chat, turns=turns)
+
+
+def with_one_call_a_turn(chat: Chat) -> Chat:
+    """For a template that takes no more. A call after a turn's first gets a turn of its own, just before its result."""
+    turns: list[Turn] = []
+    waiting: list[ToolCall] = []
+    for turn in chat.turns:
+        if turn.role != "tool":
+            turns += [Turn("assistant", [], tool_calls=[call]) for call in waiting]  # these have no result
+            waiting = turn.tool_calls[1:]
+        elif call := next((call for call in waiting if call.id == turn.tool_call_id), None):
+            waiting.remove(call)
+            turns.append(Turn("assistant", [], tool_calls=[call]))
+        turns.append(replace(turn, tool_calls=turn.tool_calls[:1]))
+    return replace(chat, turns=turns + [Turn("assistant", [], tool_calls=[call]) for call in waiting])

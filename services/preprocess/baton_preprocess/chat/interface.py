@@ -12,7 +12,7 @@ from baton_shared.tokenizer.interface import Tokenizer
 
 
 class ChatEncoder(Protocol):
-    source: str  # the template, or else the markers that the format uses: what formats are recognised by
+    source: str  # the Jinja template, if there is one
 
     def encode(self, chat: Chat) -> list[int]:
         """A `MediaPart` becomes whatever placeholder the format has for it."""

@@ -18,12 +18,13 @@ THINKING_SWITCHES = {"reasoning_effort", "enable_thinking", "thinking"}  # the A
 class MistralEncoder:
     """Leaves out mistral-common's validator, which refuses turns that a model can well produce."""
 
+    source = ""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         assert isinstance(tokenizer, MistralTokenizer)
         self._instruct = tokenizer.native.instruct_tokenizer
         words = self._instruct.tokenizer
         self._version = int(words.version.value.removeprefix("v"))
-        self.source = "" if self._version < 2 else "[TOOL_CALLS]" if self._version < 11 else "[TOOL_CALLS][ARGS]"
         self._takes_settings = words.model_settings_builder is not None
         self._normalizer = get_normalizer(words.version, words.model_settings_builder)
 

@@ -2,14 +2,16 @@
 
 import re
 from hashlib import blake2b
+from string import Template
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
+from baton_shared.markup.formats import to_json
 from baton_shared.messages.preprocess import Chat, Tool, ToolCall
 
-MISTRAL_CALL_ID = re.compile(r"[a-zA-Z0-9]{9}")
+NINE_CHARACTERS = re.compile(r"[a-zA-Z0-9]{9}")
 
 
 def tool_description(tool: Tool) -> dict[str, Any]:
@@ -19,30 +21,35 @@ def tool_description(tool: Tool) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
-def call_description(call: ToolCall) -> dict[str, Any]:
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": parse_arguments(call)}}
+def call_description(call: ToolCall, arguments_as_text: bool) -> dict[str, Any]:
+    arguments = to_json(parse_arguments(call)) if arguments_as_text else parse_arguments(call)
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
 
 def parse_arguments(call: ToolCall) -> dict[str, Any]:
-    """Templates want an object. Arguments that `max_tokens` cut short are not one, yet they come back as history."""
+    """Arguments that `max_tokens` cut short are no JSON object, yet they come back as history."""
     try:
         return msgspec.json.decode(call.arguments or "{}", type=dict[str, Any])
     except (msgspec.MsgspecError, RecursionError):
         return {"arguments": call.arguments}
 
 
-def with_mistral_call_ids(chat: Chat) -> Chat:
-    """Mistral's models were trained on ids of nine letters or digits, and their templates refuse any other."""
-    turns = [
-        replace(
-            turn,
-            tool_calls=[replace(call, id=_mistral_id(call.id)) for call in turn.tool_calls],
-            tool_call_id=_mistral_id(turn.tool_call_id or "") if turn.role == "tool" else None,
-        )
-        for turn in chat.turns
-    ]
+def with_call_ids(chat: Chat, form: str) -> Chat:
+    """The conversation with its ids in the form that the model was trained on, which is a `ToolFormat.call_id`."""
+    turns = []
+    new_ids: dict[str | None, str] = {}
+    num_calls = 0
+    for turn in chat.turns:
+        calls = []
+        for call in turn.tool_calls:
+            new_ids[call.id] = Template(form).substitute(name=call.name, index=num_calls, hash=_hash(call.id))
+            calls.append(replace(call, id=new_ids[call.id]))
+            num_calls += 1
+        result_id = new_ids.get(turn.tool_call_id) or _hash(turn.tool_call_id or "")
+        turns.append(replace(turn, tool_calls=calls, tool_call_id=result_id if turn.role == "tool" else None))
     return replace(chat, turns=turns)
 
 
-def _mistral_id(given: str) -> str:
-    return given if MISTRAL_CALL_ID.fullmatch(given) else blake2b(given.encode()).hexdigest()[:9]
+def _hash(call_id: str) -> str:
+    """Nine letters or digits. An id that has that form already stays as it is."""
+    return call_id if NINE_CHARACTERS.fullmatch(call_id) else blake2b(call_id.encode()).hexdigest()[:9]

@@ -1,5 +1,6 @@
 """Renders a conversation with the model's chat template, as transformers' `apply_chat_template` does."""
 
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
@@ -8,12 +9,24 @@ from baton_preprocess.chat.openai_shapes import call_description, tool_descripti
 from baton_preprocess.chat.sandbox import ENVIRONMENT, compile_template
 from baton_preprocess.limits import check_length
 from baton_shared.errors import RequestError
-from baton_shared.messages.preprocess import Chat, TextPart, Turn
+from baton_shared.messages.preprocess import Chat, TextPart, ToolCall, Turn
 from baton_shared.tokenizer.interface import Tokenizer
 
 RESERVED = {"messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template", "tokenize"}
-PROBE = "a1b2c3probe"
-END_MARK = "d4e5f6end "  # its space shows whether the template trims the text that it ends
+PROBE = "a1b2c3probe"  # a text to look for in what a template renders
+QUESTION = Turn("user", [TextPart("Hello")])
+# Put after a message that is to be continued, to find where its text ends. The space shows whether the template trims.
+END_MARK = "d4e5f6end "
+
+
+@dataclass(frozen=True)
+class MessageShape:
+    """How a template wants its messages. The defaults suit most."""
+
+    content_as_parts: bool = False  # some templates for vision models only ever loop over parts
+    arguments_as_text: bool = False  # DeepSeek's adds a call's arguments to a string
+    null_beside_calls: bool = False  # DeepSeek R1's renders calls only if the content is null
+    one_text_beside_calls: bool = False  # gpt-oss's takes content or reasoning there, and refuses both
 
 
 class TemplateEncoder:
@@ -22,13 +35,9 @@ class TemplateEncoder:
         self._tokenizer = tokenizer
         self._templates = {name: compile_template(source) for name, source in sources.items()}
         self._reserved = RESERVED | tokenizer.named_tokens.keys() | ENVIRONMENT.globals.keys()
-        # Most templates add `content` to a string. Some, for vision models, only ever loop over its parts.
-        as_string = self._probe([{"role": "user", "content": PROBE}])
-        as_parts = self._probe([{"role": "user", "content": [{"type": "text", "text": PROBE}]}])
-        self._needs_parts = PROBE not in as_string and PROBE in as_parts
+        self._shape = self._find_shape()
         # Coding agents put system turns in mid-conversation, which some templates refuse and some leave out.
-        turns = [Turn(role, [TextPart(PROBE * (role == "system") or "hi")]) for role in ("user", "system")]
-        self._takes_late_system = PROBE in self._probe([self._message(turn) for turn in turns])
+        self._takes_late_system = self._renders([QUESTION, Turn("system", [TextPart(PROBE)])], self._shape)
 
     def encode(self, chat: Chat) -> list[int]:
         return self._tokenizer.encode_rendered(self.render(chat), chat.add_special_tokens)
@@ -45,7 +54,7 @@ class TemplateEncoder:
         opens_answer = chat.add_generation_prompt and not chat.continue_final_message
         variables = chat.template_kwargs | {"tools": [tool_description(tool) for tool in chat.tools] or None}
         try:
-            text = self._render([self._message(turn) for turn in turns], opens_answer, variables)
+            text = self._render([_message(turn, self._shape) for turn in turns], opens_answer, variables)
         except Exception as error:  # A template raises what it likes, on a conversation that it does not expect.
             raise RequestError(f"The model's chat template refused the messages: {error}", param="messages") from None
         check_length(len(text), "messages")
@@ -56,32 +65,55 @@ class TemplateEncoder:
         name = "tool_use" if more.get("tools") and "tool_use" in self._templates else "default"
         return self._templates[name].render(variables | self._tokenizer.named_tokens | more)
 
-    def _probe(self, messages: list[dict[str, Any]]) -> str:
-        try:
-            return self._render(messages, True, {})
-        except Exception:
-            return ""
+    def _find_shape(self) -> MessageShape:
+        """Try the other shapes only where the usual one loses a text or makes the template raise."""
+        shape = MessageShape()
+        shape = self._first_that_renders([Turn("user", [TextPart(PROBE)])], shape, MessageShape(content_as_parts=True))
+        call = ToolCall("a1b2c3d4e", "sample", f'{{"text": "{PROBE}"}}')
+        as_text = replace(shape, arguments_as_text=True)
+        with_null = [replace(each, null_beside_calls=True) for each in (shape, as_text)]
+        shape = self._first_that_renders(
+            [QUESTION, Turn("assistant", [], tool_calls=[call])], shape, as_text, *with_null
+        )
+        with_texts = Turn("assistant", [TextPart("Wait.")], reasoning="Hm.", tool_calls=[call])
+        return self._first_that_renders([QUESTION, with_texts], shape, replace(shape, one_text_beside_calls=True))
 
-    def _message(self, turn: Turn) -> dict[str, Any]:
-        texts = [part.text for part in turn.parts if isinstance(part, TextPart)]
-        content: Any = "\n".join(texts)
-        if self._needs_parts or len(texts) < len(turn.parts):
-            content = [
-                {"type": "text", "text": part.text} if isinstance(part, TextPart) else {"type": part.kind}
-                for part in turn.parts or [TextPart("")]
-            ]
-        optional = {
-            "name": turn.name,
-            "reasoning_content": turn.reasoning,
-            "thinking": turn.reasoning,
-            "tool_calls": [call_description(call) for call in turn.tool_calls] or None,
-            "tool_call_id": turn.tool_call_id,
-        }
-        return {"role": turn.role, "content": content} | {key: it for key, it in optional.items() if it is not None}
+    def _first_that_renders(self, turns: list[Turn], *shapes: MessageShape) -> MessageShape:
+        return next((shape for shape in shapes if self._renders(turns, shape)), shapes[0])
+
+    def _renders(self, turns: list[Turn], shape: MessageShape) -> bool:
+        """Whether the `PROBE` in these turns gets into the prompt."""
+        try:
+            return PROBE in self._render([_message(turn, shape) for turn in turns], True, {})
+        except Exception:
+            return False
+
+
+def _message(turn: Turn, shape: MessageShape) -> dict[str, Any]:
+    texts = [part.text for part in turn.parts if isinstance(part, TextPart)]
+    content: Any = "\n".join(texts)
+    reasoning = turn.reasoning
+    if turn.tool_calls and shape.null_beside_calls:
+        content = None
+    elif turn.tool_calls and shape.one_text_beside_calls and reasoning:
+        content, reasoning = "", "\n\n".join(filter(None, [reasoning, content]))
+    elif shape.content_as_parts or len(texts) < len(turn.parts):
+        content = [
+            {"type": "text", "text": part.text} if isinstance(part, TextPart) else {"type": part.kind}
+            for part in turn.parts or [TextPart("")]
+        ]
+    optional = {
+        "name": turn.name,
+        **dict.fromkeys(("reasoning", "reasoning_content", "thinking"), reasoning),  # templates differ in the name
+        "tool_calls": [call_description(call, shape.arguments_as_text) for call in turn.tool_calls] or None,
+        "tool_call_id": turn.tool_call_id,
+    }
+    given = {key: value for key, value in optional.items() if value is not None}
+    return {"role": turn.role, "content": content} | given
 
 
 def _without_late_system(turns: list[Turn]) -> list[Turn]:
-    """Each joins the input beside it. Moving it to the top would change the prompt's start, and so miss the cache."""
+    """A late system turn joins the user or tool turn beside it. Moving it to the top would miss the prefix cache."""
     kept: list[Turn] = []
     after_system = False
     for turn in turns:
