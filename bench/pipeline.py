@@ -75,7 +75,7 @@ class Stream(asyncio.Protocol):
         self._received.append(data)
 
     def connection_lost(self, error):
-        self.events.set_result(b"".join(self._received).count(b'"finish_reason":null'))
+        self.events.set_result(b"".join(self._received).count(b'"finish_reason":'))
 
 
 async def load(port, clients, tokens):

@@ -107,7 +107,7 @@ class Conversation:
             async for choice in self._stream([*self._messages, question]):
                 delta = choice["delta"]
                 ending = choice["finish_reason"]
-                if not ending and "role" not in delta:  # Each of the others is one token.
+                if "role" not in delta:  # Each of the others is one token.
                     times.append(time.monotonic())
                 if reasoning := delta.get("reasoning"):
                     self.note(reasoning, end="")

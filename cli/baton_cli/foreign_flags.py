@@ -103,8 +103,6 @@ SWITCHES: dict[str, Translate] = {
     "--disable-fastapi-docs": _no_effect("there is no such page, only /openapi.json"),
     "--disable-mm-preprocessor-cache": MEDIA_CACHE,
     "--allow-credentials": _no_effect("Baton reads no cookies, and an allowed origin may always send the API key"),
-    "--enable-force-include-usage": _no_effect("a client asks for usage with stream_options.include_usage"),
-    "--return-tokens-as-token-ids": _only(*OFF, why="a client asks for this with return_tokens_as_token_ids"),
     "--enable-ssl-refresh": _no_effect("the certificate is read when the API starts"),
     "--enable-sleep-mode": _no_effect("there are no routes to sleep and wake"),
     "--enable-expert-parallel": _no_effect("no supported model has experts"),

@@ -7,10 +7,9 @@ import anthropic
 import pytest
 from pydantic import BaseModel
 
-from baton_api.dialects.anthropic.conversation import to_chat
-from baton_api.dialects.anthropic.fields import CountBody
-from baton_api.http.body import parse_fields
-from baton_shared.messages.preprocess import MediaPart, TextPart, ToolCall, Turn
+from baton_shared.errors import RequestError
+from baton_shared.messages.preprocess import MediaPart, TextPart, ToolCall, Turn, unreadable
+from tests.api.conversations import chat_of
 from tests.support.stack import PATIENCE
 
 ASK = [{"role": "user", "content": "Paint it."}]
@@ -125,9 +124,7 @@ def test_blocks_become_turns():
         },
         {"role": "assistant", "content": "I see"},
     ]
-    chat = to_chat(
-        parse_fields({"system": "x-anthropic-billing-header: cch=1;\nBe brief.", "messages": messages}, CountBody)
-    )
+    chat = chat_of(system="x-anthropic-billing-header: cch=1;\nBe brief.", messages=messages)
     shot = MediaPart("image", "data:;base64,AAAA", "messages[3].content[0].content[0]")
     assert chat.turns == [
         Turn("system", [TextPart("Be brief.")]),
@@ -153,3 +150,31 @@ def test_a_refusal_comes_before_any_event_in_anthropics_shape(client, options, c
         client.messages.create(stream=True, **options | change)
     assert refusal.value.body["type"] == "error"
     assert re.search(words, refusal.value.body["error"]["message"])
+
+
+def test_a_history_with_anthropics_own_blocks_or_a_tools_pdf_is_accepted():
+    pdf = {"type": "document", "source": {"type": "base64", "media_type": "application/pdf", "data": "AAAA"}}
+    found = {
+        "type": "search_result",
+        "source": "a.example",
+        "title": "A",
+        "content": [{"type": "text", "text": "Red."}],
+    }
+    said = [
+        {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {"query": "paint"}},
+        {"type": "web_search_tool_result", "tool_use_id": "s", "content": [{"type": "web_search_result", "url": "a"}]},
+        {"type": "code_execution_tool_result", "tool_use_id": "c", "content": {"type": "result", "stdout": "4"}},
+        {"type": "a_later_invention"},
+        {"type": "compaction", "content": "We paint."},
+        {"type": "tool_use", "id": "t", "name": "read", "input": {}},
+    ]
+    result = {"type": "tool_result", "tool_use_id": "t", "content": [pdf, found]}
+    messages = [{"role": "assistant", "content": said}, {"role": "user", "content": [result, pdf]}]
+    assert chat_of(messages=messages).turns == [
+        Turn("assistant", [TextPart("We paint.")], tool_calls=[ToolCall("t", "read", "{}")]),
+        Turn("tool", [unreadable("a PDF"), *map(TextPart, ("A", "a.example", "Red."))], tool_call_id="t"),
+        Turn("user", [unreadable("a PDF")]),
+    ]
+    for role, block in (("user", pdf), ("user", {"type": "video"}), ("assistant", {"type": "tool_usee"})):
+        with pytest.raises(RequestError, match=r"messages\[0\]\.content\[0\]: .* not supported"):
+            chat_of(messages=[{"role": role, "content": [block]}])

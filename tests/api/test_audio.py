@@ -5,6 +5,7 @@ import openai
 import pytest
 
 from baton_api.dialects.audio.formats import respond
+from baton_api.dialects.audio.languages import language_code
 from baton_api.dialects.audio.segments import is_speech, segments_of
 from baton_api.dialects.audio.transcript import Transcript
 from baton_api.generation.events import Answer, Candidate, Echo, Scores, Start, Token
@@ -43,7 +44,7 @@ async def test_the_detected_language_goes_into_each_window_with_its_own_frames()
     async with stand_in_api() as api:
         plan_two_windows(api, logit_bias={9: -100.0})
         answer = await api.client.audio.translations.create(
-            model="stand-in",
+            model="whisper-1",
             file=FILE,
             prompt="42",
             response_format="verbose_json",
@@ -103,6 +104,13 @@ async def test_a_bad_form_is_refused_by_the_name_of_its_field():
         for body in (b"", b"--b\r\nContent-Disposition: form-data; name=file\r\n\r\nhalf", b"--b\r\n\r\n\r\n--b--"):
             assert (await refusal(body, headers={"Content-Type": "multipart/form-data; boundary=b"}))[0] == 400
         assert not any(isinstance(each.input, Recording) for each in api.preprocess.messages(Prepare))
+
+
+def test_a_language_is_a_code_a_locale_or_any_name_that_whisper_has_for_it():
+    from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+    assert {name: language_code(name.title()) for name in TO_LANGUAGE_CODE} == TO_LANGUAGE_CODE
+    assert [language_code(given) for given in ("DE", "pt-BR", "auto", None)] == ["de", "pt", None, None]
 
 
 def test_times_are_offset_and_neither_fall_nor_leave_their_window():

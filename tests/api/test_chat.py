@@ -53,7 +53,7 @@ def test_a_streamed_answer_is_the_whole_answer_with_usage_in_a_last_chunk_of_its
 
 def test_usage_can_come_with_every_chunk(chat):
     chunks = list(chat(max_tokens=3, stream=True, stream_options={"continuous_usage_stats": True}))
-    assert [chunk.usage.completion_tokens for chunk in chunks] == [0, 1, 2, 3, 3]
+    assert [chunk.usage.completion_tokens for chunk in chunks] == [0, 1, 2, 3]
 
 
 def test_seeded_choices_differ_from_each_other_repeat_on_a_rerun_and_each_end_once(chat):
@@ -76,7 +76,9 @@ def test_the_output_cap_holds(chat, field):
 @pytest.mark.parametrize("stream", [False, True])
 def test_an_overlong_chat_is_refused_before_any_event_and_never_trimmed(chat, stream):
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "word " * 9000}]
-    with pytest.raises(BadRequestError, match=r"maximum context length is 8192 tokens.* 90\d\d tokens") as refusal:
+    with pytest.raises(
+        BadRequestError, match=r"prompt is too long.* maximum context length is 8192 tokens.* 90\d\d tokens"
+    ) as refusal:
         chat(messages, stream=stream)
     assert (refusal.value.param, refusal.value.code) == ("messages", "context_length_exceeded")
 
@@ -115,3 +117,47 @@ def test_a_text_model_refuses_a_picture_by_its_place(chat):
     with pytest.raises(BadRequestError) as refusal:
         chat([{"role": "user", "content": content}])
     assert refusal.value.param == "messages[0].content[1]"
+
+
+def test_a_text_model_gets_a_line_of_text_for_a_picture_in_a_tools_result(prompt_of):
+    call = {"id": "a", "type": "function", "function": {"name": "look", "arguments": "{}"}}
+    result = {"role": "tool", "tool_call_id": "a", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}
+    assert "The tool returned an image" in prompt_of([*HELLO, {"role": "assistant", "tool_calls": [call]}, result])
+
+
+def test_a_history_from_another_api_is_accepted_with_any_role_that_the_template_takes(prompt_of):
+    said = [{"type": "thinking", "thinking": "Hm.", "signature": "a"}, {"type": "output_text", "text": "Hello."}]
+    prompt = prompt_of([*HELLO, {"role": "assistant", "content": said}, {"role": "ipython", "content": "4"}])
+    assert "assistant\nHello.<|im_end|>\n<|im_start|>ipython\n4" in prompt
+
+
+def test_the_last_message_can_be_echoed_and_the_prompts_text_returned(chat, prompt_of):
+    messages = [{"role": "user", "content": "Count."}, {"role": "assistant", "content": "one, two, three, four,"}]
+    extra = {"continue_final_message": True, "echo": True, "return_prompt_text": True}
+    whole, chunks = (
+        chat(messages, max_tokens=1, extra=extra),
+        list(chat(messages, max_tokens=1, extra=extra, stream=True)),
+    )
+    streamed = "".join(chunk.choices[0].delta.content for chunk in chunks)
+    assert whole.choices[0].message.content == streamed == "one, two, three, four, five"
+    assert whole.prompt_text == chunks[0].prompt_text == prompt_of(messages, continue_final_message=True)
+    assert "Say hello" not in chat(max_tokens=1, extra={"echo": True}).choices[0].message.content
+
+
+def test_a_batch_of_conversations_gets_the_answer_and_the_token_count_of_each(chat, smol_stack):
+    conversations = [HELLO, [{"role": "user", "content": "Count to three."}]]
+    alone = [chat(messages, max_tokens=3) for messages in conversations]
+    body = {"messages": conversations, "temperature": 0, "max_tokens": 3}
+    choices = smol_stack.request("/v1/chat/completions/batch", body)[1]["choices"]
+    assert [each["message"]["content"] for each in choices] == [each.choices[0].message.content for each in alone]
+    counted = smol_stack.request("/v1/chat/completions/input_tokens", {"messages": HELLO})[1]
+    assert counted["input_tokens"] == alone[0].usage.prompt_tokens
+
+
+def test_allowed_tools_narrows_what_the_model_may_call(chat):
+    tools = [{"type": "function", "function": {"name": name}} for name in ("greet", "sleep")]
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": tools[1:]}}
+    answer = chat(tools=tools, tool_choice=choice, parallel_tool_calls=False, max_tokens=40)
+    assert [call.function.name for call in answer.choices[0].message.tool_calls] == ["sleep"]
+    with pytest.raises(BadRequestError, match="sleep, which is not in tools"):
+        chat(tools=tools[:1], tool_choice=choice)

@@ -106,7 +106,7 @@ def test_echoed_logprobs_are_whole_with_a_cached_prefix_and_their_offsets_fit_th
     for token, logprob, top in list(zip(logprobs.tokens, logprobs.token_logprobs, logprobs.top_logprobs, strict=True))[
         1:
     ]:
-        assert top[token] == logprob and len(top) in (2, 3)
+        assert next(iter(top.items())) == (token, logprob) and len(top) in (2, 3)
 
 
 def test_prompt_logprobs_in_vllms_shape_agree_with_echo(complete):
@@ -123,7 +123,7 @@ def test_prompt_logprobs_in_vllms_shape_agree_with_echo(complete):
 def test_a_prompt_may_be_text_ids_or_a_batch_of_either(complete, smol_stack):
     texts = [COUNT, "a, b, c,"]
     ids = [smol_stack.request("/tokenize", {"prompt": text})[1]["tokens"] for text in texts]
-    assert smol_stack.request("/detokenize", {"tokens": ids[0]})[1] == {"prompt": COUNT}
+    assert smol_stack.request("/detokenize", {"tokens": ids[0]})[1]["prompt"] == COUNT
     alone = [complete(text, n=2, seed=3, temperature=1) for text in texts]
     expected = [choice.text for answer in alone for choice in answer.choices]
     for batch in (texts, ids):

@@ -44,7 +44,7 @@ async def test_replicas_come_and_go_with_dns_and_no_stream_is_dropped():
             await dns.change(None)
             await dns.change([])
             engine.working.set()
-            assert len(await read_events(response)) == 201
+            assert len(await read_events(response)) == 200
         assert len(engine.messages(Generate)) == 1
 
         await asyncio.to_thread(engine.stop)

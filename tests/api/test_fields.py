@@ -90,13 +90,14 @@ def test_a_prompt_may_fill_the_context_but_for_one_token_or_wholly_if_it_is_only
     assert len(answer(prompt=[9] * CONTEXT, max_tokens=0, echo=True, logprobs=0)["logprobs"]["tokens"]) == CONTEXT
     for length in (CONTEXT, CONTEXT + 1):
         status, body = post(prompt=[[9], [9] * length], stream=True)
-        assert status == 400
+        assert (status, body["error"]["param"]) == (400, "prompt[1]")
         assert f"maximum context length is {CONTEXT} tokens" in body["error"]["message"]
         assert f"resulted in {length} tokens" in body["error"]["message"]
 
 
-def test_truncation_keeps_the_end_of_the_prompt(answer):
+def test_truncation_keeps_either_end_of_the_prompt(answer):
     assert answer(prompt=[3, 4, 5, 6, 7], truncate_prompt_tokens=3) == answer()
+    assert answer(prompt=[5, 6, 7, 8, 9], truncate_prompt_tokens=3, truncation_side="right") == answer()
     assert answer(prompt=[9] * 3000, truncate_prompt_tokens=-1)["total_tokens"] == CONTEXT
 
 
@@ -114,3 +115,10 @@ def test_tokenize_and_models_say_what_vllm_says(tiny_stack):
         [card] = client.models.list()
         assert (card.id, card.max_model_len) == (tiny_stack.model, CONTEXT)
         assert client.models.retrieve(card.id) == card
+
+
+def test_tokenize_and_detokenize_take_llama_cpps_fields(tiny_stack):
+    ids = tiny_stack.request("/tokenize", {"content": "x 🦊"})[1]["tokens"]
+    assert tiny_stack.request("/detokenize", {"tokens": ids})[1]["content"] == "x 🦊"
+    tokens = tiny_stack.request("/tokenize", {"content": "x 🦊", "with_pieces": True})[1]["tokens"]
+    assert [token["id"] for token in tokens] == ids and (tokens[0]["piece"], tokens[-1]["piece"]) == ("x", [0x8A])

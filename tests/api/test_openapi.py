@@ -25,7 +25,8 @@ def test_every_route_is_described(description):
     [
         ("/v1/completions", {"prompt": "a", "max_tokens": 1, "best_of": 1}, True),
         ("/v1/completions", {"prompt": "a", "top_p": 2}, False),
-        ("/v1/completions", {"prompt": "a", "colour": "red"}, False),
+        ("/v1/completions", {"prompt": "a", "colour": "red", "n_predict": 1}, True),
+        ("/v1/completions", {"prompt": "a", "best_of": 2}, False),
         ("/v1/messages", {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1}, True),
         ("/v1/messages", {"messages": [{"role": "user", "content": "a"}]}, False),
         ("/tokenize", {"inputs": "a"}, True),

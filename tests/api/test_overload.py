@@ -169,7 +169,7 @@ async def test_the_tokens_of_one_step_share_a_detok_call_and_each_is_one_event()
         streams = asyncio.gather(*(stream() for _ in range(32)))
         await until(lambda: api.engine.pending == 32)
         api.engine.working.set()
-        assert await streams == [[1] * 20 + [0]] * 32
+        assert await streams == [[1] * 20] * 32
         assert len(api.detok.heard) <= 20
         assert not any(hasattr(message.input, "text") for message, _ in api.preprocess.heard)
 
@@ -195,7 +195,7 @@ async def test_a_drain_finishes_the_streams_in_flight_and_takes_no_new_connectio
             with pytest.raises(aiohttp.ClientConnectionError):
                 await api.complete()
             api.engine.working.set()
-            assert len(await read_events(response)) == 201
+            assert len(await read_events(response)) == 200
         await api.running
 
 

@@ -7,10 +7,8 @@ import openai
 import pytest
 from pydantic import BaseModel
 
-from baton_api.dialects.responses.conversation import to_turns
-from baton_api.dialects.responses.fields import ResponsesBody
-from baton_api.http.body import parse_fields
-from baton_shared.messages.preprocess import MediaPart, TextPart, ToolCall, Turn
+from baton_shared.messages.preprocess import MediaPart, TextPart, ToolCall, Turn, unreadable
+from tests.api.conversations import turns_of
 
 COLOUR = {"type": "object", "properties": {"colour": {"enum": ["red", "blue"]}}, "required": ["colour"]}
 PAINT = {"type": "function", "name": "paint", "description": "Paints.", "parameters": COLOUR, "strict": False}
@@ -109,7 +107,7 @@ def test_items_become_turns():
         {"type": "custom_tool_call_output", "call_id": "b", "output": "Patched."},
     ]
     calls = [ToolCall("a", "mcp__studio__paint", "{}"), ToolCall("b", "patch", '{"input":"+\\n"}')]
-    assert to_turns(parse_fields({"instructions": "Be brief.", "input": items}, ResponsesBody)) == [
+    assert turns_of(instructions="Be brief.", input=items) == [
         Turn("system", [TextPart("Be brief."), TextPart("Ask first.")]),
         Turn("user", [MediaPart("image", "data:;base64,AAAA", "input[1].content[0]", low_detail=True)]),
         Turn("assistant", [TextPart("On it.")], reasoning="Hm.", tool_calls=calls),
@@ -126,9 +124,52 @@ def test_items_become_turns():
         ({"input": [{"role": "user", "content": [{"type": "input_file", "file_id": "f"}]}]}, "input_file"),
         ({"background": True}, "background"),
         ({"tool_choice": {"type": "file_search"}}, "tool_choice"),
-        ({"include": ["message.output_text.logprobs"]}, "logprobs"),
     ],
 )
 def test_what_needs_state_or_a_hosted_service_is_refused_by_name(responses, options, change, words):
     with pytest.raises(openai.BadRequestError, match=words):
         responses.create(stream=True, **options | change)
+
+
+def test_codexs_messages_between_agents_are_shown_and_hosted_items_are_skipped():
+    items = [
+        {
+            "type": "agent_message",
+            "author": "/root",
+            "recipient": "/a",
+            "content": [{"type": "input_text", "text": "Go."}],
+        },
+        {"type": "mcp_call", "name": "search", "arguments": "{}", "output": "Found."},
+        {"type": "computer_call_output", "call_id": "c", "output": {"type": "computer_screenshot"}},
+        {"type": "function_call_output", "call_id": "a", "output": [{"type": "input_file", "file_data": "AAAA"}]},
+    ]
+    assert turns_of(input=items) == [
+        Turn("user", [TextPart("Message from /root:"), TextPart("Go.")]),
+        Turn("tool", [unreadable("content of the type input_file")], tool_call_id="a"),
+    ]
+
+
+def test_a_response_has_every_field_of_the_open_responses_schema_with_the_values_used(tiny_stack):
+    body = {"input": "hi", "max_output_tokens": 1, "top_p": 0.5, "prompt_cache_key": "a", "request_id": "mine"}
+    response = tiny_stack.request("/v1/responses", body | {"tools": [{"type": "function", "name": "wait"}]})[1]
+    expected = {"id": "resp_mine", "temperature": 1.0, "top_p": 0.5, "presence_penalty": 0, "frequency_penalty": 0}
+    expected |= {"top_logprobs": 0, "background": False, "service_tier": "default", "prompt_cache_key": "a"}
+    expected |= dict.fromkeys(["completed_at", "max_tool_calls", "safety_identifier"])
+    expected["tools"] = [{"type": "function", "name": "wait", "description": None, "parameters": None, "strict": False}]
+    assert {name: response[name] for name in expected} == expected
+
+
+def test_logprobs_and_raw_messages_are_those_of_chat(tiny_stack, responses, options):
+    extra = {"seed": 1, "structured_outputs": {"regex": "[a-z]{12}"}}
+    body = {"messages": [{"role": "user", "content": "Paint it."}], "logprobs": True, "top_logprobs": 2} | extra
+    chat = tiny_stack.request("/v1/chat/completions", body | {"return_token_ids": True})[1]
+    asked = options | {"top_logprobs": 2, "include": ["message.output_text.logprobs"]}
+    response = responses.create(**asked | {"extra_body": extra | {"enable_response_messages": True}})
+    *scored, _end = chat["choices"][0]["logprobs"]["content"]
+    assert [each.model_dump() for each in response.output[0].content[0].logprobs] == scored
+    assert response.completed_at >= response.created_at
+    assert response.input_messages[0]["tokens"] == chat["prompt_token_ids"]
+    assert response.output_messages[0]["message"] == response.output_text + "<|im_end|>"
+    events = responses.create(stream=True, **asked | {"extra_body": extra})
+    deltas = [each for each in events if each.type == "response.output_text.delta"]
+    assert [entry.logprob for each in deltas for entry in each.logprobs] == [each["logprob"] for each in scored]

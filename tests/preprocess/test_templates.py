@@ -148,3 +148,11 @@ def test_a_wrong_template_ends_start_up(template, tmp_path, monkeypatch):
     (tmp_path / "empty.jinja").touch()
     with pytest.raises(StartupError, match="--chat-template"):
         Prompts(smollm_path(), chat_template=template)
+
+
+def test_a_role_of_the_templates_own_is_rendered_and_one_that_it_would_leave_out_is_refused(tmp_path):
+    template = "{% for m in messages if m.role != 'robot' %}{{ m.role }}: {{ m.content }}{% endfor %}"
+    prompts = Prompts(smollm_folder(tmp_path, chat_template=template))
+    assert prompts.ids(Chat([say("ipython", "4")])) == prompts.ids(Text("ipython: 4"))
+    with pytest.raises(RequestError, match=r"messages\[1\]\.role: .* robot"):
+        prompts.ids(Chat([say("user", "hi"), say("robot", "4")]))

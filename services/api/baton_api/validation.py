@@ -15,9 +15,9 @@ MISSING = re.compile(r"Object missing required field `(\w+)`")
 
 
 def convert(value: Any, kind: type[Target], where: str = "") -> Target:
-    """`where` is the value's own place in the request."""
+    """A number may have any spelling, such as "0.5" or 3.0. `where` is the value's own place in the request."""
     try:
-        return msgspec.convert(value, kind, str_keys=True)
+        return msgspec.convert(value, kind, strict=False, str_keys=True)
     except msgspec.ValidationError as error:
         problem = str(error)
     path = [where]

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 
 from baton_preprocess.answers.planner import AnswerPlanner
 from baton_preprocess.chat.interface import ChatEncoder, load_chat_encoder
+from baton_preprocess.infill import InfillEncoder
 from baton_preprocess.limits import check_could_fit, check_length
 from baton_preprocess.media.processors import load_processor
 from baton_preprocess.media.processors.interface import Cut, Model
+from baton_preprocess.media.tool_results import fit_tool_media
 from baton_preprocess.threads import RunStep
 from baton_shared.errors import RequestError
 from baton_shared.messages.preprocess import Chat, MediaPart, Prepare, Prepared, Text, TextPart
@@ -29,6 +31,7 @@ class Preparer:
         self._tokenizer.encode("", False)  # A broken file should end start-up, not a request.
         self._chats: ChatEncoder = load_chat_encoder(folder, self._tokenizer)
         self._planner = AnswerPlanner(markup, self._chats, self._tokenizer, folder.end_token_ids)
+        self._infill = InfillEncoder(self._tokenizer, folder.name)
         media = media or MediaSettings()
         model = Model(folder, self._tokenizer, self._chats, media.mm_processor_kwargs or {})
         self._processor = load_processor(model)
@@ -44,6 +47,8 @@ class Preparer:
             self._check_kind("audio", "file")
             transcription, frames = await self._media.transcription(source, run)
             return Prepared(request.id, Prompt([]), transcription=transcription), frames
+        if isinstance(source, Chat):
+            source = fit_tool_media(source, {self._processor.kind: self._media.max_parts} if self._processor else {})
         size = _size(source) + (GRAMMAR_COST * len(request.constraint.text) if request.constraint else 0)
         if not (parts := _media_parts(source)):
             return await run(lambda: self._build(request, source), size)
@@ -64,8 +69,8 @@ class Preparer:
             param = "prompt" if isinstance(source, Text) else "messages"
             check_could_fit(_certain_texts(source), request.context, self._tokenizer, param)
         if isinstance(source, Text):
-            check_length(len(source.text), "prompt")
-            prompt = Prompt(self._tokenizer.encode(source.text, source.add_special_tokens))
+            check_length(_size(source), "prompt")
+            prompt = Prompt(self._encode_text(source))
         else:
             _check_chat(source)
             chat = self._planner.adapt(source)
@@ -75,11 +80,16 @@ class Preparer:
             )
         prepared, ids = Prepared(request.id, prompt), prompt.token_ids
         self._planner.plan(request, prepared)
+        if isinstance(source, Text) and source.suffix:
+            prepared.end_token_ids = self._infill.end_token_ids
         if request.describe_tokens:
             prepared.token_strings = [self._tokenizer.token_string(token_id) for token_id in ids]
             if isinstance(source, Text):
                 prepared.offsets = self._tokenizer.offsets(source.text, source.add_special_tokens)
         return prepared, frames
+
+    def _encode_text(self, text: Text) -> list[int]:
+        return self._infill.encode(text) if text.suffix else self._tokenizer.encode(text.text, text.add_special_tokens)
 
 
 def _check_chat(chat: Chat) -> None:
@@ -96,7 +106,7 @@ def _media_parts(source: Chat | Text) -> list[MediaPart]:
 def _certain_texts(source: Chat | Text) -> list[str]:
     """Those that any template keeps. Some drop the reasoning or the tool results of earlier turns."""
     if isinstance(source, Text):
-        return [source.text]
+        return [source.text, source.suffix]
     turns = [turn for turn in source.turns if turn.role in ("system", "user")]
     return [part.text for turn in turns for part in turn.parts if isinstance(part, TextPart)]
 
@@ -104,7 +114,7 @@ def _certain_texts(source: Chat | Text) -> list[str]:
 def _size(source: Chat | Text) -> int:
     """In characters."""
     if isinstance(source, Text):
-        return len(source.text)
+        return len(source.text) + len(source.suffix)
     tools = sum(len(tool.description or "") + len(tool.parameters or "") for tool in source.tools)
     return tools + sum(
         TURN_SIZE

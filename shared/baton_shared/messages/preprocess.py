@@ -14,6 +14,11 @@ class TextPart(Struct, tag=True):
     text: str
 
 
+def unreadable(what: str) -> TextPart:
+    """Takes the place of something in a tool's result. A refusal would leave an agent stuck with that history."""
+    return TextPart(f"[The tool returned {what}, which cannot be shown here.]")
+
+
 class MediaPart(Struct, tag=True, omit_defaults=True):
     kind: Literal["image", "audio"]
     url: str  # http(s), data: or file:
@@ -30,7 +35,7 @@ class ToolCall(Struct):
 class Turn(Struct, omit_defaults=True):
     """One message of a conversation, in the one shape that every dialect is translated to."""
 
-    role: Literal["system", "user", "assistant", "tool"]
+    role: str  # system, user, assistant, tool, or another that the chat template knows
     parts: list[TextPart | MediaPart]
     name: str | None = None
     reasoning: str | None = None
@@ -61,6 +66,7 @@ class Chat(Struct, tag=True, omit_defaults=True):
 class Text(Struct, tag=True, omit_defaults=True):
     text: str
     add_special_tokens: bool = True
+    suffix: str = ""  # what follows the answer, for a model that can fill in the middle
 
 
 class Constraint(Struct, frozen=True):
@@ -91,7 +97,7 @@ class Prepared(Message):
     offsets: list[tuple[int, int]] | None = None  # each token's characters in a `Text`
     grammar: str | None = None  # for `Sampling`
     markup: Markup | None = None  # for `TextOptions`
-    end_token_ids: list[int] = []  # tokens that end a turn in the chat's format, besides the model's own
+    end_token_ids: list[int] = []  # tokens that end a chat's turn or a filled-in middle, besides the model's own
     transcription: Transcription | None = None  # for a `Recording`, in place of the prompt
 
 

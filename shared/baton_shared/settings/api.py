@@ -22,6 +22,13 @@ class ApiSettings:
     override_generation_config: dict[str, Any] | None = setting(  # noqa: RUF009 (it makes a field)
         None, "A JSON object of sampling defaults, such as temperature and max_new_tokens."
     )
+    strict_fields: bool = setting(False, "Refuse a request that has an unknown field, instead of ignoring the field.")
+    return_tokens_as_token_ids: bool = setting(
+        False, "Name tokens in logprobs as token_id:ID, unless a request says otherwise."
+    )
+    enable_force_include_usage: bool = setting(
+        False, "Put usage in every chunk of a chat or completions stream, whatever the request says."
+    )
     failover_timeout: float = setting(300.0, "Seconds that a request may wait for a worker to be ready.", minimum=0)
     keep_alive_interval: float = setting(
         10.0, "Seconds of silence after which a stream gets a keep-alive comment.", minimum=0.01

@@ -84,7 +84,9 @@ class Generation:
             self.record.preprocess_seconds = time.monotonic() - since
         choices: list[Choice] = []
         for ready in prompts:
-            sampling = deployment.sampling_defaults.apply(request, len(ready.prompt.token_ids), limits)
+            sampling = deployment.sampling_defaults.apply(
+                request, len(ready.prompt.token_ids), ready.end_token_ids, limits
+            )
             sampling = replace(sampling, grammar=ready.grammar)
             for number in range(request.n):
                 sequence = Sequence(self._ticket, ready, sampling, number)
@@ -103,7 +105,7 @@ class Generation:
 
     async def _prepare(self, index: int, limits: EngineInfo) -> ReadyPrompt:
         request = self.request
-        ready = await prepare(self.model, request, request.inputs[index], limits)
+        ready = await prepare(self.model, request, index, limits)
         tokens = len(ready.prompt.token_ids)
         media = 0 if isinstance(request.inputs[index], PreparedInput) else request.n * sum(map(len, ready.frames))
         # An engine gets a copy of these for each choice, and a bias may name the whole vocabulary.

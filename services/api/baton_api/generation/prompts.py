@@ -1,6 +1,6 @@
 """Turns one of a request's inputs into a prompt that fits the model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from baton_api.generation.deployment import ServedModel
@@ -26,6 +26,7 @@ class ReadyPrompt:
     continued: bool  # whether the answer goes on from the prompt's text, rather than start a new turn
     grammar: str | None = None
     markup: Markup | None = None
+    end_token_ids: list[int] = field(default_factory=list)  # besides the model's own
 
     @property
     def context_ids(self) -> list[int]:
@@ -38,7 +39,18 @@ class ReadyPrompt:
         return chain.extend(self.prompt.token_ids)
 
 
-async def prepare(model: ServedModel, request: Request, given: Input, limits: EngineInfo) -> ReadyPrompt:
+async def prepare(model: ServedModel, request: Request, index: int, limits: EngineInfo) -> ReadyPrompt:
+    """The prompt for one of the inputs. If there are several, an error says which one is at fault."""
+    try:
+        return await _prepare(model, request, request.inputs[index], limits)
+    except RequestError as error:
+        if len(request.inputs) == 1 or error.param != request.input_param:
+            raise
+        param = f"{error.param}[{index}]"
+        raise RequestError(f"{param}: {error.message}", param=param, status=error.status, code=error.code) from None
+
+
+async def _prepare(model: ServedModel, request: Request, given: Input, limits: EngineInfo) -> ReadyPrompt:
     if isinstance(given, PreparedInput):
         ready = ReadyPrompt(model, request, given.prompt, given.frames, None, continued=False, grammar=given.grammar)
     elif "generate" not in await model.tasks():
@@ -59,7 +71,7 @@ async def prepare(model: ServedModel, request: Request, given: Input, limits: En
             ready = ReadyPrompt(model, request, prepared.prompt, frames, given.text, continued=True)
         else:
             ready = ReadyPrompt(model, request, prepared.prompt, frames, None, given.continue_final_message)
-        ready.grammar, ready.markup = prepared.grammar, prepared.markup
+        ready.grammar, ready.markup, ready.end_token_ids = prepared.grammar, prepared.markup, prepared.end_token_ids
     _fit(ready, limits.max_model_len, model.deployment.settings.max_input_tokens or limits.max_model_len)
     return ready
 
@@ -74,7 +86,7 @@ def _fit(ready: ReadyPrompt, context: int, max_input: int) -> None:
     if keep is not None and keep < len(token_ids):
         if ready.prompt.media:
             raise RequestError("A prompt with images or audio cannot be truncated.", param="truncate_prompt_tokens")
-        token_ids = token_ids[-keep:]
+        token_ids = token_ids[-keep:] if request.truncation_side == "left" else token_ids[:keep]
         ready.prompt, ready.text = Prompt(token_ids), None
     if len(token_ids) > room:
         raise RequestError(

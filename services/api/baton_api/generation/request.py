@@ -1,7 +1,7 @@
 """The one request type that every dialect translates to. Making one checks all that needs no worker."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 import msgspec
 from msgspec import Meta, Struct
@@ -33,7 +33,7 @@ class PreparedInput:
 Input: TypeAlias = Chat | Text | list[int] | PreparedInput
 TokenId: TypeAlias = Annotated[int, Meta(ge=0, lt=2**31)]
 TopCount: TypeAlias = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
-Share: TypeAlias = Annotated[float, Meta(ge=0, le=1)]
+Probability: TypeAlias = Annotated[float, Meta(ge=0, le=1)]
 Penalty: TypeAlias = Annotated[float, Meta(ge=-2, le=2)]
 
 
@@ -44,8 +44,8 @@ class SamplingOptions(Struct, kw_only=True):
     min_tokens: Annotated[int, Meta(ge=0, lt=2**31)] = 0
     temperature: Annotated[float, Meta(ge=0, le=1000)] | None = None
     top_k: Annotated[int, Meta(ge=-1)] | None = None
-    top_p: Share | None = None
-    min_p: Share | None = None
+    top_p: Probability | None = None
+    min_p: Probability | None = None
     typical_p: Annotated[float, Meta(gt=0, le=1)] | None = None
     repetition_penalty: Annotated[float, Meta(ge=0.001, le=1000)] | None = None
     presence_penalty: Penalty = 0.0
@@ -71,7 +71,8 @@ class Request:
     logprobs: int | None = None  # how many of the best tokens to report beside each drawn one
     echo: bool = False  # fill `Start.echo`, as `sampling.prompt_logprobs` also does
     max_tokens_must_fit: bool = False  # refuse a `max_tokens` that the context has no room for, and do not lower it
-    truncate_prompt_tokens: int | None = None  # keep the last so many; -1 keeps what fits the context
+    truncate_prompt_tokens: int | None = None  # keep so many; -1 keeps what fits the context
+    truncation_side: Literal["left", "right"] = "left"  # the end of the prompt that is cut off
     cache_salt: str = ""
     constraint: Constraint | None = None
     stream: bool = False  # whether anyone reads the tokens as they come
@@ -80,6 +81,8 @@ class Request:
     def __post_init__(self) -> None:
         # msgspec checks limits only when it converts, so options that a dialect built by hand go through that too.
         options = {name: getattr(self.sampling, name) for name in SamplingOptions.__struct_fields__}
+        if options["max_tokens"] == -1:  # llama.cpp's and Ollama's way to set no limit
+            options["max_tokens"] = None
         self.sampling = sampling = convert(options, SamplingOptions)
         _require(1 <= len(self.inputs) <= MAX_PROMPTS, self.input_param, f"must hold 1 to {MAX_PROMPTS} prompts")
         _require(1 <= self.n <= MAX_CHOICES, "n", f"must be from 1 to {MAX_CHOICES}")

@@ -36,15 +36,22 @@ class SamplingDefaults:
                         raise StartupError(f"--override-generation-config: {error.message}") from None
                     log.warning("Not using %s from the model's generation config (%s)", key, error.message)
 
-    def apply(self, request: Request, prompt_tokens: int, limits: EngineInfo) -> Sampling:
+    def fill(self, options: SamplingOptions) -> dict[str, Any]:
+        """The options that have a default here, from the request or else from the generation config."""
+        given = {name: value for name in CONFIG_KEYS.values() if (value := getattr(options, name)) is not None}
+        return self._values | given
+
+    def apply(
+        self, request: Request, prompt_tokens: int, more_end_token_ids: list[int], limits: EngineInfo
+    ) -> Sampling:
         """For one prompt: with no seed given, each prompt of a batch draws its own."""
         options = request.sampling
-        given = {name: value for name in CONFIG_KEYS.values() if (value := getattr(options, name)) is not None}
-        values = self._values | given
+        values = self.fill(options)
         room = limits.max_model_len - prompt_tokens
         max_tokens = min(max(values.pop("max_tokens", room), options.min_tokens), room)
         top_k = values.pop("top_k", 0)
-        stop_token_ids = {*options.stop_token_ids, *(() if options.ignore_eos else self._end_token_ids)}
+        end_token_ids = [] if options.ignore_eos else [*self._end_token_ids, *more_end_token_ids]
+        stop_token_ids = {*options.stop_token_ids, *end_token_ids}
         if options.min_tokens and options.allowed_token_ids and stop_token_ids.issuperset(options.allowed_token_ids):
             raise RequestError(
                 "allowed_token_ids holds only stop tokens, which min_tokens forbids.", param="allowed_token_ids"

@@ -18,7 +18,8 @@ from baton_api.generation.deployment import ServedModel
 from baton_api.generation.generation import Generation
 from baton_api.generation.record import Record
 from baton_api.generation.request import Request
-from baton_api.http.body import Body, parse_fields, parse_json
+from baton_api.http.body import parse_json
+from baton_api.http.fields import IGNORED_FIELDS_HEADER, Body, parse_fields, report_ignored
 from baton_api.server import Server
 from baton_shared.errors import RequestError
 
@@ -55,7 +56,13 @@ class Exchange:
 
     async def read(self, kind: type[Body]) -> Body:
         fields, self._fields = await self.peek(), None
-        return parse_fields(fields, kind)
+        return self.parse(fields, kind)
+
+    def parse(self, fields: dict[str, Any], kind: type[Body]) -> Body:
+        body, ignored = parse_fields(fields, kind, self.server.settings.strict_fields)
+        if ignored:
+            self.headers[IGNORED_FIELDS_HEADER] = report_ignored(ignored)
+        return body
 
     async def peek(self) -> dict[str, Any]:
         """The body's fields, which are kept for `read`."""

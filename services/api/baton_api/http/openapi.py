@@ -36,9 +36,7 @@ def describe(routes: list[Route], needs_key: bool) -> dict[str, Any]:
     references, schemas = msgspec.json.schema_components(bodies, ref_template="#/components/schemas/{name}")
     for body, reference in zip(bodies, references, strict=True):
         schema = schemas[reference["$ref"].rpartition("/")[2]]
-        unsupported = getattr(body, "UNSUPPORTED", {})
-        schema["properties"] |= {name: {"enum": values} for name, values in unsupported.items() if values}
-        schema["additionalProperties"] = False  # as `parse_fields` has it
+        schema["properties"] |= _undeclared_properties(body, schema["properties"])
     sharing: dict[tuple[str, str], list[Route]] = {}
     for route in routes:
         sharing.setdefault((PLACEHOLDER.sub(r"{\1}", route.path), route.method.lower()), []).append(route)
@@ -54,6 +52,14 @@ def describe(routes: list[Route], needs_key: bool) -> dict[str, Any]:
         "paths": paths,
         "components": {"schemas": schemas, "securitySchemes": SECURITY},
     }
+
+
+def _undeclared_properties(body: type[msgspec.Struct], declared: dict[str, Any]) -> dict[str, Any]:
+    """The fields that a body lists in the class variables that `http/fields.py` describes."""
+    no_effect: dict[str, Any] = {name: {} for name in sorted(getattr(body, "NO_EFFECT", set()) - declared.keys())}
+    aliases = {alias: declared[name] for alias, name in getattr(body, "ALIASES", {}).items()}
+    unsupported = {name: {"enum": values or [None]} for name, values in getattr(body, "UNSUPPORTED", {}).items()}
+    return no_effect | aliases | unsupported
 
 
 def _operation(path: str, routes: list[Route], bodies: list[dict[str, Any]]) -> dict[str, Any]:

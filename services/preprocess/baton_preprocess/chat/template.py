@@ -13,6 +13,7 @@ from baton_shared.messages.preprocess import Chat, TextPart, ToolCall, Turn
 from baton_shared.tokenizer.interface import Tokenizer
 
 RESERVED = {"messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template", "tokenize"}
+USUAL_ROLES = {"system", "user", "assistant", "tool"}
 PROBE = "a1b2c3probe"  # a text to look for in what a template renders
 QUESTION = Turn("user", [TextPart("Hello")])
 # Put after a message that is to be continued, to find where its text ends. The space shows whether the template trims.
@@ -48,6 +49,7 @@ class TemplateEncoder:
                 f"chat_template_kwargs cannot set {min(clash)!r}, which is the server's to set.",
                 param="chat_template_kwargs",
             )
+        self._check_roles(chat.turns)
         turns = chat.turns if self._takes_late_system else _without_late_system(chat.turns)
         if chat.continue_final_message:
             turns = [*turns[:-1], _with_end_mark(turns[-1])]
@@ -59,6 +61,13 @@ class TemplateEncoder:
             raise RequestError(f"The model's chat template refused the messages: {error}", param="messages") from None
         check_length(len(text), "messages")
         return _cut_at_end_mark(text) if chat.continue_final_message else text
+
+    def _check_roles(self, turns: list[Turn]) -> None:
+        """Many templates leave out a message whose role they do not know, without a word."""
+        for role in {turn.role for turn in turns} - USUAL_ROLES:
+            if not self._renders([QUESTION, Turn(role, [TextPart(PROBE)])], self._shape):
+                param = f"messages[{[turn.role for turn in turns].index(role)}].role"
+                raise RequestError(f"{param}: the model's chat template does not know the role {role}.", param=param)
 
     def _render(self, messages: list[dict[str, Any]], opens_answer: bool, more: dict[str, Any]) -> str:
         variables = {"messages": messages, "add_generation_prompt": opens_answer, "tools": None, "documents": None}

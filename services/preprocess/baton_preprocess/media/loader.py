@@ -27,7 +27,7 @@ class MediaLoader:
     def __init__(self, model: Model, processor: Processor, settings: MediaSettings) -> None:
         self._processor = processor
         self._transcriber = load_transcriber(model, processor)
-        self._max_parts = _part_limit(settings.limit_mm_per_prompt or {}, processor.kind)
+        self.max_parts = _part_limit(settings.limit_mm_per_prompt or {}, processor.kind)
         self._max_bytes = settings.max_media_bytes
         self._downloader, self._local = Downloader(settings), LocalReader(settings)
         self._pictures = PictureDecoder(settings.max_image_pixels)
@@ -79,10 +79,10 @@ class MediaLoader:
         return self._recent.get(content, part.low_detail, lambda: self._processor.cut(decode(content), part.low_detail))
 
     def _check_count(self, places: list[str]) -> None:
-        if len(places) > self._max_parts:
-            where = places[self._max_parts]
+        if len(places) > self.max_parts:
+            where = places[self.max_parts]
             raise RequestError(
-                f"{where}: a request may have at most {self._max_parts} {self._processor.kind} parts"
+                f"{where}: a request may have at most {self.max_parts} {self._processor.kind} parts"
                 f" (--limit-mm-per-prompt), and this one has {len(places)}.",
                 param=where,
             )

@@ -1,91 +1,86 @@
-"""The shape of a Messages request. Within it, a field that is not listed, such as `cache_control`, changes nothing."""
+"""The shape of a Messages request."""
 
-from typing import Annotated, Any, ClassVar, Literal, TypeAlias
+from collections.abc import Iterator
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
-from baton_api.dialects.openai.messages import MAX_MESSAGES
-from baton_api.dialects.openai.tools import ReasoningEffort
-from baton_api.generation.request import SamplingOptions
+from baton_api.dialects.conversation import MAX_MESSAGES, json_text
+from baton_api.dialects.fields import NEEDS_CHOICES, ConversationBody, ReasoningEffort, TokenLimit
+from baton_shared.messages.preprocess import Constraint
+
+REQUIRED_BY_BLOCK_TYPE = {
+    "text": ("text",),
+    "image": ("source",),
+    "document": ("source",),
+    "thinking": ("thinking",),
+    "tool_use": ("id", "name", "input"),
+    "tool_result": ("tool_use_id",),
+    "tool_reference": ("tool_name",),
+}
 
 
-class EncodedSource(Struct, tag="base64"):
-    data: str
+class BlockSource(Struct):
+    NO_EFFECT: ClassVar[set[str]] = {"media_type"}  # The format is read from the bytes.
+
+    type: Literal["base64", "url", "text", "content"]
+    data: str = ""
+    url: str = ""
+    content: "str | list[ContentBlock]" = ""
 
 
-class LinkedSource(Struct, tag="url"):
-    url: str
+class ContentBlock(Struct):
+    """Blocks of every type in one struct, since a history may hold types that only Anthropic's servers know."""
 
+    NO_EFFECT: ClassVar[set[str]] = {"cache_control", "citations", "caller"}
 
-class PlainSource(Struct, tag="text"):
-    data: str
-
-
-class TextBlock(Struct, tag="text"):
-    text: str
-
-
-class ImageBlock(Struct, tag="image"):
-    source: EncodedSource | LinkedSource
-
-
-class DocumentBlock(Struct, tag="document"):
-    source: PlainSource | EncodedSource | LinkedSource
+    type: str
+    text: str | None = None
+    source: BlockSource | str | None = None  # A search result's is its address.
     title: str | None = None
     context: str | None = None
+    thinking: str | None = None
+    signature: str | None = None
+    id: str | None = None
+    name: str | None = None
+    input: dict[str, Any] | None = None
+    tool_use_id: str | None = None
+    content: "str | list[ContentBlock] | dict[str, Any]" = []  # Only the results of Anthropic's own tools are objects.
+    is_error: bool = False
+    tool_name: str | None = None
+
+    def __post_init__(self) -> None:
+        for name in REQUIRED_BY_BLOCK_TYPE.get(self.type, ()):
+            if getattr(self, name) is None:
+                raise ValueError(f"A block of the type {self.type} needs `{name}`")
 
 
-class ToolReferenceBlock(Struct, tag="tool_reference"):
-    tool_name: str
+class SystemBlock(Struct, tag="text"):
+    NO_EFFECT: ClassVar[set[str]] = {"cache_control", "citations"}
 
-
-class ThinkingBlock(Struct, tag="thinking"):
-    thinking: str
-
-
-class RedactedThinkingBlock(Struct, tag="redacted_thinking"):
-    """Only Anthropic can read it."""
-
-
-class ToolUseBlock(Struct, tag="tool_use"):
-    id: str
-    name: str
-    input: dict[str, Any]
-
-
-Shown: TypeAlias = TextBlock | ImageBlock | DocumentBlock | ToolReferenceBlock
-
-
-class ToolResultBlock(Struct, tag="tool_result"):
-    tool_use_id: str
-    content: str | list[Shown] | None = None
-    is_error: bool | None = None
+    text: str
 
 
 class InputMessage(Struct):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Shown | ThinkingBlock | RedactedThinkingBlock | ToolUseBlock | ToolResultBlock]
+    content: str | list[ContentBlock]
 
 
 class ToolDefinition(Struct):
+    NO_EFFECT: ClassVar[set[str]] = {"cache_control", "eager_input_streaming"}
+
     name: str = ""
-    type: str | None = None  # anything but "custom" is a tool that Anthropic defines or runs
+    type: str = "custom"  # Any other type is a tool that Anthropic defines or runs.
     description: str | None = None
     input_schema: dict[str, Any] | None = None
-    input_examples: list[dict[str, Any]] | None = None
-    strict: bool | None = None
+    input_examples: list[dict[str, Any]] = []
+    strict: bool = False
 
 
 class ToolPolicy(Struct):
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
-    disable_parallel_tool_use: bool | None = None
-
-
-class ThinkingConfig(Struct):
-    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-    budget_tokens: int | None = None
-    display: str | None = None
+    disable_parallel_tool_use: bool = False
 
 
 class OutputFormat(Struct):
@@ -98,32 +93,37 @@ class OutputConfig(Struct):
     format: OutputFormat | None = None
 
 
-class CountBody(SamplingOptions, kw_only=True):
-    UNSUPPORTED: ClassVar[dict[str, list[Any]]] = {"container": [], "mcp_servers": [[]]}
+class CountBody(ConversationBody, kw_only=True):
+    UNSUPPORTED: ClassVar[dict[str, list[Any]]] = (
+        ConversationBody.UNSUPPORTED | NEEDS_CHOICES | {"logprobs": [False], "container": [], "mcp_servers": [[]]}
+    )
+    NO_EFFECT: ClassVar[set[str]] = ConversationBody.NO_EFFECT | {
+        "cache_control",
+        "diagnostics",
+        "speed",
+        "inference_geo",
+    }
 
-    prompt_logprobs: None = None  # The answer has no place for them.
-    model: str | None = None
     messages: Annotated[list[InputMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
-    system: str | list[TextBlock] = []
+    system: str | list[SystemBlock] = []
     tools: list[ToolDefinition] = []
     tool_choice: ToolPolicy | None = None
-    thinking: ThinkingConfig | None = None
     output_config: OutputConfig | None = None
     output_format: OutputFormat | None = None  # the earlier place of `output_config.format`
     context_management: dict[str, Any] | None = None
-    chat_template_kwargs: dict[str, Any] = {}
 
-    # These cannot change the answer.
-    metadata: dict[str, Any] | None = None
-    cache_control: dict[str, Any] | None = None
-    diagnostics: dict[str, Any] | None = None
-    service_tier: str | None = None
-    speed: str | None = None
-    inference_geo: str | None = None
+    def template_kwargs(self) -> dict[str, Any]:
+        """As on Anthropic's API, thinking is off unless it is asked for, and an effort does not turn it on."""
+        defaults: dict[str, Any] = {"enable_thinking": False, "thinking": False}
+        if self.output_config and self.output_config.effort:
+            defaults["reasoning_effort"] = self.output_config.effort
+        return defaults | super().template_kwargs()
+
+    def constraints(self) -> Iterator[Constraint]:
+        yield from super().constraints()
+        if wanted := (self.output_config and self.output_config.format) or self.output_format:
+            yield Constraint("json_schema", json_text(wanted.schema), "output_config.format")
 
 
 class MessagesBody(CountBody, kw_only=True):
-    max_tokens: Annotated[int, Meta(ge=0)]
-    stop_sequences: list[str] = []
-    stream: bool = False
-    cache_salt: str = ""
+    max_tokens: TokenLimit

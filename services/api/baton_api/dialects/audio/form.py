@@ -1,14 +1,13 @@
 """Splits a multipart/form-data body. aiohttp's reader would read past admission, and spool files to disk."""
 
-from collections.abc import Iterator
-from email.message import Message
-from email.parser import BytesHeaderParser
+from python_multipart import FormParser
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import Field, File, parse_options_header
 
 from baton_api.validation import shorten
 from baton_shared.errors import RequestError
 
 MAX_FIELDS = 64
-MAX_HEADER_BYTES = 8192
 MAX_TEXT_BYTES = 65_536
 
 
@@ -17,7 +16,7 @@ def parse_form(content_type: str, body: bytes) -> tuple[dict[str, str | list[str
     fields: dict[str, str | list[str]] = {}
     lists: dict[str, list[str]] = {}
     files = []
-    for name, content in _parts(content_type, body):
+    for name, content in _split(content_type, body):
         if name == "file":
             files.append(content)
         elif name.endswith("[]"):
@@ -31,23 +30,27 @@ def parse_form(content_type: str, body: bytes) -> tuple[dict[str, str | list[str
     return fields | lists, files[0]
 
 
-def _parts(content_type: str, body: bytes) -> Iterator[tuple[str, bytes]]:
-    header = Message()
-    header["Content-Type"] = content_type
-    boundary = header.get_boundary() if content_type.isascii() else None
-    if header.get_content_type() != "multipart/form-data" or not boundary:
+def _split(content_type: str, body: bytes) -> list[tuple[str, bytes]]:
+    kind, options = parse_options_header(content_type.encode(errors="replace"))
+    if kind.lower() != b"multipart/form-data" or not (boundary := options.get(b"boundary")):
         raise RequestError("The body must be multipart/form-data, with the recording as the field `file`.", status=415)
-    _, *parts = (b"\r\n" + body).split(b"\r\n--" + boundary.encode(), MAX_FIELDS + 1)
-    if not parts or not parts.pop().startswith(b"--"):
+    # Counting first bounds the parser's work, which is slow for each boundary.
+    if body.count(b"\n--" + boundary) > MAX_FIELDS or b"--" + boundary + b"--" not in body:
         raise RequestError(f"The form is cut short, or has more than {MAX_FIELDS} fields.")
-    for part in parts:
-        end = part.find(b"\r\n\r\n", 0, MAX_HEADER_BYTES)
-        name = (
-            BytesHeaderParser().parsebytes(part[: max(end, 0)].lstrip()).get_param("name", None, "content-disposition")
-        )
-        if not isinstance(name, str):
-            raise RequestError("A field of the form has no name.")
-        yield shorten(name), part[end + 4 :]
+    parts: list[Field | File] = []
+    config = {"MAX_MEMORY_FILE_SIZE": len(body)}
+    try:
+        FormParser("multipart/form-data", parts.append, parts.append, boundary=boundary, config=config).write(body)
+    except FormParserError as error:
+        raise RequestError(f"The form cannot be read: {shorten(str(error))}.") from None
+    return [(shorten((part.field_name or b"").decode(errors="replace")), _content(part)) for part in parts]
+
+
+def _content(part: Field | File) -> bytes:
+    if isinstance(part, Field):
+        return part.value or b""
+    part.file_object.seek(0)
+    return part.file_object.read()
 
 
 def _text(name: str, content: bytes) -> str:

@@ -1,4 +1,4 @@
-"""Words a transcript in each `response_format`."""
+"""Writes a transcript in each `response_format`."""
 
 import html
 import math

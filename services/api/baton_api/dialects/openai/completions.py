@@ -1,15 +1,15 @@
 """POST /v1/completions."""
 
-from functools import cached_property
-from typing import Any, ClassVar, cast
+from typing import cast
 
 import msgspec
 from aiohttp import web
 
-from baton_api.dialects.openai.fields import GenerationBody
+from baton_api.dialects.fields import GenerationBody
 from baton_api.dialects.openai.logprobs import completion_logprobs, prompt_logprobs
-from baton_api.dialects.openai.reply import Reply, ending
-from baton_api.generation.events import Answer, End, Start, Token
+from baton_api.dialects.openai.reply import ChoicesReply
+from baton_api.generation.events import Answer, Start, Token
+from baton_api.generation.generation import Generation
 from baton_api.generation.request import Input, TokenId, TopCount
 from baton_api.http.exchange import Exchange, Json
 from baton_shared.errors import RequestError
@@ -19,9 +19,8 @@ DEFAULT_MAX_TOKENS = 16  # OpenAI's, for this route alone
 
 
 class CompletionBody(GenerationBody, kw_only=True):
-    UNSUPPORTED: ClassVar[dict[str, list[Any]]] = GenerationBody.UNSUPPORTED | {"suffix": [""]}
-
     prompt: str | list[TokenId | str | list[TokenId]]
+    suffix: str = ""
     logprobs: TopCount | None = None
     echo: bool = False
     add_special_tokens: bool = True
@@ -32,7 +31,7 @@ async def create(exchange: Exchange) -> web.StreamResponse:
     body = await exchange.read(CompletionBody)
     exchange.adopt_id(body.request_id)
     model = await exchange.find_model(body.model)
-    options = msgspec.structs.replace(body)
+    options = msgspec.structs.replace(body)  # The reply goes by what the client itself sent.
     if body.max_tokens is None:
         options.max_tokens = max(DEFAULT_MAX_TOKENS, body.min_tokens)
     if body.echo and body.prompt_logprobs is None:
@@ -44,55 +43,65 @@ async def create(exchange: Exchange) -> web.StreamResponse:
 def _inputs(body: CompletionBody) -> list[Input]:
     prompts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
     kinds = set(map(type, prompts))
+    if body.suffix and (kinds != {str} or body.echo or body.truncate_prompt_tokens is not None):
+        raise RequestError("suffix needs a prompt of text, with no echo and no truncate_prompt_tokens.", param="suffix")
     if kinds == {int}:
         return [cast(list[int], prompts)]
     if int in kinds:
         raise RequestError("prompt mixes token ids with whole prompts.", param="prompt")
-    return [Text(each, body.add_special_tokens) if isinstance(each, str) else cast(list[int], each) for each in prompts]
+    return [
+        Text(each, body.add_special_tokens, body.suffix) if isinstance(each, str) else cast(list[int], each)
+        for each in prompts
+    ]
 
 
-class CompletionReply(Reply):
+class CompletionReply(ChoicesReply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    @cached_property
-    def _offsets(self) -> dict[int, int]:
-        """How much text each streamed choice has had."""
-        return {}
+    def __init__(self, exchange: Exchange, generation: Generation, body: CompletionBody) -> None:
+        super().__init__(exchange, generation, body)
+        self._streamed_characters: dict[int, int] = {}  # by choice
 
     def whole(self, answers: list[Answer]) -> Json:
-        return {"choices": [self._opening(answer.start, answer.tokens) | ending(answer.end) for answer in answers]}
+        choices = [self._from_start(answer.start, answer.tokens) | self.ending(answer.end) for answer in answers]
+        return {"choices": choices}
 
     def start_chunk(self, start: Start) -> Json | None:
-        choice = self._opening(start, [])
-        self._offsets[start.choice] = len(choice["text"])
+        choice = self._from_start(start, [])
+        self._streamed_characters[start.choice] = len(choice["text"])
         return {"choices": [choice]} if start.echo or self.body.return_token_ids else None
 
-    def token_choice(self, token: Token) -> Json:
-        choice: Json = {"index": token.choice, "text": token.text, "logprobs": None, "finish_reason": None}
-        if token.scores:
-            choice["logprobs"] = self._logprobs([token], self._offsets[token.choice])
-            self._offsets[token.choice] += len(token.text)
-        if self.body.return_token_ids:
-            choice["token_ids"] = [token.id]
+    def chunk_choice(self, index: int, token: Token | None) -> Json:
+        tokens, text = ([token], token.text) if token else ([], "")
+        choice = self._choice(index, text, tokens)
+        if self.request.logprobs is not None:
+            choice["logprobs"] = completion_logprobs(tokens, self._streamed_characters[index], self.tokens_as_ids)
+            self._streamed_characters[index] += len(text)
         return choice
 
-    def end_choice(self, end: End) -> Json:
-        return {"index": end.choice, "text": "", "logprobs": None} | ending(end)
-
-    def _opening(self, start: Start, tokens: list[Token]) -> Json:
+    def _from_start(self, start: Start, tokens: list[Token]) -> Json:
         """A choice from its start up to and including `tokens`."""
         echo = start.echo if self.request.echo else None
         text = (echo.text if echo else "") + "".join(token.text for token in tokens)
-        choice: Json = {"index": start.choice, "text": text, "logprobs": None, "finish_reason": None}
+        choice = self._choice(start.choice, text, tokens) | {"prompt_logprobs": None}
         if self.request.logprobs is not None:
             shown = [*echo.tokens, *tokens] if echo else tokens
-            choice["logprobs"] = self._logprobs(shown, len(text) - sum(len(token.text) for token in shown))
+            offset = len(text) - sum(len(token.text) for token in shown)
+            choice["logprobs"] = completion_logprobs(shown, offset, self.tokens_as_ids)
         if self.body.return_token_ids:
-            choice |= {"prompt_token_ids": start.prompt_token_ids, "token_ids": [token.id for token in tokens]}
+            choice["prompt_token_ids"] = start.prompt_token_ids
         if start.echo and self.body.prompt_logprobs is not None:
             choice["prompt_logprobs"] = prompt_logprobs(start.echo.tokens)
         return choice
 
-    def _logprobs(self, tokens: list[Token], offset: int) -> Json:
-        return completion_logprobs(tokens, offset, self.body.return_tokens_as_token_ids)
+    def _choice(self, index: int, text: str, tokens: list[Token]) -> Json:
+        return {
+            "index": index,
+            "text": text,
+            "logprobs": None,
+            "finish_reason": None,
+            "stop_reason": None,
+            "token_ids": [token.id for token in tokens] if self.body.return_token_ids else None,
+            "prompt_token_ids": None,
+        }

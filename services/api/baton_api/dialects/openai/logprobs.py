@@ -10,7 +10,7 @@ LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lac
 
 def chat_logprobs(tokens: Iterable[Token], as_ids: bool) -> dict[str, Any]:
     def entry(candidate: Candidate) -> dict[str, Any]:
-        return {"token": _name(candidate, as_ids), "logprob": _finite(candidate), "bytes": list(candidate.utf8)}
+        return {"token": _name(candidate, as_ids), "logprob": finite_logprob(candidate), "bytes": list(candidate.utf8)}
 
     scores = (token.scores for token in tokens if token.scores)
     return {"content": [entry(each.chosen) | {"top_logprobs": list(map(entry, each.top))} for each in scores]}
@@ -22,11 +22,12 @@ def completion_logprobs(tokens: Iterable[Token], offset: int, as_ids: bool) -> d
     for token in tokens:
         assert token.scores
         chosen = token.scores.chosen
-        top: dict[str, float | None] = {}
-        for candidate in (*token.scores.top, chosen):
-            top.setdefault(_name(candidate, as_ids), _finite(candidate))  # Of two that read alike, the better.
+        top = {_name(chosen, as_ids): finite_logprob(chosen)}  # The actual token comes first, as in vLLM.
+        for candidate in token.scores.top:
+            name, logprob = _name(candidate, as_ids), finite_logprob(candidate)
+            top[name] = max(top.get(name, logprob) or 0.0, logprob or 0.0)  # Two tokens may read alike.
         columns["tokens"].append(_name(chosen, as_ids))
-        columns["token_logprobs"].append(_finite(chosen))
+        columns["token_logprobs"].append(finite_logprob(chosen))
         columns["top_logprobs"].append(None if chosen.logprob is None else top)
         columns["text_offset"].append(max(0, offset))
         offset += len(token.text)
@@ -37,7 +38,7 @@ def prompt_logprobs(tokens: list[Token]) -> list[dict[int, Any] | None]:
     """vLLM's own shape: for each position, the prompt's token and the best ones, by id."""
 
     def entry(candidate: Candidate) -> dict[str, Any]:
-        return {"logprob": _finite(candidate), "rank": candidate.rank, "decoded_token": _name(candidate, False)}
+        return {"logprob": finite_logprob(candidate), "rank": candidate.rank, "decoded_token": _name(candidate, False)}
 
     scores = (token.scores for token in tokens[1:] if token.scores)
     return [None, *({candidate.id: entry(candidate) for candidate in (each.chosen, *each.top)} for each in scores)]
@@ -52,5 +53,5 @@ def _name(candidate: Candidate, as_ids: bool) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in candidate.utf8)
 
 
-def _finite(candidate: Candidate) -> float | None:
+def finite_logprob(candidate: Candidate) -> float | None:
     return None if candidate.logprob is None else max(LOWEST_LOGPROB, candidate.logprob)

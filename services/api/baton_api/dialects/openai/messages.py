@@ -1,76 +1,95 @@
 """OpenAI's chat messages, and their translation to the turns that preprocess takes."""
 
-from typing import Annotated, Any, Literal, Protocol, TypeAlias
+from typing import Annotated, Any, ClassVar, Literal, Protocol, TypeAlias
 
 from msgspec import Meta, Struct
 
-from baton_api.dialects.json_text import json_text
-from baton_api.generation.request import require_sendable
+from baton_api.dialects.conversation import MAX_MESSAGES, json_text
 from baton_shared.errors import RequestError
 from baton_shared.messages.preprocess import Chat, MediaPart, TextPart, ToolCall, Turn
 
-MAX_MESSAGES = 10_000
 
-
-class Link(Struct):
+class MediaUrl(Struct):
     url: str
     detail: Literal["auto", "low", "high", "original"] | None = None
 
 
 class AudioData(Struct):
+    NO_EFFECT: ClassVar[set[str]] = {"format"}  # The format is read from the bytes.
+
     data: str  # base64
-    format: str | None = None  # The bytes are trusted, not this label.
 
 
 class TextContent(Struct, tag="text"):
+    NO_EFFECT: ClassVar[set[str]] = {"cache_control", "annotations"}
+
     text: str
+
+
+class InputTextContent(TextContent, tag="input_text"):
+    """The Responses API's name for text, which a conversation that began there still has."""
+
+
+class OutputTextContent(TextContent, tag="output_text"):
+    """The Responses API's name for an answer's text."""
 
 
 class RefusalContent(Struct, tag="refusal"):
     refusal: str
 
 
+class ThinkingContent(Struct, tag="thinking"):
+    """Reasoning, in a conversation that began on Anthropic's or Mistral's API."""
+
+    thinking: str | list[TextContent]
+
+
 class ImageContent(Struct, tag="image_url"):
-    image_url: Link | str
+    image_url: MediaUrl | str
 
 
-class AudioLinkContent(Struct, tag="audio_url"):
-    audio_url: Link | str
+class AudioUrlContent(Struct, tag="audio_url"):
+    audio_url: MediaUrl | str
 
 
 class AudioContent(Struct, tag="input_audio"):
     input_audio: AudioData
 
 
-Content: TypeAlias = TextContent | RefusalContent | ImageContent | AudioLinkContent | AudioContent
+VisibleContent: TypeAlias = (
+    TextContent | InputTextContent | OutputTextContent | RefusalContent | ImageContent | AudioUrlContent | AudioContent
+)
 
 
-class Function(Struct):
+class FunctionCall(Struct):
+    NO_EFFECT: ClassVar[set[str]] = {"parsed_arguments"}
+
     name: str
     arguments: str | dict[str, Any] | None = None
 
 
-class FunctionCall(Struct):
-    function: Function
-    id: str | None = None
+class MessageToolCall(Struct):
+    NO_EFFECT: ClassVar[set[str]] = {"type", "index"}
+
+    function: FunctionCall
+    id: str = ""
 
 
-class Message(Struct):
-    """Clients send answers back as they got them, so a field that is not listed here is passed over."""
+class ChatMessage(Struct):
+    UNSUPPORTED: ClassVar[dict[str, list[Any]]] = {"function_call": [], "audio": [], "images": [[]]}
+    NO_EFFECT: ClassVar[set[str]] = {"id", "annotations", "parsed", "cache_control"}
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Content | str] | None = None
+    role: Annotated[str, Meta(pattern=r"^[\w-]{1,64}$")]  # The chat template decides which roles exist.
+    content: str | list[VisibleContent | ThinkingContent | str] | None = None
     name: str | None = None
     refusal: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[FunctionCall] | None = None
+    tool_calls: list[MessageToolCall] = []
     tool_call_id: str | None = None
-    function_call: dict[str, Any] | None = None
-    audio: dict[str, Any] | None = None
 
 
-Messages: TypeAlias = Annotated[list[Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
+Messages: TypeAlias = Annotated[list[ChatMessage], Meta(min_length=1, max_length=MAX_MESSAGES)]
 
 
 class TemplateFields(Protocol):
@@ -78,54 +97,57 @@ class TemplateFields(Protocol):
 
     add_generation_prompt: bool | None
     continue_final_message: bool
-    chat_template_kwargs: dict[str, Any]
+
+    def template_kwargs(self) -> dict[str, Any]: ...
 
 
-def to_chat(messages: list[Message], fields: TemplateFields, add_special_tokens: bool) -> Chat:
+def to_chat(messages: list[ChatMessage], fields: TemplateFields, add_special_tokens: bool, where: str) -> Chat:
     if fields.continue_final_message and fields.add_generation_prompt:
         raise RequestError(
             "continue_final_message and add_generation_prompt cannot both be true.", param="continue_final_message"
         )
-    require_sendable(fields.chat_template_kwargs, "chat_template_kwargs")
     return Chat(
-        [_turn(message, f"messages[{index}]") for index, message in enumerate(messages)],
+        [_turn(message, f"{where}[{index}]") for index, message in enumerate(messages)],
         add_generation_prompt=not fields.continue_final_message and fields.add_generation_prompt is not False,
         continue_final_message=fields.continue_final_message,
         add_special_tokens=add_special_tokens,
-        template_kwargs=fields.chat_template_kwargs,
+        template_kwargs=fields.template_kwargs(),
     )
 
 
-def _turn(message: Message, where: str) -> Turn:
-    for name in ("function_call", "audio"):
-        if getattr(message, name) is not None:
-            raise RequestError(f"{where}.{name} is not supported.", param=f"{where}.{name}")
+def _turn(message: ChatMessage, where: str) -> Turn:
     content = message.refusal if message.content is None else message.content
     if content is None and message.role not in ("assistant", "tool"):
         raise RequestError(f"{where}.content is required for the role {message.role}.", param=f"{where}.content")
-    parts = [content] if isinstance(content, str) else content or []
-    return Turn(
+    turn = Turn(
         "system" if message.role == "developer" else message.role,
-        [_part(part, f"{where}.content[{index}]") for index, part in enumerate(parts)],
+        parts=[],
         name=message.name,
         reasoning=message.reasoning or message.reasoning_content,
-        tool_calls=[_tool_call(call) for call in message.tool_calls or ()],
+        tool_calls=[_tool_call(call) for call in message.tool_calls],
         tool_call_id=message.tool_call_id,
     )
+    for index, part in enumerate([content] if isinstance(content, str) else content or []):
+        if isinstance(part, ThinkingContent):
+            thought = part.thinking if isinstance(part.thinking, str) else "".join(it.text for it in part.thinking)
+            turn.reasoning = (turn.reasoning or "") + thought
+        else:
+            turn.parts.append(_part(part, f"{where}.content[{index}]"))
+    return turn
 
 
-def _part(part: Content | str, where: str) -> TextPart | MediaPart:
+def _part(part: VisibleContent | str, where: str) -> TextPart | MediaPart:
     match part:
         case str(text) | TextContent(text) | RefusalContent(text):
             return TextPart(text)
         case ImageContent(link):
-            link = Link(link) if isinstance(link, str) else link
+            link = MediaUrl(link) if isinstance(link, str) else link
             return MediaPart("image", link.url, where, low_detail=link.detail == "low")
-        case AudioLinkContent(link):
+        case AudioUrlContent(link):
             return MediaPart("audio", link if isinstance(link, str) else link.url, where)
         case AudioContent(AudioData(data)):
             return MediaPart("audio", data if data.startswith("data:") else f"data:;base64,{data}", where)
 
 
-def _tool_call(call: FunctionCall) -> ToolCall:
-    return ToolCall(call.id or "", call.function.name, json_text(call.function.arguments or {}))
+def _tool_call(call: MessageToolCall) -> ToolCall:
+    return ToolCall(call.id, call.function.name, json_text(call.function.arguments or {}))

@@ -5,8 +5,8 @@ from abc import abstractmethod
 
 from aiohttp import web
 
+from baton_api.dialects.fields import GenerationBody, StreamOptions
 from baton_api.dialects.openai.errors import error_body
-from baton_api.dialects.openai.fields import GenerationBody, StreamOptions
 from baton_api.generation.events import Answer, End, Event, Start, Token
 from baton_api.generation.generation import Generation
 from baton_api.generation.record import Usage
@@ -17,16 +17,21 @@ from baton_shared.errors import RequestError
 DONE = b"data: [DONE]\n\n"
 
 
-class Reply(SseEncoder):
-    """A route says how a choice looks. This wraps choices in a response, or in one chunk for each event."""
+class ChoicesReply(SseEncoder):
+    """Wraps choices in a response, or in one chunk for each token. A subclass says how a choice looks.
+
+    vLLM's own fields are null when they are unused, because OpenAI's client raises on one that is absent.
+    """
 
     id_prefix: str
     whole_object: str
     chunk_object: str
 
     def __init__(self, exchange: Exchange, generation: Generation, body: GenerationBody) -> None:
+        settings, options = exchange.server.settings, body.stream_options or StreamOptions()
         self.request = generation.request
         self.body = body
+        self.tokens_as_ids = body.tokens_as_ids(settings)
         self._exchange = exchange
         self._generation = generation
         self._head: Json = {
@@ -36,9 +41,12 @@ class Reply(SseEncoder):
             "model": generation.model.name,
             "system_fingerprint": "baton",  # TGI's clients require one.
         }
-        self._options = body.stream_options or StreamOptions()
-        self._chunk_head = self._head | {"usage": None} if self._options.include_usage else self._head
-        self._usages: dict[int, Usage] = {}  # by choice, for `continuous_usage_stats`
+        self._usage_at_end = settings.enable_force_include_usage or options.include_usage
+        self._usage_in_each_chunk = settings.enable_force_include_usage or (
+            options.continuous_usage_stats and options.include_usage is not False
+        )
+        self._chunk_head = self._head | {"usage": None} if self._usage_at_end else self._head
+        self._usage_by_choice: dict[int, Usage] = {}
 
     @abstractmethod
     def whole(self, answers: list[Answer]) -> Json:
@@ -46,56 +54,59 @@ class Reply(SseEncoder):
 
     @abstractmethod
     def start_chunk(self, start: Start) -> Json | None:
-        """The chunk's fields, other than its head and usage."""
+        """The first chunk's fields, other than its head and usage. None sends no such chunk."""
 
     @abstractmethod
-    def token_choice(self, token: Token) -> Json: ...
+    def chunk_choice(self, index: int, token: Token | None) -> Json:
+        """The choice in one token's chunk. The token is None for a choice that ends without one."""
 
-    @abstractmethod
-    def end_choice(self, end: End) -> Json: ...
+    def ending(self, end: End) -> Json:
+        return {"finish_reason": end.reason, "stop_reason": end.stop}
 
     async def send(self) -> web.StreamResponse:
         if self.body.stream:
             return await EventStream(self._exchange, self._generation, self).send()
         fields = self.whole(await self._generation.answers())
-        return json_response(self._head | fields | {"usage": _usage(self._generation.record.usage)})
+        usage = _usage(self._generation.record.usage)
+        return json_response(self._head | fields | {"usage": usage, "service_tier": None, "kv_transfer_params": None})
 
     def encode(self, events: list[Event]) -> bytes:
-        frames = []
+        """As in vLLM, `finish_reason` is in the chunk of a choice's last token."""
+        chunks: list[Json] = []
+        previous: Event | None = None
         for event in events:
-            chunk: Json | None
             if isinstance(event, Token):
-                chunk = {"choices": [self.token_choice(event)]}
+                self._add_chunk(chunks, event, {"choices": [self.chunk_choice(event.choice, event)]})
             elif isinstance(event, Start):
-                chunk = self.start_chunk(event)
+                self._add_chunk(chunks, event, self.start_chunk(event))
             else:
-                chunk = {"choices": [self.end_choice(event)]}
-            if self._options.continuous_usage_stats:
-                usage = self._usage_after(event)
-                chunk = chunk and chunk | {"usage": _usage(usage)}
-            if chunk:
-                frames.append(frame(self._chunk_head | chunk))
-        return b"".join(frames)
+                if not (isinstance(previous, Token) and previous.choice == event.choice):
+                    self._add_chunk(chunks, event, {"choices": [self.chunk_choice(event.choice, None)]})
+                chunks[-1]["choices"][0] |= self.ending(event)
+            previous = event
+        return b"".join(map(frame, chunks))
 
     def finish(self) -> bytes:
-        if not self._options.include_usage:
+        if not self._usage_at_end:
             return DONE
         return frame(self._head | {"choices": [], "usage": _usage(self._generation.record.usage)}) + DONE
 
     def fail(self, error: RequestError) -> bytes:
         return frame(error_body(error)) + DONE
 
+    def _add_chunk(self, chunks: list[Json], event: Event, fields: Json | None) -> None:
+        usage = self._usage_after(event) if self._usage_in_each_chunk else None
+        if fields:
+            chunks.append(self._chunk_head | fields | {"usage": _usage(usage)} if usage else self._chunk_head | fields)
+
     def _usage_after(self, event: Event) -> Usage:
+        usages = self._usage_by_choice
         if isinstance(event, Start):
-            self._usages[event.choice] = Usage(len(event.prompt_token_ids), event.cached_tokens, 0)
+            usages[event.choice] = Usage(len(event.prompt_token_ids), event.cached_tokens, 0)
         elif isinstance(event, Token):
-            usage = self._usages[event.choice]
-            self._usages[event.choice] = Usage(usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens + 1)
-        return self._usages[event.choice]
-
-
-def ending(end: End) -> Json:
-    return {"finish_reason": end.reason, "stop_reason": end.stop}
+            usage = usages[event.choice]
+            usages[event.choice] = Usage(usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens + 1)
+        return usages[event.choice]
 
 
 def _usage(usage: Usage) -> Json:

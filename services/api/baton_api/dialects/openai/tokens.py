@@ -1,4 +1,4 @@
-"""POST /tokenize and /detokenize, as vLLM has them."""
+"""POST /tokenize and /detokenize, as vLLM and llama.cpp have them."""
 
 from typing import Any, ClassVar
 
@@ -7,15 +7,16 @@ from msgspec import Struct
 
 from baton_api.dialects.openai.messages import Messages, to_chat
 from baton_api.dialects.openai.tools import FunctionTool, to_tools
-from baton_api.generation.request import TokenId
+from baton_api.generation.request import TokenId, require_sendable
 from baton_api.generation.sampling import check_token_ids
+from baton_api.generation.tokens import detokenize as spell_tokens
 from baton_api.http.exchange import Exchange, json_response
 from baton_shared.errors import RequestError
 from baton_shared.messages.preprocess import Chat, Text
 
 
 class TokenizeBody(Struct, kw_only=True):
-    UNSUPPORTED: ClassVar[dict[str, list[Any]]] = {"chat_template": []}
+    UNSUPPORTED: ClassVar[dict[str, list[Any]]] = {"chat_template": [], "mm_processor_kwargs": [{}]}
 
     model: str | None = None
     prompt: str | None = None
@@ -26,6 +27,19 @@ class TokenizeBody(Struct, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+
+    def template_kwargs(self) -> dict[str, Any]:
+        require_sendable(self.chat_template_kwargs, "chat_template_kwargs")
+        return self.chat_template_kwargs
+
+
+class LlamaCppTokenizeBody(Struct, kw_only=True):
+    UNSUPPORTED: ClassVar[dict[str, list[Any]]] = {"parse_special": [True]}
+
+    model: str | None = None
+    content: str
+    add_special: bool = False
+    with_pieces: bool = False
 
 
 class DetokenizeBody(Struct, kw_only=True):
@@ -39,7 +53,7 @@ async def tokenize(exchange: Exchange) -> web.Response:
     model = await exchange.find_model(body.model)
     given: Chat | Text
     if body.messages is not None and body.prompt is None:
-        given = to_chat(body.messages, body, body.add_special_tokens is True)
+        given = to_chat(body.messages, body, body.add_special_tokens is True, "messages")
         given.tools = to_tools(body.tools)
     elif body.prompt is not None and body.messages is None:
         if body.tools:
@@ -60,11 +74,32 @@ async def tokenize(exchange: Exchange) -> web.Response:
     )
 
 
+async def tokenize_content(exchange: Exchange) -> web.Response:
+    """Give the token ids of `content`, as llama.cpp does."""
+    body = await exchange.read(LlamaCppTokenizeBody)
+    model = await exchange.find_model(body.model)
+    token_ids = await model.tokenize(Text(body.content, body.add_special))
+    exchange.ticket.hold_tokens(len(token_ids))
+    if not body.with_pieces:
+        return json_response({"tokens": token_ids})
+    tokens = await spell_tokens(model.deployment.fleet.detok, 0, token_ids, [None] * len(token_ids))
+    spelt = [token.scores.chosen for token in tokens if token.scores]
+    return json_response({"tokens": [{"id": each.id, "piece": _piece(each.utf8)} for each in spelt]})
+
+
 async def detokenize(exchange: Exchange) -> web.Response:
     """Give the text of token ids, special tokens included."""
     body = await exchange.read(DetokenizeBody)
     model = await exchange.find_model(body.model)
     check_token_ids(body.tokens, await model.limits(), "tokens")
     exchange.ticket.hold_tokens(len(body.tokens))
-    tokens = await model.detokenize(body.tokens)
-    return json_response({"prompt": "".join(token.text for token in tokens)})
+    text = "".join(token.text for token in await model.detokenize(body.tokens))
+    return json_response({"prompt": text, "content": text})  # vLLM's name for it, and llama.cpp's
+
+
+def _piece(utf8: bytes) -> str | list[int]:
+    """A token that is only part of a character is given as its bytes."""
+    try:
+        return utf8.decode()
+    except UnicodeDecodeError:
+        return list(utf8)

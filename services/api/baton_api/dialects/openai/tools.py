@@ -1,11 +1,13 @@
-"""OpenAI's fields for tools and reasoning, and how an answer's calls look."""
+"""OpenAI's chat fields for tools, and how an answer's calls look."""
 
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
-from baton_api.dialects.json_text import json_text
+from baton_api.dialects.conversation import json_text
 from baton_api.generation.events import new_call_id
+from baton_api.validation import shorten
+from baton_shared.errors import RequestError
 from baton_shared.messages.detok import CallDelta
 from baton_shared.messages.preprocess import Chat, Tool, ToolCall
 
@@ -14,7 +16,7 @@ class FunctionDefinition(Struct):
     name: str
     description: str | None = None
     parameters: dict[str, Any] | None = None
-    strict: bool | None = None
+    strict: bool = False
 
 
 class FunctionTool(Struct):
@@ -22,27 +24,18 @@ class FunctionTool(Struct):
     type: Literal["function"] = "function"
 
 
-class FunctionName(Struct):
-    name: str
-
-
-class NamedChoice(Struct):
-    function: FunctionName
-    type: Literal["function"] = "function"
-
-
-class Thinking(Struct):
-    type: Literal["enabled", "disabled"]
-
-
-ToolChoice: TypeAlias = Literal["auto", "none", "required"] | NamedChoice
-ReasoningEffort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-
-
-class ToolFields(Protocol):
+class AllowedTools(Struct):
     tools: list[FunctionTool]
-    tool_choice: ToolChoice
-    parallel_tool_calls: bool
+    mode: Literal["auto", "required"] = "auto"
+
+
+class ToolSelection(Struct):
+    type: Literal["function", "allowed_tools"] = "function"
+    function: FunctionDefinition | None = None
+    allowed_tools: AllowedTools | None = None
+
+
+ToolChoice: TypeAlias = Literal["auto", "none", "required", "any"] | ToolSelection  # Mistral says `any` for `required`.
 
 
 def to_tools(tools: list[FunctionTool]) -> list[Tool]:
@@ -51,26 +44,27 @@ def to_tools(tools: list[FunctionTool]) -> list[Tool]:
             function.name,
             function.description,
             json_text(function.parameters) if function.parameters else None,
-            strict=bool(function.strict),
+            strict=function.strict,
         )
         for function in (tool.function for tool in tools)
     ]
 
 
-def add_tools(chat: Chat, fields: ToolFields) -> None:
-    chat.tools, chat.parallel_tool_calls = to_tools(fields.tools), fields.parallel_tool_calls
-    if isinstance(fields.tool_choice, NamedChoice):
-        chat.named_tool = fields.tool_choice.function.name
+def add_tools(chat: Chat, tools: list[FunctionTool], choice: ToolChoice, parallel_calls: bool) -> None:
+    chat.tools, chat.parallel_tool_calls = to_tools(tools), parallel_calls
+    if isinstance(choice, str):
+        chat.tool_choice = "required" if choice == "any" else choice
+    elif choice.type == "function" and choice.function:
+        chat.named_tool = choice.function.name
+    elif choice.type == "allowed_tools" and choice.allowed_tools:
+        allowed = {tool.function.name for tool in choice.allowed_tools.tools}
+        if unknown := allowed - {tool.name for tool in chat.tools}:
+            problem = f"tool_choice allows {shorten(min(unknown))}, which is not in tools."
+            raise RequestError(problem, param="tool_choice")
+        chat.tools = [tool for tool in chat.tools if tool.name in allowed]
+        chat.tool_choice = choice.allowed_tools.mode
     else:
-        chat.tool_choice = fields.tool_choice
-
-
-def add_thinking(chat: Chat, effort: str | None, enabled: bool | None) -> None:
-    """Templates know the switch by two names. What the client set in `chat_template_kwargs` wins."""
-    variables: dict[str, Any] = {"reasoning_effort": effort} if effort else {}
-    if effort or enabled is not None:
-        variables |= dict.fromkeys(("enable_thinking", "thinking"), effort != "none" if enabled is None else enabled)
-    chat.template_kwargs = variables | chat.template_kwargs
+        raise RequestError(f"tool_choice.{choice.type} is required.", param=f"tool_choice.{choice.type}")
 
 
 def whole_call(call: ToolCall) -> dict[str, Any]:

@@ -1,70 +1,89 @@
-"""Translates a Responses request's items to the turns that preprocess takes."""
+"""Translates a Responses request's items to the conversation that preprocess takes."""
 
-from baton_api.dialects.json_text import json_text
-from baton_api.dialects.notices import note_skipped
-from baton_api.dialects.responses.fields import Item, ItemPart, ResponsesBody
-from baton_api.dialects.responses.tools import custom_arguments, flat_name
-from baton_api.dialects.turns import append_turn
+from baton_api.dialects.conversation import append_turn, json_text, unpack_reasoning
+from baton_api.dialects.responses.fields import InputItem, InputPart, ResponsesBody
+from baton_api.dialects.responses.tools import Toolbox, custom_arguments, flat_name
+from baton_api.http.fields import log_skipped
 from baton_api.validation import shorten
 from baton_shared.errors import RequestError
-from baton_shared.messages.preprocess import MediaPart, TextPart, ToolCall, Turn
+from baton_shared.messages.preprocess import Chat, MediaPart, TextPart, ToolCall, Turn, unreadable
+from baton_shared.misspelling import intended_name
 
 STATELESS = "Baton stores no responses or files, so send the whole conversation as input"
+TEXT_TYPES = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
+COMMON_ITEM_TYPES = ("message", "reasoning", "function_call", "function_call_output", "item_reference")
 
 
-def to_turns(body: ResponsesBody) -> list[Turn]:
+def to_chat(body: ResponsesBody, toolbox: Toolbox) -> Chat:
+    for name in ("previous_response_id", "conversation"):
+        if getattr(body, name):
+            raise RequestError(f"{name} is not supported. {STATELESS}.", param=name, code="unsupported_parameter")
+    if body.text and body.text.verbosity:
+        log_skipped("text.verbosity", "no model here has such a control")
+    if body.reasoning and body.reasoning.summary:
+        log_skipped("reasoning.summary", "reasoning is given in full")
     turns = [Turn("system", [TextPart(body.instructions)])] if body.instructions else []
-    for index, item in enumerate(
-        [Item(role="user", content=body.input)] if isinstance(body.input, str) else body.input
-    ):
+    items = [InputItem(role="user", content=body.input)] if isinstance(body.input, str) else body.input
+    for index, item in enumerate(items):
         if turn := _turn(item, f"input[{index}]"):
             append_turn(turns, turn)
-    return turns
+    chat = Chat(turns, template_kwargs=body.template_kwargs())
+    toolbox.add_to(chat)
+    return chat
 
 
-def _turn(item: Item, where: str) -> Turn | None:
+def _turn(item: InputItem, where: str) -> Turn | None:
     match item.type:
         case "message":
             if item.role is None or item.content is None:
                 raise RequestError(f"{where} needs a role and content.", param=where)
             return Turn("system" if item.role == "developer" else item.role, _parts(item.content, f"{where}.content"))
+        case "agent_message":
+            parts = _parts(item.content or "", f"{where}.content", from_tool=True)
+            return Turn("user", [TextPart(f"Message from {item.author or 'another agent'}:"), *parts])
         case "reasoning":
-            parts = _parts(item.content or item.summary or [], f"{where}.content")
-            text = "".join(part.text for part in parts if isinstance(part, TextPart))
+            text = _reasoning(item, where)
             return Turn("assistant", [], reasoning=text) if text else None
         case "function_call" | "custom_tool_call":
             if not item.name or not item.call_id:
                 raise RequestError(f"{where} needs a name and a call_id.", param=where)
-            call = ToolCall(item.call_id, flat_name(item.name, item.namespace), _arguments(item))
+            is_custom = item.type == "custom_tool_call"
+            arguments = custom_arguments(item.input) if is_custom else json_text(item.arguments or {})
+            call = ToolCall(item.call_id, flat_name(item.name, item.namespace), arguments)
             return Turn("assistant", [], tool_calls=[call])
         case "function_call_output" | "custom_tool_call_output":
-            return Turn("tool", _parts(item.output or "", f"{where}.output"), tool_call_id=item.call_id)
+            output = item.output if isinstance(item.output, list) else json_text(item.output)
+            return Turn("tool", _parts(output, f"{where}.output", from_tool=True), tool_call_id=item.call_id)
         case "additional_tools" | "tool_search_output":  # The toolbox takes their tools.
             return None
-        case "web_search_call" | "file_search_call" | "tool_search_call" | "image_generation_call":
-            note_skipped(f"{item.type} items", "they come from hosted tools")
-            return None
-    raise RequestError(f"{where}: items of the type {shorten(item.type)} are not supported. {STATELESS}.", param=where)
+    if intended_name(item.type, COMMON_ITEM_TYPES):  # a reference to a stored item, or a misspelt type
+        raise RequestError(f"{where}: items of the type {item.type} are not supported. {STATELESS}.", param=where)
+    log_skipped(f"{item.type} items", "only OpenAI's servers can read them")
+    return None
 
 
-def _arguments(item: Item) -> str:
-    if item.type == "custom_tool_call":
-        return custom_arguments(item.input or "")
-    return json_text(item.arguments or {})
+def _reasoning(item: InputItem, where: str) -> str:
+    parts = _parts(item.content or item.summary, f"{where}.content")
+    shown = "".join(part.text for part in parts if isinstance(part, TextPart))
+    return unpack_reasoning(item.encrypted_content) or shown
 
 
-def _parts(content: str | list[ItemPart], where: str) -> list[TextPart | MediaPart]:
+def _parts(content: str | list[InputPart], where: str, from_tool: bool = False) -> list[TextPart | MediaPart]:
     if isinstance(content, str):
         return [TextPart(content)]
-    return [_part(part, f"{where}[{index}]") for index, part in enumerate(content)]
+    return [_part(part, f"{where}[{index}]", from_tool) for index, part in enumerate(content)]
 
 
-def _part(part: ItemPart, where: str) -> TextPart | MediaPart:
-    if part.type == "input_image":
-        if part.image_url is None:
-            raise RequestError(f"{where} needs an image_url. {STATELESS}.", param=where)
+def _part(part: InputPart, where: str, from_tool: bool) -> TextPart | MediaPart:
+    if part.type in (*TEXT_TYPES, "refusal"):
+        text = part.refusal if part.type == "refusal" else part.text
+        if text is None:
+            raise RequestError(f"{where} has no text.", param=where)
+        return TextPart(text)
+    if part.type == "input_image" and part.image_url is not None:
         return MediaPart("image", part.image_url, where, low_detail=part.detail == "low")
-    text = part.refusal if part.type == "refusal" else part.text
-    if text is None:
-        raise RequestError(f"{where} has no text.", param=where)
-    return TextPart(text)
+    if from_tool:
+        return unreadable(f"content of the type {shorten(part.type)}")
+    if part.type == "input_image":
+        raise RequestError(f"{where} needs an image_url. {STATELESS}.", param=where)
+    raise RequestError(f"{where}: parts of the type {shorten(part.type)} are not supported.", param=f"{where}.type")

@@ -1,12 +1,16 @@
 """The shape of a Responses request."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta, Struct
 
-from baton_api.dialects.openai.messages import MAX_MESSAGES
-from baton_api.dialects.openai.tools import ReasoningEffort
-from baton_api.generation.request import SamplingOptions
+from baton_api.dialects.constraints import ANY_OBJECT
+from baton_api.dialects.conversation import MAX_MESSAGES, json_text
+from baton_api.dialects.fields import NEEDS_CHOICES, ConversationBody
+from baton_api.generation.request import TopCount
+from baton_shared.errors import RequestError
+from baton_shared.messages.preprocess import Constraint
 
 
 class CustomFormat(Struct, omit_defaults=True):
@@ -16,13 +20,13 @@ class CustomFormat(Struct, omit_defaults=True):
 
 
 class ToolEntry(Struct, omit_defaults=True):
-    type: str  # function, custom or namespace; any other is one that OpenAI defines or runs
+    type: str  # function, custom or namespace; any other type is a tool that OpenAI defines or runs
     name: str | None = None
     description: str | None = None
     parameters: dict[str, Any] | None = None
-    strict: bool | None = None
+    strict: bool = False
     format: CustomFormat | None = None
-    tools: "list[ToolEntry] | None" = None
+    tools: "list[ToolEntry]" = []
 
 
 class ToolPick(Struct, omit_defaults=True):
@@ -33,28 +37,34 @@ class ToolPick(Struct, omit_defaults=True):
     tools: list[dict[str, Any]] | None = None
 
 
-class ItemPart(Struct):
-    type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal", "input_image"]
+class InputPart(Struct):
+    NO_EFFECT: ClassVar[set[str]] = {"annotations", "logprobs", "parsed"}
+
+    type: str
     text: str | None = None
     refusal: str | None = None
     image_url: str | None = None
     detail: Literal["auto", "low", "high", "original"] | None = None
 
 
-class Item(Struct):
-    """Items of every type, since a message may leave its type out. Clients send output items back as they got them."""
+class InputItem(Struct):
+    """Items of every type in one struct, since a message may leave its type out."""
+
+    NO_EFFECT: ClassVar[set[str]] = {"id", "status", "phase", "parsed_arguments"}
 
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] | None = None
-    content: str | list[ItemPart] | None = None
-    summary: list[ItemPart] | None = None
+    content: str | list[InputPart] | None = None
+    summary: list[InputPart] = []
+    encrypted_content: str | None = None
     call_id: str | None = None
     name: str | None = None
     namespace: str | None = None
     arguments: str | dict[str, Any] | None = None
-    input: str | None = None
-    output: str | list[ItemPart] | None = None
-    tools: list[ToolEntry] | None = None
+    input: str = ""
+    output: str | list[InputPart] | dict[str, Any] = ""  # Only the output of OpenAI's own tools is an object.
+    tools: list[ToolEntry] = []
+    author: str | None = None  # of a message from another of Codex's agents
 
 
 class TextFormat(Struct, omit_defaults=True):
@@ -62,7 +72,7 @@ class TextFormat(Struct, omit_defaults=True):
     name: str | None = None
     description: str | None = None
     schema: dict[str, Any] | None = None
-    strict: bool | None = None  # A schema is enforced either way.
+    strict: bool = False  # A schema is enforced either way.
 
 
 class TextConfig(Struct):
@@ -70,48 +80,51 @@ class TextConfig(Struct):
     verbosity: str | None = None
 
 
-class ReasoningConfig(Struct):
-    effort: ReasoningEffort | None = None
-    summary: str | None = None
+class ResponsesBody(ConversationBody, kw_only=True):
+    UNSUPPORTED: ClassVar[dict[str, list[Any]]] = (
+        ConversationBody.UNSUPPORTED
+        | NEEDS_CHOICES
+        | {
+            "background": [False],
+            "truncation": ["disabled"],
+            "context_management": [[]],
+            "prompt": [],
+            "previous_input_messages": [[]],
+        }
+    )
+    NO_EFFECT: ClassVar[set[str]] = ConversationBody.NO_EFFECT | {"client_metadata", "access_programs"}
 
-
-class ResponsesBody(SamplingOptions, kw_only=True):
-    UNSUPPORTED: ClassVar[dict[str, list[Any]]] = {
-        "background": [False],
-        "truncation": ["disabled"],
-        "top_logprobs": [0],
-        "context_management": [[]],
-        "prompt": [],
-        "moderation": [],
-    }
-
-    prompt_logprobs: None = None  # The answer has no place for them.
-    model: str | None = None
-    input: str | Annotated[list[Item], Meta(min_length=1, max_length=MAX_MESSAGES)]
+    input: str | Annotated[list[InputItem], Meta(min_length=1, max_length=MAX_MESSAGES)]
     instructions: str | None = None
-    max_output_tokens: Annotated[int, Meta(ge=0)] | None = None
-    stream: bool = False
     tools: list[ToolEntry] = []
     tool_choice: Literal["auto", "none", "required"] | ToolPick = "auto"
     parallel_tool_calls: bool = True
     text: TextConfig | None = None
-    reasoning: ReasoningConfig | None = None
     include: list[str] = []
+    top_logprobs: TopCount = 0
+    enable_response_messages: bool = False  # vLLM's: also give the prompt and the answer as the model saw them
     previous_response_id: str | None = None
     conversation: str | dict[str, Any] | None = None
-    chat_template_kwargs: dict[str, Any] = {}
-    cache_salt: str = ""
 
-    # These cannot change the answer.
-    store: bool | None = None  # Nothing is stored, and the response says so.
+    # The response only repeats these.
     max_tool_calls: int | None = None  # It counts only hosted tools.
-    metadata: dict[str, Any] | None = None
-    client_metadata: dict[str, Any] | None = None
-    access_programs: dict[str, Any] | None = None
-    stream_options: dict[str, Any] | None = None
-    user: str | None = None
+    metadata: dict[str, Any] = {}
     safety_identifier: str | None = None
-    service_tier: str | None = None
     prompt_cache_key: str | None = None
-    prompt_cache_retention: str | None = None
-    prompt_cache_options: dict[str, Any] | None = None
+
+    @property
+    def wants_logprobs(self) -> bool:
+        return self.top_logprobs > 0 or "message.output_text.logprobs" in self.include
+
+    @property
+    def text_format(self) -> TextFormat:
+        return (self.text and self.text.format) or TextFormat("text")
+
+    def constraints(self) -> Iterator[Constraint]:
+        yield from super().constraints()
+        if self.text_format.type == "text":
+            return
+        schema = ANY_OBJECT if self.text_format.type == "json_object" else self.text_format.schema
+        if schema is None:
+            raise RequestError("text.format.schema is required.", param="text.format.schema")
+        yield Constraint("json_schema", json_text(schema), "text.format")

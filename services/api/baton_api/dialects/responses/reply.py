@@ -1,4 +1,4 @@
-"""A response and its events. Each block of the answer is one output item."""
+"""A response and its events."""
 
 import secrets
 import time
@@ -6,9 +6,15 @@ from collections.abc import Iterator
 from itertools import count
 from typing import Any
 
-from baton_api.dialects.blocks import Block, BlockReply
+from msgspec.structs import asdict
+
+from baton_api.dialects.conversation import pack_reasoning
+from baton_api.dialects.items import ItemReply, OutputItem
+from baton_api.dialects.openai.errors import error_message
+from baton_api.dialects.openai.logprobs import chat_logprobs
 from baton_api.dialects.responses.fields import ResponsesBody
-from baton_api.dialects.responses.tools import OWN_TYPES, Toolbox, custom_input
+from baton_api.dialects.responses.tools import Toolbox, custom_input
+from baton_api.generation.events import Token
 from baton_api.generation.generation import Generation
 from baton_api.http.exchange import Exchange, Json
 from baton_shared.errors import RequestError
@@ -16,73 +22,82 @@ from baton_shared.errors import RequestError
 ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 
 
-class ResponseReply(BlockReply):
+class ResponseReply(ItemReply):
     def __init__(self, exchange: Exchange, generation: Generation, body: ResponsesBody, toolbox: Toolbox) -> None:
-        super().__init__(exchange, generation)
+        super().__init__(exchange, generation, body)
+        self._body = body
         self._toolbox = toolbox
-        self._numbers = count()
-        self._item_stem = secrets.token_hex(12)  # A client may use one request id twice.
-        self._head: Json = {
-            "id": f"resp_{exchange.id}",
-            "object": "response",
-            "created_at": int(time.time()),
-            "model": generation.model.name,
-            "instructions": body.instructions,
-            "max_output_tokens": body.max_output_tokens,
-            "temperature": body.temperature,
-            "top_p": body.top_p,
-            "tools": [tool for tool in body.tools if tool.type in OWN_TYPES],
-            "tool_choice": body.tool_choice,
-            "parallel_tool_calls": body.parallel_tool_calls,
-            "text": {"format": (body.text and body.text.format) or {"type": "text"}},
-            "reasoning": {"effort": body.reasoning and body.reasoning.effort, "summary": None},
-            "metadata": body.metadata or {},
-            "previous_response_id": None,
-            "truncation": "disabled",
-            "store": False,
-            "error": None,
-        }
+        self._head = _head(exchange.id, generation, body, toolbox)
+        self._sequence_numbers = count()
+        self._item_id_stem = secrets.token_hex(12)  # The request's id will not do, since a client may use one twice.
+        self._is_announced = False
+        # These are filled only if the request has logprobs.
+        self._tokens: list[Token] = []
+        self._tokens_in_deltas = 0  # The later ones have not released any text yet.
+        self._logprobs_by_item: dict[int, list[Json]] = {}
 
     def whole(self) -> Json:
         return self._head | {
             "status": self._status,
+            "completed_at": int(time.time()) if self._status == "completed" else None,
             "incomplete_details": {"reason": "max_output_tokens"} if self._status == "incomplete" else None,
-            "output": [self._item(block, self._status_of(block)) for block in self.blocks],
+            "output": [
+                self._item(item, self._status if item is self.items[-1] else "completed") for item in self.items
+            ],
             "usage": self._usage() if self.end else None,
+            **self._raw_messages(),
         }
 
     def on_start(self) -> Iterator[Json]:
-        yield self._event("created", response=self.whole())
+        if not self._is_announced:
+            yield from self.on_silence()
+
+    def on_silence(self) -> Iterator[Json]:
+        """Codex gives up on a stream that has no events for a while, and a comment does not count as one."""
+        if not self._is_announced:
+            self._is_announced = True
+            yield self._event("created", response=self.whole())
         yield self._event("in_progress", response=self.whole())
 
-    def on_open(self, block: Block) -> Iterator[Json]:
-        item = self._item(block, "in_progress")
-        if block.kind == "call":
-            yield self._event("output_item.added", output_index=block.index, item=item)
-        else:
-            yield self._event("output_item.added", output_index=block.index, item=item | {"content": []})
-            yield self._block_event("content_part.added", block, part=_part(block))
+    def on_token(self, token: Token) -> Iterator[Json]:
+        if token.scores:
+            self._tokens.append(token)
+            if self._body.stream:  # The last event repeats them all.
+                self.exchange.ticket.hold_tokens(1, self._body.top_logprobs)
+        yield from super().on_token(token)
 
-    def on_piece(self, block: Block, piece: str) -> Iterator[Json]:
-        if block.kind == "text":
-            yield self._block_event("output_text.delta", block, delta=piece, logprobs=[])
-        elif block.kind == "reasoning":
-            yield self._block_event("reasoning_text.delta", block, delta=piece)
-        elif not self._toolbox.origin(block.name).is_custom:  # whose text is known only once its JSON is whole
-            yield self._block_event("function_call_arguments.delta", block, delta=piece)
-
-    def on_close(self, block: Block) -> Iterator[Json]:
-        item = self._item(block, self._status if self.end else "completed")
-        if item["type"] == "custom_tool_call":
-            yield self._block_event("custom_tool_call_input.delta", block, delta=item["input"])
-            yield self._block_event("custom_tool_call_input.done", block, input=item["input"])
-        elif item["type"] == "function_call":
-            yield self._block_event("function_call_arguments.done", block, name=item["name"], arguments=block.text)
+    def on_open(self, item: OutputItem) -> Iterator[Json]:
+        fields = self._item(item, "in_progress")
+        if item.kind == "call":
+            yield self._event("output_item.added", output_index=item.index, item=fields)
         else:
-            more: Json = {"logprobs": []} if block.kind == "text" else {}
-            yield self._block_event(f"{_part(block)['type']}.done", block, text=block.text, **more)
-            yield self._block_event("content_part.done", block, part=_part(block))
-        yield self._event("output_item.done", output_index=block.index, item=item)
+            yield self._event("output_item.added", output_index=item.index, item=fields | {"content": []})
+            yield self._item_event("content_part.added", item, part=self._part(item))
+
+    def on_delta(self, item: OutputItem, delta: str) -> Iterator[Json]:
+        tokens, self._tokens_in_deltas = self._tokens[self._tokens_in_deltas :], len(self._tokens)
+        if item.kind == "text":
+            logprobs = self._logprobs(tokens)
+            self._logprobs_by_item.setdefault(item.index, []).extend(logprobs)
+            yield self._item_event("output_text.delta", item, delta=delta, logprobs=logprobs)
+        elif item.kind == "reasoning":
+            yield self._item_event("reasoning_text.delta", item, delta=delta)
+        elif not self._toolbox.origin(item.tool_name).is_custom:  # A custom tool's text waits until its JSON is whole.
+            yield self._item_event("function_call_arguments.delta", item, delta=delta)
+
+    def on_close(self, item: OutputItem) -> Iterator[Json]:
+        fields = self._item(item, self._status if self.end else "completed")
+        if fields["type"] == "custom_tool_call":
+            yield self._item_event("custom_tool_call_input.delta", item, delta=fields["input"])
+            yield self._item_event("custom_tool_call_input.done", item, input=fields["input"])
+        elif fields["type"] == "function_call":
+            yield self._item_event("function_call_arguments.done", item, name=fields["name"], arguments=item.text)
+        else:
+            part = self._part(item)
+            more: Json = {"logprobs": part["logprobs"]} if item.kind == "text" else {}
+            yield self._item_event(f"{part['type']}.done", item, text=item.text, **more)
+            yield self._item_event("content_part.done", item, part=part)
+        yield self._event("output_item.done", output_index=item.index, item=fields)
 
     def on_end(self) -> Iterator[Json]:
         yield self._event(self._status, response=self.whole())
@@ -90,34 +105,54 @@ class ResponseReply(BlockReply):
     def on_failure(self, error: RequestError) -> Iterator[Json]:
         # Agents go by the code: they compact a conversation that is too long, and retry after a server's error.
         code = (error.code or "invalid_prompt") if error.status < 500 else "server_error"
-        failure = {"status": "failed", "error": {"code": code, "message": error.message}}
-        if not self.start:
-            yield from self.on_start()
+        failure = {"status": "failed", "error": {"code": code, "message": error_message(error)}}
+        yield from self.on_start()
         yield self._event("failed", response=self.whole() | failure)
 
     @property
     def _status(self) -> str:
-        return "in_progress" if not self.end else "incomplete" if self.end.reason == "length" else "completed"
+        if self.end is None:
+            return "in_progress"
+        return "incomplete" if self.end.reason == "length" else "completed"
 
-    def _status_of(self, block: Block) -> str:
-        return self._status if block is self.blocks[-1] else "completed"
-
-    def _item(self, block: Block, status: str) -> Json:
-        item: Json = {"id": self._item_id(block), "status": status}
-        if block.kind == "text":
-            return item | {"type": "message", "role": "assistant", "content": [_part(block)]}
-        if block.kind == "reasoning":
-            return item | {"type": "reasoning", "summary": [], "content": [_part(block)]}
-        origin = self._toolbox.origin(block.name)
-        item |= {"call_id": block.call_id, "name": origin.name}
+    def _item(self, item: OutputItem, status: str) -> Json:
+        fields: Json = {"id": self._item_id(item), "status": status}
+        if item.kind == "text":
+            return fields | {"type": "message", "role": "assistant", "content": [self._part(item)]}
+        if item.kind == "reasoning":
+            if item.text and "reasoning.encrypted_content" in self._body.include:  # Some clients send only this back.
+                fields["encrypted_content"] = pack_reasoning(item.text)
+            return fields | {"type": "reasoning", "summary": [], "content": [self._part(item)]}
+        origin = self._toolbox.origin(item.tool_name)
+        fields |= {"call_id": item.call_id, "name": origin.name}
         if origin.namespace:
-            item["namespace"] = origin.namespace
+            fields["namespace"] = origin.namespace
         if origin.is_custom:
-            return item | {"type": "custom_tool_call", "input": custom_input(block.text)}
-        return item | {"type": "function_call", "arguments": block.text}
+            return fields | {"type": "custom_tool_call", "input": custom_input(item.text)}
+        return fields | {"type": "function_call", "arguments": item.text}
 
-    def _item_id(self, block: Block) -> str:
-        return f"{ID_PREFIXES[block.kind]}_{self._item_stem}{block.index}"
+    def _item_id(self, item: OutputItem) -> str:
+        return f"{ID_PREFIXES[item.kind]}_{self._item_id_stem}{item.index}"
+
+    def _part(self, item: OutputItem) -> Json:
+        if item.kind == "reasoning":
+            return {"type": "reasoning_text", "text": item.text}
+        logprobs = self._logprobs_by_item.get(item.index, [])
+        return {"type": "output_text", "text": item.text, "annotations": [], "logprobs": logprobs}
+
+    def _logprobs(self, tokens: list[Token]) -> list[Json]:
+        if not self._body.wants_logprobs:
+            return []
+        return list(chat_logprobs(tokens, self._body.tokens_as_ids(self.exchange.server.settings))["content"])
+
+    def _raw_messages(self) -> Json:
+        if not (self.end and self.start and self.start.echo):
+            return {"input_messages": None, "output_messages": None}
+        answer = b"".join(token.scores.chosen.utf8 for token in self._tokens if token.scores).decode(errors="replace")
+        return {
+            "input_messages": [_raw_message(self.start.echo.text, self.start.prompt_token_ids)],
+            "output_messages": [_raw_message(answer, [token.id for token in self._tokens])],
+        }
 
     def _usage(self) -> Json:
         assert self.start
@@ -130,14 +165,47 @@ class ResponseReply(BlockReply):
         }
 
     def _event(self, kind: str, **fields: Any) -> Json:
-        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+        return {"type": f"response.{kind}", "sequence_number": next(self._sequence_numbers), **fields}
 
-    def _block_event(self, kind: str, block: Block, **fields: Any) -> Json:
-        within = {} if block.kind == "call" else {"content_index": 0}
-        return self._event(kind, item_id=self._item_id(block), output_index=block.index, **within, **fields)
+    def _item_event(self, kind: str, item: OutputItem, **fields: Any) -> Json:
+        within = {} if item.kind == "call" else {"content_index": 0}
+        return self._event(kind, item_id=self._item_id(item), output_index=item.index, **within, **fields)
 
 
-def _part(block: Block) -> Json:
-    if block.kind == "reasoning":
-        return {"type": "reasoning_text", "text": block.text}
-    return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": []}
+def _head(request_id: str, generation: Generation, body: ResponsesBody, toolbox: Toolbox) -> Json:
+    """The fields that do not change while the answer grows. The Open Responses schema requires every one."""
+    options = generation.request.sampling
+    sampling = generation.model.deployment.sampling_defaults.fill(options)
+    text_format = body.text_format
+    return {
+        "id": f"resp_{request_id}",
+        "object": "response",
+        "created_at": int(time.time()),
+        "model": generation.model.name,
+        "instructions": body.instructions,
+        "max_output_tokens": sampling.get("max_tokens"),
+        "temperature": sampling.get("temperature", 1.0),
+        "top_p": sampling.get("top_p", 1.0),
+        "presence_penalty": options.presence_penalty,
+        "frequency_penalty": options.frequency_penalty,
+        "top_logprobs": body.top_logprobs,
+        "tools": toolbox.describe(),
+        "tool_choice": body.tool_choice,
+        "parallel_tool_calls": body.parallel_tool_calls,
+        "max_tool_calls": body.max_tool_calls,
+        "text": {"format": asdict(text_format) if text_format.type == "json_schema" else text_format},
+        "reasoning": {"effort": body.effort, "summary": None},
+        "metadata": body.metadata,
+        "safety_identifier": body.safety_identifier,
+        "prompt_cache_key": body.prompt_cache_key,
+        "previous_response_id": None,
+        "truncation": "disabled",
+        "service_tier": "default",
+        "background": False,
+        "store": False,
+        "error": None,
+    }
+
+
+def _raw_message(text: str, token_ids: list[int]) -> Json:
+    return {"type": "raw_message_tokens", "message": text, "tokens": token_ids}

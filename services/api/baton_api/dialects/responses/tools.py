@@ -1,6 +1,6 @@
-"""Shows the model every tool as a plain function, and remembers what each really is.
+"""Shows the model every tool as a plain function, and remembers each tool's own name and type.
 
-A namespace's tools get its name before theirs. A custom tool, which takes free text, gets one string parameter.
+A tool in a namespace is called NAMESPACE__NAME. A custom tool, which takes free text, gets one string parameter.
 """
 
 from collections.abc import Iterable
@@ -9,17 +9,20 @@ from typing import Any
 
 import msgspec
 
-from baton_api.dialects.json_text import json_text
-from baton_api.dialects.notices import note_skipped
+from baton_api.dialects.conversation import json_text
 from baton_api.dialects.responses.fields import ResponsesBody, ToolEntry, ToolPick
+from baton_api.http.fields import log_skipped
 from baton_shared.errors import RequestError
 from baton_shared.messages.preprocess import Chat, Tool
 
 OWN_TYPES = ("function", "custom", "namespace")
+FUNCTION_FIELDS = ("type", "name", "description", "parameters", "strict")
 
 
 @dataclass(frozen=True)
-class Origin:
+class ToolOrigin:
+    """A tool as the client knows it."""
+
     name: str
     namespace: str | None = None
     is_custom: bool = False
@@ -46,15 +49,23 @@ class Toolbox:
     def __init__(self, body: ResponsesBody) -> None:
         self._body = body
         self._tools: list[Tool] = []
-        self._origins: dict[str, Origin] = {}
+        self._origins: dict[str, ToolOrigin] = {}
         self._add(body.tools, None)
         for item in () if isinstance(body.input, str) else body.input:
-            self._add(item.tools or (), None, may_repeat=True)
+            self._add(item.tools, None, may_repeat=True)
 
-    def origin(self, name: str) -> Origin:
-        return self._origins.get(name) or Origin(name)
+    def origin(self, name: str) -> ToolOrigin:
+        return self._origins.get(name) or ToolOrigin(name)
 
-    def offer(self, chat: Chat) -> None:
+    def describe(self) -> list[ToolEntry | dict[str, Any]]:
+        """The tools as a response lists them. A function has all of its fields, even those that were left out."""
+        return [
+            {name: getattr(tool, name) for name in FUNCTION_FIELDS} if tool.type == "function" else tool
+            for tool in self._body.tools
+            if tool.type in OWN_TYPES
+        ]
+
+    def add_to(self, chat: Chat) -> None:
         choice = self._body.tool_choice
         chat.tools, chat.parallel_tool_calls = self._tools, self._body.parallel_tool_calls
         if not isinstance(choice, ToolPick):
@@ -70,18 +81,18 @@ class Toolbox:
             chat.named_tool = flat_name(choice.name, choice.namespace)
 
     def _add(self, entries: Iterable[ToolEntry], namespace: ToolEntry | None, may_repeat: bool = False) -> None:
-        about = namespace.description if namespace else None  # Only its first tool carries this.
+        about = namespace.description if namespace else None  # It is shown once, with the namespace's first tool.
         for entry in entries:
             if entry.type not in OWN_TYPES:
-                note_skipped(f"the hosted tool {entry.type}", "OpenAI defines or runs it")
+                log_skipped(f"the hosted tool {entry.type}", "OpenAI defines or runs it")
             elif not entry.name:
                 raise RequestError(f"tools: a tool of the type {entry.type} needs a name.", param="tools")
             elif entry.type == "namespace":
                 if namespace:
                     raise RequestError("tools: a namespace cannot hold another.", param="tools")
-                self._add(entry.tools or (), entry, may_repeat)
+                self._add(entry.tools, entry, may_repeat)
             else:
-                origin = Origin(entry.name, namespace.name if namespace else None, entry.type == "custom")
+                origin = ToolOrigin(entry.name, namespace.name if namespace else None, entry.type == "custom")
                 name = flat_name(origin.name, origin.namespace)
                 if not (may_repeat and name in self._origins):
                     self._origins[name] = origin
@@ -90,14 +101,14 @@ class Toolbox:
 
 
 def _as_function(entry: ToolEntry, name: str, about: str | None) -> Tool:
-    notes, parameters, strict = [about, entry.description], entry.parameters, bool(entry.strict)
+    notes, parameters, strict = [about, entry.description], entry.parameters, entry.strict
     if entry.type == "custom":
         text: dict[str, Any] = {"type": "string", "description": "The tool's whole input, as plain text."}
         if entry.format and entry.format.syntax == "regex":
             text["pattern"], strict = f"^(?:{entry.format.definition or ''})$", True
         elif entry.format and entry.format.definition:
             notes.append(f"The input must follow this Lark grammar:\n{entry.format.definition}")
-            note_skipped("the enforcement of custom tools' Lark grammars", "the model is only shown them")
+            log_skipped("the enforcement of custom tools' Lark grammars", "the model is only shown them")
         parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
     schema = json_text(parameters) if parameters else None
     return Tool(name, "\n".join(filter(None, notes)) or None, schema, strict)

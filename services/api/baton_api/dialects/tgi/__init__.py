@@ -3,7 +3,6 @@
 from baton_api.dialects import operations
 from baton_api.dialects.openai.chat import ChatBody
 from baton_api.dialects.tgi import describe, generate
-from baton_api.dialects.tgi.errors import error_response
 from baton_api.dialects.tgi.parameters import GenerateBody
 from baton_api.http.exchange import Dialect, Route
 
@@ -17,5 +16,5 @@ DIALECT = Dialect(
         Route("GET", "/info", describe.info),
         Route("GET", "/ping", operations.health),
     ],
-    error_response,
+    generate.error_response,
 )

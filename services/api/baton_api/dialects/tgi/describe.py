@@ -6,7 +6,7 @@ from itertools import accumulate
 
 from aiohttp import web
 
-from baton_api.dialects.openai.chat import ChatBody, to_conversation
+from baton_api.dialects.openai.chat import ChatBody
 from baton_api.dialects.tgi.parameters import GenerateBody
 from baton_api.generation.request import MAX_CHOICES, MAX_PROMPTS, MAX_STOP_STRINGS
 from baton_api.http.exchange import Exchange, Json, json_response
@@ -56,7 +56,7 @@ async def tokenize_chat(exchange: Exchange) -> web.Response:
     """Give a conversation's text under the chat template, and its tokens."""
     body = await exchange.read(ChatBody)
     model = await exchange.find_model(body.model)
-    token_ids = await model.tokenize(to_conversation(body))
+    token_ids = await model.tokenize(body.conversation(body.messages))
     exchange.ticket.hold_tokens(len(token_ids))
     texts = [token.text for token in await model.detokenize(token_ids)]
     ends = list(accumulate(map(len, texts)))

@@ -1,12 +1,11 @@
-"""POST /generate, /generate_stream and /, which is either."""
+"""POST /generate, /generate_stream and /, which is either, and TGI's shape for an error."""
 
 import time
 from statistics import fmean
 
 from aiohttp import web
 
-from baton_api.dialects.openai.logprobs import LOWEST_LOGPROB
-from baton_api.dialects.tgi.errors import error_body
+from baton_api.dialects.openai.logprobs import finite_logprob
 from baton_api.dialects.tgi.parameters import GenerateBody, Parameters, to_request
 from baton_api.generation.events import Answer, Candidate, End, Event, Start, Token
 from baton_api.generation.generation import Generation
@@ -14,6 +13,27 @@ from baton_api.generation.record import Record
 from baton_api.http.exchange import Exchange, Json, json_response
 from baton_api.http.streaming import EventStream, SseEncoder, frame
 from baton_shared.errors import RequestError
+
+VALIDATION = (422, "validation", "Input validation error: ")
+# By Baton's status: TGI's status, the `error_type` by which its clients pick an exception, and how the message starts.
+ERRORS = {
+    400: VALIDATION,
+    404: VALIDATION,  # an adapter_id that is not loaded
+    401: (401, "unauthorized", ""),
+    403: (403, "forbidden", ""),
+    429: (429, "overloaded", "Model is overloaded. "),
+    500: (424, "generation", "Request failed during generation: "),
+    503: (503, "generation", "Request failed during generation: "),
+}
+
+
+def error_body(error: RequestError) -> dict[str, str]:
+    _, kind, start = ERRORS.get(error.status, VALIDATION)
+    return {"error": start + error.message, "error_type": kind}
+
+
+def error_response(error: RequestError) -> web.Response:
+    return json_response(error_body(error), ERRORS[error.status][0] if error.status in ERRORS else error.status)
 
 
 async def either(exchange: Exchange) -> web.StreamResponse:
@@ -45,12 +65,13 @@ async def _answer(exchange: Exchange, body: GenerateBody, in_array: bool) -> web
     generation = await _generate(exchange, body, stream=False)
     answers = await generation.answers()
     best, *others = sorted(answers, key=_mean_logprob, reverse=True) if len(answers) > 1 else answers
-    result: Json = {"generated_text": _lead(body) + best.text}
+    result: Json = {"generated_text": _echoed_prompt(body) + best.text}
     if body.parameters.detailed:
         result["details"] = _details(best, body.parameters)
         if others:
             result["details"]["best_of_sequences"] = [
-                {"generated_text": _lead(body) + other.text} | _details(other, body.parameters) for other in others
+                {"generated_text": _echoed_prompt(body) + other.text} | _details(other, body.parameters)
+                for other in others
             ]
     response = json_response([result] if in_array else result)
     response.headers.update(_compute_headers(body) | _timing_headers(exchange, generation.record, len(best.tokens)))
@@ -87,7 +108,7 @@ class TokenEvents(SseEncoder):
                     {"index": len(self._texts), "token": _token(event), **top, "generated_text": None, "details": None}
                 )
             else:
-                chunks[-1]["generated_text"] = _lead(self._body) + "".join(self._texts)
+                chunks[-1]["generated_text"] = _echoed_prompt(self._body) + "".join(self._texts)
                 if self._body.parameters.details:
                     summary = _summary(self._start, len(self._texts), event, self._body.parameters)
                     chunks[-1]["details"] = summary | {"input_length": len(self._start.prompt_token_ids)}
@@ -100,7 +121,7 @@ class TokenEvents(SseEncoder):
         return frame(error_body(error))
 
 
-def _lead(body: GenerateBody) -> str:
+def _echoed_prompt(body: GenerateBody) -> str:
     return body.inputs if body.parameters.return_full_text else ""
 
 
@@ -139,7 +160,7 @@ def _candidate(candidate: Candidate) -> Json:
     return {
         "id": candidate.id,
         "text": candidate.utf8.decode(errors="replace"),
-        "logprob": None if candidate.logprob is None else max(LOWEST_LOGPROB, candidate.logprob),
+        "logprob": finite_logprob(candidate),
         "special": candidate.special,
     }
 

@@ -1,12 +1,13 @@
 """TGI's request, the rules that it holds one to, and its translation."""
 
 import re
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Struct
 
-from baton_api.dialects.json_text import json_text
+from baton_api.dialects.conversation import json_text
+from baton_api.dialects.fields import MISSING_SAMPLERS
 from baton_api.generation.deployment import ServedModel
 from baton_api.generation.request import MAX_CHOICES, Request, SamplingOptions
 from baton_shared.errors import RequestError
@@ -22,8 +23,23 @@ class Grammar(Struct):
     value: dict[str, Any] | str
 
 
-class Parameters(Struct, forbid_unknown_fields=True):
-    """The ranges are checked apart from the types, since a stream reports the two differently."""
+class Parameters(Struct):
+    """`_check` has the ranges, because a stream reports a wrong range as an event, but a wrong type with a status."""
+
+    ALIASES: ClassVar[dict[str, str]] = {
+        "max_tokens": "max_new_tokens",
+        "stop_sequences": "stop",
+        "repeat_penalty": "repetition_penalty",
+    }
+    UNSUPPORTED: ClassVar[dict[str, list[Any]]] = MISSING_SAMPLERS | {
+        "min_p": [0],
+        "presence_penalty": [0],
+        "logit_bias": [{}],
+        "min_new_tokens": [0],
+        "ignore_eos": [False],
+        "bad_words_ids": [[]],
+        "num_return_sequences": [1],
+    }
 
     do_sample: bool | None = None
     max_new_tokens: int | None = None

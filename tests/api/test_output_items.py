@@ -1,4 +1,4 @@
-"""An answer with every kind of block, and one that fails half way, as each SDK's own types read them."""
+"""An answer with every kind of item, and one that fails half way, as each SDK's own types read them."""
 
 import json
 from types import SimpleNamespace
@@ -10,13 +10,17 @@ from openai.lib.streaming.responses import ResponseStreamState
 from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from baton_api.dialects.anthropic.messages import MessageReply
+from baton_api.dialects.anthropic.fields import MessagesBody
+from baton_api.dialects.anthropic.reply import MessageReply
+from baton_api.dialects.fields import ThinkingConfig
 from baton_api.dialects.responses.fields import ResponsesBody
 from baton_api.dialects.responses.reply import ResponseReply
 from baton_api.dialects.responses.tools import Toolbox
 from baton_api.generation.events import End, Start, Token
+from baton_api.generation.request import SamplingOptions
 from baton_shared.errors import RequestError
 from baton_shared.messages.detok import CallDelta
+from tests.api.conversations import chat_of, turns_of
 
 EVENTS = [
     Start(0, [1, 2, 3], 2, 0, None),
@@ -28,7 +32,11 @@ EVENTS = [
     Token(0, 0, "Done", calls=[CallDelta(1, None, "}")]),
     End(0, "stop", called=True),
 ]
-EXCHANGE, GENERATION = SimpleNamespace(id="1"), SimpleNamespace(model=SimpleNamespace(name="m"), request=None)
+EXCHANGE = SimpleNamespace(id="1")
+MODEL = SimpleNamespace(
+    name="m", deployment=SimpleNamespace(sampling_defaults=SimpleNamespace(fill=lambda options: {}))
+)
+GENERATION = SimpleNamespace(model=MODEL, request=SimpleNamespace(sampling=SamplingOptions()))
 
 
 def decode(frames):
@@ -38,14 +46,17 @@ def decode(frames):
     return events
 
 
-@pytest.fixture
-def response():
-    body = ResponsesBody(input="hi")
+def response_reply(**fields):
+    body = ResponsesBody(input="hi", **fields)
     return ResponseReply(EXCHANGE, GENERATION, body, Toolbox(body))
 
 
-def test_a_response_has_an_item_for_each_block(response):
-    events = TypeAdapter(list[ResponseStreamEvent]).validate_python(decode(response.encode(EVENTS)))
+def message_reply(**fields):
+    return MessageReply(EXCHANGE, GENERATION, MessagesBody(messages=[], max_tokens=9, **fields))
+
+
+def test_a_response_has_each_item_in_turn():
+    events = TypeAdapter(list[ResponseStreamEvent]).validate_python(decode(response_reply().encode(EVENTS)))
     state = ResponseStreamState(input_tools=omit, text_format=omit)
     for event in events:
         state.handle_event(event)
@@ -57,7 +68,7 @@ def test_a_response_has_an_item_for_each_block(response):
 
 
 def test_a_message_opens_and_closes_each_block_in_turn():
-    reply = MessageReply(EXCHANGE, GENERATION, shows_thinking=True)
+    reply = message_reply()
     events = TypeAdapter(list[RawMessageStreamEvent]).validate_python(decode(reply.encode(EVENTS)))
     edges = [(each.type, each.index) for each in events if each.type in ("content_block_start", "content_block_stop")]
     assert edges == [(f"content_block_{edge}", index) for index in range(5) for edge in ("start", "stop")]
@@ -72,10 +83,23 @@ def test_a_message_opens_and_closes_each_block_in_turn():
 
 
 @pytest.mark.parametrize("count", [0, 3])
-def test_a_failure_within_a_stream_is_its_last_event(response, count):
-    error = RequestError("No engine.", status=503)
+def test_a_failure_within_a_stream_is_its_last_event(count):
+    response, error = response_reply(), RequestError("No engine.", status=503)
     events = decode(response.encode(EVENTS[:count]) + response.fail(error))
     first, *_, last = TypeAdapter(list[ResponseStreamEvent]).validate_python(events)
     assert (first.type, last.type, last.response.error.code) == ("response.created", "response.failed", "server_error")
-    (last,) = decode(MessageReply(EXCHANGE, GENERATION, True).fail(error))
+    (last,) = decode(message_reply().fail(error))
     assert last["error"] == {"type": "overloaded_error", "message": "No engine."}
+
+
+def test_reasoning_that_is_not_shown_comes_back_with_the_next_request():
+    reply = message_reply(thinking=ThinkingConfig("adaptive", display="omitted"))
+    deltas = [event["delta"] for event in decode(reply.encode(EVENTS)) if event.get("index") == 0 and "delta" in event]
+    thought = reply.whole()["content"][0]
+    assert deltas == [{"type": "signature_delta", "signature": thought["signature"]}] and not thought["thinking"]
+    assert chat_of(messages=[{"role": "assistant", "content": [thought]}]).turns[0].reasoning == "Think."
+
+    reply = response_reply(include=["reasoning.encrypted_content"])
+    reply.encode(EVENTS)
+    packed = reply.whole()["output"][0]["encrypted_content"]
+    assert turns_of(input=[{"type": "reasoning", "encrypted_content": packed}])[0].reasoning == "Think."
