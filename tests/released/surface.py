@@ -53,7 +53,7 @@ def request_fields(api):
 
     def fields(schema, path, outer):
         if reference := schema.get("$ref"):
-            if reference not in outer:
+            if outer.count(reference) < 2:  # A type may hold itself, as a content block does.
                 yield from fields(schemas[reference.split("/")[-1]], path, [*outer, reference])
             return
         for option in [*schema.get("anyOf", []), *schema.get("oneOf", []), *schema.get("allOf", [])]:

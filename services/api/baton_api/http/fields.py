@@ -12,7 +12,7 @@ Any other field is ignored and reported, unless it is a misspelling of one that 
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from typing import Any, TypeAlias, TypeVar, get_args
@@ -67,6 +67,23 @@ def log_skipped(what: str, why: str) -> None:
     log.warning("Skipping %s in requests: %s", what, why)
     if len(_logged) == MAX_LOGGED_NOTICES:
         log.warning("That makes %d such notices, and no more will be logged", MAX_LOGGED_NOTICES)
+
+
+def structs_within(kinds: Iterable[type[Struct]]) -> set[type[Struct]]:
+    """These structs, and those that their fields hold at any depth."""
+    found: set[type[Struct]] = set()
+    while new := set(kinds) - found:
+        found |= new
+        kinds = [inner for kind in new for structs in _rules(kind).nested.values() for inner in structs.values()]
+    return found
+
+
+def undeclared_properties(kind: type[Struct], declared: dict[str, Any]) -> dict[str, Any]:
+    """JSON schemas for the fields in a struct's class variables, given those of its declared fields."""
+    rules = _rules(kind)
+    no_effect: dict[str, Any] = {name: {} for name in sorted(rules.accepted - declared.keys())}
+    aliases = {alias: declared[name] for alias, name in rules.aliases.items()}
+    return no_effect | aliases | {name: {"enum": values or [None]} for name, values in rules.unsupported.items()}
 
 
 class _Rules:

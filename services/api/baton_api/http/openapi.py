@@ -10,6 +10,7 @@ from aiohttp import web
 
 from baton_api.access import Level
 from baton_api.http.exchange import Dialect, Exchange, Route, json_response
+from baton_api.http.fields import structs_within, undeclared_properties
 
 PLACEHOLDER = re.compile(r"\{(\w+)[^}]*\}")
 RESPONSES = {
@@ -34,9 +35,8 @@ def openapi_route(dialects: Sequence[Dialect], needs_key: bool) -> Route:
 def describe(routes: list[Route], needs_key: bool) -> dict[str, Any]:
     bodies = list(dict.fromkeys(route.body for route in routes if route.body))
     references, schemas = msgspec.json.schema_components(bodies, ref_template="#/components/schemas/{name}")
-    for body, reference in zip(bodies, references, strict=True):
-        schema = schemas[reference["$ref"].rpartition("/")[2]]
-        schema["properties"] |= _undeclared_properties(body, schema["properties"])
+    for kind in structs_within(bodies):
+        schemas[kind.__name__]["properties"] |= undeclared_properties(kind, schemas[kind.__name__]["properties"])
     sharing: dict[tuple[str, str], list[Route]] = {}
     for route in routes:
         sharing.setdefault((PLACEHOLDER.sub(r"{\1}", route.path), route.method.lower()), []).append(route)
@@ -52,14 +52,6 @@ def describe(routes: list[Route], needs_key: bool) -> dict[str, Any]:
         "paths": paths,
         "components": {"schemas": schemas, "securitySchemes": SECURITY},
     }
-
-
-def _undeclared_properties(body: type[msgspec.Struct], declared: dict[str, Any]) -> dict[str, Any]:
-    """The fields that a body lists in the class variables that `http/fields.py` describes."""
-    no_effect: dict[str, Any] = {name: {} for name in sorted(getattr(body, "NO_EFFECT", set()) - declared.keys())}
-    aliases = {alias: declared[name] for alias, name in getattr(body, "ALIASES", {}).items()}
-    unsupported = {name: {"enum": values or [None]} for name, values in getattr(body, "UNSUPPORTED", {}).items()}
-    return no_effect | aliases | unsupported
 
 
 def _operation(path: str, routes: list[Route], bodies: list[dict[str, Any]]) -> dict[str, Any]:

@@ -44,6 +44,7 @@ class AudioBody(Struct, kw_only=True):
     prompt: str = ""
     response_format: Format = "json"
     temperature: Annotated[float, Meta(ge=0, le=2)] = 0.0
+    user: str | None = None
     include: list[Literal["logprobs"]] = []
     # vLLM's additions; `Request` checks them.
     seed: int | None = None
