@@ -39,6 +39,8 @@ def run() -> None:
     spec = architecture.spec
     size = f"{parameter_count(spec) / 1e6:,.1f} million parameters in {len(spec.layers)} layers"
     _say("Family", f"{architecture.family.title}, {size} ({folder.config_file})")
+    if architecture.text_only_because:
+        _say("Media", f"none: {architecture.text_only_because}")
     _say("Context", f"{architecture.context(engine.max_model_len):,} tokens")
     tensors = read_tensor_headers(folder)
     contents = None if tensors is None else match_tensors(folder, architecture, tensors)
@@ -104,8 +106,10 @@ def _check_memory(
         check_device_for_ranks(device, local_ranks)
         _say("Ranks", f"{parallel.world_size}; the figures below are those of the fullest one")
 
-    (dtype, kv_dtype), int8 = storage_dtypes(backend, target), engine.quantization == "int8"
-    weights = max(weight_bytes(architecture, contents, tensors, dtype, int8, device, shard) for shard in shards)
+    dtype, kv_dtype = storage_dtypes(backend, target)
+    weights = max(
+        weight_bytes(architecture, contents, tensors, dtype, engine.quantization, device, shard) for shard in shards
+    )
     block = max(block_bytes(spec, kv_dtype, shard) for shard in shards)
     context = architecture.context(engine.max_model_len)
     full_context = spell_bytes(blocks_for(context) * block)

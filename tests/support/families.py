@@ -3,11 +3,14 @@
 import json
 import math
 
+import pytest
 import torch
 from safetensors.torch import load_file
 from torch.nn import functional
 
-from tests.support.checkpoints import tiny_checkpoint
+from tests.support import family_checkpoints
+from tests.support.checkpoints import SMOL, tiny_checkpoint
+from tests.support.family_checkpoints import TEXT, family_checkpoint
 from tests.support.models import logits_of, transformers_model
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
@@ -59,6 +62,17 @@ TRANSFORMERS_CASES = {
     ),
     "mpt": ("mpt", {}),
     "mpt-clipped": ("mpt", {"attn_config": {"alibi": True, "clip_qkv": 1.5, "softmax_scale": 0.2}}),
+    **{model_type: (model_type, {}) for model_type in family_checkpoints.CONFIGS},
+    "mistral-small": (
+        "mistral3",
+        {"text_config": TEXT | {"model_type": "mistral", "sliding_window": None}, "tie_word_embeddings": False},
+    ),
+    "granite4-without-positions": ("granitemoehybrid", {"position_embedding_type": "nope"}),
+    "smollm3-window": (
+        "smollm3",
+        {"no_rope_layers": None, "no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 8},
+    ),
+    "gpt-neox-sequential": ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False}),
 }
 # transformers ignores these options.
 MPT_CASES = {
@@ -84,12 +98,35 @@ MPT_CASES = {
     ),
 }
 CASES = TRANSFORMERS_CASES | MPT_CASES
+# One case for each `model_type`. Every promise that Llama keeps is tested on all of these.
+FAMILY_CASES = [case for case, (family, _) in CASES.items() if case == family]
+# The published weights that are compared with transformers, by `model_type`.
+REAL_MODELS = {
+    "llama": SMOL,
+    "gpt2": "openai-community/gpt2",
+    "gpt_neox": "EleutherAI/pythia-70m",
+    "olmo2": "allenai/OLMo-2-0425-1B-Instruct",
+    "idefics3": "HuggingFaceTB/SmolVLM-256M-Instruct",
+    "whisper": "openai/whisper-tiny",
+}
+
+
+def case_params(cases, quick):
+    """Parameters for pytest, of which only the `quick` ones are in `make test`."""
+    return [case if case in quick else pytest.param(case, marks=pytest.mark.full) for case in cases]
+
+
+def write_checkpoint(path, family, config):
+    return (family_checkpoint if family in family_checkpoints.CONFIGS else tiny_checkpoint)(path, family, **config)
+
+
+def write_case(path, case):
+    return write_checkpoint(path, *CASES[case])
 
 
 def build_case(path, case, ids):
     """Write the checkpoint, and return the logits that it should give."""
-    family, config = CASES[case]
-    tiny_checkpoint(path, family, **config)
+    write_case(path, case)
     return mpt_logits(path, ids) if case in MPT_CASES else logits_of(transformers_model(path), ids)
 
 

@@ -139,9 +139,9 @@ def random_adapter(model, path, rank=4):
     """A PEFT adapter that changes every projection of the decoder."""
     folder = open_model(ModelSettings(str(model)))
     contents = match_tensors(folder, read_architecture(folder), read_tensor_headers(folder))
-    modules = [module for module in contents.spec.weight_specs() if module.layer is not None and len(module.shape) == 2]
+    projections = [weight_spec for weight_spec in contents.spec.weight_specs() if weight_spec.is_projection]
     generator, tensors = torch.Generator().manual_seed(0), {}
-    for stored in contents.layout.checkpoint_tensors(modules):
+    for stored in contents.layout.checkpoint_tensors(projections):
         for side, shape in (("A", (rank, stored.shape[1])), ("B", (stored.shape[0], rank))):
             tensors[f"{stored.name}.lora_{side}.weight"] = torch.randn(shape, generator=generator) * 0.1
     path.mkdir(parents=True)

@@ -130,9 +130,10 @@ def random_ids(count=50, vocab_size=320, seed=0):
 
 
 def transformers_model(path):
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-    model, report = AutoModelForCausalLM.from_pretrained(
+    has_tower = hasattr(AutoConfig.from_pretrained(path), "vision_config")
+    model, report = (AutoModelForImageTextToText if has_tower else AutoModelForCausalLM).from_pretrained(
         path, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
     assert not report["missing_keys"]

@@ -13,8 +13,7 @@ from baton_engine.core import EngineCore
 from baton_engine.gpu_claims import claim_gpus
 from baton_engine.parallel.follower import Follower
 from baton_engine.parallel.leader import Leader
-from baton_engine.parallel.rank_info import RankInfo, find_rank_info
-from baton_engine.parallel.shared_config import shared_config
+from baton_engine.parallel.rank_info import RankInfo, find_rank_info, shared_config
 from baton_engine.server import EngineServer
 from baton_shared.errors import StartupError
 from baton_shared.logs import set_up_logs

@@ -16,7 +16,9 @@ class EngineSettings:
     dtype: Literal["auto", "float32", "float16", "bfloat16", "half", "float"] = setting(
         "auto", "The type that weights are held in; auto keeps the checkpoint's."
     )
-    quantization: Literal["int8"] | None = setting(None, "Quantize the weights while loading.", flags=("--quantize",))
+    quantization: Literal["int8", "fp8"] | None = setting(
+        None, "Quantize the weights while loading.", flags=("--quantize",)
+    )
     max_model_len: int | None = setting(
         None, "The most tokens of prompt and answer; by default, the model's.", minimum=2, flags=("--max-total-tokens",)
     )

@@ -2,19 +2,16 @@
 
 import pytest
 
-from tests.support.families import CASES, build_case
+from tests.support.families import CASES, build_case, case_params
 from tests.support.models import Sequence, load, random_ids
 from tests.support.stack import Stack
 
 pytest.importorskip("triton")
 
 IDS = random_ids(34)
-FAMILIES = {family for family, _ in CASES.values()}
 
 
-@pytest.mark.parametrize(
-    "case", [name if name in FAMILIES else pytest.param(name, marks=pytest.mark.full) for name in CASES]
-)
+@pytest.mark.parametrize("case", case_params(CASES, quick=["llama", "mpt", "gemma4"]))
 def test_each_family_matches_its_reference_in_a_mixed_batch(case, tmp_path):
     expected, driver = build_case(tmp_path, case, IDS), load(tmp_path, "triton")
     for logits in driver.together([Sequence(IDS), Sequence(IDS[:2])], [33, 1]):

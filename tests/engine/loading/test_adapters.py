@@ -89,6 +89,30 @@ def test_adapter_in_a_torch_file_with_a_windows_config_loads(original, adapter, 
     assert distance(with_adapter(original, tmp_path)[1], adapter[1]) < 1e-3
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_tensors_that_are_copies_of_the_bases_are_passed_over_until_one_value_differs(tmp_path, tied):
+    base, folder = tiny_checkpoint(tmp_path / "base", tie_word_embeddings=tied), tmp_path / "adapter"
+    trained = peft_adapter(base, folder, target_modules=["q_proj", "v_proj"], modules_to_save=["input_layernorm"])
+    trained.save_pretrained(folder, save_embedding_layers=True)
+    head = "base_model.model.lm_head.weight"
+    assert {head, "base_model.model.model.embed_tokens.weight"} < tensors_of(folder, FILE).keys()
+    model, logits = with_adapter(base, folder)
+    model.assert_close(logits, logits_of(trained, IDS))
+
+    changed = tensors_of(folder, FILE)[head]
+    changed[-1, -1] += 1e-3
+    edit_tensors(folder, {head: changed}, FILE)
+    with pytest.raises(RequestError, match=rf"matches {head}\. It was"):
+        model.model.check_adapter(str(folder))
+
+
+def test_matrices_that_never_got_a_gradient_may_belong_to_any_module(original, adapter, tmp_path):
+    folder, module = copy_of(adapter[0], tmp_path / "copy"), "base_model.model.vision_tower.fc1"
+    untrained = {f"{module}.lora_A.weight": torch.ones(4, 8), f"{module}.lora_B.weight": torch.zeros(8, 4)}
+    edit_tensors(folder, untrained, FILE)
+    assert distance(with_adapter(original, folder)[1], adapter[1]) < 1e-3
+
+
 def prefixed(folder):
     save_tensors(folder, {f"extra.{name}": tensor for name, tensor in tensors_of(folder, FILE).items()}, FILE)
 

@@ -56,7 +56,7 @@ def test_biases_and_scales_move_with_reordered_rows(tmp_path):
     model.assert_close(model.logits(IDS), expected)
 
 
-@pytest.mark.parametrize("quantization", [None, "int8"])
+@pytest.mark.parametrize("quantization", [None, "int8", "fp8"])
 def test_weights_reach_the_back_end_as_fp8(path, monkeypatch, quantization):
     quantize(path, "per channel")
     kernels, packed = kernels_for("reference"), []

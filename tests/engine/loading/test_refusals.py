@@ -1,15 +1,16 @@
 """What cannot be loaded rightly is refused, in a sentence that names the cause."""
 
 import fractions
+import re
 
 import pytest
 import torch
 
 from baton_engine.loading import LoadOptions
 from baton_shared.errors import StartupError
-from tests.support.checkpoints import tiny_checkpoint
+from tests.support.families import write_case
 from tests.support.models import load
-from tests.support.rewrites import edit_json, edit_tensors, make_native, save_tensors, shard, tensors_of
+from tests.support.rewrites import edit_json, edit_tensors, make_fp8, make_native, save_tensors, shard, tensors_of
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:0000\nsize 123456\n"
 UP = "model.layers.1.mlp.up_proj"
@@ -72,6 +73,20 @@ def test_damaged_weight_file_is_named(path, torch_files, damage, message):
     assert_refused(path, message)
 
 
+@pytest.mark.parametrize("fp8", [False, True])
+def test_a_download_that_ends_in_zeros_is_served_with_a_warning_that_names_the_matrices(path, caplog, fp8):
+    if fp8:
+        make_fp8(path)
+    load(path)
+    assert not caplog.text
+    file = path / "model.safetensors"
+    data = file.read_bytes()
+    kept = len(data) - 15_000 if fp8 else len(data) // 2
+    file.write_bytes(data[:kept].ljust(len(data), b"\0"))
+    load(path)
+    assert re.search(r"zero in model\.layers\.\d\.\S+_proj\.weight.* of model\.safetensors.*download", caplog.text)
+
+
 def test_torch_file_that_needs_code_is_not_run(path):
     torch.save(tensors_of(path) | {"extra": fractions.Fraction(1, 3)}, path / "pytorch_model.bin")
     assert_refused(path, "never runs code", load_format="pt")
@@ -80,8 +95,8 @@ def test_torch_file_that_needs_code_is_not_run(path):
 @pytest.mark.parametrize(
     ("family", "config", "message"),
     [
-        ("llama", {"model_type": "gemma3"}, "'gemma3', and Baton implements only llama, "),
-        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, 'rope_scaling.rope_type is "dynamic"'),
+        ("llama", {"model_type": "no_such_type"}, "'no_such_type', and Baton implements only llama, "),
+        ("llama", {"rope_scaling": {"type": "xpos", "factor": 2}}, 'rope_scaling.rope_type is "xpos"'),
         ("llama", {"rope_scaling": {"type": "linear"}}, "rope_scaling lacks its factor"),
         ("llama", {"rope_parameters": {"rope_type": "yarn", "llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
@@ -94,7 +109,21 @@ def test_torch_file_that_needs_code_is_not_run(path):
         ("llama", {"num_hidden_layers": 10**9}, "num_hidden_layers"),
         ("llama", {"num_hidden_layers": 1}, "no place for model.layers.1"),
         ("mistral", {"layer_types": ["full_attention", "linear_attention"]}, "linear_attention.*layer_types"),
-        ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
+        ("llama", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
+        ("llama", {"attention_multiplier": 1}, "attention_multiplier is 1"),
+        ("llama", {"is_causal": False}, "is_causal is false"),
+        ("qwen3", {"n_routed_experts": 8}, "n_routed_experts is 8"),
+        ("granite", {"final_logit_softcapping": 30}, "final_logit_softcapping is 30"),
+        ("granitemoehybrid", {"num_local_experts": 8}, "num_local_experts is 8"),
+        ("granitemoehybrid", {"layer_types": ["mamba", "attention"]}, "layer_types.*mamba"),
+        ("gemma2", {"embedding_multiplier": 12}, "embedding_multiplier is 12"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention is true"),
+        ("gemma4_text", {"enable_moe_block": True}, "enable_moe_block is true"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "'all'.*use_bidirectional_attention"),
+        ("gemma4_text", {"num_kv_shared_layers": 1}, "num_kv_shared_layers leaves a type of layer with no KV"),
+        ("gemma4_text", {"per_layer_config": {"1": {"intermediate_size": 8}}}, "intermediate_size.*per_layer_config"),
+        ("phi3", {"rope_scaling": {"type": "longrope", "long_factor": [1]}}, "must each list 6 numbers"),
+        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers lists 1 layers of 2"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
         ("mpt", {"attn_config": {"alibi": True, "prefix_lm": True}}, "attn_config.prefix_lm"),
         ("mpt", {"attn_config": {"rope": True}}, "attn_config.rope"),
@@ -103,7 +132,7 @@ def test_torch_file_that_needs_code_is_not_run(path):
     ],
 )
 def test_config_key_that_is_wrong_or_not_implemented_is_named(tmp_path, family, config, message):
-    edit_json(tiny_checkpoint(tmp_path, family) / "config.json", **config)
+    edit_json(write_case(tmp_path, family) / "config.json", **config)
     assert_refused(tmp_path, message)
 
 

@@ -1,12 +1,16 @@
 """What the decoder promises the runner and the towers, beside a family's logits."""
 
+import math
+
 import pytest
 import torch
 
+from baton_engine.loading import LoadOptions
 from baton_shared.errors import RequestError
 from tests.support.checkpoints import tiny_checkpoint
-from tests.support.families import YARN
-from tests.support.models import CPU_BACKENDS, Sequence, load, random_ids, transformers_model
+from tests.support.families import YARN, write_case
+from tests.support.family_checkpoints import family_checkpoint
+from tests.support.models import CPU_BACKENDS, Sequence, load, logits_of, random_ids, transformers_model
 from tests.support.rewrites import tensors_of
 
 IDS = random_ids(20)
@@ -49,6 +53,63 @@ def test_three_rows_of_positions_match_qwen2_vl(tmp_path, backend):
 )
 def test_rotary_scaling_stretches_the_context(tmp_path, scaling, positions):
     assert load(tiny_checkpoint(tmp_path, rope_scaling=scaling)).model.max_positions == positions
+
+
+def test_interleaved_rows_of_positions_match_qwen3_vl(tmp_path):
+    reference = transformers_model(write_case(tmp_path, "qwen3_vl"))
+    positions = torch.randint(200, (3, len(IDS)), generator=torch.Generator().manual_seed(0), dtype=torch.int32)
+    with torch.no_grad():
+        hidden = reference.model.language_model(torch.tensor([IDS]), position_ids=positions[:, None]).last_hidden_state
+        expected = reference.lm_head(hidden[0])
+    model, sequence = load(tmp_path), Sequence(IDS)
+    model.step([(sequence, len(IDS))], positions=positions)
+    model.assert_close(sequence.logits[0], expected)
+
+
+def test_tower_output_is_not_scaled_and_gets_the_per_layer_input_of_the_pad_token(tmp_path):
+    reference = transformers_model(write_case(tmp_path, "gemma4"))
+    text, ids = reference.model.language_model, torch.tensor([[*IDS[:3], *[0] * 6, *IDS[9:]]])
+    states = torch.randn(6, 64, generator=torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        inputs = text.embed_tokens(ids)
+        inputs[0, 3:9] = states
+        hidden = text(inputs_embeds=inputs, per_layer_inputs=text.get_per_layer_inputs(ids)).last_hidden_state
+        expected = 4 * torch.tanh(reference.lm_head(hidden[0]) / 4)
+    model, sequence = load(tmp_path), Sequence(IDS)
+    model.step([(sequence, len(IDS))], embeddings=[(3, states)])
+    model.assert_close(sequence.logits[0], expected)
+
+
+def test_attn_factor_multiplies_yarns_magnitude(tmp_path):
+    """transformers passes over that key, so its twin states the product."""
+    published = tiny_checkpoint(tmp_path / "published", "qwen3", rope_scaling=YARN | {"attn_factor": 0.878})
+    magnitude = 0.878 * (1 + 0.1 * math.log(YARN["factor"]))
+    twin = tiny_checkpoint(tmp_path / "twin", "qwen3", rope_scaling=YARN | {"attention_factor": magnitude})
+    model = load(published)
+    model.assert_close(model.logits(IDS), logits_of(transformers_model(twin), IDS))
+
+
+@pytest.mark.parametrize(
+    ("keys", "positions"),
+    [
+        ({"dual_chunk_attention_config": {"chunk_size": 512, "original_max_position_embeddings": 512}}, 512),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4.0}}, 2048),
+        ({"unsloth_version": "2025.1", "embedding_multiplier": 1.0, "num_experts": 0, "rope_interleaved": False}, 2048),
+    ],
+)
+def test_a_key_that_changes_nothing_within_the_context_is_passed_over(tmp_path, keys, positions):
+    model = load(tiny_checkpoint(tmp_path, "qwen2", **keys))
+    assert model.model.max_positions == positions
+    model.assert_close(model.logits(IDS), logits_of(transformers_model(tmp_path), IDS))
+
+
+def test_gemmas_embedding_scale_is_rounded_to_the_type_of_the_weights(tmp_path):
+    reference = transformers_model(family_checkpoint(tmp_path, "gemma3_text", hidden_size=72)).bfloat16().float()
+    assert reference.model.embed_tokens.embed_scale == 8.5 != 72**0.5
+    reference.save_pretrained(tmp_path)
+    reference.model.rotary_emb = transformers_model(tmp_path).model.rotary_emb  # whose frequencies were rounded too
+    model = load(tmp_path, options=LoadOptions(torch.bfloat16))
+    model.assert_close(model.logits(IDS), logits_of(reference, IDS))
 
 
 def test_text_model_refuses_media(tiny_model):

@@ -20,10 +20,11 @@ from baton_shared.settings.model import ModelSettings
 from tests.support import rewrites
 from tests.support.checkpoints import write_json
 from tests.support.engines import Engine
+from tests.support.families import write_case
 from tests.support.media_cases import TOP, Reference, run
 from tests.support.media_checkpoints import MEDIA_FAMILIES, make_native_voxtral, tiny_media_checkpoint
 from tests.support.media_files import asking, audio_part, recorded
-from tests.support.models import load
+from tests.support.models import load, random_ids
 from tests.support.rewrites import copy_of, edit_json, edit_tensors, save_tensors, tensors_of
 from tests.support.stack import Stack
 
@@ -140,7 +141,7 @@ def test_a_tower_is_sized_and_accounted_for_from_the_headers(original, family, t
     path = copy_of(original(family), tmp_path / "copy")
     tensors, architecture = tensors_of(path), read_architecture(open_model(ModelSettings(str(path))))
     weights = sum(tensor.nbytes for name, tensor in tensors.items() if not name.endswith(".bias"))
-    assert weight_bytes(architecture, None, {}, torch.float32, False, torch.device("cpu"), Shard()) == weights
+    assert weight_bytes(architecture, None, {}, torch.float32, None, torch.device("cpu"), Shard()) == weights
     name = next(name for name in tensors if re.search(r"vision_model|visual|audio_tower|encoder\.", name))
     for changes, fault in (
         ({name: None}, f"lacks {name}"),
@@ -156,8 +157,8 @@ def test_a_tower_is_sized_and_accounted_for_from_the_headers(original, family, t
 @pytest.mark.parametrize(
     ("family", "overrides", "fault"),
     [
-        ("idefics3", {"text_config": {"model_type": "gemma"}}, "text_config.model_type"),
-        ("idefics3", {"text_config": {"logits_scaling": 2}}, "text_config.logits_scaling"),
+        ("idefics3", {"text_config": {"model_type": "gemma"}}, "under text_config, model_type"),
+        ("idefics3", {"text_config": {"logits_scaling": 2}}, "under text_config, logits_scaling"),
         ("idefics3", {"vision_config": {"num_hidden_layers": 10**9}}, "num_hidden_layers"),
         ("idefics3", {"vision_config": {"patch_size": "wide"}}, "tower.*patch_size"),
         ("qwen2_vl", {"text_config": {"rope_parameters": {}}}, "lacks mrope_section"),
@@ -169,6 +170,19 @@ def test_a_tower_is_sized_and_accounted_for_from_the_headers(original, family, t
 def test_a_config_that_cannot_be_run_is_refused_by_name(original, family, overrides, fault):
     with pytest.raises(StartupError, match=fault):
         load(original(family), hf_overrides=overrides)
+
+
+def test_native_voxtral_may_keep_its_text_embedding_outside_the_audio_prefix(original, tmp_path):
+    path = make_native_voxtral(copy_of(original("voxtral"), tmp_path / "native"))
+    expected, file = load(path).logits(random_ids(9)), "consolidated.safetensors"
+    name = "mm_whisper_embeddings.tok_embeddings.weight"
+    edit_tensors(path, {name: None, "tok_embeddings.weight": tensors_of(path, file)[name]}, file)
+    assert torch.equal(load(path).logits(random_ids(9)), expected)
+
+
+def test_a_model_whose_tower_baton_lacks_says_that_it_serves_only_text(tmp_path, caplog):
+    assert load(write_case(tmp_path, "muse_glimmer")).model.tower is None
+    assert "Baton has no tower for Muse Glimmer, so only the model's text part is served." in caplog.text
 
 
 def test_a_config_cannot_choose_the_towers_attention_code(original):

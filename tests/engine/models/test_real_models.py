@@ -3,16 +3,16 @@
 import pytest
 import torch
 
-from baton_engine.loading import LoadOptions
+from baton_engine.loading import LoadOptions, checkpoint_dtype
 from baton_shared.model.folder import fetch_weights, open_model
 from baton_shared.settings.model import ModelSettings
 from tests.support.checkpoints import SMOL
+from tests.support.families import REAL_MODELS
 from tests.support.models import MATCH, load, logits_of, transformers_model
 from tests.support.rewrites import copy_of, make_fp8, make_native
 
 pytestmark = pytest.mark.full  # tests/stack compares SmolLM2 with transformers through a server.
 
-GPT2 = "openai-community/gpt2"
 BFLOAT16 = LoadOptions(torch.bfloat16)
 TEXT = (
     "The lighthouse keeper counted 143 steps each evening, and wrote the number down although it never changed. "
@@ -43,9 +43,12 @@ def smol():
     return fetched(SMOL)
 
 
-def test_gpt2_matches_transformers():
-    path, ids = fetched(GPT2)
-    assert_prompt_logprobs_match(load(path, "cpu").logits(ids, 64), logits_of(transformers_model(path), ids), ids)
+@pytest.mark.parametrize("name", [REAL_MODELS[model_type] for model_type in ("gpt2", "gpt_neox", "olmo2")])
+def test_published_weights_match_transformers(name):
+    path, ids = fetched(name)
+    expected = logits_of(transformers_model(path), ids)
+    as_stored = LoadOptions(checkpoint_dtype(open_model(ModelSettings(name))))
+    assert_prompt_logprobs_match(load(path, "cpu", as_stored).logits(ids, 64), expected, ids)
 
 
 def test_smol_matches_transformers_and_its_native_rewrite_gives_the_same_bits(smol, tmp_path):

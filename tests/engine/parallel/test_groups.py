@@ -9,7 +9,7 @@ from msgspec.structs import replace as changed
 
 from tests.support.checkpoints import SMOL, tiny_checkpoint
 from tests.support.engines import ask
-from tests.support.families import CASES
+from tests.support.families import CASES, FAMILY_CASES, write_case, write_checkpoint
 from tests.support.groups import Job, distance, random_adapter, run_in_group, run_job
 from tests.support.media_cases import Reference
 from tests.support.media_checkpoints import make_native_voxtral, tiny_media_checkpoint
@@ -23,21 +23,20 @@ TEXT_CASES = {
     "one-kv-head": ("llama", CASES["llama-tied-biases"][1] | {"num_key_value_heads": 1}),
     "fp8-blocks": ("llama", {}),
     "int8": ("llama", {"intermediate_size": 600}),
-    **{name: CASES[name] for name in ("mpt", "mpt-grouped-normed", "gpt2", "qwen3", "mistral")},
+    "fp8": ("llama", {}),
+    **{name: CASES[name] for name in ("mpt", "mpt-grouped-normed", "gpt2", "qwen3", "mistral", "gemma4_text", "olmo2")},
 }
 MEDIA_CASES = ["mllama", "qwen2_vl", "voxtral", "whisper", "idefics3"]
 BIG = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 32, "vocab_size": 8192}
 
 
-def text_job(folder, name):
-    family, config = TEXT_CASES[name]
-    model = tiny_checkpoint(folder / name, family, **config)
+def text_job(folder, name, model):
     if name == "fp8-blocks":  # The shards' edges fall inside blocks.
         make_fp8(model, (24, 20), "weight_scale_inv")
         edit_json(model / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [24, 20]})
     plain = ask(random_ids(37), 3, temperature=0, **SCORED)
     adapted = changed(plain, adapter=random_adapter(model, folder / f"{name}-adapter"))
-    settings = {"quantization": "int8"} if name == "int8" else {}
+    settings = {"quantization": name} if name in ("int8", "fp8") else {}
     return Job(str(model), [plain, adapted, ask(random_ids(5, seed=1), 3, logprobs=5)], settings=settings)
 
 
@@ -56,7 +55,8 @@ def media_job(folder, family):
 @pytest.fixture(scope="module")
 def jobs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("groups")
-    jobs = {name: text_job(folder, name) for name in TEXT_CASES}
+    models = {name: write_checkpoint(folder / name, *case) for name, case in TEXT_CASES.items()}
+    jobs = {name: text_job(folder, name, model) for name, model in models.items()}
     jobs |= {family: media_job(folder, family) for family in MEDIA_CASES}
     llama, pictures = jobs["llama"], jobs["mllama"]
     jobs["lacks-adapter"] = replace(llama, lacks_adapter=llama.requests[1].adapter.path)
@@ -96,6 +96,22 @@ def test_a_group_gives_one_ranks_logprobs_with_and_without_an_adapter(group, alo
         assert distance(answer, expected) < TOLERANCE
     plain, adapted = (answer.logprobs[0].top_logprobs for answer in alone[name][:2])
     assert max(abs(a - b) for a, b in zip(plain, adapted, strict=True)) > 10 * TOLERANCE
+
+
+@pytest.fixture(scope="module")
+def every_family(tmp_path_factory):
+    """(the jobs, their outcomes on two tensor-parallel ranks)."""
+    folder = tmp_path_factory.mktemp("families")
+    jobs = {case: text_job(folder, case, write_case(folder / case, case)) for case in FAMILY_CASES}
+    return jobs, run_in_group(jobs, 2, 1)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("case", FAMILY_CASES)
+def test_every_family_gives_one_ranks_logprobs_on_two_with_and_without_an_adapter(every_family, case):
+    jobs, outcomes = every_family
+    for answer, expected in zip(outcomes[case].answers, run_job(jobs[case]).answers, strict=True):
+        assert distance(answer, expected) < TOLERANCE
 
 
 def test_chunks_and_steps_in_flight_change_no_bit_of_an_answer(group, alone):

@@ -13,8 +13,8 @@ from baton_shared.settings.parallel import ParallelSettings
 TORCHRUN = {"TORCHELASTIC_RUN_ID": "none", "MASTER_ADDR": "first", "WORLD_SIZE": "4", "RANK": "3", "LOCAL_RANK": "1"}
 
 
-def decoder(heads, kv_heads, layers=4):
-    layer = AttentionSpec(heads, kv_heads, 8, 1.0), MlpSpec(96, "silu", True)
+def decoder(heads, kv_heads, layers=4, **attention):
+    layer = AttentionSpec(heads, kv_heads, 8, 1.0, **attention), MlpSpec(96, "silu", True)
     return DecoderSpec(320, 8 * heads, 128, NormSpec(1e-5), (layer,) * layers, tied=True)
 
 
@@ -48,6 +48,7 @@ def test_every_layer_has_one_stage_and_the_last_stage_has_the_fewest(stages, cou
     [
         (Shard(tp_size=2), decoder(9, 3), "These sizes do: 1, 3, 9."),
         (Shard(tp_size=8), decoder(28, 4), "These sizes do: 1, 2, 4, 28."),
+        (Shard(pp_size=2), decoder(4, 4, kv_source=0), "cannot cut this model"),
         (Shard(pp_size=5), decoder(4, 4), "more than the model's 4 layers"),
     ],
 )

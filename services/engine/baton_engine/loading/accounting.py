@@ -27,10 +27,13 @@ class TensorError(Exception):
     """What is wrong with a checkpoint's tensors and the likely cause. The loader says which model it is about."""
 
 
-def account_for(tensors: Mapping[str, TensorInfo], expected: Sequence[CheckpointTensor], fp8: Fp8, unused: str) -> None:
+def account_for(
+    tensors: Mapping[str, TensorInfo], expected: Sequence[CheckpointTensor], fp8: Fp8, unused: Sequence[str]
+) -> None:
+    """Every expected tensor must be there with its shape, and any other must match one of the `unused` patterns."""
     shapes = {}
     for stored in expected:
-        shapes[stored.weight] = stored.shape[::-1] if stored.transposed else stored.shape
+        shapes[stored.weight_name] = stored.shape[::-1] if stored.transposed else stored.shape
         if stored.bias:
             shapes[f"{stored.name}.bias"] = stored.shape[:1]
     scales = {scale for stored in expected if (scale := scale_name(stored, tensors))}
@@ -38,20 +41,22 @@ def account_for(tensors: Mapping[str, TensorInfo], expected: Sequence[Checkpoint
     surplus = [
         name
         for name in tensors
-        if not (name in shapes or name in scales or re.search(unused, name) or ACTIVATION_SCALES.search(name))
+        if name not in shapes
+        and name not in scales
+        and not any(re.search(pattern, name) for pattern in (*unused, ACTIVATION_SCALES))
     ]
     if missing or surplus:
         raise _mismatch(missing, surplus)
-    matrices = {stored.weight for stored in expected if len(stored.shape) == 2 and not stored.transposed}
+    may_be_fp8 = {stored.weight_name for stored in expected if len(stored.shape) == 2 and not stored.transposed}
     for name, shape in shapes.items():
         info = tensors[name]
-        if info.dtype not in FLOATS and not (info.dtype == FP8 and name in matrices):
+        if info.dtype not in FLOATS and not (info.dtype == FP8 and name in may_be_fp8):
             raise TensorError(
                 f"{name} has the type {info.dtype}, which Baton does not load there. "
                 "Fetch the unquantized model, or an FP8 (e4m3) version of it"
             )
         if info.shape != shape:
-            cause = _why(info.shape, shape, name, expected)
+            cause = _likely_cause(info.shape, shape, name, expected)
             raise TensorError(f"{name} is {list(info.shape)}, where the config implies {list(shape)}. {cause}")
     for stored in expected:
         _check_scale(stored, tensors, fp8)
@@ -66,7 +71,7 @@ def abbreviate(names: Sequence[str]) -> str:
 
 
 def _check_scale(stored: CheckpointTensor, tensors: Mapping[str, TensorInfo], fp8: Fp8) -> None:
-    name, scale = stored.weight, scale_name(stored, tensors)
+    name, scale = stored.weight_name, scale_name(stored, tensors)
     if scale is None:
         if tensors[name].dtype == FP8:
             raise TensorError(f"{name} is FP8 but has no scale. It was probably lost in a conversion; convert it again")
@@ -91,10 +96,12 @@ def _mismatch(missing: Sequence[str], surplus: Sequence[str]) -> TensorError:
         causes.append("If the head is the embedding table, pass --hf-overrides '{\"tie_word_embeddings\": true}'")
     if not surplus:
         causes.append("The save is probably incomplete, or the config belongs to another model")
-    return TensorError(f"{', and '.join(faults)}. {[*causes, WRONG_CONFIG][0]}")
+    return TensorError(f"{', and '.join(faults)}. {causes[0] if causes else WRONG_CONFIG}")
 
 
-def _why(found: tuple[int, ...], wanted: tuple[int, ...], name: str, expected: Sequence[CheckpointTensor]) -> str:
+def _likely_cause(
+    found: tuple[int, ...], wanted: tuple[int, ...], name: str, expected: Sequence[CheckpointTensor]
+) -> str:
     if 0 in found or len(found) < len(wanted):
         return "It was probably saved from one rank of a sharded training run; gather the weights and save them again"
     role = next(stored.parts[0].role for stored in expected if f"{name}.".startswith(f"{stored.name}."))

@@ -1,6 +1,7 @@
 """Reads LoRA adapters as PEFT and mistral-finetune save them, whichever layout the base model came in."""
 
 import re
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,11 +9,13 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
+from torch import Tensor
 
 from baton_engine.kernels.weight import Weight
 from baton_engine.loading.accounting import TensorError, abbreviate
+from baton_engine.loading.base_checkpoint import BaseCheckpoint
 from baton_engine.loading.files import FLOATS, TensorFiles
-from baton_engine.models.families.family import ConfigError, Count, read_keys, refuse
+from baton_engine.models.config import ConfigError, Count, read_keys, refuse
 from baton_engine.models.layout import CheckpointTensor, Layout, detect_layout
 from baton_engine.models.linear import LoraDelta
 from baton_engine.models.spec import WeightSpec
@@ -20,9 +23,11 @@ from baton_shared.errors import RequestError, StartupError
 from baton_shared.model.adapter import AdapterFiles, adapter_files
 from baton_shared.model.text import read_json
 
-KEY = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
+LORA_KEY = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])(?:\.default)?\.weight")
+WHOLE_KEY = re.compile(r"(?:base_model\.model\.)?(.+?)(?:\.base_layer)?\.(weight|bias)")
+CLEARED_FILES = 1024  # whose other tensors are remembered to change nothing
 
-HARMLESS_PEFT: dict[str, list[Any]] = {
+NEUTRAL_PEFT: dict[str, list[Any]] = {
     "peft_type": ["LORA"],
     "use_dora": [False],
     "use_qalora": [False],
@@ -66,7 +71,7 @@ class NativeKeys(Struct):
 
 
 @dataclass(frozen=True)
-class Pair:
+class LoraPair:
     stored: CheckpointTensor
     a: str  # the names of its tensors
     b: str
@@ -74,13 +79,21 @@ class Pair:
 
 
 class AdapterReader:
-    """Implements `AdapterSource`."""
+    """Implements `AdapterSource`. Without `base`, it refuses every adapter that holds a whole tensor."""
 
     def __init__(
-        self, weight_specs: Sequence[WeightSpec], layouts: Sequence[Layout], slots: int, max_rank: int
+        self,
+        weight_specs: Sequence[WeightSpec],
+        layouts: Sequence[Layout],
+        slots: int,
+        max_rank: int,
+        base: BaseCheckpoint | None = None,
     ) -> None:
+        self._weight_specs, self._layouts, self._base = weight_specs, layouts, base
         self._projections = [weight_spec for weight_spec in weight_specs if weight_spec.is_projection]
-        self._layouts, self.slots, self.max_rank = layouts, slots, max_rank
+        self.slots, self.max_rank = slots, max_rank
+        # Comparing an embedding table takes long, so `read`, which runs inside a step, reuses the result of `check`.
+        self._cleared: deque[tuple[Path, int]] = deque(maxlen=CLEARED_FILES)
 
     def check(self, path: str) -> None:
         with _explained(path):
@@ -100,34 +113,59 @@ class AdapterReader:
                     changes[part] = LoraDelta(a, pair.stored.extract(Weight(b), part).values.T)
         return changes
 
-    def _open(self, path: str) -> tuple[TensorFiles, list[Pair]]:
+    def _open(self, path: str) -> tuple[TensorFiles, list[LoraPair]]:
         found = adapter_files(Path(path))
         keys, files = _read_config(found), TensorFiles([found.weights])
         if not files.tensors:
             raise TensorError("it holds no tensors. It was probably saved from a rank that had none; save it again")
-        names = {(key[1], key[2]): name for name in files.tensors if (key := KEY.fullmatch(name))}
+        names = {(key[1], key[2]): name for name in files.tensors if (key := LORA_KEY.fullmatch(name))}
         adapted = {module for module, _ in names}
         layout = detect_layout(self._layouts, self._projections, adapted)
-        targets = {
-            stored.name: stored for stored in layout.checkpoint_tensors(self._projections) if stored.name in adapted
-        }
+        projections = layout.checkpoint_tensors(self._projections)
+        targets = {stored.name: stored for stored in projections if stored.name in adapted}
         used = {name for (module, _), name in names.items() if module in targets}
-        if unmatched := [name for name in files.tensors if name not in used]:
-            raise TensorError(
-                f"no projection of this model matches {abbreviate(unmatched)}. It was made for another model, "
-                "or it also changes embeddings, the head, norms, biases or a tower, in which case merge it into the "
-                "base model"
-            )
+        others = [name for name in files.tensors if name not in used]
+        version = found.weights, found.weights.stat().st_ctime_ns
+        if others and version not in self._cleared:
+            changing = [name for name in others if not targets or not self._changes_nothing(files, name, layout)]
+            if changing:
+                raise TensorError(
+                    f"no projection of this model matches {abbreviate(changing)}. It was made for another model, "
+                    "or it also changes embeddings, the head, norms, biases or a tower, in which case merge it into "
+                    "the base model"
+                )
+            self._cleared.append(version)
         pairs = []
         for module, stored in targets.items():
             if (module, "A") not in names or (module, "B") not in names:
                 raise TensorError(f"{module} has only one of lora_A and lora_B. The save is probably incomplete")
             a, b = names[module, "A"], names[module, "B"]
-            pairs.append(Pair(stored, a, b, keys.scaling(module, self._rank(files, stored, a, b))))
+            pairs.append(LoraPair(stored, a, b, keys.scaling(module, self._rank(files, stored, a, b))))
         return files, pairs
 
+    def _changes_nothing(self, files: TensorFiles, name: str, layout: Layout) -> bool:
+        """Trainers save more than they train: copies of the base's tensors, and matrices that never got a gradient."""
+
+        def floats(name: str) -> Tensor | None:
+            info = files.tensors.get(name)
+            return files.read(name) if info and info.dtype in FLOATS and info.shape else None
+
+        if self._base and self._base.skipped and re.search(self._base.skipped, name):
+            return True
+        if LORA_KEY.fullmatch(name):
+            b = floats(name.replace(".lora_A.", ".lora_B."))
+            return b is not None and not b.any()
+        key, values = WHOLE_KEY.fullmatch(name), floats(name)
+        if self._base is None or key is None or values is None:
+            return False
+        own = {stored.name: stored for stored in layout.checkpoint_tensors(self._weight_specs)}
+        own.setdefault(layout.names["head"], own[layout.names["embed"]])  # A tied head is the embedding table.
+        return key[1] in own and self._base.holds(own[key[1]].parts, key[2] == "bias", values)
+
     def _rank(self, files: TensorFiles, stored: CheckpointTensor, a: str, b: str) -> int:
-        rank, (outputs, inputs) = max((*files.tensors[a].shape[:1], 1)), stored.shape
+        outputs, inputs = stored.shape
+        a_shape = files.tensors[a].shape
+        rank = max(a_shape[0], 1) if a_shape else 1  # A shape that is absurd is refused just below.
         for name, shape in ((a, (rank, inputs)), (b, (outputs, rank))):
             info = files.tensors[name]
             if info.shape != shape or info.dtype not in FLOATS:
@@ -146,7 +184,7 @@ def _read_config(files: AdapterFiles) -> PeftKeys | NativeKeys:
     config = read_json(files.config) or {}
     if not files.is_peft:
         return read_keys(config, NativeKeys)
-    refuse(config, HARMLESS_PEFT)
+    refuse(config, NEUTRAL_PEFT)
     return read_keys(config, PeftKeys)
 
 

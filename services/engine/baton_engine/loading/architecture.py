@@ -7,14 +7,21 @@ import torch
 
 from baton_engine.loading.accounting import TensorError, account_for
 from baton_engine.loading.fp8 import Fp8, read_quantization
+from baton_engine.models.config import ConfigError
 from baton_engine.models.families import family_of
-from baton_engine.models.families.family import UNIMPLEMENTED, ConfigError, Family, refuse
+from baton_engine.models.families.family import Family
 from baton_engine.models.layout import Layout, detect_layout
 from baton_engine.models.spec import DecoderSpec
 from baton_engine.models.towers.tower import Tower
 from baton_shared.errors import StartupError
 from baton_shared.model.folder import ModelFolder
 from baton_shared.model.headers import TensorInfo
+
+# The tensors of towers and of their connectors, in every family and layout.
+TOWER_TENSORS = (
+    r"^(base_model\.model\.)?(model\.)?(vision_\w+|visual|audio_tower|multi_modal_projector|connector|embed_vision"
+    r"|embed_audio|patch_merger|pre_mm_projector_norm|mm_whisper_embeddings\.(whisper_encoder|audio_\w+))\."
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,12 @@ class Architecture:
     spec: DecoderSpec
     fp8: Fp8
     tower: Tower | None = None  # with no weights yet
+    text_only_because: str = ""  # why a checkpoint that has a tower is served without it
+
+    @property
+    def skipped_tensors(self) -> str | None:
+        """A pattern for the names of the tensors that are left out on purpose."""
+        return TOWER_TENSORS if self.text_only_because else None
 
     def context(self, max_model_len: int | None) -> int:
         if max_model_len and max_model_len > self.spec.max_positions:
@@ -46,17 +59,17 @@ class CheckpointContents:
 def read_architecture(folder: ModelFolder) -> Architecture:
     try:
         fp8, family = read_quantization(folder.config), family_of(folder.config)
-        refuse(folder.config, UNIMPLEMENTED)
-        spec = family.translate(folder.config)
+        text_model = Architecture(family, family.translate(folder.config), fp8)
         if family.tower is None:
-            return Architecture(family, spec, fp8)
-        tower = _outline(family.tower(), folder, spec.hidden_size)
-        return Architecture(family, replace(spec, tower_weights=tower.weights()), fp8, tower)
+            has_tower = any(folder.config.get(key) is not None for key in ("vision_config", "audio_config"))
+            return replace(text_model, text_only_because=f"Baton has no tower for {family.title}" if has_tower else "")
+        tower = _tower_without_weights(family.tower(), folder, text_model.spec.hidden_size)
+        return replace(text_model, spec=replace(text_model.spec, tower_weights=tower.weights()), tower=tower)
     except ConfigError as error:
         raise StartupError(f"{folder.name} cannot be loaded: in its {folder.config_file}, {error}.") from None
 
 
-def _outline(kind: type[Tower], folder: ModelFolder, hidden_size: int) -> Tower:
+def _tower_without_weights(kind: type[Tower], folder: ModelFolder, hidden_size: int) -> Tower:
     try:
         with torch.device("meta"):
             return kind(folder.config, hidden_size)
@@ -71,17 +84,17 @@ def match_tensors(
     folder: ModelFolder, architecture: Architecture, tensors: Mapping[str, TensorInfo]
 ) -> CheckpointContents:
     spec = architecture.spec
-    layout = detect_layout(
-        architecture.family.layouts, spec.weight_specs(), {name.rpartition(".")[0] for name in tensors}
-    )
+    module_names = {name.rpartition(".")[0] for name in tensors}
+    layout = detect_layout(architecture.family.layouts, spec.weight_specs(), module_names)
     if f"{layout.names['head']}.weight" in tensors:
         if spec.tied and f"{layout.names['embed']}.weight" not in tensors:
             # safetensors keeps one name of a shared tensor, and it may be this one.
-            layout = replace(layout, names={**layout.names, "embed": layout.names["head"]})
+            layout = layout.with_names(embed=layout.names["head"])
         else:
             spec = replace(spec, tied=False)
+    unused = [pattern for pattern in (layout.unused, architecture.skipped_tensors) if pattern]
     try:
-        account_for(tensors, layout.checkpoint_tensors(spec.weight_specs()), architecture.fp8, layout.unused)
+        account_for(tensors, layout.checkpoint_tensors(spec.weight_specs()), architecture.fp8, unused)
     except TensorError as error:
         raise StartupError(f"{folder.name} cannot be loaded: {error}.") from None
     return CheckpointContents(layout, spec)

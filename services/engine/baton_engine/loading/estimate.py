@@ -9,6 +9,7 @@ import torch
 from baton_engine.kernels.quantize import GROUP_SIZE
 from baton_engine.loading.architecture import Architecture, CheckpointContents
 from baton_engine.loading.files import FP8, TensorFiles, merge_headers
+from baton_engine.loading.weights import Quantization, quantization_of
 from baton_engine.models.sharding import Shard
 from baton_engine.models.spec import DecoderSpec
 from baton_engine.models.towers.tower import tower_dtype
@@ -18,6 +19,7 @@ from baton_shared.prefix import BLOCK_SIZE
 from baton_shared.settings.adapters import AdapterSettings
 
 PARALLEL_REQUESTS = 8
+SCALE_BYTES = 4
 
 
 def read_tensor_headers(folder: ModelFolder) -> dict[str, TensorInfo] | None:
@@ -40,7 +42,7 @@ def weight_bytes(
     contents: CheckpointContents | None,
     tensors: Mapping[str, TensorInfo],
     dtype: torch.dtype,
-    int8: bool,
+    quantization: Quantization,
     device: torch.device,
     shard: Shard,
 ) -> int:
@@ -48,16 +50,19 @@ def weight_bytes(
     layout = contents.layout if contents else architecture.family.layouts[0]
     total = 0.0
     for stored in layout.checkpoint_tensors(shard.weight_specs(architecture.spec)):
-        info = tensors.get(stored.weight)
+        info = tensors.get(stored.weight_name)
         size = sum(prod(part.shape) * shard.fraction(part) for part in stored.parts)
         if stored.parts[0].in_tower:
             total += size * tower_dtype(device, dtype).itemsize
         elif len(stored.shape) == 1:
             total += 4 * stored.shape[0]
         elif info and info.dtype == FP8:
-            total += size * (1 + 4 / min([stored.shape[1], *(w for _, w in architecture.fp8.blocks)]))
+            group_size = min([stored.shape[1], *(columns for _, columns in architecture.fp8.blocks)])
+            total += size * (1 + SCALE_BYTES / group_size)
+        elif kind := quantization_of(stored.parts[0], quantization):
+            total += size * (1 + SCALE_BYTES / (GROUP_SIZE if kind == "int8" else stored.shape[1]))
         else:
-            total += size * (1 + 4 / GROUP_SIZE if int8 else dtype.itemsize)
+            total += size * dtype.itemsize
     return int(total)
 
 

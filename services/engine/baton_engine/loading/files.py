@@ -18,7 +18,7 @@ from baton_shared.model.text import read_start
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 FP8 = "F8_E4M3"
 READABLE = FLOATS | {FP8: torch.float8_e4m3fn}
-MAPPINGS_PER_FILE = 20  # a torch file is mapped anew this often, so that little of it is resident at once
+MAPPINGS_PER_FILE = 20  # a torch file is mapped anew after each twentieth, so that little of it is resident at once
 
 
 class SafetensorsFile:

@@ -1,10 +1,9 @@
-"""Understands FP8 checkpoints and refuses any other quantization.
+"""Understands FP8 checkpoints, makes FP8 weights from others, and refuses any other quantized checkpoint.
 
 The tensors decide which modules are 8-bit. A config's lists of targets and exceptions may use another layout's
 names, so it is asked only for the method and the size of a block.
 """
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,12 +12,13 @@ from msgspec import Struct
 from torch import Tensor
 
 from baton_engine.kernels.weight import Weight
-from baton_engine.models.families.family import ConfigError, Count, read_keys, refuse
+from baton_engine.models.config import ConfigError, Count, read_keys, refuse
 from baton_engine.sizes import ceil_div
 
 SCALE_SUFFIXES = (".weight_scale", ".weight_scale_inv", ".qscale_weight")  # whatever its name, each multiplies
 # Activations and the KV cache are not quantized, so their scales go unused.
-ACTIVATION_SCALES = re.compile(r"\.(input_scale|activation_scale|qscale_act|(q|k|v|kv|prob|output)_scale)$")
+ACTIVATION_SCALES = r"\.(input_scale|activation_scale|qscale_act|(q|k|v|kv|prob|output)_scale)$"
+ROWS_AT_ONCE = 256  # that are held as float32 while a weight is quantized
 
 
 class WeightKeys(Struct):
@@ -62,6 +62,18 @@ class Fp8:
         assert block is not None, "the tensors were accounted for"
         (rows, columns), outputs = block, len(values)
         return Weight(values, bias, scales.view(ceil_div(outputs, rows), -1)[torch.arange(outputs) // rows], columns)
+
+
+def quantize_fp8(weight: Weight) -> Weight:
+    """Round a weight to FP8 with a scale for each row, for `--quantization fp8`."""
+    values, scales = torch.empty(weight.values.shape, dtype=torch.float8_e4m3fn), torch.empty(weight.outputs, 1)
+    for start in range(0, weight.outputs, ROWS_AT_ONCE):
+        rows = slice(start, start + ROWS_AT_ONCE)
+        exact = weight.values[rows].float()
+        largest = exact.abs().amax(1, keepdim=True)
+        scales[rows] = (largest / torch.finfo(values.dtype).max).clamp_(min=torch.finfo(torch.float32).tiny)
+        values[rows] = exact / scales[rows]
+    return Weight(values, weight.bias, scales, weight.inputs)
 
 
 def read_quantization(config: dict[str, Any]) -> Fp8:

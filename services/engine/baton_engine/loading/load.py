@@ -2,18 +2,19 @@
 
 import logging
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from math import prod
-from typing import Literal
 
 import torch
 
 from baton_engine.kernels.interface import Kernels
 from baton_engine.loading.adapters import AdapterReader
-from baton_engine.loading.architecture import CheckpointContents, match_tensors, read_architecture
+from baton_engine.loading.architecture import Architecture, CheckpointContents, match_tensors, read_architecture
+from baton_engine.loading.base_checkpoint import BaseCheckpoint
 from baton_engine.loading.files import FLOATS, TensorFiles, main_dtype
 from baton_engine.loading.progress import progress
-from baton_engine.loading.weights import CheckpointWeights
+from baton_engine.loading.weights import CheckpointWeights, Quantization
 from baton_engine.models.decoder import Decoder
 from baton_engine.models.interface import Model
 from baton_engine.models.sharding import Communicator, Shard
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class LoadOptions:
     dtype: torch.dtype = torch.float32  # of the weights that are not 8-bit
-    quantization: Literal["int8"] | None = None
+    quantization: Quantization = None
     max_model_len: int | None = None
     max_loras: int = AdapterSettings.max_loras
     max_lora_rank: int = AdapterSettings.max_lora_rank
@@ -44,25 +45,45 @@ def load_model(folder: ModelFolder, kernels: Kernels, options: LoadOptions) -> M
     architecture = read_architecture(folder)
     context, shard = architecture.context(options.max_model_len), options.comm.shard
     shard.check(architecture.spec)
-    files, started = TensorFiles(fetch_weights(folder)), time.monotonic()
+    paths = fetch_weights(folder)
+    files, started = TensorFiles(paths), time.monotonic()
     contents = match_tensors(folder, architecture, files.tensors)
     log.info("Loading %s as %s from %s", folder.name, architecture.family.title, describe_files(folder, contents))
+    for notice in notices(architecture, kernels.activation_dtype):
+        log.warning("%s", notice)
     spec = contents.spec
     if architecture.spec.tied and not spec.tied:
         spec = replace(spec, tied=_head_is_a_copy(files, contents, shard))
+    if spec.rounds_embedding_scale:
+        spec = replace(spec, embedding_scale=torch.tensor(spec.embedding_scale, dtype=options.dtype).item())
 
-    weight_specs, int8 = spec.weight_specs(), options.quantization == "int8"
-    adapters = AdapterReader(weight_specs, architecture.family.layouts, options.max_loras, options.max_lora_rank)
-    with progress(
-        "Loading weights", sum(prod(weight_spec.shape) for weight_spec in shard.weight_specs(spec))
-    ) as advance:
-        stored = contents.layout.checkpoint_tensors(weight_specs)
+    weight_specs = spec.weight_specs()
+    tensors = contents.layout.checkpoint_tensors(weight_specs)
+    base = BaseCheckpoint(paths, tensors, architecture.skipped_tensors)
+    adapters = AdapterReader(weight_specs, architecture.family.layouts, options.max_loras, options.max_lora_rank, base)
+    total = sum(prod(weight_spec.shape) for weight_spec in shard.weight_specs(spec))
+    with progress("Loading weights", total) as on_progress:
         source = CheckpointWeights(
-            files, stored, architecture.fp8, options.dtype, int8, shard, lambda m: advance(prod(m.shape))
+            files,
+            tensors,
+            architecture.fp8,
+            dtype=options.dtype,
+            quantization=options.quantization,
+            shard=shard,
+            on_read=lambda weight_spec: on_progress(prod(weight_spec.shape)),
         )
         model = Decoder(spec, kernels, source, adapters, context, architecture.tower, options.comm)
+    source.warn_of_zeros()
     log.info("Loaded the weights in %.1f s", time.monotonic() - started)
     return model
+
+
+def notices(architecture: Architecture, activation_dtype: torch.dtype) -> Iterator[str]:
+    """What a user should know about a model that does load."""
+    if architecture.text_only_because:
+        yield f"{architecture.text_only_because}, so only the model's text part is served."
+    if architecture.family.overflows_float16 and activation_dtype == torch.float16:
+        yield f"{architecture.family.title} is known to overflow float16. Pass --dtype bfloat16 or float32."
 
 
 def describe_files(folder: ModelFolder, contents: CheckpointContents | None) -> str:

@@ -25,11 +25,11 @@ def progress(title: str, total: int) -> Iterator[Callable[[int], None]]:
 
     done, last_line = 0, time.monotonic()
 
-    def advance(amount: int) -> None:
+    def on_progress(amount: int) -> None:
         nonlocal done, last_line
         done += amount
         if time.monotonic() - last_line >= SECONDS_BETWEEN_LINES:
             last_line = time.monotonic()
             log.info("%s: %d%%", title, 100 * done // total)
 
-    yield advance
+    yield on_progress

@@ -1,24 +1,43 @@
 """Hands the decoder its shard of each weight, in the decoder's row order and the type that was asked for."""
 
 import ctypes
+import logging
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Literal, TypeAlias
 
 import torch
 from torch import Tensor
 
 from baton_engine.kernels.quantize import GROUP_SIZE, quantize_int8
 from baton_engine.kernels.weight import Weight
-from baton_engine.loading.accounting import scale_name
+from baton_engine.loading.accounting import abbreviate, scale_name
 from baton_engine.loading.files import TensorFiles
-from baton_engine.loading.fp8 import Fp8
+from baton_engine.loading.fp8 import Fp8, quantize_fp8
 from baton_engine.models.layout import CheckpointTensor
 from baton_engine.models.sharding import Shard
 from baton_engine.models.spec import WeightSpec
+from baton_engine.sizes import ceil_div
 from baton_shared.errors import StartupError
 
-# glibc keeps the freed copies that packing goes through, since small objects land between them. Others lack this call.
+log = logging.getLogger(__name__)
+
+ROWS_CHECKED_AT_ONCE = 16
+
+# glibc keeps the memory of the copies that packing frees, since small objects land between them. Other C libraries
+# lack this call.
 return_freed_memory = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)
+
+
+Quantization: TypeAlias = Literal["int8", "fp8"] | None
+
+
+def quantization_of(weight_spec: WeightSpec, asked: Quantization) -> Quantization:
+    """What `--quantization` makes of a matrix. FP8 is too coarse for the tables, which vLLM leaves alone too."""
+    if weight_spec.role == "positions" or (asked == "fp8" and weight_spec.is_table):
+        return None
+    return asked
 
 
 class CheckpointWeights:
@@ -29,15 +48,17 @@ class CheckpointWeights:
         files: TensorFiles,
         tensors: Sequence[CheckpointTensor],
         fp8: Fp8,
+        *,
         dtype: torch.dtype,
-        int8: bool,
+        quantization: Quantization,
         shard: Shard,
         on_read: Callable[[WeightSpec], None],
     ) -> None:
-        self._files, self._fp8, self._dtype, self._int8, self._on_read = files, fp8, dtype, int8, on_read
-        self._shard = shard
+        self._files, self._fp8, self._dtype, self._quantization = files, fp8, dtype, quantization
+        self._shard, self._on_read = shard, on_read
         self._stored = {part: stored for stored in tensors for part in stored.parts}
         self._stacked: dict[str, Weight] = {}  # read once, and held until its last part has been taken
+        self._all_zero: dict[str, list[str]] = defaultdict(list)  # the names of such matrices, by file
 
     def matrix(self, weight_spec: WeightSpec) -> Weight:
         return_freed_memory(0)
@@ -51,18 +72,21 @@ class CheckpointWeights:
         self._on_read(weight_spec)
         if weight.scales is not None:
             return weight.take_columns(inputs.start, inputs.stop)
-        if self._int8 and weight_spec.role != "positions":
-            # Whole groups are rounded, so that the weights are the same however the model is split.
-            first, last = inputs.start - inputs.start % GROUP_SIZE, inputs.stop + -inputs.stop % GROUP_SIZE
-            rounded = quantize_int8(weight.take_columns(first, last))
-            return rounded.take_columns(inputs.start - first, inputs.stop - first)
+        # Whole rows or groups are rounded, so that the weights are the same however the model is split.
+        match quantization_of(weight_spec, self._quantization):
+            case "fp8":
+                return quantize_fp8(weight).take_columns(inputs.start, inputs.stop)
+            case "int8":
+                first, last = inputs.start // GROUP_SIZE * GROUP_SIZE, ceil_div(inputs.stop, GROUP_SIZE) * GROUP_SIZE
+                rounded = quantize_int8(weight.take_columns(first, last))
+                return rounded.take_columns(inputs.start - first, inputs.stop - first)
         weight = weight.take_columns(inputs.start, inputs.stop)
         return replace(weight, values=weight.values.to(self._dtype).contiguous())
 
     def vector(self, weight_spec: WeightSpec) -> tuple[Tensor, Tensor | None]:
         stored = self._stored[weight_spec]
         self._on_read(weight_spec)
-        return self._finite(stored.weight), self._bias(stored)
+        return self._finite(stored.weight_name), self._bias(stored)
 
     def plain(self, weight_spec: WeightSpec, dtype: torch.dtype) -> tuple[Tensor, Tensor | None] | None:
         if weight_spec not in self._stored:
@@ -72,8 +96,20 @@ class CheckpointWeights:
         values = weight.values.to(dtype, copy=True) if weight.scales is None else weight.dequantize(dtype)
         return values, None if weight.bias is None else weight.bias.to(dtype)
 
+    def warn_of_zeros(self) -> None:
+        """A download that reserves its file's size first and is then interrupted leaves a valid file full of zeros."""
+        for file, names in self._all_zero.items():
+            log.warning(
+                "Every value is zero in %s of %s. The file is probably damaged, and the answers will be nonsense; "
+                "download it again.",
+                *(abbreviate(names), file),
+            )
+
     def _read(self, stored: CheckpointTensor) -> Weight:
-        values = self._files.read(stored.weight)
+        values = self._files.read(stored.weight_name)
+        # A sound matrix shows it in its first rows, so only those are read.
+        if values.dim() == 2 and not any(rows.float().any() for rows in values.split(ROWS_CHECKED_AT_ONCE)):
+            self._all_zero[self._files.tensors[stored.weight_name].file].append(stored.weight_name)
         if scale := scale_name(stored, self._files.tensors):
             return self._fp8.weight(values, self._bias(stored), self._finite(scale))
         return Weight(values.T if stored.transposed else values, self._bias(stored))

@@ -17,6 +17,10 @@ class Columns(NamedTuple):
     whole: Tensor
     parts: tuple[Tensor, ...]
 
+    @staticmethod
+    def undivided(matrix: Tensor) -> "Columns":
+        return Columns(matrix, (matrix,))
+
 
 class Scratch(dict[tuple[int, ...], Columns]):
     """Memory that all sublayers use in turn. Indexed by column widths, it gives a contiguous matrix of those."""
@@ -34,26 +38,38 @@ class Activations(NamedTuple):
     """The buffers, for one number of rows."""
 
     residual: Tensor
-    normed: Tensor  # what a sublayer reads
+    normed: Tensor  # the output of the norm before a sublayer, or of the final one
     update: Columns  # what a sublayer writes, to be added to the residual
     projected: Scratch  # q, k and v, or gate and up
     mixed: Scratch  # after attention or the activation
+    per_layer_inputs: Tensor  # [rows, layers * size]; it has no columns in most models
+    row_factors: Tensor  # float32 [rows, 1]
 
 
 class Buffers:
-    def __init__(self, kernels: Kernels, max_rows: int, hidden: int, projected: int, mixed: int) -> None:
+    def __init__(
+        self, kernels: Kernels, max_rows: int, *, hidden: int, projected: int, mixed: int, per_layer_inputs: int
+    ) -> None:
+        """The keywords are widths."""
+
         def reserve(*shape: int) -> Tensor:
             return torch.empty(shape, dtype=kernels.activation_dtype, device=kernels.device)
 
-        streams = [reserve(max_rows, hidden) for _ in range(3)]
-        scratches = [reserve(max_rows * width) for width in (projected, mixed)]
+        residual, normed, update = (reserve(max_rows, hidden) for _ in range(3))
+        projected_memory, mixed_memory = reserve(max_rows * projected), reserve(max_rows * mixed)
+        per_layer, row_factors = reserve(max_rows, per_layer_inputs), torch.empty(max_rows, 1, device=kernels.device)
 
         @lru_cache(CACHED_ROW_COUNTS)
         def view(rows: int) -> Activations:
             assert rows <= max_rows, "the step is larger than the buffers"
-            residual, normed, update = (stream[:rows] for stream in streams)
             return Activations(
-                residual, normed, Columns(update, (update,)), *(Scratch(each, rows) for each in scratches)
+                residual=residual[:rows],
+                normed=normed[:rows],
+                update=Columns.undivided(update[:rows]),
+                projected=Scratch(projected_memory, rows),
+                mixed=Scratch(mixed_memory, rows),
+                per_layer_inputs=per_layer[:rows],
+                row_factors=row_factors[:rows],
             )
 
         self.view = view

@@ -1,18 +1,19 @@
 """Turns a checkpoint's weights into the norms, linear layers and caches that sublayers are made of."""
 
-import math
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from baton_engine.kernels.interface import Kernels, KVCache, Rotary
+from baton_engine.kernels.interface import Kernels, KVCache, PackedWeight, Rotary
 from baton_engine.kernels.weight import Weight
+from baton_engine.models.buffers import Scratch
 from baton_engine.models.linear import Linear, LoraDelta
+from baton_engine.models.positions import QueryScaling, RotarySpec
 from baton_engine.models.sharding import Communicator
-from baton_engine.models.spec import NormSpec, WeightSpec
+from baton_engine.models.spec import DecoderSpec, NormSpec, WeightSpec
 
 
 class WeightSource(Protocol):
@@ -22,7 +23,7 @@ class WeightSource(Protocol):
         """This rank's shard of it, and only that is read."""
 
     def vector(self, weight_spec: WeightSpec) -> tuple[Tensor, Tensor | None]:
-        """A norm's weight and bias, in float32."""
+        """A vector and its bias, in float32."""
 
     def plain(self, weight_spec: WeightSpec, dtype: torch.dtype) -> tuple[Tensor, Tensor | None] | None:
         """A copy of a weight and its bias, with any scales applied. None if the layout leaves it to be computed."""
@@ -47,20 +48,21 @@ class Norm:
     bias: Tensor | None
 
     def run(self, out: Tensor, x: Tensor, residual: Tensor | None = None) -> None:
+        """With `residual`, first add x to it in place, and normalise that sum."""
         self.kernels.norm(out, x, self.weight, self.bias, self.spec.eps, self.spec.centered, residual)
 
 
 @dataclass(frozen=True)
 class ShardedNorm:
-    """A norm over all the outputs of a projection, of which this shard has some."""
+    """A norm over all the outputs of a projection, of which this rank has only some."""
 
     norm: Norm
     comm: Communicator
     slices: list[slice]
 
-    def run(self, x: Tensor, scratch: Tensor) -> None:
-        """In place. `scratch` has at least as many columns as the whole projection."""
-        whole, own = scratch[:, : len(self.norm.weight)], self.slices[self.comm.shard.tp_rank]
+    def run(self, x: Tensor, scratch: Scratch) -> None:
+        """In place. `scratch` has room for the whole projection."""
+        whole, own = scratch[(len(self.norm.weight),)].whole, self.slices[self.comm.shard.tp_rank]
         whole[:, own] = x
         self.comm.all_gather_columns(whole, self.slices)
         self.norm.run(whole, whole)
@@ -80,31 +82,49 @@ class LayerCache:
         self.pool = self._kernels.new_cache(num_blocks, *self._shape)
 
 
-@dataclass(frozen=True)
 class LayerBuilder:
-    """Builds the parts of a sublayer, and remembers those that the decoder manages afterwards."""
+    """Builds the parts of sublayers, and remembers those that layers share or that the decoder manages afterwards."""
 
-    kernels: Kernels
-    source: WeightSource
-    norm_spec: NormSpec
-    rotary: Rotary | None
-    comm: Communicator
-    linears: list[Linear] = field(default_factory=list)  # all that were made, for adapters to be loaded into
-    caches: dict[tuple[int, int, int], LayerCache] = field(default_factory=dict)
-    _cache_users: Counter[tuple[int, int, bool]] = field(default_factory=Counter)
+    def __init__(self, kernels: Kernels, source: WeightSource, spec: DecoderSpec, context: int, comm: Communicator):
+        self.kernels, self.comm = kernels, comm
+        self._source, self._norm_spec, self._context = source, spec.norm, context
+        self.linears: list[Linear] = []  # all that were made, for adapters to be loaded into
+        self.caches: dict[tuple[int, int, int], LayerCache] = {}
+        self.caches_by_layer: dict[int, LayerCache] = {}
+        self._cache_users: Counter[tuple[int, int, bool]] = Counter()
+        self._rotaries: dict[RotarySpec, Rotary] = {}
+        self._query_factors: dict[QueryScaling, Tensor] = {}
 
     def norm(self, weight_spec: WeightSpec) -> Norm:
-        weight, bias = self.source.vector(weight_spec)
+        assert weight_spec.norm is not None
+        weight, bias = self._source.vector(weight_spec)
+        weight = weight + weight_spec.norm.weight_offset  # in float32, since bfloat16 would lose a small weight
         device = self.kernels.device
-        return Norm(self.kernels, self.norm_spec, weight.to(device), None if bias is None else bias.to(device))
+        return Norm(self.kernels, weight_spec.norm, weight.to(device), None if bias is None else bias.to(device))
+
+    def weightless_norm(self, width: int) -> Norm:
+        return Norm(self.kernels, self._norm_spec, torch.ones(width, device=self.kernels.device), None)
 
     def linear(self, *weight_specs: WeightSpec) -> Linear:
-        weights = {weight_spec: self.source.matrix(weight_spec) for weight_spec in weight_specs}
+        weights = {weight_spec: self._source.matrix(weight_spec) for weight_spec in weight_specs}
         self.linears.append(Linear(self.kernels, weights, self.comm))
         return self.linears[-1]
 
-    def tanh_gate(self, weight_spec: WeightSpec) -> float:
-        return math.tanh(self.source.vector(weight_spec)[0].item())
+    def table(self, weight_spec: WeightSpec) -> PackedWeight:
+        return self.kernels.pack(self._source.matrix(weight_spec))
+
+    def scalar(self, weight_spec: WeightSpec) -> float:
+        return self._source.vector(weight_spec)[0].item()
+
+    def rotary(self, spec: RotarySpec) -> Rotary:
+        if spec not in self._rotaries:
+            self._rotaries[spec] = spec.build(self._context, self.kernels.device)
+        return self._rotaries[spec]
+
+    def query_factors(self, scaling: QueryScaling) -> Tensor:
+        if scaling not in self._query_factors:
+            self._query_factors[scaling] = scaling.build(self._context, self.kernels.device)
+        return self._query_factors[scaling]
 
     def cache(self, kv_heads: int, head_size: int, cross: bool = False) -> LayerCache:
         """Cross-attention keys have block ids of their own, so the nth cross layer shares the nth self layer's."""

@@ -63,4 +63,4 @@ class Model(Protocol):
         """Replace what the slot holds. Raises `RequestError` if the adapter does not fit."""
 
     def check_adapter(self, path: str) -> None:
-        """Raise what `load_adapter` would. Reads only headers, and is safe on another thread."""
+        """Raise what `load_adapter` would. It changes nothing, and is safe on another thread."""

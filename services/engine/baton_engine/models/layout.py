@@ -12,12 +12,11 @@ from baton_engine.models.spec import WeightSpec
 
 @dataclass(frozen=True)
 class CheckpointTensor:
-    """One module of a checkpoint. It may stack the rows of several of the decoder's."""
+    """One weight as a checkpoint stores it. It may hold the rows of several of the decoder's, its parts."""
 
     name: str  # without .weight or .bias
     parts: tuple[WeightSpec, ...]
-    paired_rotary: bool
-    transposed: bool
+    layout: "Layout"
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -25,8 +24,11 @@ class CheckpointTensor:
         return (sum(part.shape[0] for part in self.parts), *self.parts[0].shape[1:])
 
     @property
-    def weight(self) -> str:
-        """The name of its main tensor."""
+    def transposed(self) -> bool:
+        return self.layout.transposed and self.parts[0].is_projection
+
+    @property
+    def weight_name(self) -> str:
         return self.name if self.parts[0].is_parameter else f"{self.name}.weight"
 
     @property
@@ -35,11 +37,17 @@ class CheckpointTensor:
 
     def extract(self, weight: Weight, part: WeightSpec, rows: slice = slice(None)) -> Weight:
         """Those rows of that part, in the decoder's order, for base weights and LoRA's B matrices alike."""
-        start = sum(earlier.shape[0] for earlier in self.parts[: self.parts.index(part)])
-        weight = weight.take_rows(slice(start, start + part.shape[0])).take_rows(rows)
-        if self.paired_rotary and part.head_size:
-            pairs = torch.arange(weight.outputs).view(-1, part.head_size // 2, 2)
-            weight = weight.take_rows(pairs.transpose(1, 2).flatten())
+        index = self.parts.index(part)
+        if self.layout.qkv_by_head and part.role in ("q", "k", "v"):
+            by_head = torch.arange(weight.outputs).view(-1, len(self.parts), part.head_size)
+            weight = weight.take_rows(by_head[:, index].flatten()[rows])
+        else:
+            start = sum(earlier.shape[0] for earlier in self.parts[:index])
+            weight = weight.take_rows(slice(start, start + part.shape[0])).take_rows(rows)
+        if self.layout.paired_rotary and (size := part.rotary_size):
+            heads = torch.arange(weight.outputs).view(-1, part.head_size)
+            evens, odds, unrotated = heads[:, 0:size:2], heads[:, 1:size:2], heads[:, size:]
+            weight = weight.take_rows(torch.cat([evens, odds, unrotated], dim=1).flatten())
         return weight
 
 
@@ -47,39 +55,43 @@ class CheckpointTensor:
 class Layout:
     title: str
     names: Mapping[str, str]  # by role, with {} for the layer; roles that share a name are stacked in one tensor
-    unused: str = "(?!)"  # matches the tensors that checkpoints carry and that the decoder has no use for
+    unused: str | None = None  # a pattern for the tensors that checkpoints carry and that the decoder has no use for
     paired_rotary: bool = False  # a head rotates rows 2i and 2i + 1, where the decoder rotates i and i + size / 2
-    transposed: bool = False  # the layers' matrices are [inputs, outputs]
+    qkv_by_head: bool = False  # the stacked tensor has q, k and v of the first head, then of the second, and so on
+    transposed: bool = False  # the projections are [inputs, outputs]
     tower_prefix: str = ""  # comes before a module's path in the tower
-    tower_renames: Mapping[str, str] = field(default_factory=dict)  # what it writes for parts of such a path
-    tower_computed: Collection[str] = ()  # the paths that it leaves out
+    tower_renames: Mapping[str, str] = field(default_factory=dict)  # parts of such a path, and what the file has
+    tower_computed: Collection[str] = ()  # the paths that the file leaves out, for the tower to compute
+
+    def with_names(self, **names: str) -> "Layout":
+        """The same, with other names for some roles."""
+        return replace(self, names={**self.names, **names})
 
     def with_prefix(self, old: str, new: str) -> "Layout":
-        """The same, with another prefix."""
-        names = {role: new + name[len(old) :] if name.startswith(old) else name for role, name in self.names.items()}
-        return replace(self, names=names)
+        """The same, with `new` in place of `old` wherever a name starts with it."""
+        names = {role: new + name.removeprefix(old) for role, name in self.names.items() if name.startswith(old)}
+        return self.with_names(**names)
 
     def checkpoint_tensors(self, weight_specs: Iterable[WeightSpec]) -> list[CheckpointTensor]:
-        groups = defaultdict(list)
+        parts_by_name = defaultdict(list)
         for weight_spec in weight_specs:
             if weight_spec.role not in self.tower_computed:
-                groups[self._name(weight_spec)].append(weight_spec)
-        return [
-            CheckpointTensor(name, tuple(parts), self.paired_rotary, self.transposed and parts[0].layer is not None)
-            for name, parts in groups.items()
-        ]
+                parts_by_name[self._name(weight_spec)].append(weight_spec)
+        return [CheckpointTensor(name, tuple(parts), self) for name, parts in parts_by_name.items()]
 
     def _name(self, weight_spec: WeightSpec) -> str:
         if not weight_spec.in_tower:
             return self.names[weight_spec.role].format(weight_spec.layer)
         path = weight_spec.role
-        for part, spelling in self.tower_renames.items():
-            path = path.replace(part, spelling)
+        for old, new in self.tower_renames.items():
+            path = path.replace(old, new)
         return self.tower_prefix + path
 
 
 def detect_layout(layouts: Sequence[Layout], weight_specs: Sequence[WeightSpec], names: Collection[str]) -> Layout:
     """The layout that explains most of a file's module names; the first one in a tie."""
-    return max(
-        layouts, key=lambda layout: sum(stored.name in names for stored in layout.checkpoint_tensors(weight_specs))
-    )
+
+    def explained(layout: Layout) -> int:
+        return len([stored for stored in layout.checkpoint_tensors(weight_specs) if stored.name in names])
+
+    return max(layouts, key=explained)

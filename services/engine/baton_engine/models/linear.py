@@ -1,6 +1,7 @@
 """The one linear layer: several projections of one input as one product, 8-bit or not, with any adapters added.
 
-A shard holds some of the outputs, or else some of the inputs, and then the shards' products are added up.
+Under tensor parallelism a rank holds some of the outputs, or else some of the inputs, and then the ranks' products are
+added up.
 """
 
 from collections.abc import Mapping, Sequence

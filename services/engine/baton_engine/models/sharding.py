@@ -49,7 +49,7 @@ class Shard:
         if weight_spec.split is None:
             return [slice(0, size)] * tp_size
         fitting = [each for each in ALIGNMENTS if size >= each * MIN_ALIGNED_RUNS * tp_size]
-        alignment = weight_spec.alignment or max(fitting, default=1)
+        alignment = weight_spec.head_size or max(fitting, default=1)
         starts = [size // alignment * tp_rank // tp_size * alignment for tp_rank in range(tp_size)]
         stops = [*starts[1:], size]
         return [slice(start, max(stop, start + alignment)) for start, stop in zip(starts, stops, strict=True)]
@@ -75,36 +75,46 @@ class Shard:
 
     def weight_specs(self, spec: DecoderSpec) -> list[WeightSpec]:
         """The weights that this rank holds all or part of."""
-        layers = self.layers(len(spec.layers))
-        outer = {
-            "embed": self.has_embedding or (self.has_head and spec.tied),
-            "positions": self.has_embedding,
-            "final_norm": self.has_head,
-            "head": self.has_head,
-        }
-        return [
-            weight_spec
-            for weight_spec in spec.weight_specs()
-            if (self.has_tower if weight_spec.in_tower else outer.get(weight_spec.role, weight_spec.layer in layers))
-        ]
+        return [weight_spec for weight_spec in spec.weight_specs() if self._holds(weight_spec, spec)]
+
+    def _holds(self, weight_spec: WeightSpec, spec: DecoderSpec) -> bool:
+        if weight_spec.in_tower:
+            return self.has_tower
+        if weight_spec.layer is not None:
+            return weight_spec.layer in self.layers(len(spec.layers))
+        if weight_spec.role in ("final_norm", "head"):
+            return self.has_head
+        is_also_the_head = weight_spec.role == "embed" and spec.tied
+        return self.has_embedding or (is_also_the_head and self.has_head)
 
     def check(self, spec: DecoderSpec) -> None:
         """Refuse sizes that do not divide the model."""
-        if self.pp_size > (count := len(spec.layers)):
-            raise StartupError(f"--pipeline-parallel-size {self.pp_size} is more than the model's {count} layers.")
-        sublayers = (sublayer for layer in spec.layers for sublayer in layer)
-        heads = sorted({(x.heads, x.kv_heads) for x in sublayers if isinstance(x, AttentionSpec | CrossAttentionSpec)})
-        sizes = [
-            size
-            for size in range(1, heads[0][0] + 1)
-            if all(queries % size == 0 and (keys % size == 0 or size % keys == 0) for queries, keys in heads)
-        ]
-        if self.tp_size not in sizes:
+        sublayers = [sublayer for layer in spec.layers for sublayer in layer]
+        shares_kv = any(isinstance(each, AttentionSpec) and each.kv_source is not None for each in sublayers)
+        can_be_piped, layer_count = not (shares_kv or spec.per_layer_input), len(spec.layers)
+        if self.pp_size > 1 and not can_be_piped:
             raise StartupError(
-                f"--tensor-parallel-size {self.tp_size} does not divide this model's {heads[0][0]} attention heads and "
-                f"{heads[0][1]} KV heads. These sizes do: {', '.join(map(str, sizes))}. "
-                f"--pipeline-parallel-size may be anything up to {count}."
+                "--pipeline-parallel-size cannot cut this model, whose layers read earlier layers' KV or an "
+                "embedding of their own. Use --tensor-parallel-size."
             )
+        if self.pp_size > layer_count:
+            raise StartupError(
+                f"--pipeline-parallel-size {self.pp_size} is more than the model's {layer_count} layers."
+            )
+        attentions = [each for each in sublayers if isinstance(each, AttentionSpec | CrossAttentionSpec)]
+        heads, kv_heads = attentions[0].heads, attentions[0].kv_heads
+        sizes = [size for size in range(1, heads + 1) if all(_divides(size, each) for each in attentions)]
+        if self.tp_size not in sizes:
+            advice = f" --pipeline-parallel-size may be anything up to {layer_count}." if can_be_piped else ""
+            raise StartupError(
+                f"--tensor-parallel-size {self.tp_size} does not divide this model's {heads} attention heads and "
+                f"{kv_heads} KV heads. These sizes do: {', '.join(map(str, sizes))}.{advice}"
+            )
+
+
+def _divides(tp_size: int, attention: AttentionSpec | CrossAttentionSpec) -> bool:
+    """KV heads are either dealt out like the query heads, or each is copied to several ranks."""
+    return attention.heads % tp_size == 0 and (attention.kv_heads % tp_size == 0 or tp_size % attention.kv_heads == 0)
 
 
 class Communicator:

@@ -1,36 +1,11 @@
-"""What a decoder computes, and so which weights it needs. A family translates its config into these terms."""
+"""What a decoder computes, and so which weights it needs. A family translates its config into these specs."""
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal, Protocol
+from typing import ClassVar, Literal, Protocol
 
 from baton_engine.kernels.interface import Activation
 from baton_engine.models.positions import RotarySpec
-
-
-@dataclass(frozen=True)
-class WeightSpec:
-    """A matrix or a norm's vector, with its bias. A `Layout` knows what a checkpoint calls it."""
-
-    role: str
-    shape: tuple[int, ...]  # (outputs, inputs), or (width,)
-    bias: bool = False
-    layer: int | None = None
-    head_size: int = 0  # set where the outputs are heads that get rotated
-    is_parameter: bool = False  # a bare parameter, whose name does not end in .weight
-    in_tower: bool = False  # its role is then its path in the tower, and it may have any shape
-    split: Literal["outputs", "inputs"] | None = None  # the side that tensor parallelism cuts; None is held whole
-    alignment: int = 0  # cuts fall on multiples of this, the size of a head; 0 if anywhere will do
-
-    @property
-    def is_projection(self) -> bool:
-        """Whether it is one of a layer's matrices, which are the weights that an adapter may change."""
-        return self.layer is not None and len(self.shape) == 2
-
-    @property
-    def split_size(self) -> int:
-        """The length of the side that tensor parallelism cuts."""
-        return self.shape[1] if self.split == "inputs" else self.shape[0]
 
 
 @dataclass(frozen=True)
@@ -38,18 +13,50 @@ class NormSpec:
     eps: float
     centered: bool = False  # LayerNorm rather than RMSNorm
     bias: bool = False
+    weight_offset: float = 0.0  # Gemma stores w and multiplies by 1 + w
 
-    def weight_spec(self, role: str, width: int, layer: int | None = None) -> WeightSpec:
-        return WeightSpec(role, (width,), self.bias, layer)
+    def weight_spec(self, role: str, width: int, layer: int | None = None) -> "WeightSpec":
+        return WeightSpec(role, (width,), self.bias, layer, norm=self)
+
+
+@dataclass(frozen=True)
+class WeightSpec:
+    """A matrix or a vector that the model needs, with its bias. A `Layout` knows what a checkpoint calls it."""
+
+    role: str
+    shape: tuple[int, ...]  # (outputs, inputs), or (width,)
+    bias: bool = False
+    layer: int | None = None
+    norm: NormSpec | None = None  # the norm that a vector belongs to
+    split: Literal["outputs", "inputs"] | None = None  # the side that tensor parallelism cuts; None is held whole
+    head_size: int = 0  # of the heads along that side, which no cut may divide; 0 if it has none
+    rotary_size: int = 0  # how many outputs of each head get rotated
+    is_table: bool = False  # it has a row for each token or position
+    is_parameter: bool = False  # a bare parameter, whose name does not end in .weight
+    in_tower: bool = False  # its role is then its path in the tower, and it may have any shape
+
+    @property
+    def is_projection(self) -> bool:
+        """Whether it belongs to one of the decoder's linear layers, which are what an adapter may change."""
+        return len(self.shape) == 2 and not (self.is_table or self.in_tower)
+
+    @property
+    def split_size(self) -> int:
+        """The length of the side that tensor parallelism cuts."""
+        return self.shape[1] if self.split == "inputs" else self.shape[0]
 
 
 class SublayerSpec(Protocol):
+    name: ClassVar[str]  # the norms before and after it have the roles NAME_norm and NAME_post_norm
+
     def weight_specs(self, hidden: int, norm: NormSpec, layer: int) -> list[WeightSpec]:
-        """The weights of such a sublayer, in the order in which a checkpoint that fuses some of them stacks them."""
+        """Its weights apart from those norms, in the order in which a checkpoint that fuses some stacks them."""
 
 
 @dataclass(frozen=True)
 class AttentionSpec:
+    name: ClassVar[str] = "attention"
+
     heads: int
     kv_heads: int
     head_size: int
@@ -57,29 +64,42 @@ class AttentionSpec:
     qkv_bias: bool = False
     out_bias: bool = False
     window: int = 0  # 0 attends to every earlier token
-    clip: float | None = None  # of q, k and v
-    qk_norm: Literal["head", "whole"] | None = None  # what one run of the norm covers
+    rotary: RotarySpec | None = None
     alibi_bias_max: float | None = None
+    clip: float | None = None  # of q, k and v
+    soft_cap: float = 0.0  # of the scores; 0 is none
+    # A norm on q and k: of each head, of all heads at once, or of each head with no learned weight.
+    qk_norm: Literal["head", "whole", "weightless"] | None = None
+    value_norm: bool = False  # of each head, with no learned weight
+    values_from_keys: bool = False  # there is no v projection: `value_norm` reads k as it is before its own norm
     unbiased_keys: bool = False  # an exception to `qkv_bias`
+    output_gate: bool = False  # the result is multiplied by the sigmoid of one more projection of the input
+    kv_source: int | None = None  # the earlier layer whose cache it reads; it then has no k or v of its own
 
     def weight_specs(self, hidden: int, norm: NormSpec, layer: int) -> list[WeightSpec]:
         q, kv = self.heads * self.head_size, self.kv_heads * self.head_size
-        by_head = partial(WeightSpec, split="outputs", alignment=self.head_size)
-        weight_specs = [
-            norm.weight_spec("attention_norm", hidden, layer),
-            by_head("q", (q, hidden), self.qkv_bias, layer, self.head_size),
-            by_head("k", (kv, hidden), self.qkv_bias and not self.unbiased_keys, layer, self.head_size),
-            by_head("v", (kv, hidden), self.qkv_bias, layer),
-            by_head("out", (hidden, q), self.out_bias, layer, split="inputs"),
-        ]
-        if self.qk_norm:
-            q_run, k_run = (q, kv) if self.qk_norm == "whole" else (self.head_size, self.head_size)
-            weight_specs += [norm.weight_spec("q_norm", q_run, layer), norm.weight_spec("k_norm", k_run, layer)]
-        return weight_specs
+        by_head = partial(WeightSpec, layer=layer, split="outputs", head_size=self.head_size)
+        rotated = partial(by_head, rotary_size=self.rotary.size if self.rotary else 0)
+        weights, normed_widths = [rotated("q", (q, hidden), self.qkv_bias)], {"q_norm": q}
+        if self.kv_source is None:
+            weights.append(rotated("k", (kv, hidden), self.qkv_bias and not self.unbiased_keys))
+            normed_widths["k_norm"] = kv
+            if not self.values_from_keys:
+                weights.append(by_head("v", (kv, hidden), self.qkv_bias))
+        if self.output_gate:
+            weights.append(by_head("output_gate", (q, hidden)))
+        weights.append(by_head("out", (hidden, q), self.out_bias, split="inputs"))
+        if self.qk_norm == "head":
+            weights += [norm.weight_spec(role, self.head_size, layer) for role in normed_widths]
+        elif self.qk_norm == "whole":
+            weights += [norm.weight_spec(role, width, layer) for role, width in normed_widths.items()]
+        return weights
 
 
 @dataclass(frozen=True)
 class MlpSpec:
+    name: ClassVar[str] = "mlp"
+
     width: int
     activation: Activation
     gated: bool
@@ -88,15 +108,41 @@ class MlpSpec:
     def weight_specs(self, hidden: int, norm: NormSpec, layer: int) -> list[WeightSpec]:
         inward = ("gate", "up") if self.gated else ("up",)
         return [
-            norm.weight_spec("mlp_norm", hidden, layer),
             *(WeightSpec(role, (self.width, hidden), self.bias, layer, split="outputs") for role in inward),
             WeightSpec("down", (hidden, self.width), self.bias, layer, split="inputs"),
         ]
 
 
 @dataclass(frozen=True)
+class PerLayerInputSpec:
+    """A second embedding of each token, with a slice for every layer, and the sublayer that mixes its slice in."""
+
+    name: ClassVar[str] = "per_layer"
+
+    size: int  # of one layer's slice
+    vocab_size: int
+    media_token_id: int  # the token that is looked up for the rows of a picture
+    activation: Activation
+
+    def weight_specs(self, hidden: int, norm: NormSpec, layer: int) -> list[WeightSpec]:
+        return [
+            WeightSpec("per_layer_gate", (self.size, hidden), layer=layer),
+            WeightSpec("per_layer_out", (hidden, self.size), layer=layer),
+        ]
+
+    def embedding_weights(self, hidden: int, norm: NormSpec, layers: int) -> list[WeightSpec]:
+        return [
+            WeightSpec("per_layer_embed", (self.vocab_size, layers * self.size), split="outputs", is_table=True),
+            WeightSpec("per_layer_embed_projection", (layers * self.size, hidden)),
+            norm.weight_spec("per_layer_embed_norm", self.size),
+        ]
+
+
+@dataclass(frozen=True)
 class CrossAttentionSpec:
     """Attends to a tower's output."""
+
+    name: ClassVar[str] = "cross"
 
     heads: int
     kv_heads: int
@@ -107,19 +153,18 @@ class CrossAttentionSpec:
 
     def weight_specs(self, hidden: int, norm: NormSpec, layer: int) -> list[WeightSpec]:
         q, kv = self.heads * self.head_size, self.kv_heads * self.head_size
-        by_head = partial(WeightSpec, split="outputs", alignment=self.head_size)
-        weight_specs = [
-            norm.weight_spec("cross_norm", hidden, layer),
-            by_head("cross_q", (q, hidden), self.bias, layer),
-            by_head("cross_k", (kv, hidden), False, layer),
-            by_head("cross_v", (kv, hidden), self.bias, layer),
-            by_head("cross_out", (hidden, q), self.bias, layer, split="inputs"),
+        by_head = partial(WeightSpec, layer=layer, split="outputs", head_size=self.head_size)
+        weights = [
+            by_head("cross_q", (q, hidden), self.bias),
+            by_head("cross_k", (kv, hidden)),
+            by_head("cross_v", (kv, hidden), self.bias),
+            by_head("cross_out", (hidden, q), self.bias, split="inputs"),
         ]
         if self.qk_norm:
-            weight_specs += [norm.weight_spec(role, self.head_size, layer) for role in ("cross_q_norm", "cross_k_norm")]
+            weights += [norm.weight_spec(role, self.head_size, layer) for role in ("cross_q_norm", "cross_k_norm")]
         if self.tanh_gate:
-            weight_specs.append(WeightSpec("cross_tanh_gate", (1,), layer=layer, is_parameter=True))
-        return weight_specs
+            weights.append(WeightSpec("cross_tanh_gate", (1,), layer=layer, is_parameter=True))
+        return weights
 
 
 @dataclass(frozen=True)
@@ -127,44 +172,68 @@ class CrossMlpSpec(MlpSpec):
     """An MLP behind a tanh gate, which changes only the rows in a media unit's span."""
 
     def weight_specs(self, hidden: int, norm: NormSpec, layer: int) -> list[WeightSpec]:
-        return [
-            *super().weight_specs(hidden, norm, layer),
-            WeightSpec("mlp_tanh_gate", (1,), layer=layer, is_parameter=True),
-        ]
+        gate = WeightSpec("mlp_tanh_gate", (1,), layer=layer, is_parameter=True)
+        return [*super().weight_specs(hidden, norm, layer), gate]
 
 
 @dataclass(frozen=True)
 class DecoderSpec:
+    """Each sublayer f turns the residual stream x into x + update_scale * post_norm(f(pre_norm(x)))."""
+
     vocab_size: int
     hidden_size: int
     max_positions: int
-    norm: NormSpec
-    layers: tuple[tuple[SublayerSpec, ...], ...]  # each sublayer adds its result to the residual stream
+    norm: NormSpec  # every norm that has no spec of its own below
+    layers: tuple[tuple[SublayerSpec, ...], ...]
     tied: bool  # the head is the embedding table
-    rotary: RotarySpec | None = None
+
+    embedding_scale: float = 1.0
+    rounds_embedding_scale: bool = False  # to the type of the weights, as the model was trained
+    embedding_norm: bool = False  # with no learned weight
     learned_positions: bool = False
-    logit_scale: float = 1.0
     input_only_tokens: int = 0  # rows of the embedding table beyond the vocabulary
+    per_layer_input: PerLayerInputSpec | None = None  # it is also a sublayer of every layer
+
+    pre_norm: bool = True
+    post_norm: NormSpec | None = None
+    update_scale: float = 1.0
+    parallel_sublayers: bool = False  # a layer's MLP does not see the update of the attention before it
+    layer_scalars: bool = False  # each layer ends by multiplying the stream by a learned number
+
+    final_norm: NormSpec | None = None  # where it differs from `norm`
+    logit_scale: float = 1.0
+    logit_soft_cap: float = 0.0  # applied after `logit_scale`; 0 is none
+
     tower_weights: tuple[WeightSpec, ...] = ()
 
     def outer_weights(self) -> dict[str, WeightSpec]:
         """The weights that belong to no layer, by role."""
-        embed = WeightSpec("embed", (self.vocab_size + self.input_only_tokens, self.hidden_size), split="outputs")
-        weight_specs = [embed, self.norm.weight_spec("final_norm", self.hidden_size)]
+        hidden, table = self.hidden_size, partial(WeightSpec, is_table=True)
+        weights = [
+            table("embed", (self.vocab_size + self.input_only_tokens, hidden), split="outputs"),
+            (self.final_norm or self.norm).weight_spec("final_norm", hidden),
+        ]
         if not self.tied:
-            weight_specs.append(WeightSpec("head", (self.vocab_size, self.hidden_size), split="outputs"))
+            weights.append(table("head", (self.vocab_size, hidden), split="outputs"))
         if self.learned_positions:
-            weight_specs.append(WeightSpec("positions", (self.max_positions, self.hidden_size)))
-        return {weight_spec.role: weight_spec for weight_spec in weight_specs}
+            weights.append(table("positions", (self.max_positions, hidden)))
+        if self.per_layer_input:
+            weights += self.per_layer_input.embedding_weights(hidden, self.norm, len(self.layers))
+        return {weight.role: weight for weight in weights}
 
-    def sublayer_weights(self, sublayer: SublayerSpec, layer: int) -> dict[str, WeightSpec]:
-        return {
-            weight_spec.role: weight_spec for weight_spec in sublayer.weight_specs(self.hidden_size, self.norm, layer)
-        }
+    def layer_weights(self, layer: int) -> dict[str, WeightSpec]:
+        """The weights of one layer, by role."""
+        hidden, weights = self.hidden_size, []
+        for sublayer in self.layers[layer]:
+            if self.pre_norm and not isinstance(sublayer, PerLayerInputSpec):
+                weights.append(self.norm.weight_spec(f"{sublayer.name}_norm", hidden, layer))
+            weights += sublayer.weight_specs(hidden, self.norm, layer)
+            if self.post_norm:
+                weights.append(self.post_norm.weight_spec(f"{sublayer.name}_post_norm", hidden, layer))
+        if self.layer_scalars:
+            weights.append(WeightSpec("layer_scalar", (1,), layer=layer, is_parameter=True))
+        return {weight.role: weight for weight in weights}
 
     def weight_specs(self) -> list[WeightSpec]:
-        inner = (
-            self.sublayer_weights(sublayer, index) for index, layer in enumerate(self.layers) for sublayer in layer
-        )
-        own = (weight_spec for group in (self.outer_weights(), *inner) for weight_spec in group.values())
-        return [*own, *self.tower_weights]
+        inner = [weight for layer in range(len(self.layers)) for weight in self.layer_weights(layer).values()]
+        return [*self.outer_weights().values(), *inner, *self.tower_weights]

@@ -28,7 +28,7 @@ all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # 
 
 
 class TorchCommunicator(Communicator):
-    """With `ordered`, a sum's bits do not depend on where its row stands in the step, as they do in a ring."""
+    """In a ring all-reduce a sum's bits depend on its row's place in the step. `ordered` adds in rank order instead."""
 
     def __init__(self, member: Leader | Follower, device: torch.device, ordered: bool) -> None:
         rank_info = member.rank_info
@@ -63,10 +63,10 @@ class TorchCommunicator(Communicator):
                 rows[:, span] = part[:, :width]
 
     def _gather(self, x: Tensor, own: slice, width: int) -> Iterator[tuple[Tensor, Sequence[Tensor]]]:
-        """For each run of x's rows, every shard's own columns of it, padded to `width`."""
-        shards, scratch = self.shard.tp_size, self._scratch.view(x.dtype)
-        for rows in x.split(len(scratch) // ((shards + 1) * width)):
-            parts = scratch[: (shards + 1) * len(rows) * width].view(shards + 1, len(rows), width)
+        """For each run of x's rows, every rank's own columns of it, padded to `width`."""
+        tp_size, scratch = self.shard.tp_size, self._scratch.view(x.dtype)
+        for rows in x.split(len(scratch) // ((tp_size + 1) * width)):
+            parts = scratch[: (tp_size + 1) * len(rows) * width].view(tp_size + 1, len(rows), width)
             sent, received, columns = parts[0], parts[1:], rows[:, own]
             sent[:, : columns.shape[1]] = columns
             all_gather(received.flatten(0, 1), sent, group=self._tp_group)

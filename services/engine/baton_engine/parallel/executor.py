@@ -63,11 +63,11 @@ class PipelineExecutor(TensorParallelExecutor):
     def __init__(self, runner: ModelRunner, leader: Leader) -> None:
         super().__init__(runner, leader)
         self._pending: deque[PipelinedStep] = deque()
-        self._has_failed = False  # and the scheduler does not know yet
+        self._has_failed = False  # A step ran out of memory, and the scheduler has yet to hear of it.
 
     def submit(self, plan: StepPlan) -> PendingStep:
         if needs_vote(plan):
-            self._run_all()  # The vote takes every rank, and each takes the steps in order.
+            self._run_all()  # Every rank votes, and only once it has run the earlier steps.
         self._broadcast_plan(plan)
         if needs_vote(plan):
             self._runner.prepare(plan)

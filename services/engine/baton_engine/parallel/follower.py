@@ -18,10 +18,16 @@ from baton_engine.parallel.member import (
     PRIVATE_ADDRESS,
     SHUTDOWN_NOTICE_SECONDS,
     WAITING_SECONDS,
+    Heartbeat,
+    Join,
     Member,
+    Payload,
+    Shutdown,
+    Start,
+    ToFollower,
+    ToLeader,
     Value,
 )
-from baton_engine.parallel.messages import Heartbeat, Join, Payload, Shutdown, Start, ToFollower, ToLeader
 from baton_engine.parallel.rank_info import RankInfo
 from baton_engine.scheduling.plan import Executor, OutOfMemory, SequenceFailed, StepPlan
 from baton_shared import lifeline
@@ -62,7 +68,7 @@ class Follower(Member):
             signal.signal(number, lambda *_: setattr(self._heartbeat, "terminated", True))
 
     def ready(self) -> None:
-        """From now on a call that keeps the GIL, and so stops the link thread, ends the process."""
+        """Arm the watchdog, which ends the process if a call keeps the GIL for so long that the link thread stops."""
         lifeline.tell_ready()
         self._watchdog = Watchdog(self._links.stall_timeout, armed=True)
 
@@ -72,11 +78,11 @@ class Follower(Member):
     def follow(self, runner: Executor) -> None:
         """Run the leader's plans, until it sends None."""
         while (plan := self.receive(StepPlan | None)) is not None:
-            with suppress(OutOfMemory, SequenceFailed):  # The leader knows.
+            with suppress(OutOfMemory, SequenceFailed):  # The leader has had the same error, and deals with it.
                 runner.submit(plan)
 
     def receive(self, kind: Any) -> Any:
-        """What the leader has next given to `Leader.broadcast`."""
+        """The next value that the leader gave to `Leader.broadcast`."""
         return msgpack.decode(self._inbox.get(), type=kind)
 
     def send_to_leader(self, value: object) -> None:
@@ -114,7 +120,7 @@ class Follower(Member):
         self._shut_down(Shutdown(1, "Rank 0 is dead, stopped or cut off"), announce=False)
 
     def _relay(self, monitor: Socket) -> None:
-        """Until the link is lost."""
+        """Pass messages both ways until the link is lost."""
         poller, decode, next_heartbeat = zmq.Poller(), msgpack.Decoder(ToFollower).decode, 0.0
         for each in (self._link, self._outgoing, monitor):
             poller.register(each, zmq.POLLIN)
@@ -124,7 +130,7 @@ class Follower(Member):
                 self._check_local_ranks()
                 self._send(self._heartbeat)
                 if self._watchdog:
-                    self._watchdog.observe(self._heartbeat.progress, pending=0)  # The leader's judges progress.
+                    self._watchdog.observe(self._heartbeat.progress, pending=0)  # The leader judges progress.
             readable = dict(poller.poll(round(1000 * HEARTBEAT_SECONDS)))
             while has_input(self._link):
                 self._handle(decode(self._link.recv()))

@@ -19,10 +19,15 @@ from baton_engine.parallel.member import (
     PRIVATE_ADDRESS,
     SHUTDOWN_NOTICE_SECONDS,
     WAITING_SECONDS,
+    Heartbeat,
+    Join,
     Member,
+    Payload,
+    Shutdown,
+    Start,
+    ToLeader,
     Value,
 )
-from baton_engine.parallel.messages import Heartbeat, Join, Payload, Shutdown, Start, ToLeader
 from baton_engine.parallel.rank_info import RankInfo
 from baton_shared.errors import StartupError
 from baton_shared.hosts import host_url, socket_family
@@ -76,7 +81,7 @@ class Leader(Member):
         self._send_all(Payload(Raw(msgpack.encode(value))))
 
     def gather(self, kind: Any) -> list[Any]:
-        """What each follower has next given to `Follower.send_to_leader`."""
+        """The next value that each follower gave to `Follower.send_to_leader`."""
         return [msgpack.decode(inbox.get(), type=kind) for inbox in self._inboxes.values()]
 
     def all_gather_object(self, value: Value, kind: Any) -> list[Value]:
@@ -137,7 +142,7 @@ class Leader(Member):
             self._listener.send(peer, Shutdown(1, "The group at --master-addr already has all its ranks"))
             return
         is_taken = join.rank in self._ranks.values() or join.rank not in self._inboxes
-        self._ranks[peer] = self.rank_info.world_size  # so that it hears a refusal
+        self._ranks[peer] = self.rank_info.world_size  # No rank has this number; the entry gets the peer any refusal.
         for name, own in self._shared_config.items():
             if (theirs := join.shared_config.get(name)) != own:
                 raise StartupError(

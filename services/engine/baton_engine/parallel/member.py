@@ -1,4 +1,4 @@
-"""What every rank does as a member of its group: take part in decisions, and end when any other does."""
+"""What the leader and the followers have in common: the messages between them, and exiting when any rank does."""
 
 import logging
 import os
@@ -8,13 +8,15 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeAlias, TypeVar
 
-from baton_engine.parallel.messages import Shutdown
+from msgspec import Raw
+
 from baton_engine.parallel.processes import LocalRanks
 from baton_engine.parallel.rank_info import RankInfo
 from baton_shared import lifeline
 from baton_shared.errors import STARTUP_EXIT_CODE, StartupError
+from baton_shared.messages.session import Message
 from baton_shared.settings.links import LinkSettings
 
 log = logging.getLogger(__name__)
@@ -25,7 +27,40 @@ PRIVATE_ADDRESS = "BATON_GROUP_ADDRESS"  # of the leader, for the ranks that it 
 HEARTBEAT_SECONDS = 0.5
 WAITING_SECONDS = 30.0  # between the log lines that say what the group is waiting for
 SHUTDOWN_NOTICE_SECONDS = 0.3  # for `Shutdown` to reach the other hosts
-CAUSE_SECONDS = 1.0  # an error may only be the echo of another rank's death, which the link thread then reports
+CAUSE_SECONDS = 1.0  # an error may be due to another rank's death; the link thread gets this long to report that
+
+
+class Join(Message):
+    rank: int
+    shared_config: dict[str, str]
+
+
+class Start(Message):
+    """Every rank has joined."""
+
+    store_port: int  # of torch.distributed's store, on the leader's host
+
+
+class Heartbeat(Message):
+    """A follower reports its progress in it. The leader sends empty ones, to find out whether each link is up."""
+
+    progress: int = 0
+    terminated: bool = False  # the follower got SIGTERM, which only the leader can act on
+
+
+class Payload(Message):
+    """From one main thread to the other, which knows what type to expect."""
+
+    body: Raw
+
+
+class Shutdown(Message):
+    status: int  # to exit with
+    reason: str = ""
+
+
+ToLeader: TypeAlias = Join | Heartbeat | Payload | Shutdown
+ToFollower: TypeAlias = Start | Heartbeat | Payload | Shutdown
 
 
 class Member(ABC):
@@ -83,11 +118,11 @@ class Member(ABC):
             self._shut_down(Shutdown(1, reason))
 
     def _shut_down(self, shutdown: Shutdown, announce: bool = True) -> NoReturn:
-        self._shutting_down.acquire()  # for good: a second cause waits here for the exit
+        self._shutting_down.acquire()  # It is never released, so a thread with a second cause waits here for the exit.
         try:
             if announce:
                 self._announce_shutdown(shutdown)
-            # Of a host's ranks, the first speaks for all.
+            # Only a host's first rank tells the user, so that the reason is shown once.
             if self.rank_info.local_rank == 0 and shutdown.status == STARTUP_EXIT_CODE:
                 if not lifeline.tell_refusal(shutdown.reason):
                     print(f"baton: {shutdown.reason}", file=sys.stderr, flush=True)

@@ -37,6 +37,7 @@ class LocalRanks:
             )
 
     def find_exited(self) -> str | None:
+        """If one of this host's ranks has exited, a clause that says so."""
         if self._parent and os.getppid() != self._parent:
             return "This host's first rank is gone"
         for rank, child in list(self._children.items()):
@@ -46,7 +47,7 @@ class LocalRanks:
         return None
 
     def kill(self) -> None:
-        """The children, and a parent that is stopped and so cannot end itself."""
+        """Kill the children, and also the parent if it is stopped and so cannot end itself."""
         children = list(self._children.values())
         for child in children:
             child.kill()

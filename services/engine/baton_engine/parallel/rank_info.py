@@ -1,17 +1,29 @@
-"""Works out where a process stands in its group, from the flags or from what torchrun says."""
+"""Works out a process's rank, from the flags or from what torchrun says, and what all ranks must agree on."""
 
 import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from importlib.metadata import version
 
 from baton_shared.errors import StartupError
+from baton_shared.model.folder import ModelFolder
+from baton_shared.settings.adapters import AdapterSettings
+from baton_shared.settings.declare import read, settings_of
+from baton_shared.settings.device import DeviceSettings
+from baton_shared.settings.engine import EngineSettings
 from baton_shared.settings.parallel import ParallelSettings
 
 log = logging.getLogger(__name__)
 
 LOOPBACK = "127.0.0.1"
 LOCAL_RANK = "BATON_GROUP_INDEX"  # set for the ranks that a host's first one starts
+
+# The settings that ranks need not agree on: they describe one host, or concern only the API.
+MAY_DIFFER = {
+    *("node_rank", "master_addr", "threads", "local_engines", "local_rank"),
+    *("device", "gpu_memory_utilization", "gpu_claims", "lora_modules", "allow_runtime_lora", "lora_registry"),
+}
 
 
 @dataclass(frozen=True)
@@ -77,3 +89,15 @@ def find_rank_info(settings: ParallelSettings, environment: Mapping[str, str] = 
     if not master:
         raise StartupError(f"--nnodes {settings.nnodes} needs --master-addr, the address of the host of --node-rank 0.")
     return RankInfo(tp_size, pp_size, rank, local_world_size, local_rank, master, settings.master_port, torchrun)
+
+
+def shared_config(folder: ModelFolder) -> dict[str, str]:
+    """The values that must be the same on every rank, by the names that a user knows them by."""
+    config = {"the version of Baton": version("baton-llm"), "the model fingerprint": folder.fingerprint}
+    groups: tuple[type, ...] = ParallelSettings, EngineSettings, DeviceSettings, AdapterSettings
+    for group in groups:
+        values = vars(read(group))
+        for setting in settings_of(group):
+            if setting.name not in MAY_DIFFER:
+                config[setting.flag] = "unset" if values[setting.name] is None else str(values[setting.name])
+    return config

@@ -2,15 +2,27 @@
 
 from typing import Any
 
-from baton_engine.models.families.family import ConfigError, Family
+from baton_engine.models.config import ConfigError
+from baton_engine.models.families.family import Family
+from baton_engine.models.families.gemma import GEMMA2, GEMMA3
+from baton_engine.models.families.gemma4 import GEMMA4, GEMMA4_UNIFIED
+from baton_engine.models.families.glm import GLM4
 from baton_engine.models.families.gpt2 import GPT2
+from baton_engine.models.families.gpt_neox import GPT_NEOX
+from baton_engine.models.families.granite import GRANITE, GRANITE4
 from baton_engine.models.families.idefics3 import IDEFICS3
 from baton_engine.models.families.llama import LLAMA
-from baton_engine.models.families.mistral import MISTRAL
+from baton_engine.models.families.mistral import MINISTRAL3, MISTRAL
+from baton_engine.models.families.mistral3 import MISTRAL3
 from baton_engine.models.families.mllama import MLLAMA
 from baton_engine.models.families.mpt import MPT
+from baton_engine.models.families.muse_glimmer import MUSE_GLIMMER
+from baton_engine.models.families.olmo import OLMO2, OLMO3
+from baton_engine.models.families.phi import PHI3
 from baton_engine.models.families.qwen import QWEN2, QWEN3
 from baton_engine.models.families.qwen2_vl import QWEN2_5_VL, QWEN2_VL
+from baton_engine.models.families.qwen3_vl import QWEN3_VL
+from baton_engine.models.families.smollm3 import SMOLLM3
 from baton_engine.models.families.voxtral import VOXTRAL
 from baton_engine.models.families.whisper import WHISPER
 
@@ -19,14 +31,34 @@ FAMILIES = {
     "llama": LLAMA,
     "mistral": MISTRAL,
     "ministral": MISTRAL,
+    "ministral3": MINISTRAL3,
+    "mistral3": MISTRAL3,
     "qwen2": QWEN2,
     "qwen3": QWEN3,
+    "gemma2": GEMMA2,
+    "gemma3": GEMMA3,
+    "gemma3_text": GEMMA3,
+    "gemma4": GEMMA4,
+    "gemma4_text": GEMMA4,
+    "gemma4_unified": GEMMA4_UNIFIED,
+    "gemma4_unified_text": GEMMA4_UNIFIED,
+    "phi3": PHI3,
+    "granite": GRANITE,
+    "granitemoehybrid": GRANITE4,
+    "glm": GLM4,
+    "glm4": GLM4,
+    "smollm3": SMOLLM3,
+    "olmo2": OLMO2,
+    "olmo3": OLMO3,
+    "muse_glimmer": MUSE_GLIMMER,
+    "gpt_neox": GPT_NEOX,
     "gpt2": GPT2,
     "mpt": MPT,
     "idefics3": IDEFICS3,
     "smolvlm": IDEFICS3,
     "qwen2_vl": QWEN2_VL,
     "qwen2_5_vl": QWEN2_5_VL,
+    "qwen3_vl": QWEN3_VL,
     "mllama": MLLAMA,
     "voxtral": VOXTRAL,
     "whisper": WHISPER,

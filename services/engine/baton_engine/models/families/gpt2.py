@@ -4,7 +4,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from baton_engine.models.families.family import Count, Family, LayerCount, Positive, activation, quotient, read_keys
+from baton_engine.models.config import Count, LayerCount, Positive, activation, quotient, read_config
+from baton_engine.models.families.family import Family
 from baton_engine.models.layout import Layout
 from baton_engine.models.spec import AttentionSpec, DecoderSpec, MlpSpec, NormSpec
 
@@ -42,7 +43,7 @@ class Gpt2Keys(Struct):
 
 
 def translate(config: dict[str, Any]) -> DecoderSpec:
-    keys = read_keys(config, Gpt2Keys)
+    keys = read_config(config, Gpt2Keys)
     head_size = quotient("n_embd", keys.n_embd, "n_head", keys.n_head)
     kind = activation("activation_function", keys.activation_function)
     mlp = MlpSpec(keys.n_inner or 4 * keys.n_embd, kind, gated=False, bias=True)

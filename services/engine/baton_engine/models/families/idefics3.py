@@ -1,19 +1,13 @@
 """SmolVLM and Idefics3: a Llama, some of whose tokens are replaced by a picture's tiles."""
 
 from dataclasses import replace
-from typing import Any
 
 from baton_engine.models.families.family import Family
 from baton_engine.models.families.llama import HUGGING_FACE
-from baton_engine.models.families.nested import llama_or_mistral, text_section
-from baton_engine.models.spec import DecoderSpec
+from baton_engine.models.families.nested import in_text_config, llama_or_mistral
 from baton_engine.models.towers.tower import Tower
 
 LAYOUT = replace(HUGGING_FACE.with_prefix("model.", "model.text_model."), tower_prefix="model.")
-
-
-def translate(config: dict[str, Any]) -> DecoderSpec:
-    return llama_or_mistral(text_section(config, {}))
 
 
 def tower() -> type[Tower]:
@@ -22,4 +16,4 @@ def tower() -> type[Tower]:
     return Idefics3Tower
 
 
-IDEFICS3 = Family("SmolVLM (Idefics3)", translate, [LAYOUT], tower)
+IDEFICS3 = Family("SmolVLM (Idefics3)", in_text_config(llama_or_mistral), [LAYOUT], tower)

@@ -1,45 +1,51 @@
 """Llama 2 and 3, SmolLM2, and the translation that their relatives adjust."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any, Literal
 
-from msgspec import Struct
-
-from baton_engine.models.families.family import (
+from baton_engine.models.config import (
     ConfigError,
     Count,
-    Family,
     LayerCount,
     Positive,
     activation,
     quotient,
-    read_keys,
+    read_config,
     unimplemented,
 )
-from baton_engine.models.families.rotary import read_rotary
+from baton_engine.models.families.family import Family
+from baton_engine.models.families.rotary import RotaryKeys, read_rotary
 from baton_engine.models.layout import Layout
+from baton_engine.models.positions import RotarySpec
 from baton_engine.models.spec import AttentionSpec, DecoderSpec, MlpSpec, NormSpec
 
+LAYER = "model.layers.{}."
 HUGGING_FACE = Layout(
     "Hugging Face",
     {
         "embed": "model.embed_tokens",
-        "attention_norm": "model.layers.{}.input_layernorm",
-        "q": "model.layers.{}.self_attn.q_proj",
-        "k": "model.layers.{}.self_attn.k_proj",
-        "v": "model.layers.{}.self_attn.v_proj",
-        "q_norm": "model.layers.{}.self_attn.q_norm",
-        "k_norm": "model.layers.{}.self_attn.k_norm",
-        "out": "model.layers.{}.self_attn.o_proj",
-        "mlp_norm": "model.layers.{}.post_attention_layernorm",
-        "gate": "model.layers.{}.mlp.gate_proj",
-        "up": "model.layers.{}.mlp.up_proj",
-        "down": "model.layers.{}.mlp.down_proj",
+        "attention_norm": LAYER + "input_layernorm",
+        "q": LAYER + "self_attn.q_proj",
+        "k": LAYER + "self_attn.k_proj",
+        "v": LAYER + "self_attn.v_proj",
+        "q_norm": LAYER + "self_attn.q_norm",
+        "k_norm": LAYER + "self_attn.k_norm",
+        "out": LAYER + "self_attn.o_proj",
+        "mlp_norm": LAYER + "post_attention_layernorm",
+        "gate": LAYER + "mlp.gate_proj",
+        "up": LAYER + "mlp.up_proj",
+        "down": LAYER + "mlp.down_proj",
         "final_norm": "model.norm",
         "head": "lm_head",
     },
     unused=r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$",
+)
+# Where sublayers have norms after them, post_attention_layernorm is what its name says, and not the MLP's.
+WITH_POST_NORMS = HUGGING_FACE.with_names(
+    attention_post_norm=LAYER + "post_attention_layernorm",
+    mlp_norm=LAYER + "pre_feedforward_layernorm",
+    mlp_post_norm=LAYER + "post_feedforward_layernorm",
 )
 MISTRAL_NATIVE = Layout(
     "Mistral-native",
@@ -60,11 +66,14 @@ MISTRAL_NATIVE = Layout(
     unused=r"rope\.freqs$",
     paired_rotary=True,
 )
-# A model that was saved without its head class has no prefix.
-LAYOUTS = [HUGGING_FACE, HUGGING_FACE.with_prefix("model.", "")]
 
 
-class LlamaKeys(Struct):
+def text_layouts(layout: Layout = HUGGING_FACE) -> list[Layout]:
+    """The layout, and that of a model that was saved without its head class, whose names have no prefix."""
+    return [layout, layout.with_prefix("model.", "")]
+
+
+class LlamaKeys(RotaryKeys):
     """The defaults are those of transformers, which leaves them out when it saves a nested config."""
 
     vocab_size: Count = 32000
@@ -75,7 +84,6 @@ class LlamaKeys(Struct):
     num_key_value_heads: Count | None = None
     head_dim: Count | None = None
     hidden_act: str = "silu"
-    max_position_embeddings: Count = 2048
     rms_norm_eps: Positive = 1e-6
     tie_word_embeddings: bool = False
     attention_bias: bool = False
@@ -83,40 +91,61 @@ class LlamaKeys(Struct):
     sliding_window: int | None = None
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
 
-    def windows(self, first_sliding_layer: int) -> list[int]:
-        """Each layer's window. `layer_types` decides where the config has it."""
-        layers = range(self.num_hidden_layers)
-        if self.layer_types is not None and len(self.layer_types) != len(layers):
-            raise ConfigError(f"layer_types lists {len(self.layer_types)} layers of {len(layers)}")
-        sliding = [kind == "sliding_attention" for kind in self.layer_types or []]
-        window = max(self.sliding_window or 0, 0)
-        return [window * slides for slides in sliding or [layer >= first_sliding_layer for layer in layers]]
+    def sliding_layers(self, by_default: Callable[[int], bool]) -> list[bool]:
+        """Whether each layer has a sliding window: as `layer_types` says, or else as the function of its index does."""
+        if self.layer_types is None:
+            return [by_default(layer) for layer in range(self.num_hidden_layers)]
+        return [kind == "sliding_attention" for kind in self.one_per_layer("layer_types", self.layer_types)]
 
+    def one_per_layer(self, key: str, values: list[Any]) -> list[Any]:
+        if len(values) != self.num_hidden_layers:
+            raise ConfigError(f"{key} lists {len(values)} layers of {self.num_hidden_layers}")
+        return values
 
-def llama_like(config: dict[str, Any], keys: LlamaKeys, windows: Sequence[int], **changes: Any) -> DecoderSpec:
-    """`changes` are to the attention blocks."""
-    heads, kv_heads = keys.num_attention_heads, keys.num_key_value_heads or keys.num_attention_heads
-    quotient("num_attention_heads", heads, "num_key_value_heads", kv_heads)
-    head_size = keys.head_dim or quotient("hidden_size", keys.hidden_size, "num_attention_heads", heads)
-    attention = AttentionSpec(heads, kv_heads, head_size, head_size**-0.5, keys.attention_bias, keys.attention_bias)
-    mlp = MlpSpec(keys.intermediate_size, activation("hidden_act", keys.hidden_act), gated=True, bias=keys.mlp_bias)
-    rotary, max_positions = read_rotary(config, head_size, keys.max_position_embeddings)
-    return DecoderSpec(
-        vocab_size=keys.vocab_size,
-        hidden_size=keys.hidden_size,
-        max_positions=max_positions,
-        norm=NormSpec(keys.rms_norm_eps),
-        layers=tuple((replace(attention, window=window, **changes), mlp) for window in windows),
-        tied=keys.tie_word_embeddings,
-        rotary=rotary,
-    )
+    def rotary(self, head_size: int, sliding: bool) -> RotarySpec | None:
+        return read_rotary(self, head_size)
+
+    def attention(self, sliding: bool = False, **changes: Any) -> AttentionSpec:
+        """One layer's attention as Llama has it, with `changes` to its fields."""
+        heads, kv_heads = self.num_attention_heads, self.num_key_value_heads or self.num_attention_heads
+        quotient("num_attention_heads", heads, "num_key_value_heads", kv_heads)
+        head_size = self.head_dim or quotient("hidden_size", self.hidden_size, "num_attention_heads", heads)
+        spec = AttentionSpec(
+            heads,
+            kv_heads,
+            head_size,
+            scale=head_size**-0.5,
+            qkv_bias=self.attention_bias,
+            out_bias=self.attention_bias,
+            window=max(self.sliding_window or 0, 0) if sliding else 0,
+            rotary=self.rotary(head_size, sliding),
+        )
+        return replace(spec, **changes)
+
+    def mlp(self) -> MlpSpec:
+        kind = activation("hidden_act", self.hidden_act)
+        return MlpSpec(self.intermediate_size, kind, gated=True, bias=self.mlp_bias)
+
+    def decoder(self, attentions: Iterable[AttentionSpec], **changes: Any) -> DecoderSpec:
+        """A Llama that has these attention sublayers, with `changes` to its fields."""
+        layers = tuple((attention, self.mlp()) for attention in attentions)
+        contexts = [attention.rotary.max_positions for attention, _ in layers if attention.rotary]
+        spec = DecoderSpec(
+            vocab_size=self.vocab_size,
+            hidden_size=self.hidden_size,
+            max_positions=max(contexts, default=self.max_position_embeddings),
+            norm=NormSpec(self.rms_norm_eps),
+            layers=layers,
+            tied=self.tie_word_embeddings,
+        )
+        return replace(spec, **changes)
 
 
 def translate(config: dict[str, Any]) -> DecoderSpec:
-    keys = read_keys(config, LlamaKeys)
-    if any(0 < window < keys.max_position_embeddings for window in keys.windows(0)):
+    keys = read_config(config, LlamaKeys)
+    if any(keys.sliding_layers(lambda _: True)) and 0 < (keys.sliding_window or 0) < keys.max_position_embeddings:
         raise unimplemented("sliding_window", keys.sliding_window)  # Llama has none, and servers disagree on it.
-    return llama_like(config, keys, [0] * keys.num_hidden_layers)
+    return keys.decoder([keys.attention()] * keys.num_hidden_layers)
 
 
-LLAMA = Family("Llama", translate, [*LAYOUTS, MISTRAL_NATIVE])
+LLAMA = Family("Llama", translate, [*text_layouts(), MISTRAL_NATIVE])

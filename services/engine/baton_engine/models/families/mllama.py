@@ -3,24 +3,24 @@
 from dataclasses import replace
 from typing import Any
 
-from baton_engine.models.families.family import ConfigError, Family, read_keys, refuse
-from baton_engine.models.families.llama import HUGGING_FACE, LlamaKeys, llama_like
-from baton_engine.models.families.nested import as_in_memory, as_published, text_section
-from baton_engine.models.spec import AttentionSpec, CrossAttentionSpec, CrossMlpSpec, DecoderSpec, MlpSpec
+from baton_engine.models.config import ConfigError, read_config, refuse
+from baton_engine.models.families.family import Family
+from baton_engine.models.families.llama import HUGGING_FACE, LAYER, LlamaKeys
+from baton_engine.models.families.nested import as_in_memory, as_published, in_text_config
+from baton_engine.models.spec import CrossAttentionSpec, CrossMlpSpec, DecoderSpec
 from baton_engine.models.towers.tower import Tower
 
-CROSS_NAMES = {
-    "cross_norm": "model.layers.{}.input_layernorm",
-    "cross_q": "model.layers.{}.cross_attn.q_proj",
-    "cross_k": "model.layers.{}.cross_attn.k_proj",
-    "cross_v": "model.layers.{}.cross_attn.v_proj",
-    "cross_out": "model.layers.{}.cross_attn.o_proj",
-    "cross_q_norm": "model.layers.{}.cross_attn.q_norm",
-    "cross_k_norm": "model.layers.{}.cross_attn.k_norm",
-    "cross_tanh_gate": "model.layers.{}.cross_attn_attn_gate",
-    "mlp_tanh_gate": "model.layers.{}.cross_attn_mlp_gate",
-}
-TEXT = replace(HUGGING_FACE, names={**HUGGING_FACE.names, **CROSS_NAMES})
+TEXT = HUGGING_FACE.with_names(
+    cross_norm=LAYER + "input_layernorm",
+    cross_q=LAYER + "cross_attn.q_proj",
+    cross_k=LAYER + "cross_attn.k_proj",
+    cross_v=LAYER + "cross_attn.v_proj",
+    cross_out=LAYER + "cross_attn.o_proj",
+    cross_q_norm=LAYER + "cross_attn.q_norm",
+    cross_k_norm=LAYER + "cross_attn.k_norm",
+    cross_tanh_gate=LAYER + "cross_attn_attn_gate",
+    mlp_tanh_gate=LAYER + "cross_attn_mlp_gate",
+)
 DEFAULTS = {
     "vocab_size": 128256,
     "intermediate_size": 14336,
@@ -38,12 +38,10 @@ class MllamaKeys(LlamaKeys):
 
 
 def translate(config: dict[str, Any]) -> DecoderSpec:
-    section = text_section(config, DEFAULTS)
-    keys = read_keys(section, MllamaKeys)
-    refuse(section, {"tie_word_embeddings": [False]})
-    spec = llama_like(section, keys, [0] * keys.num_hidden_layers)
-    attention, mlp = spec.layers[0]
-    assert isinstance(attention, AttentionSpec) and isinstance(mlp, MlpSpec)
+    keys = read_config(config, MllamaKeys)
+    refuse(config, {"tie_word_embeddings": [False]})
+    attention, mlp = keys.attention(), keys.mlp()
+    spec = keys.decoder([attention] * keys.num_hidden_layers)
     cross = (
         CrossAttentionSpec(attention.heads, attention.kv_heads, attention.head_size, qk_norm=True, tanh_gate=True),
         CrossMlpSpec(mlp.width, mlp.activation, mlp.gated),
@@ -60,4 +58,6 @@ def tower() -> type[Tower]:
     return MllamaTower
 
 
-MLLAMA = Family("Llama 3.2 Vision", translate, [as_published(TEXT), as_in_memory(TEXT)], tower)
+MLLAMA = Family(
+    "Llama 3.2 Vision", in_text_config(translate, **DEFAULTS), [as_published(TEXT), as_in_memory(TEXT)], tower
+)

@@ -4,7 +4,8 @@ from typing import Any, Literal
 
 from msgspec import Struct, field
 
-from baton_engine.models.families.family import Count, Family, LayerCount, Positive, quotient, read_keys, refuse
+from baton_engine.models.config import Count, LayerCount, Positive, quotient, read_config, refuse
+from baton_engine.models.families.family import Family
 from baton_engine.models.layout import Layout
 from baton_engine.models.spec import AttentionSpec, DecoderSpec, MlpSpec, NormSpec
 
@@ -26,7 +27,7 @@ LAYOUT = Layout(
     },
 )
 
-HARMLESS_ATTENTION: dict[str, list[Any]] = {
+NEUTRAL_ATTENTION: dict[str, list[Any]] = {
     "prefix_lm": [False],
     "rope": [False],
     "qk_gn": [False],
@@ -36,7 +37,7 @@ HARMLESS_ATTENTION: dict[str, list[Any]] = {
     "kv_dim": [],
     "reuse_kv_layer_idx": [],
 }
-HARMLESS_FFN: dict[str, list[Any]] = {
+NEUTRAL_FFN: dict[str, list[Any]] = {
     "ffn_type": ["mptmlp"],
     "ffn_act_fn": [{"name": "gelu"}, {"name": "gelu", "approximate": "none"}],
 }
@@ -76,10 +77,10 @@ class MptKeys(Struct):
 
 
 def translate(config: dict[str, Any]) -> DecoderSpec:
-    keys = read_keys(config, MptKeys)
+    keys = read_config(config, MptKeys)
     refuse(config, {"block_overrides": [], "head_dim": [keys.d_model // keys.n_heads]})
-    refuse(config.get("attn_config", {}), HARMLESS_ATTENTION, "attn_config.")
-    refuse(config.get("ffn_config", {}), HARMLESS_FFN, "ffn_config.")
+    refuse(config.get("attn_config", {}), NEUTRAL_ATTENTION, "attn_config.")
+    refuse(config.get("ffn_config", {}), NEUTRAL_FFN, "ffn_config.")
     # llm-foundry writes MPT and transformers writes Mpt, and their defaults for these two keys are opposite.
     default = keys.architectures != ["MPTForCausalLM"]
     alibi = default if keys.attn_config.alibi is None else keys.attn_config.alibi

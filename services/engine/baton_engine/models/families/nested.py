@@ -1,28 +1,43 @@
 """What the families that wrap a text model share: reading its section of the config, and finding its tensors."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from baton_engine.models.families.family import UNIMPLEMENTED, ConfigError, refuse, unimplemented
+from baton_engine.models.config import ConfigError, unimplemented
 from baton_engine.models.families.llama import LLAMA
 from baton_engine.models.families.mistral import MISTRAL
 from baton_engine.models.layout import Layout
 from baton_engine.models.spec import DecoderSpec
 
-
-def text_section(config: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
-    """An older config has the text model's keys at its top. Either level may tie the head."""
-    section = config.get("text_config") or config
-    if not isinstance(section, dict):
-        raise ConfigError("text_config must be an object")
-    refuse(section, UNIMPLEMENTED, "text_config.")
-    return defaults | section | ({"tie_word_embeddings": True} if config.get("tie_word_embeddings") else {})
+Translate = Callable[[dict[str, Any]], DecoderSpec]
 
 
-def llama_or_mistral(section: dict[str, Any]) -> DecoderSpec:
-    if (kind := section.get("model_type", "llama")) not in ("llama", "mistral"):
-        raise unimplemented("text_config.model_type", kind)
-    return (LLAMA if kind == "llama" else MISTRAL).translate(section)
+def in_text_config(translate: Translate, **defaults: Any) -> Translate:
+    """Make a text model's translation read a wrapper's config. `defaults` are the wrapper's for the text model."""
+
+    def translate_wrapper(config: dict[str, Any]) -> DecoderSpec:
+        section = config.get("text_config") or config  # An older config has the text model's keys at its top.
+        if not isinstance(section, dict):
+            raise ConfigError("text_config must be an object")
+        keys = defaults | section
+        tied = config.get("tie_word_embeddings")
+        if tied or (tied is False and "tie_word_embeddings" not in section):  # Either level may tie the head.
+            keys["tie_word_embeddings"] = tied
+        try:
+            return translate(keys)
+        except ConfigError as error:
+            if section is config:
+                raise
+            raise ConfigError(f"under text_config, {error}") from None
+
+    return translate_wrapper
+
+
+def llama_or_mistral(config: dict[str, Any]) -> DecoderSpec:
+    if (kind := config.get("model_type", "llama")) not in ("llama", "mistral", "ministral3"):
+        raise unimplemented("model_type", kind)
+    return (LLAMA if kind == "llama" else MISTRAL).translate(config)
 
 
 def as_published(text: Layout) -> Layout:

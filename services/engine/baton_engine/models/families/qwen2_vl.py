@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from baton_engine.models.families.family import ConfigError, Family
+from baton_engine.models.config import ConfigError
+from baton_engine.models.families.family import Family
 from baton_engine.models.families.llama import HUGGING_FACE
-from baton_engine.models.families.nested import as_in_memory, text_section
+from baton_engine.models.families.nested import as_in_memory, in_text_config
 from baton_engine.models.families.qwen import translate_qwen2
-from baton_engine.models.spec import DecoderSpec
+from baton_engine.models.spec import AttentionSpec, DecoderSpec
 from baton_engine.models.towers.tower import Tower
 
 LAYOUTS = [HUGGING_FACE, as_in_memory(HUGGING_FACE)]
@@ -24,8 +25,9 @@ DEFAULTS = {
 
 
 def translate(config: dict[str, Any]) -> DecoderSpec:
-    spec = translate_qwen2(text_section(config, DEFAULTS))
-    if not (spec.rotary and spec.rotary.sections):
+    spec = translate_qwen2(config)
+    attention = spec.layers[0][0]
+    if not (isinstance(attention, AttentionSpec) and attention.rotary and attention.rotary.axes):
         raise ConfigError("the rotary section lacks mrope_section")
     return spec
 
@@ -36,5 +38,5 @@ def tower() -> type[Tower]:
     return Qwen2VlTower
 
 
-QWEN2_VL = Family("Qwen2-VL", translate, LAYOUTS, tower)
-QWEN2_5_VL = Family("Qwen2.5-VL", translate, LAYOUTS, tower)
+QWEN2_VL = Family("Qwen2-VL", in_text_config(translate, **DEFAULTS), LAYOUTS, tower)
+QWEN2_5_VL = Family("Qwen2.5-VL", in_text_config(translate, **DEFAULTS), LAYOUTS, tower)

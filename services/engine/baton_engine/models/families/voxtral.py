@@ -1,17 +1,14 @@
 """Voxtral: a Mistral, some of whose tokens are replaced by windows of audio."""
 
 from dataclasses import replace
-from typing import Any
 
 from baton_engine.models.families import llama
 from baton_engine.models.families.family import Family
-from baton_engine.models.families.nested import as_in_memory, as_published, llama_or_mistral, text_section
-from baton_engine.models.spec import DecoderSpec
+from baton_engine.models.families.nested import as_in_memory, as_published, in_text_config, llama_or_mistral
 from baton_engine.models.towers.tower import Tower
 
-POSITIONS = "audio_tower.embed_positions"
 MISTRAL_NATIVE = replace(
-    llama.MISTRAL_NATIVE.with_prefix("tok_embeddings", "mm_whisper_embeddings.tok_embeddings"),
+    llama.MISTRAL_NATIVE.with_names(embed="mm_whisper_embeddings.tok_embeddings"),
     tower_prefix="mm_whisper_embeddings.",
     tower_renames={
         "audio_tower.conv1": "whisper_encoder.conv_layers.0",
@@ -29,7 +26,7 @@ MISTRAL_NATIVE = replace(
         "multi_modal_projector.linear_1": "audio_language_projection.0",
         "multi_modal_projector.linear_2": "audio_language_projection.2",
     },
-    tower_computed=(POSITIONS,),
+    tower_computed=("audio_tower.embed_positions",),
 )
 DEFAULTS = {
     "vocab_size": 131072,
@@ -44,16 +41,16 @@ DEFAULTS = {
 }
 
 
-def translate(config: dict[str, Any]) -> DecoderSpec:
-    return llama_or_mistral(text_section(config, DEFAULTS))
-
-
 def tower() -> type[Tower]:
     from baton_engine.models.towers.voxtral import VoxtralTower
 
     return VoxtralTower
 
 
-VOXTRAL = Family(
-    "Voxtral", translate, [as_published(llama.HUGGING_FACE), as_in_memory(llama.HUGGING_FACE), MISTRAL_NATIVE], tower
-)
+LAYOUTS = [
+    as_published(llama.HUGGING_FACE),
+    as_in_memory(llama.HUGGING_FACE),
+    MISTRAL_NATIVE,
+    MISTRAL_NATIVE.with_names(embed="tok_embeddings"),  # as some fine-tunes are saved
+]
+VOXTRAL = Family("Voxtral", in_text_config(llama_or_mistral, **DEFAULTS), LAYOUTS, tower)

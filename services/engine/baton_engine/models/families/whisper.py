@@ -4,7 +4,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from baton_engine.models.families.family import Count, Family, LayerCount, activation, quotient, read_keys, refuse
+from baton_engine.models.config import Count, LayerCount, activation, quotient, read_config, refuse
+from baton_engine.models.families.family import Family
 from baton_engine.models.layout import Layout
 from baton_engine.models.spec import AttentionSpec, CrossAttentionSpec, DecoderSpec, MlpSpec, NormSpec
 from baton_engine.models.towers.tower import Tower
@@ -41,7 +42,7 @@ class WhisperKeys(Struct):
 
 
 def translate(config: dict[str, Any]) -> DecoderSpec:
-    keys = read_keys(config, WhisperKeys)
+    keys = read_config(config, WhisperKeys)
     refuse(config, {"scale_embedding": [False]})
     heads = keys.decoder_attention_heads
     head_size = quotient("d_model", keys.d_model, "decoder_attention_heads", heads)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from baton_engine.models.families.family import ConfigError, LayerCount, read_keys
+from baton_engine.models.config import ConfigError, LayerCount, read_keys
 from baton_engine.models.towers.tower import ON_PROGRESS
 
 ATTENTION = "baton"

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers.models.mllama.configuration_mllama import MllamaVisionConfig
 from transformers.models.mllama.modeling_mllama import MllamaVisionModel
 
-from baton_engine.models.families.family import ConfigError
+from baton_engine.models.config import ConfigError
 from baton_engine.models.towers.configs import tower_config
 from baton_engine.models.towers.tower import Tower, Unit
 from baton_engine.models.towers.units import blank_picture, malformed, read_options, read_pixels

@@ -10,7 +10,7 @@ from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import Qwen2_5_VisionTra
 from transformers.models.qwen2_vl.configuration_qwen2_vl import Qwen2VLVisionConfig
 from transformers.models.qwen2_vl.modeling_qwen2_vl import Qwen2VisionTransformerPretrainedModel
 
-from baton_engine.models.families.family import ConfigError
+from baton_engine.models.config import ConfigError
 from baton_engine.models.towers.configs import tower_config
 from baton_engine.models.towers.tower import Tower, Unit
 from baton_engine.models.towers.units import blank_picture, malformed, read_pixels

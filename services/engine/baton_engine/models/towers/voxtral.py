@@ -10,11 +10,12 @@ from transformers.models.voxtral.configuration_voxtral import VoxtralEncoderConf
 from transformers.models.voxtral.modeling_voxtral import VoxtralEncoder
 from transformers.models.whisper.modeling_whisper import sinusoids
 
-from baton_engine.models.families.family import quotient
-from baton_engine.models.families.voxtral import POSITIONS
+from baton_engine.models.config import quotient
 from baton_engine.models.towers.configs import tower_config
 from baton_engine.models.towers.tower import Tower, Unit
 from baton_engine.models.towers.units import read_features
+
+POSITIONS = "audio_tower.embed_positions"
 
 
 class VoxtralTower(Tower):

@@ -1,0 +1,26 @@
+"""Qwen3-VL: a Qwen3 whose positions have three rows, which the rotary frequencies read in turn (interleaved M-RoPE)."""
+
+from typing import Any
+
+from baton_engine.models.config import Count, read_config
+from baton_engine.models.families.family import Family
+from baton_engine.models.families.llama import HUGGING_FACE
+from baton_engine.models.families.nested import as_in_memory, in_text_config
+from baton_engine.models.families.qwen import Qwen3Keys
+from baton_engine.models.families.rotary import read_rotary
+from baton_engine.models.positions import RotarySpec
+from baton_engine.models.spec import DecoderSpec
+
+
+class Qwen3VlKeys(Qwen3Keys):
+    max_position_embeddings: Count = 128000
+
+    def rotary(self, head_size: int, sliding: bool) -> RotarySpec:
+        return read_rotary(self, head_size, rope_theta=5e5, mrope_section=(24, 20, 20), mrope_interleaved=True)
+
+
+def translate(config: dict[str, Any]) -> DecoderSpec:
+    return read_config(config, Qwen3VlKeys).qwen(qk_norm="head")
+
+
+QWEN3_VL = Family("Qwen3-VL", in_text_config(translate), [as_in_memory(HUGGING_FACE)])
