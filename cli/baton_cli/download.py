@@ -5,6 +5,7 @@ import logging
 from baton_engine.sizes import spell_bytes
 from baton_shared.errors import StartupError
 from baton_shared.model.folder import fetch_weights, open_model
+from baton_shared.model.hub import snapshot_commit
 from baton_shared.settings.declare import read
 from baton_shared.settings.model import ModelSettings
 
@@ -22,4 +23,6 @@ def run() -> None:
     log.info("%s is on disk: a %s model with %s of weights", folder.name, kind, size)
     if folder.commit:
         log.info("To hold every replica to these files, set BATON_REVISION=%s", folder.commit)
+    if folder.other_tokenizer and (commit := snapshot_commit(folder.other_tokenizer)):
+        log.info("To hold every replica to this tokenizer, set BATON_TOKENIZER_REVISION=%s", commit)
     print(folder.path.absolute())

@@ -15,6 +15,8 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, home):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folders, self.gated, self.requests, self.downloads = {}, set(), [], []
+        self.commit = COMMIT  # of every repository's main branch
+        self.errors = []  # (a pattern of paths, status, headers): each is the answer to one request
         # For a client process: it has a cache of its own, no token, and no other place to connect to.
         kept = {k: v for k, v in clean_environment().items() if not re.search("^HF_|^HUGGING|_PROXY$", k.upper())}
         self.environment = kept | {"HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}", "HF_HOME": str(home)}
@@ -29,25 +31,32 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, self.path.partition("?")[0]
         hub.requests.append(path)
-        route = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(?:revision|resolve)/([^/]+))?(?:/(.+))?", path)
+        route = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(?:revision|resolve|tree)/([^/]+))?(?:/(.+))?", path)
         name, revision, file = route.groups() if route else (None, None, None)
-        if name not in hub.folders:
+        if error := next((each for each in hub.errors if re.search(each[0], path)), None):
+            hub.errors.remove(error)
+            self.answer(error[1], b"{}", error[2])
+        elif name not in hub.folders:
             self.refuse(401, "RepoNotFound")
-        elif revision not in (None, "main", COMMIT):
+        elif revision not in (None, "main", COMMIT, hub.commit):
             self.refuse(404, "RevisionNotFound")
+        elif "/tree/" in path:
+            sizes = {each.name: each.stat().st_size for each in hub.folders[name].iterdir()}
+            tree = [{"type": "file", "path": file, "size": size, "oid": "0" * 40} for file, size in sizes.items()]
+            self.answer(200, json.dumps(tree).encode(), {})
         elif file is None:
             siblings = [{"rfilename": each.name} for each in hub.folders[name].iterdir()]
-            self.answer(200, json.dumps({"id": name, "sha": COMMIT, "siblings": siblings}).encode(), {})
+            self.answer(200, json.dumps({"id": name, "sha": hub.commit, "siblings": siblings}).encode(), {})
         elif name in hub.gated:
             self.refuse(401, "GatedRepo")
         else:
-            self.send_file(hub.folders[name] / file)
+            self.send_file(hub.folders[name] / file, hub.commit if revision == "main" else revision)
 
     do_HEAD = do_GET
 
-    def send_file(self, path):
+    def send_file(self, path, commit):
         data = path.read_bytes()
-        headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{sha256(data).hexdigest()}"'}
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{sha256(data).hexdigest()}"'}
         if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
             self.answer(206, data[int(span[1]) : int(span[2]) + 1], headers)
             return

@@ -48,7 +48,7 @@ def open_adapter(name: str, download_dir: str | None = None) -> Adapter:
             name = str(Path(name).absolute().parent)
         folder, snapshot = locate(name, list(FORMATS.values()), None, download_dir)
         if snapshot:
-            snapshot.fetch([file for file in FORMATS if file in snapshot.files][:1], progress=True)
+            snapshot.fetch_weights([file for file in FORMATS if file in snapshot.files][:1])
         files = adapter_files(folder.absolute())
         if files.weights.suffix == ".safetensors":
             read_header(files.weights)

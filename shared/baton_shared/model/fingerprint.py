@@ -1,17 +1,41 @@
-"""Tells checkpoints apart by a sample of their weights, since reading all of them would take minutes."""
+"""Tells checkpoints apart by a sample of their weights, since reading all of them would take minutes.
 
-from collections.abc import Iterator
+Fingerprints are stored in the output of `baton batch`, so what goes into one must never change.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from hashlib import blake2b
 from pathlib import Path
+from typing import Any
 
 from baton_shared.errors import StartupError
 from baton_shared.model.headers import read_header
 
+VOCABULARY_FILES = ["tokenizer.json", "tekken.json", "tokenizer.model*", "vocab.json", "merges.txt"]
 SAMPLE_BYTES = 4096
 EVEN_SAMPLES = 256
 TAIL_BYTES = 1 << 18
 
 
-def weight_samples(path: Path) -> Iterator[bytes]:
+def compute_fingerprint(
+    config: dict[str, Any], *, commit: str | None = None, tokenizer: Path | None = None, weights: Sequence[Path] = ()
+) -> str:
+    digest = blake2b(json.dumps([commit, config], sort_keys=True).encode(), digest_size=8)
+    try:
+        if tokenizer:
+            for pattern in VOCABULARY_FILES:
+                for path in sorted(tokenizer.glob(pattern)):
+                    digest.update(path.read_bytes())
+        for path in weights:
+            for sample in _weight_samples(path):
+                digest.update(sample)
+    except OSError as error:
+        raise StartupError(f"{error.filename} cannot be read: {error.strerror}.") from None
+    return digest.hexdigest()
+
+
+def _weight_samples(path: Path) -> Iterator[bytes]:
     """A piece of every tensor, since a merged adapter may have changed only a few of them."""
     size = path.stat().st_size
     try:

@@ -1,22 +1,20 @@
 """Finds a model's files, on disk or on the Hub, and reads the small ones."""
 
-import json
 from dataclasses import dataclass, field
 from functools import cached_property
-from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
 from baton_shared.errors import StartupError
-from baton_shared.model.fingerprint import weight_samples
+from baton_shared.model.end_tokens import collect_end_tokens, stated_end_tokens
+from baton_shared.model.fingerprint import VOCABULARY_FILES, compute_fingerprint
 from baton_shared.model.headers import gguf_refusal
-from baton_shared.model.hub import Snapshot, open_snapshot
-from baton_shared.model.params import translate_params
+from baton_shared.model.hub import Snapshot, open_snapshot, snapshot_commit
+from baton_shared.model.params import complete_params, translate_params
 from baton_shared.model.text import read_json
 from baton_shared.model.weight_files import choose_weight_files, not_a_model, stored_sets
 from baton_shared.settings.model import ModelSettings
 
-VOCABULARY_FILES = ["tokenizer.json", "tekken.json", "tokenizer.model*", "vocab.json", "merges.txt"]
 TOKENIZER_FILES = [
     *VOCABULARY_FILES,
     "config.json",
@@ -27,7 +25,6 @@ TOKENIZER_FILES = [
     "additional_chat_templates/*.jinja",
 ]
 SMALL_FILES = [*TOKENIZER_FILES, "params.json", "generation_config.json", "*processor_config.json", "*.index.json"]
-MISTRAL_END_TOKEN = 2  # </s>, in every tokenizer that mistral-common reads
 
 
 @dataclass(frozen=True)
@@ -36,11 +33,11 @@ class ModelFolder:
     path: Path
     other_tokenizer: Path | None = None
     settings: ModelSettings = field(default_factory=ModelSettings)
-    snapshot: Snapshot | None = None  # for a Hub model
+    snapshot: Snapshot | None = None  # if its files may still have to be downloaded
 
     @property
     def commit(self) -> str | None:
-        return self.snapshot.commit if self.snapshot else None
+        return snapshot_commit(self.path)
 
     @property
     def tokenizer_path(self) -> Path:
@@ -81,13 +78,10 @@ class ModelFolder:
     @cached_property
     def config(self) -> dict[str, Any]:
         """The model's configuration, in Hugging Face's terms."""
-        path = self.path / self.config_file
-        config = read_json(path)
-        if config is None:
-            raise StartupError(f"{path} is missing, or is a link to a file that is. Download it again.")
+        stated = self._read_config_file()
         if self.config_file == "params.json":
-            config = translate_params(config, str(path))
-        return _overridden(config, self.settings.hf_overrides or {})
+            stated = complete_params(stated, self.path / "params.json")
+        return self._translate(stated)
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:
@@ -95,16 +89,12 @@ class ModelFolder:
 
     @cached_property
     def end_token_ids(self) -> list[int]:
-        """From the generation config, or else the config, or else the tokenizer."""
-        for config in (self.generation_config, self.config, self.config.get("text_config") or {}):
-            if (given := config.get("eos_token_id")) is not None:
-                ids = given if isinstance(given, list) else [given]
-                if not all(type(each) is int for each in ids):
-                    raise StartupError(
-                        f"{self.name}: eos_token_id must be a token id or a list of them, not {given!r}."
-                    )
-                return ids
-        return _tokenizer_end_ids(self.tokenizer_path)
+        """The tokens that end an answer."""
+        trusted = [
+            *stated_end_tokens(self.generation_config, self.name),
+            *stated_end_tokens(self.settings.hf_overrides or {}, "--hf-overrides"),
+        ]
+        return collect_end_tokens(trusted, stated_end_tokens(self.config, self.name), self.tokenizer_path)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -112,36 +102,54 @@ class ModelFolder:
 
         A Hub model's commit stands for its weights, which only the engine's host has.
         """
-        digest = blake2b(json.dumps([self.commit, self.config], sort_keys=True).encode(), digest_size=8)
-        try:
-            if self.commit is None or self.other_tokenizer:
-                for pattern in VOCABULARY_FILES:
-                    for path in sorted(self.tokenizer_path.glob(pattern)):
-                        digest.update(path.read_bytes())
-            if self.commit is None and stored_sets(self.files, self.settings.load_format):
-                for file in self.weight_files:
-                    for sample in weight_samples(self.path / file):
-                        digest.update(sample)
-        except OSError as error:
-            raise StartupError(f"{error.filename} cannot be read: {error.strerror}.") from None
-        return digest.hexdigest()
+        if self.commit is None:
+            return self._content_fingerprint()
+        config = self._translate(self._read_config_file())
+        return compute_fingerprint(config, commit=self.commit, tokenizer=self.other_tokenizer)
+
+    @cached_property
+    def fingerprint_aliases(self) -> list[str]:
+        """A Hub model whose weights are here also answers to the fingerprint of a plain folder with the same files."""
+        if self.commit and all(path.is_file() for path in self._weight_paths()):
+            return [self._content_fingerprint()]
+        return []
+
+    def _content_fingerprint(self) -> str:
+        config = self._translate(self._read_config_file())
+        return compute_fingerprint(config, tokenizer=self.tokenizer_path, weights=self._weight_paths())
+
+    def _weight_paths(self) -> list[Path]:
+        has_weights = stored_sets(self.files, self.settings.load_format)
+        return [self.path / file for file in self.weight_files] if has_weights else []
+
+    def _read_config_file(self) -> dict[str, Any]:
+        path = self.path / self.config_file
+        if (stated := read_json(path)) is None:
+            raise StartupError(f"{path} is missing, or is a link to a file that is. Download it again.")
+        return stated
+
+    def _translate(self, stated: dict[str, Any]) -> dict[str, Any]:
+        if self.config_file == "params.json":
+            stated = translate_params(stated, str(self.path / "params.json"))
+        return _overridden(stated, self.settings.hf_overrides or {})
 
 
 def open_model(settings: ModelSettings) -> ModelFolder:
     """Make sure that the model's small files are on disk. A cached commit needs no network."""
     if not settings.model:
         raise StartupError("No model was given. Pass a Hugging Face Hub name or a folder, or set BATON_MODEL.")
-    path, snapshot = locate(settings.model, SMALL_FILES, settings.revision, settings.download_dir)
-    tokenizer = None
-    if settings.tokenizer and settings.tokenizer != settings.model:
-        tokenizer, _ = locate(settings.tokenizer, TOKENIZER_FILES, None, settings.download_dir)
+    source = settings.model_folder or settings.model
+    path, snapshot = locate(source, SMALL_FILES, settings.revision, settings.download_dir)
+    name, revision, tokenizer = settings.tokenizer or settings.model, settings.tokenizer_revision, None
+    if name != settings.model or (revision and revision != (settings.revision or "main")):
+        tokenizer, _ = locate(name, TOKENIZER_FILES, revision, settings.download_dir)
     return ModelFolder(settings.model, path, tokenizer, settings, snapshot)
 
 
 def fetch_weights(folder: ModelFolder) -> list[Path]:
     """Download the weight files that will be loaded, and no others."""
     if folder.snapshot:
-        folder.snapshot.fetch(folder.weight_files, progress=True)
+        folder.snapshot.fetch_weights(folder.weight_files)
     return [folder.path / file for file in folder.weight_files]
 
 
@@ -168,12 +176,3 @@ def _overridden(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, 
         if key.endswith("_config") and isinstance(value, dict) and isinstance(config.get(key), dict):
             merged[key] = _overridden(config[key], value)
     return merged
-
-
-def _tokenizer_end_ids(path: Path) -> list[int]:
-    token = (read_json(path / "tokenizer_config.json") or {}).get("eos_token")
-    text = token.get("content") if isinstance(token, dict) else token
-    added = (read_json(path / "tokenizer.json") or {}).get("added_tokens", []) if text else []
-    if ids := [entry["id"] for entry in added if entry["content"] == text]:
-        return ids
-    return [MISTRAL_END_TOKEN] if (path / "tekken.json").is_file() or any(path.glob("tokenizer.model*")) else []

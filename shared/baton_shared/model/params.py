@@ -1,9 +1,11 @@
 """Translates a Mistral-native params.json into the terms of a Hugging Face config.json."""
 
 import logging
+from pathlib import Path
 from typing import Any
 
 from baton_shared.errors import StartupError
+from baton_shared.model.text import read_json
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +44,20 @@ AUDIO = {
 IMPLIED_AUDIO = {"head_dim", "vocab_size", "audio_encoding_args"}  # by the tensors' shapes and by tekken.json
 
 
+def complete_params(params: dict[str, Any], path: Path) -> dict[str, Any]:
+    """Older files state no context length or no rotary base. A config.json beside them knows better than a default."""
+    params = {key: value for key, value in params.items() if value is not None}
+    missing = {"max_position_embeddings", "rope_theta"} - {OPTIONAL.get(key) for key in params}
+    if missing:
+        config = read_json(path.with_name("config.json")) or {}
+        config = config.get("text_config") or config
+        config = (config.get("rope_parameters") or {}) | config
+        params |= {key: config[key] for key in missing if config.get(key) is not None}
+    if "rope_theta" not in params:
+        log.warning("%s has no rope_theta, so 10000 is assumed; Mistral's models since v0.2 need 1000000.", path)
+    return params
+
+
 def translate_params(params: dict[str, Any], where: str) -> dict[str, Any]:
     """Nearly every key of this format changes the maths, so one that is not known is refused."""
     params = {key: value for key, value in params.items() if value is not None}
@@ -53,8 +69,6 @@ def translate_params(params: dict[str, Any], where: str) -> dict[str, Any]:
         )
     if missing := [key for key in REQUIRED if key not in params]:
         raise StartupError(f"{where} lacks {', '.join(missing)}.")
-    if "rope_theta" not in params:
-        log.warning("%s has no rope_theta, so 10000 is assumed; Mistral's models since v0.2 need 1000000.", where)
     config: dict[str, Any] = {"model_type": "mistral", "architectures": ["MistralForCausalLM"], **DEFAULTS}
     config |= {theirs: params[key] for key, theirs in (REQUIRED | OPTIONAL).items() if key in params}
     config |= _windows(params.get("sliding_window"), params["n_layers"], where)

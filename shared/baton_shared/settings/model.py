@@ -11,9 +11,13 @@ class ModelSettings:
     """Model"""
 
     model: str = setting("", "A Hugging Face Hub name or a folder.", flags=("--model-id",), variables=("MODEL_ID",))
-    revision: str | None = setting(None, "The Hub branch, tag or commit.")
+    revision: str | None = setting(None, "The model's branch, tag or commit on the Hub.")
     download_dir: str | None = setting(None, "Where downloads are kept; by default, the Hugging Face cache.")
+    model_folder: str | None = setting(
+        None, "A folder that already holds the model's files. The Hub is then not asked, and MODEL is only its name."
+    )
     tokenizer: str | None = setting(None, "A Hub name or a folder to take the tokenizer from; by default, the model.")
+    tokenizer_revision: str | None = setting(None, "The Hub branch, tag or commit to take the tokenizer from.")
     tokenizer_mode: Literal["auto", "hf", "mistral"] = setting(
         "auto", "hf reads tokenizer.json, and mistral reads tekken.json or tokenizer.model.v*."
     )

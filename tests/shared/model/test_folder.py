@@ -32,15 +32,32 @@ def test_fingerprint_follows_the_tokenizer_and_the_overrides(tiny_model, tmp_pat
     assert len({opened(tiny_model, **settings).fingerprint for settings in variants}) == 3
 
 
-def test_end_tokens_come_from_the_generation_config_then_the_config_then_the_tokenizer(tiny_model, tmp_path):
+def test_the_end_token_of_every_source_ends_an_answer(tiny_model, tmp_path):
     path = copy_of(tiny_model, tmp_path / "model")
     edit_json(path / "generation_config.json", eos_token_id=[7, 8])
+    edit_json(path / "config.json", eos_token_id=0)
+    assert opened(path).end_token_ids == [7, 8, 0, 2]
+    assert opened(path, hf_overrides={"eos_token_id": 9}).end_token_ids == [7, 8, 9, 2]
+    (path / "special_tokens_map.json").write_text('{"eos_token": {"content": "<|im_start|>"}}')
+    assert opened(make_native(path)).end_token_ids == [2, 1]
+
+
+def test_ordinary_text_in_the_config_is_an_end_token_only_if_no_generation_config_knows_better(tiny_model, tmp_path):
+    path = copy_of(tiny_model, tmp_path / "model")
     edit_json(path / "config.json", eos_token_id=9)
-    edit_json(path / "tokenizer_config.json", eos_token="<|endoftext|>")
-    assert opened(path).end_token_ids == [7, 8]
+    assert opened(path).end_token_ids == [2]
     edit_json(path / "generation_config.json", eos_token_id=None)
-    assert opened(path).end_token_ids == [9]
-    assert opened(make_native(path)).end_token_ids == [0]
+    assert opened(path).end_token_ids == [9, 2]
+
+
+def test_what_params_json_leaves_out_comes_from_the_config_beside_it(tiny_model, tmp_path):
+    path = make_native(copy_of(tiny_model, tmp_path / "model"), keep_original=True, max_seq_len=None, rope_theta=None)
+    edit_json(path / "config.json", max_position_embeddings=32768, rope_theta=1e6)
+    folder = opened(path, load_format="mistral")
+    assert (folder.config["max_position_embeddings"], folder.config["rope_theta"]) == (32768, 1e6)
+    fingerprint = folder.fingerprint
+    (path / "config.json").unlink()
+    assert opened(path, load_format="mistral").fingerprint == fingerprint
 
 
 def test_override_of_a_section_keeps_its_other_keys(tmp_path):
