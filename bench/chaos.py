@@ -19,6 +19,7 @@ from contextlib import suppress
 import aiohttp
 import psutil
 
+from baton_cli.client import read_events
 from tests.support.checkpoints import SMOL
 from tests.support.stack import Stack, wait_for
 
@@ -49,10 +50,7 @@ async def answer(http, request, stream):
     body = request | ({"stream": True, "stream_options": {"include_usage": True}} if stream else {})
     async with http.post("/v1/chat/completions", json=body) as response:
         response.raise_for_status()
-        if stream:
-            chunks = [json.loads(line[6:]) async for line in response.content if line.startswith(b"data: {")]
-        else:
-            chunks = [await response.json()]
+        chunks = [chunk async for chunk in read_events(response)] if stream else [await response.json()]
     choices = defaultdict(lambda: ["", [], None])
     for choice in (choice for chunk in chunks for choice in chunk["choices"]):
         own = choices[choice["index"]]

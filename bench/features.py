@@ -19,6 +19,7 @@ import aiohttp
 
 from baton_cli.bench.load import SAMPLING
 from baton_cli.bench.workloads import WORKLOADS
+from baton_cli.client import read_events
 from baton_shared.model.folder import open_model
 from baton_shared.settings.model import ModelSettings
 from tests.support.checkpoints import SMOL
@@ -62,8 +63,8 @@ async def tokens_per_second(url, clients, bodies):
     async def one(http, body):
         salt = {"cache_salt": str(random.random())}  # the same prompts come again, and must not hit the cache
         async with turns, http.post("/v1/completions", json=body | fixed | salt, raise_for_status=True) as response:
-            last = [line async for line in response.content if line.startswith(b"data: {")][-1]
-        return json.loads(last[6:])["usage"]["completion_tokens"]
+            last = [chunk async for chunk in read_events(response)][-1]
+        return last["usage"]["completion_tokens"]
 
     async with aiohttp.ClientSession(url) as http:
         start = time.perf_counter()

@@ -14,9 +14,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import aiohttp
-import msgspec
 import psutil
 
+from baton_cli.client import read_events
 from tests.support.checkpoints import SMOL, tiny_checkpoint
 from tests.support.ports import free_port
 from tests.support.stack import BATON, clean_environment
@@ -73,8 +73,8 @@ async def apply(http: aiohttp.ClientSession, load: Load) -> int:
         units = 0
         for _ in range(load.requests):
             async with http.post("/v1/chat/completions", json=body, raise_for_status=True) as response:
-                *_, last, _done = (await response.read()).split(b"data: ")
-            units += (msgspec.json.decode(last)["usage"] | {"requests": 1})[load.unit]
+                last = [chunk async for chunk in read_events(response)][-1]
+            units += (last["usage"] | {"requests": 1})[load.unit]
         return units
 
     return sum(await asyncio.gather(*(client() for _ in range(load.clients))))

@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import io
-import json
 import mimetypes
 import sys
 import time
@@ -14,9 +13,10 @@ from pathlib import Path
 from typing import Any
 
 import aiohttp
+import msgspec
 from rich.console import Console
 
-from baton_cli.client import base_url, first_model, open_session, printable, refusal
+from baton_cli.client import base_url, first_model, http_error, open_session, printable, read_events
 from baton_shared.errors import RequestError
 from baton_shared.settings.client import DEFAULT_URL, ChatSettings, ClientSettings
 from baton_shared.settings.declare import read
@@ -122,7 +122,7 @@ class Conversation:
                 print(flush=True)
                 self._messages += [question, {"role": "assistant", "content": answer}]
         if self._notes.is_terminal and len(times) > 2:
-            self.note(_speed(times) + " · reached the token limit" * (ending == "length"))
+            self.note(_speed(times) + (" · reached the token limit" if ending == "length" else ""))
 
     async def _first_model(self) -> str:
         async with open_session(self._keys) as http:
@@ -131,22 +131,22 @@ class Conversation:
     async def _stream(self, messages: list[dict[str, Any]]) -> AsyncIterator[dict[str, Any]]:
         sampling = {name: getattr(self._settings, name) for name in ("temperature", "top_p", "max_tokens", "seed")}
         body = {"model": self.model, "messages": messages, "stream": True} | sampling
-        with suppress(aiohttp.ClientError, TimeoutError):
+        is_finished = False
+        with suppress(aiohttp.ClientError, TimeoutError, msgspec.DecodeError):
             async with (
                 open_session(self._keys) as http,
                 http.post(f"{self._url}/v1/chat/completions", json=body) as reply,
             ):
                 if reply.status != 200:
-                    raise RequestError(await refusal(reply))
-                async for line in reply.content:
-                    if line.startswith(b"data: [DONE]"):
-                        return
-                    chunk = json.loads(line.removeprefix(b"data:")) if line.startswith(b"data:") else {}
+                    raise RequestError(await http_error(reply))
+                async for chunk in read_events(reply):
                     if "error" in chunk:
                         raise RequestError(chunk["error"]["message"])
                     for choice in chunk.get("choices", ()):
+                        is_finished = bool(choice.get("finish_reason"))
                         yield choice
-        raise RequestError(f"The connection to {self._url} was lost. Is the server running?")
+        if not is_finished:
+            raise RequestError(f"The connection to {self._url} was lost. Is the server running?")
 
 
 def _speed(times: list[float]) -> str:

@@ -2,10 +2,11 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
 import aiohttp
+import msgspec
 
 from baton_shared.errors import StartupError
 
@@ -27,7 +28,7 @@ async def get_json(http: aiohttp.ClientSession, url: str) -> Any:
     try:
         async with http.get(url) as response:
             if response.status != 200:
-                raise StartupError(f"{url} answered {await refusal(response)}")
+                raise StartupError(f"{url} answered {await http_error(response)}")
             return await response.json(content_type=None)
     except aiohttp.ClientConnectorCertificateError as error:
         problem = getattr(error.certificate_error, "verify_message", "it is not trusted")
@@ -51,11 +52,19 @@ async def first_model_card(http: aiohttp.ClientSession, url: str) -> dict[str, A
     raise StartupError(f"{url}/v1/models lists no model.")
 
 
-async def refusal(response: aiohttp.ClientResponse) -> str:
-    return f"HTTP {response.status}: {reason_in(await response.read())}" + " Pass --api-key." * (response.status == 401)
+async def http_error(response: aiohttp.ClientResponse) -> str:
+    advice = " Pass --api-key." if response.status == 401 else ""
+    return f"HTTP {response.status}: {error_message(await response.read())}{advice}"
 
 
-def reason_in(body: bytes) -> str:
+async def read_events(response: aiohttp.ClientResponse) -> AsyncIterator[dict[str, Any]]:
+    """The JSON objects of a stream of server-sent events. Raises `msgspec.DecodeError` on any other data."""
+    async for line in response.content:
+        if line.startswith(b"data:") and (data := line.removeprefix(b"data:").strip()) not in (b"", b"[DONE]"):
+            yield msgspec.json.decode(data)
+
+
+def error_message(body: bytes) -> str:
     """What an error's body says, whether it comes from the server or from a proxy before it."""
     try:
         return printable(json.loads(body)["error"]["message"])

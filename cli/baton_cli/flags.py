@@ -2,10 +2,10 @@
 
 import argparse
 import json
+import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from difflib import get_close_matches
 from functools import partial
 from importlib.metadata import version
 from typing import Any, NoReturn, get_origin
@@ -14,8 +14,9 @@ import msgspec
 
 from baton_cli import foreign_flags
 from baton_cli.commands import COMMANDS
+from baton_cli.config_file import read_config
 from baton_cli.help import command_help, overview
-from baton_cli.spellings import counts, merge, normalise, read_config, whole_number
+from baton_cli.spellings import counts, intended_flag, merge, normalise, whole_number
 from baton_shared.errors import StartupError
 from baton_shared.settings.declare import Setting, settings_of
 from baton_shared.settings.model import ModelSettings
@@ -49,7 +50,7 @@ def parse(arguments: list[str], environment: Mapping[str, str]) -> Invocation:
     typed, config = flags.read(arguments)
     invocation.shows_secret = any(flags.settings[setting].secret for setting in typed)
     invocation.shows_secret |= any(each.replace("_", "-").startswith(foreign_flags.SECRET_FLAGS) for each in arguments)
-    values = merge(flags.read(read_config(config))[0], typed) if config else typed
+    values = merge(flags.read(read_config(config, flags.known))[0], typed) if config else typed
     if flags.takes_foreign:
         variables = _tgi_variables(arguments, environment, flags)
         inherited, _ = flags.read([f"{_flag_of(variable)}={environment[variable]}" for variable in variables])
@@ -102,12 +103,12 @@ class CommandFlags:
     def __init__(self, name: str, notices: list[str]) -> None:
         self._command = command = COMMANDS[name]
         self.settings = {setting.name: setting for group in command.groups for setting in settings_of(group)}
-        self.known: list[str] = []
+        self.known: dict[str, Setting | None] = {}  # every flag, with its setting unless it is another server's
         self.variables: dict[str, str] = {}  # that foreign flags stand for; the first to be read wins
         self.takes_foreign = ModelSettings in command.groups
         self._notices = notices
         self._switches: set[str] = set()
-        self._foreign: dict[str, foreign_flags.Translate] = {}
+        self._foreign: dict[str, foreign_flags.Translator] = {}
         self._parser = Parser(f"baton {name}", partial(command_help, name, command))
         self._declare_settings()
         if self.takes_foreign:
@@ -127,21 +128,21 @@ class CommandFlags:
         values = merge(values, given)
         if positional and (name := self._command.positional) and values.setdefault(name, positional) != positional:
             raise StartupError(f"Both {positional} and {values[name]} were given as the {name}.")
-        return {name: self._respell(self.settings[name], value) for name, value in values.items()}, config
+        return {name: self._convert_spelling(self.settings[name], value) for name, value in values.items()}, config
 
-    def _translate(self, flag: str, translate: foreign_flags.Translate, value: str) -> dict[str, Any]:
+    def _translate(self, flag: str, translate: foreign_flags.Translator, value: str) -> dict[str, Any]:
         try:
-            meaning = translate(value)
+            translation = translate(value)
         except (ValueError, TypeError) as error:
             raise StartupError(f"{flag} {value} is not supported: {error}.") from None
-        self.variables = meaning.variables | self.variables
-        if meaning.no_effect:
-            self._notices.append(f"{flag} has no effect: {meaning.no_effect}.")
-        elif not meaning.settings.keys() <= self.settings.keys():
+        self.variables = translation.variables | self.variables
+        if translation.no_effect:
+            self._notices.append(f"{flag} has no effect: {translation.no_effect}.")
+        elif not translation.settings.keys() <= self.settings.keys():
             self._notices.append(f"{flag} has no effect on `{self._parser.prog}`.")
-        return {name: value for name, value in meaning.settings.items() if name in self.settings}
+        return {name: value for name, value in translation.settings.items() if name in self.settings}
 
-    def _respell(self, setting: Setting, value: Any) -> Any:
+    def _convert_spelling(self, setting: Setting, value: Any) -> Any:
         if isinstance(value, list) and len(value) == 1:
             with suppress(msgspec.MsgspecError):  # --allowed-origins '["a", "b"]'
                 return msgspec.json.decode(value[0], type=list[str])
@@ -150,6 +151,9 @@ class CommandFlags:
         if (nearest := foreign_flags.VALUES.get(setting.name, {}).get(value)) is not None:
             self._notices.append(f"{setting.flag} {value} is taken as {nearest or 'the default'}.")
             return nearest
+        # No shell has expanded a ~ after = or in a config file. The model keeps it, as that is its name for clients.
+        if value.startswith("~/") and self.takes_foreign and setting.name != "model" and not setting.secret:
+            return os.path.expanduser(value)  # noqa: PTH111 (a Path would also rewrite the rest)
         if setting.kind == dict[str, int]:
             return counts(value)
         return whole_number(value) if setting.kind is int else value
@@ -157,8 +161,8 @@ class CommandFlags:
     def _refuse(self, argument: str) -> NoReturn:
         if not argument.startswith("-"):  # It is not quoted, as it may be the rest of a secret.
             self._parser.error("There is a value that belongs to no flag")
-        nearest = get_close_matches(argument, self.known, n=1)
-        advice = f"Did you mean {nearest[0]}?" if nearest else f"See `{self._parser.prog} --help`."
+        nearest = intended_flag(argument, self.known)
+        advice = f"Did you mean {nearest}?" if nearest else f"See `{self._parser.prog} --help`."
         raise StartupError(f"`{self._parser.prog}` does not take {argument}. {advice}")
 
     def _declare_settings(self) -> None:
@@ -167,19 +171,19 @@ class CommandFlags:
         for setting in self.settings.values():
             names = [setting.flag, *setting.other_flags]
             self._parser.add_argument(*names, dest=setting.name, **_arity(setting))
-            self.known += names
+            self.known |= dict.fromkeys(names, setting)
             if setting.kind is bool:
                 self._declare_switch(names, setting.name)
 
     def _declare_foreign(self) -> None:
         self._parser.add_argument("--config")
-        self.known.append("--config")
+        self.known["--config"] = None
         for table in (foreign_flags.SWITCHES, foreign_flags.VALUED):
             rows = {flag: translate for flags, translate in table.items() for flag in flags.split()}
             for flag in [flag for flag in rows if flag not in self.known]:
                 self._parser.add_argument(flag, dest=flag, **_optional_value(foreign_flags.BARE_VALUES.get(flag)))
                 self._foreign[flag] = rows[flag]
-                self.known.append(flag)
+                self.known[flag] = None
                 if table is foreign_flags.SWITCHES:
                     self._declare_switch([flag], flag)
 

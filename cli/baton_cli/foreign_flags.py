@@ -12,30 +12,30 @@ from baton_shared.settings.declare import TRUTH
 
 
 @dataclass(frozen=True)
-class Meaning:
+class Translation:
     settings: dict[str, Any] = field(default_factory=dict)  # by name
     no_effect: str = ""  # why, for the notice
     variables: dict[str, str] = field(default_factory=dict)  # that a library reads
 
 
-Translate: TypeAlias = Callable[[str], Meaning]  # from the flag's value; a ValueError says why it is refused
+Translator: TypeAlias = Callable[[str], Translation]  # from the flag's value; a ValueError says why it is refused
 
 
-def _sets(name: str, convert: Callable[[str], Any] = str) -> Translate:
-    return lambda value: Meaning({name: convert(value)})
+def _sets(name: str, convert: Callable[[str], Any] = str) -> Translator:
+    return lambda value: Translation({name: convert(value)})
 
 
-def _no_effect(why: str) -> Translate:
-    return lambda _: Meaning(no_effect=why)
+def _no_effect(why: str) -> Translator:
+    return lambda _: Translation(no_effect=why)
 
 
-def _only(*harmless: str, why: str) -> Translate:
+def _only(*harmless: str, why: str) -> Translator:
     """For a flag that could not be passed over without changing answers or opening the server up."""
 
-    def translate(value: str) -> Meaning:
+    def translate(value: str) -> Translation:
         if value.lower() not in harmless:
             raise ValueError(why)
-        return Meaning(no_effect=why)
+        return Translation(no_effect=why)
 
     return translate
 
@@ -55,21 +55,21 @@ def _rope_scaling(value: str) -> dict[str, Any]:
     return {"rope_scaling": json.loads(value) if value.startswith("{") else {"rope_type": value}}
 
 
-def _speculation(value: str) -> Meaning:
+def _speculation(value: str) -> Translation:
     config = json.loads(value)
     if isinstance(config, dict) and {config.get("method"), config.get("model")} & {"ngram", "[ngram]"}:
-        return Meaning({"speculative_ngram": config.get("num_speculative_tokens", 8)})
-    return Meaning(no_effect=NO_DRAFT_MODELS)
+        return Translation({"speculative_ngram": config.get("num_speculative_tokens", 8)})
+    return Translation(no_effect=NO_DRAFT_MODELS)
 
 
-def _no_media(value: str) -> Meaning:
-    return Meaning({"limit_mm_per_prompt": {"image": 0, "audio": 0}} if _is_on(value) else {})
+def _no_media(value: str) -> Translation:
+    return Translation({"limit_mm_per_prompt": {"image": 0, "audio": 0}} if _is_on(value) else {})
 
 
-def _hub_token(value: str) -> Meaning:
+def _hub_token(value: str) -> Translation:
     if value.lower() == "true":
-        return Meaning(no_effect="the token of `hf auth login` is always used")
-    return Meaning(variables={"HF_TOKEN": value})
+        return Translation(no_effect="the token of `hf auth login` is always used")
+    return Translation(variables={"HF_TOKEN": value})
 
 
 NO_DRAFT_MODELS = "Baton runs no draft models; --speculative-ngram guesses from the text so far"
@@ -83,7 +83,7 @@ ALWAYS_ON = _no_effect("this is always on")
 OFF = ("false", "0", "no", "off")
 
 # Each key is one or more flags. These may be given bare, with true or false, or after --no-.
-SWITCHES: dict[str, Translate] = {
+SWITCHES: dict[str, Translator] = {
     "--enable-log-requests": _sets("disable_log_requests", lambda value: not _is_on(value)),
     "--json-output": _sets("log_format", lambda value: "json" if _is_on(value) else "text"),
     "--language-model-only": _no_media,
@@ -93,6 +93,8 @@ SWITCHES: dict[str, Translate] = {
     "--enable-lora": _no_effect("adapters need no switch; name them with --lora-modules"),
     "--enable-chunked-prefill": _no_effect("long prompts are always read in chunks of --max-num-batched-tokens"),
     "--enable-prompt-tokens-details --enable-request-id-headers --enable-prefill-logprobs": ALWAYS_ON,
+    "--enable-tokenizer-info-endpoint --enable-server-load-tracking": ALWAYS_ON,
+    "--skip-tokenizer-init": _no_effect("the tokenizer is always loaded, and a prompt may be token ids all the same"),
     "--trust-remote-code": _no_effect("Baton has its own code for each model family, and runs none from a checkpoint"),
     "--disable-frontend-multiprocessing --engine-use-ray --worker-use-ray": PROCESSES,
     "--multi-step-stream-outputs": _no_effect("every token is streamed as soon as it is drawn"),
@@ -111,7 +113,7 @@ SWITCHES: dict[str, Translate] = {
     "--env -e": _no_effect("GET /status describes the running server"),
 }
 
-VALUED: dict[str, Translate] = {
+VALUED: dict[str, Translator] = {
     "-p": _sets("port"),
     "-q": _sets("quantization"),
     "-dp": _sets("engines"),
@@ -150,14 +152,15 @@ VALUED: dict[str, Translate] = {
     "--mm-processor-cache-gb": MEDIA_CACHE,
     "--allowed-methods --allowed-headers": _no_effect("an allowed origin may use every method and header"),
     "--prometheus-port": _no_effect("/metrics is on the main port"),
+    "--show-hidden-metrics-for-version": _no_effect("no metric is hidden"),
     "--collect-detailed-traces": _no_effect("a trace always has a span for each stage"),
     "--usage-stats": _no_effect("Baton sends no usage statistics"),
     "--watermark-gamma --watermark-delta": _no_effect("there is no watermarking, and a request for it is refused"),
     "--ngrok-authtoken --ngrok-edge": _no_effect("Baton opens no tunnel"),
     "--code-revision": _no_effect("no code from a checkpoint is run"),
-    "--tokenizer-revision": _only("main", why="give a folder to --tokenizer for a tokenizer of another revision"),
     "--tokenizer-config-path": _only(why="give its template to --chat-template, or its folder to --tokenizer"),
     "--task --runner": _only("auto", "generate", "transcription", why="only models that generate text are served"),
+    "--convert": _only("auto", "none", why="only models that generate text are served"),
     "--model-impl": _only("auto", "vllm", why="Baton has its own code for each model family"),
     "--response-role": _only("assistant", why="an answer's role is always assistant"),
     "--root-path": _only("", "/", why="routes have no prefix; have the proxy strip it"),

@@ -1,5 +1,6 @@
 """One supervised process, and when to start it again."""
 
+import asyncio
 import logging
 import os
 import signal
@@ -7,8 +8,8 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import suppress
-from pathlib import Path
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
 
 import psutil
 
@@ -17,103 +18,137 @@ from baton_shared.errors import STARTUP_EXIT_CODE, StartupError
 
 log = logging.getLogger(__name__)
 
-BACK_OFF_SECONDS = (0.0, 0.0, 0.5, 1.0, 2.0, 4.0, 8.0)  # by the number of deaths in a row
-STEADY_SECONDS = 15.0  # a process that served this long ends the row
-MAX_FAILED_STARTS = 5  # in a row, for a process that has served before
+POLL_SECONDS = 0.1
+BACK_OFF_SECONDS = (0.0, 0.0, 0.5, 1.0, 2.0, 4.0, 8.0)  # by the number of exits in a row
+STEADY_SECONDS = 15.0  # a process that has served this long resets the back-off
+MAX_FAILED_STARTS = 5  # in a row, for a replica that has served before
 MAX_FAILED_FIRST_STARTS = 2
 
 
-class Replica:
-    def __init__(
-        self, service: str, environment: dict[str, str], folder: Path, frozen_seconds: float, quiet: bool = False
-    ) -> None:
-        self.service = service
-        self._stdout = subprocess.DEVNULL if quiet else None
-        self._environment = environment | {lifeline.FOLDER: str(folder)}
-        self._frozen_seconds = frozen_seconds
-        self._process: subprocess.Popen[bytes] | None = None
-        self._start_at = 0.0
-        self._deaths = 0
-        self._failed_starts = 0
-        self._has_served = False
+class Child:
+    """A process, and the supervisor's end of its lifeline."""
+
+    def __init__(self, process: asyncio.subprocess.Process, line: socket.socket) -> None:
+        self.process = process
+        self._line = line
+        self._received = b""
 
     @property
-    def is_alive(self) -> bool:
-        return self._process is not None and self._process.poll() is None
+    def is_ready(self) -> bool:
+        return self._receive().startswith(lifeline.READY)
 
-    def tend(self) -> None:
-        """Start, kill or restart the process as needed. Raises `StartupError` if it is never going to serve."""
-        now = time.monotonic()
-        if self._process is not None:
-            code = self._process.poll()
-            self._listen(now)
-            if code is None:
-                self._kill_if_frozen(self._process.pid, now)
-            else:
-                self._bury(code, now)
-        if self._process is None and now >= self._start_at:
-            self._start(now)
-
-    def _start(self, now: float) -> None:
-        self._line, theirs = socket.socketpair()
-        self._line.setblocking(False)
-        self._heard = b""
-        self._ready_at: float | None = None
-        self._last_moving = now
-        with theirs:
-            # In a session of its own, Ctrl-C reaches only the supervisor, which stops the services in order.
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "baton_cli", self.service],
-                env=self._environment | {lifeline.DESCRIPTOR: str(theirs.fileno())},
-                stdin=subprocess.DEVNULL,
-                stdout=self._stdout,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,
-            )
-
-    def _listen(self, now: float) -> None:
-        with suppress(OSError):
-            self._heard += self._line.recv(8192)
-        if self._heard.startswith(lifeline.READY):
-            self._heard = self._heard.removeprefix(lifeline.READY)
-            self._ready_at, self._has_served, self._failed_starts = now, True, 0
-
-    def _kill_if_frozen(self, pid: int, now: float) -> None:
-        """A stopped process's own watchdog is stopped with it."""
-        with suppress(psutil.Error):
-            if psutil.Process(pid).status() != psutil.STATUS_STOPPED:
-                self._last_moving = now
-            elif now - self._last_moving > self._frozen_seconds:
-                log.warning("The %s (pid %d) is stopped; killing it", self.service, pid)
-                self.kill()
-
-    def _bury(self, code: int, now: float) -> None:
-        self.kill()
-        self._line.close()
-        self._process = None
-        ending = f"exited with status {code}" if code >= 0 else f"was killed by {signal.Signals(-code).name}"
-        refusal = self._heard.decode(errors="replace") if code == STARTUP_EXIT_CODE else ""
-        self._failed_starts += self._ready_at is None or bool(refusal)
-        # After a death, what refused the restart may pass: memory that is not yet freed, say.
-        if refusal and (self.service == "api" or not self._has_served):
-            raise StartupError(refusal)
-        if self._failed_starts >= (MAX_FAILED_STARTS if self._has_served else MAX_FAILED_FIRST_STARTS):
-            hint = "It may have run out of memory." if code == -signal.SIGKILL else "Its own error is above."
-            raise StartupError(refusal or f"The {self.service} service {ending} each time it started. {hint}")
-        if self._ready_at is not None and now - self._ready_at > STEADY_SECONDS:
-            self._deaths = 0
-        delay = BACK_OFF_SECONDS[min(self._deaths, len(BACK_OFF_SECONDS) - 1)]
-        self._deaths += 1
-        self._start_at = now + delay
-        log.warning("The %s service %s; starting it again in %g s. %s", self.service, ending, delay, refusal)
-
-    def signal(self, number: int) -> None:
-        if self._process is not None:
-            self._process.send_signal(number)
+    @property
+    def startup_error(self) -> str:
+        """The message of the `StartupError` that the process exited with, or an empty string."""
+        if self.process.returncode != STARTUP_EXIT_CODE:
+            return ""
+        return self._receive().removeprefix(lifeline.READY).decode(errors="replace")
 
     def kill(self) -> None:
         """End the process and any that it started."""
-        if self._process is not None:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+
+    def _receive(self) -> bytes:
+        with suppress(OSError):
+            self._received += self._line.recv(8192, socket.MSG_DONTWAIT)
+        return self._received
+
+
+@asynccontextmanager
+async def spawn(module: list[str], environment: Mapping[str, str], stdout: int | None) -> AsyncIterator[Child]:
+    """Runs `python -m` on a module and its arguments. The process never outlives the block."""
+    ours, theirs = socket.socketpair()
+    with ours:
+        with theirs:
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", *module),
+                env={**environment, lifeline.DESCRIPTOR: str(theirs.fileno())},
+                stdin=subprocess.DEVNULL,
+                stdout=stdout,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C then reaches only the supervisor, which stops the services in order.
+            )
+        child = Child(process, ours)
+        try:
+            yield child
+        finally:
+            child.kill()
+            await process.wait()
+
+
+class Replica:
+    def __init__(self, service: str, environment: dict[str, str], frozen_seconds: float, stdout: int | None) -> None:
+        self.service = service
+        self.has_served = asyncio.Event()
+        self._environment = environment
+        self._frozen_seconds = frozen_seconds
+        self._stdout = stdout
+        self._child: Child | None = None
+        self._is_stopping = False
+        self._exits_in_a_row = 0
+        self._failed_starts = 0
+
+    async def run(self) -> None:
+        """Keep a process running until `stop`. Raises `StartupError` if none is ever going to serve."""
+        while not self._is_stopping:
+            async with spawn(["baton_cli", self.service], self._environment, self._stdout) as child:
+                if self._is_stopping:
+                    return
+                self._child = child
+                ready_at = await self._watch(child)
+                self._child, startup_error = None, child.startup_error
+            if not self._is_stopping:
+                await asyncio.sleep(self._on_exit(child.process.returncode or 0, startup_error, ready_at))
+
+    def stop(self, signal_number: int) -> None:
+        """Signal the process, and start no other."""
+        self._is_stopping = True
+        if self._child is not None:
+            with suppress(ProcessLookupError):
+                os.kill(self._child.process.pid, signal_number)
+
+    async def _watch(self, child: Child) -> float | None:
+        """Wait for the process to exit. Returns when it became ready, if it did."""
+        ready_at, last_running = None, time.monotonic()
+        while child.process.returncode is None:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(POLL_SECONDS):
+                    await child.process.wait()
+            now = time.monotonic()
+            if ready_at is None and child.is_ready:
+                ready_at, self._failed_starts = now, 0
+                self.has_served.set()
+            # SIGSTOP also stops the process's own watchdog, so the supervisor has to notice it.
+            if not _is_suspended(child.process.pid):
+                last_running = now
+            elif now - last_running > self._frozen_seconds:
+                log.warning("The %s (pid %d) is stopped; killing it", self.service, child.process.pid)
+                child.kill()
+        return ready_at
+
+    def _on_exit(self, code: int, startup_error: str, ready_at: float | None) -> float:
+        """Returns the seconds to wait before the next start, or raises if there should be none."""
+        ending = f"exited with status {code}" if code >= 0 else f"was killed by {signal.Signals(-code).name}"
+        has_served = self.has_served.is_set()
+        # A worker that has served before gets more tries: its predecessor's memory may not be free yet.
+        if startup_error and (self.service == "api" or not has_served):
+            raise StartupError(startup_error)
+        if ready_at is None or startup_error:
+            self._failed_starts += 1
+        if self._failed_starts >= (MAX_FAILED_STARTS if has_served else MAX_FAILED_FIRST_STARTS):
+            hint = "It may have run out of memory." if code == -signal.SIGKILL else "Its own error is above."
+            raise StartupError(startup_error or f"The {self.service} service {ending} each time it started. {hint}")
+        if ready_at is not None and time.monotonic() - ready_at > STEADY_SECONDS:
+            self._exits_in_a_row = 0
+        delay = BACK_OFF_SECONDS[min(self._exits_in_a_row, len(BACK_OFF_SECONDS) - 1)]
+        self._exits_in_a_row += 1
+        log.warning("The %s service %s; starting it again in %g s. %s", self.service, ending, delay, startup_error)
+        return delay
+
+
+def _is_suspended(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+    except psutil.Error:
+        return False

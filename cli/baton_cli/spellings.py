@@ -1,14 +1,11 @@
-"""Brings the many ways to write a flag down to one: underscores, bare switches, dotted keys, 32k and YAML files."""
+"""Brings the many ways to write a flag down to one: underscores, bare switches, dotted keys and 32k."""
 
 import json
 import re
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any
 
-import yaml
-
-from baton_shared.errors import StartupError
+from baton_shared.misspelling import intended_name
 from baton_shared.settings.declare import TRUTH
 
 MULTIPLES = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}  # as vLLM reads them
@@ -24,11 +21,22 @@ def normalise(arguments: list[str], switches: Collection[str]) -> list[str]:
             flag = flag.replace("_", "-")
             if keys:  # --hf-overrides.rope_theta 1e6
                 equals, value = "=", _nest(keys, value if equals or not rest else rest.pop())
+            if (switch := flag.replace("--no-", "--", 1)) != flag and switch in switches and value.lower() in TRUTH:
+                flag, value = switch, json.dumps(not TRUTH[value.lower()])
             argument = flag + equals + value
         if argument in switches and not (rest and rest[-1].lower() in TRUTH):
             argument += "=true"  # or it would swallow the model's name as its value
         normal.append(argument)
     return normal
+
+
+def intended_flag(typed: str, flags: Collection[str]) -> str | None:
+    """The flag that `typed` misspells, or from which it differs only by a short ending: --max-model-length."""
+    for flag in flags:
+        shorter, longer = sorted((typed, flag), key=len)
+        if longer.startswith(shorter) and len(shorter) >= 0.7 * len(longer):
+            return flag
+    return intended_name(typed, flags)
 
 
 def _nest(keys: list[str], text: str) -> str:
@@ -57,26 +65,3 @@ def merge(earlier: Any, later: Any) -> Any:
     if isinstance(earlier, dict) and isinstance(later, dict):
         return earlier | {key: merge(earlier.get(key), value) for key, value in later.items()}
     return later
-
-
-def read_config(path: str) -> list[str]:
-    """The flags that a YAML file stands for."""
-    try:
-        entries = yaml.safe_load(Path(path).read_bytes()) or {}
-    except OSError as error:
-        raise StartupError(f"--config {path} cannot be read: {error.strerror}.") from None
-    except yaml.YAMLError as error:  # Its own message quotes the line, which may hold a key.
-        mark = getattr(error, "problem_mark", None)
-        raise StartupError(f"--config {path} is not YAML{f' at line {mark.line + 1}' if mark else ''}.") from None
-    if not isinstance(entries, dict):
-        raise StartupError(f"--config {path} must map the names of flags to their values.")
-    return [
-        f"--{name}={_text(each)}"
-        for name, value in entries.items()
-        for each in (value if isinstance(value, list) else [value])
-        if each is not None
-    ]
-
-
-def _text(value: Any) -> str:
-    return json.dumps(value, default=str) if isinstance(value, dict | bool) else str(value)

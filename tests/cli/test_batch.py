@@ -1,15 +1,21 @@
 """`baton batch` gives each line exactly one result, however the file was saved and whenever a run is killed."""
 
+import asyncio
 import codecs
+import errno
 import gzip
 import json
+import os
 import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 import psutil
 import pytest
+from aiohttp import web
 
+from baton_cli.batch import main, server
 from baton_cli.batch.requests import open_batch, read_requests
 from baton_cli.batch.results import LineError, Result, Results
 from baton_shared.errors import StartupError
@@ -105,6 +111,22 @@ def test_a_line_in_a_legacy_encoding_is_not_guessed_at(batch):
     assert "not UTF-8" in requests_in(batch.input)[0][-1]
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"url": "/completions"},
+        {"url": "https://example.org/v1/completions/"},
+        {"url": None, "method": None},
+        {"body": {"prompt": "a", "max_tokens": 3.0}},
+    ],
+)
+def test_a_line_as_other_tools_write_it_is_the_same_request(batch, changes):
+    usual = {"method": "POST", "url": "/v1/completions", "body": {"prompt": "a", "max_tokens": 3}}
+    batch.write([json.dumps(usual), json.dumps(usual | changes)])
+    first, second = requests_in(batch.input)
+    assert second[1:] == first[1:]
+
+
 def test_bad_lines_and_unclear_ids_stop_nothing_and_a_mended_line_runs_next_time(batch, tiny_stack):
     chat = line(
         "chat", url="/v1/chat/completions", body={"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
@@ -145,7 +167,7 @@ def test_a_killed_batch_takes_its_server_along_and_a_rerun_loses_and_doubles_not
         assert "Another `baton batch` is writing" in batch.run("--url", tiny_stack.url, code=78)
         process.kill()
         process.communicate()  # It ends once every process that shares this standard error has.
-    assert len(server) >= 5
+    assert len(server) == 4
     before = batch.results
     assert 0 < len(before) < 100
     with batch.output.open("ab") as file:
@@ -180,8 +202,8 @@ def test_an_output_cut_at_any_byte_keeps_exactly_its_whole_lines(batch):
     for size in range(len(whole) + 1):
         batch.output.write_bytes(whole[:size])
         with Results(batch.output) as results:
-            assert len(results.entries) == whole[:size].count(b"\n")
-        assert batch.output.read_bytes() == whole[: whole.rfind(b"\n", 0, size) + 1]
+            assert len(results.entries) == whole[: size + 1].count(b"\n")
+        assert batch.output.read_bytes() == whole[: whole.rfind(b"\n", 0, size + 1) + 1]
 
 
 def test_a_file_that_is_not_this_batchs_output_is_left_alone(batch, tiny_stack):
@@ -219,3 +241,108 @@ def test_a_busy_or_lost_server_fails_no_line_and_a_batch_stops_its_own(batch, ti
         assert "The same command goes on from here" in process.communicate()[1]
     assert "200 answered and 0 failed" in batch.run("--model", tiny_model)
     assert [each["custom_id"] for each in batch.results] == list(range(200))
+
+
+class ScriptedServer:
+    """Answers each line with its fingerprint of the moment. The batch runs in this process, one line at a time."""
+
+    def __init__(self, batch, url, monkeypatch):
+        self.fingerprint, self.asked, self.is_frozen = "first", [], False
+        self.on_third_request = lambda: None
+        self._monkeypatch = monkeypatch
+        self._settings = {"input_file": batch.input, "output_file": batch.output, "url": url, "concurrency": 1}
+
+    async def run_batch(self, **settings):
+        self.asked.clear()
+        for name, value in (self._settings | settings).items():
+            self._monkeypatch.setenv(f"BATON_{name.upper()}", str(value))
+        await asyncio.to_thread(main.run)
+
+    async def handle(self, request):
+        if request.method == "POST":
+            self.asked.append((await request.json())["seed"])
+            if len(self.asked) == 3:
+                self.on_third_request()
+        if self.is_frozen:
+            await asyncio.Event().wait()
+        card = {"id": "m", "fingerprint": self.fingerprint, "fingerprint_aliases": ["older"]}
+        return web.json_response({"data": [card]} if request.method == "GET" else {"by": self.fingerprint})
+
+
+@pytest.fixture
+async def scripted(batch, monkeypatch):
+    batch.write(line(index, index) for index in range(5))
+    port = free_port()
+    scripted = ScriptedServer(batch, f"127.0.0.1:{port}", monkeypatch)
+    runner = web.ServerRunner(web.Server(scripted.handle, handler_cancellation=True))
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", port).start()
+    yield scripted
+    await runner.cleanup()
+
+
+@pytest.mark.parametrize("new_lines", [range(8), range(10, 15)], ids=["appended", "overwritten"])
+async def test_an_input_that_changes_during_a_run_is_reported_and_costs_no_answer(batch, scripted, new_lines):
+    scripted.on_third_request = lambda: batch.write(line(index, index) for index in new_lines)
+    with pytest.raises(StartupError, match="changed during the run"):
+        await scripted.run_batch()
+    assert [each["custom_id"] for each in batch.results] == scripted.asked == list(range(5))
+
+
+async def test_a_server_that_changes_its_model_stops_the_batch_with_none_of_its_answers(batch, scripted):
+    scripted.on_third_request = lambda: setattr(scripted, "fingerprint", "second")
+    with pytest.raises(StartupError, match=r"changed from m \(first\) to m \(second\)"):
+        await scripted.run_batch()
+    assert [each["response"]["body"] for each in batch.results] == [{"by": "first"}] * 2
+
+
+async def test_a_frozen_server_stops_the_batch(batch, scripted, monkeypatch):
+    def freeze():
+        monkeypatch.setattr(server, "PROBE_SECONDS", 0.01)
+        scripted.is_frozen = True
+
+    monkeypatch.setattr(server, "RETRY_SECONDS", 0.01)
+    scripted.on_third_request = freeze
+    with pytest.raises(StartupError, match=r"is not serving \(timed out\)"):
+        await scripted.run_batch(retry_timeout=0)
+    assert len(batch.results) == 2
+
+
+@pytest.mark.parametrize(
+    ("resave", "sent_again"),
+    [
+        (lambda lines: "\n".join(json.dumps(json.loads(each)) for each in lines[:3]).encode(), [3, 4]),
+        (lambda lines: codecs.BOM_UTF8 + b"\r\n".join(lines[:4]) + b"\r\n", [4]),
+        (lambda lines: b"\n".join([lines[0], lines[1][:9] + bytes(4096) + lines[2][-9:], *lines[3:]]), [1, 2]),
+        (lambda lines: b"\n".join([bytes(4096) + lines[0][-9:], *lines[1:], bytes(4096)]), [0]),
+        (lambda lines: b"\n".join([lines[0] + lines[1], *lines[2:]]), [0, 1]),
+        (lambda lines: b"\n".join(lines[:4]).replace(b'"fingerprint":"first"', b'"fingerprint":"older"'), [4]),
+    ],
+    ids=["no last line end", "a BOM", "zeros inside", "zeros at the ends", "two on one line", "an alias"],
+)
+async def test_an_output_that_was_saved_again_or_damaged_is_completed(batch, scripted, resave, sent_again):
+    await scripted.run_batch()
+    batch.output.write_bytes(resave(batch.output.read_bytes().splitlines()))
+    await scripted.run_batch()
+    assert scripted.asked == sent_again and [each["custom_id"] for each in batch.results] == list(range(5))
+
+
+@pytest.mark.parametrize(("place", "call", "code"), [(os, "fsync", errno.ENOSPC), (Path, "replace", errno.EBUSY)])
+async def test_an_output_that_cannot_be_sorted_keeps_its_results_and_leaves_no_draft(
+    batch, scripted, monkeypatch, caplog, place, call, code
+):
+    def fail(*_):
+        raise OSError(code, os.strerror(code))
+
+    batch.write([line("a"), "not JSON"])
+    monkeypatch.setattr(place, call, fail)
+    await scripted.run_batch()
+    assert "not in the input's order" in caplog.text and os.strerror(code) in caplog.text
+    assert len(batch.results) == 2 and set(batch.output.parent.iterdir()) == {batch.input, batch.output}
+
+
+def test_a_dash_is_standard_input_or_output(batch, tiny_stack, tmp_path):
+    command = [*BATON, "batch", "-", "-o", "-", "--url", tiny_stack.url]
+    ended = subprocess.run(command, input=CLEAN.encode(), env=clean_environment(), cwd=tmp_path, capture_output=True)
+    assert [json.loads(each)["custom_id"] for each in ended.stdout.splitlines()] == list("abc")
+    assert not list(tmp_path.iterdir())

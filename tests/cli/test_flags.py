@@ -9,7 +9,7 @@ from baton_cli import foreign_flags
 from baton_cli.commands import COMMANDS
 from baton_cli.flags import CommandFlags, parse
 from baton_shared.errors import StartupError
-from baton_shared.settings.declare import read
+from baton_shared.settings.declare import read, write
 
 
 def launch(line, **environment):
@@ -46,6 +46,8 @@ def launch(line, **environment):
         ('--hf-overrides {"a":1} --hf-overrides.b.c_d 2', "hf_overrides", {"a": 1, "b": {"c_d": 2}}),
         ('--rope-theta 5 --hf-overrides {"a":1}', "hf_overrides", {"rope_theta": 5, "a": 1}),
         ('--speculative-config {"method":"ngram","num_speculative_tokens":3}', "speculative_ngram", 3),
+        ("--no-enable-prefix-caching=false", "enable_prefix_caching", True),
+        ("--tokenizer-revision v2", "tokenizer_revision", "v2"),
         ("--max-total-tokens 4096", "max_model_len", 4096),
         ("--max-input-length 2048", "max_input_tokens", 2048),
         ("--validation-workers 3", "preprocessors", 3),
@@ -74,6 +76,10 @@ def test_another_servers_spelling_reaches_the_setting(flags, name, value):
         "--multi-step-stream-outputs False",
         "--max-waiting-tokens 7",
         "--task generate",
+        "--enable-tokenizer-info-endpoint",
+        "--enable-server-load-tracking",
+        "--show-hidden-metrics-for-version 0.7",
+        "--skip-tokenizer-init",
         "-O3",
         "--quantize eetq",
     ],
@@ -106,6 +112,50 @@ def test_an_unknown_flag_suggests_the_nearest(typed, nearest):
         launch(f"serve m {typed} 5")
 
 
+@pytest.mark.parametrize("typed", ["--reuse-port", "--enable-eplb", "--data-parallel-rank", "--export"])
+def test_an_unknown_flag_that_is_near_no_other_gets_no_hint(typed):
+    with pytest.raises(StartupError, match=f"does not take {typed}. See"):
+        launch(f"serve m {typed} 5")
+
+
+def test_chat_takes_the_models_name_as_model():
+    assert launch("chat --model mine")[0]["model_name"] == "mine"
+
+
+@pytest.mark.parametrize(
+    ("text", "keys"),
+    [
+        ("one, two three", ("one", "two", "three")),
+        ('["one two"]', ("one two",)),
+        ("\ufeffone\r", ("one",)),
+        ("\udcff\udcfeone\r\n", ("one",)),
+        ("", ()),
+    ],
+)
+def test_keys_are_read_without_what_a_file_leaves_around_them(text, keys):
+    assert launch("serve m", BATON_API_KEY=text)[0]["api_key"] == keys
+
+
+def test_a_cluster_key_is_read_without_its_line_end():
+    assert launch("serve m", BATON_CLUSTER_KEY="\ufeff0123456789abcdef\n")[0]["cluster_key"] == "0123456789abcdef"
+
+
+@pytest.mark.parametrize("text", [" ", ",", " , ", "[]", '["one", ""]', "\ufeff"])
+def test_a_value_that_holds_no_key_does_not_open_the_server(text):
+    with pytest.raises(StartupError, match="holds no key"):
+        launch("serve m", BATON_API_KEY=text)
+
+
+def test_settings_that_are_written_to_an_environment_read_back_the_same_whatever_it_held():
+    flags = ["--served-model-name", "a b", "[c,d]", "--hf-overrides.x", "1e-7", "--no-enable-prefix-caching"]
+    flags += ["--shutdown-grace", "0.5", "--max-model-len", "9", "--chat-template", "{{ é }}\n"]
+    typed = parse(["serve", "m", *flags], {}).variables
+    for group in COMMANDS["serve"].groups:
+        environment = {"PORT": "1", "VLLM_API_KEY": "inherited", "BATON_REVISION": "inherited"}
+        write(read(group, typed), environment)
+        assert read(group, environment) == read(group, typed)
+
+
 @pytest.mark.parametrize(("line", "environment"), [("--model m", {}), ("--model-id m", {}), ("", {"MODEL_ID": "m"})])
 def test_flags_with_no_command_mean_serve(line, environment):
     assert parse(line.split(), environment).command == "serve"
@@ -133,6 +183,61 @@ def test_a_config_file_gives_way_to_flags(tmp_path):
     values, _ = launch(["serve", "--config", str(path), "--port", "2"])
     expected = {"model": "m", "port": 2, "max_num_seqs": 3, "enforce_eager": True, "served_model_name": ("a", "b")}
     assert {name: values[name] for name in expected} == expected
+
+
+def launch_with_config(folder, content):
+    (folder / "config.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
+    return launch(["serve", "m", "--config", str(folder / "config.yaml")])[0]
+
+
+@pytest.mark.parametrize(
+    ("content", "name", "value"),
+    [
+        ("api-key: 01234567", "api_key", ("01234567",)),
+        ("api-key: one,two", "api_key", ("one", "two")),
+        ('api-key: ["one,two", 007]', "api_key", ("one,two", "007")),
+        ("api-key: null", "api_key", ()),
+        ("revision: 0123456", "revision", "0123456"),
+        ("revision: 2024-13-45", "revision", "2024-13-45"),
+        ("revision: no", "revision", "no"),
+        ("revision:", "revision", None),
+        ("served-model-name: 3.10", "served_model_name", ("3.10",)),
+        ("lora-modules: a=/my adapters/a", "lora_modules", ("a=/my adapters/a",)),
+        ("no-enable-prefix-caching: true", "enable_prefix_caching", False),
+        ("enforce_eager: Yes", "enforce_eager", True),
+        ("tp: 2", "tensor_parallel_size", 2),
+        ("--max-model-len: 32k", "max_model_len", 32_000),
+        ("chat-template: ~/chat.jinja", "chat_template", str(Path.home() / "chat.jinja")),
+        ("chat-template: '${x} {{ y }}'", "chat_template", "${x} {{ y }}"),
+        ("hf-overrides:\n  a: {b: 2, c: [true]}", "hf_overrides", {"a": {"b": 2, "c": [True]}}),
+        ("# café\r\nport: 7\r\n".encode("utf-16"), "port", 7),
+        ("# nothing yet", "port", 8000),
+    ],
+)
+def test_a_config_files_value_means_what_was_typed(tmp_path, content, name, value):
+    assert launch_with_config(tmp_path, content)[name] == value
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("api-key:", "line 1: api-key is empty"),
+        ('port: 1\ncluster_key: ""', "line 2: cluster-key is empty"),
+        ("api-key: ${API_KEY}", "not expanded. Remove the line and set BATON_API_KEY"),
+        ("hf-token: $HF_TOKEN", "not expanded"),
+        ("api-key: hunter2\napi_key: hunter2b", "line 2: api-key is also set in line 1"),
+        ("tp: 2\ntensor-parallel-size: 4", "also set in line 1"),
+        ("served-model-name: a b", "has a space"),
+        ("api-key: my hunter2", "has a space"),
+        ("hf-overrides: {a: 2024-13-45}", "in quotes"),
+        ("# café\nport: 7".encode("cp1252"), "is not UTF-8 text"),
+        ("api-key:\n\t- hunter2", "line 2 has a tab"),
+    ],
+)
+def test_a_config_file_that_is_unclear_is_refused_with_its_cause(tmp_path, content, cause):
+    with pytest.raises(StartupError, match=cause) as refusal:
+        launch_with_config(tmp_path, content)
+    assert "hunter2" not in str(refusal.value)
 
 
 def test_a_hub_token_becomes_its_variable_and_a_typed_one_wins(tmp_path):

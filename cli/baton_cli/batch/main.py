@@ -3,20 +3,21 @@
 import asyncio
 import logging
 import os
+import shutil
+import sys
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import IO
 
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from baton_cli.batch.model import identify_model, require_same_model
-from baton_cli.batch.own_server import own_server
 from baton_cli.batch.requests import Request, open_batch, read_requests
 from baton_cli.batch.results import LineError, Model, Result, Results
-from baton_cli.batch.send import send
+from baton_cli.batch.server import BatchClient, ServedModel, identify_model, own_server
 from baton_cli.client import base_url, open_session
 from baton_cli.commands import OWN_SERVER
 from baton_shared.errors import StartupError
@@ -32,23 +33,18 @@ def run() -> None:
     if not settings.input_file or not settings.output_file:
         raise StartupError("Name both files, as in `baton batch IN.jsonl -o OUT.jsonl --model MODEL`.")
     _check_choice_of_server(client)
-    try:
-        with open_batch(Path(settings.input_file)) as batch:
-            ids, sendable = _survey(batch, settings.input_file)
-            with Results(Path(settings.output_file)) as results:
-                model = identify_model(client)
-                require_same_model(results, model)
-                _resume(results, ids, settings)
-                for request in read_requests(batch) if len(sendable) < len(ids) else ():
-                    if request.problem and request.id not in results.entries:
-                        results.add(Result(request.id, request.custom_id, None, LineError("bad_line", request.problem)))
-                if not sendable <= results.entries.keys():
-                    left = (request for request in read_requests(batch) if request.id not in results.entries)
-                    asyncio.run(_answer_all(left, len(ids), results, model, settings, client))
-                results.keep(ids)
-                _summarise(results)
-    except OSError as error:
-        raise StartupError(f"Cannot write {settings.output_file}: {error.strerror}.") from None
+    source = Path("/dev/stdin" if settings.input_file == "-" else settings.input_file)
+    version = _file_version(source)
+    with open_batch(source) as batch, _output_path(settings.output_file) as output:
+        try:
+            _run_batch(batch, output, settings, client)
+        except OSError as error:
+            raise StartupError(f"Cannot write {output}: {error.strerror}.") from None
+    if _file_version(source) not in (version, None):
+        raise StartupError(
+            f"{source} changed during the run, and the results are for the lines that it had at the start."
+            " If lines were added, the same command answers them."
+        )
 
 
 def _check_choice_of_server(client: ClientSettings) -> None:
@@ -56,33 +52,85 @@ def _check_choice_of_server(client: ClientSettings) -> None:
         raise StartupError(
             "Give one of --model (BATON_MODEL), to start a server for the batch, and --url (BATON_URL), to use yours."
         )
-    for group in dict.fromkeys(OWN_SERVER) if client.url else ():
-        for setting in settings_of(group):
-            if os.environ.get(setting.variable):
-                log.warning("%s has no effect with --url", setting.flag)
+    if client.url:
+        for group in dict.fromkeys(OWN_SERVER):
+            for setting in settings_of(group):
+                if os.environ.get(setting.variable):
+                    log.warning("%s has no effect with --url", setting.flag)
 
 
-def _survey(batch: IO[str], name: str) -> tuple[list[str], set[str]]:
-    """(every line's id, those of the lines that can be sent)."""
-    ids, sendable, custom_ids = [], set(), Counter[str]()
+def _file_version(path: Path) -> tuple[int, int] | None:
+    """Changes whenever a plain file is written."""
+    try:
+        return (path.stat().st_size, path.stat().st_mtime_ns) if path.is_file() else None
+    except OSError:
+        return None
+
+
+@contextmanager
+def _output_path(name: str) -> Iterator[Path]:
+    """For standard output, the results are collected in a temporary file and printed when the run ends."""
+    if name not in ("-", "/dev/stdout"):
+        yield Path(name)
+        return
+    with tempfile.TemporaryDirectory(prefix="baton-") as folder:
+        (path := Path(folder, "results.jsonl")).touch()
+        try:
+            yield path
+        finally:
+            with path.open("rb") as file:
+                shutil.copyfileobj(file, sys.stdout.buffer)
+
+
+def _run_batch(batch: IO[str], output: Path, settings: BatchSettings, client: ClientSettings) -> None:
+    ids, bad_lines = _scan(batch, settings)
+    with Results(output) as results:
+        served = identify_model(client)
+        _require_same_model(results, served)
+        _resume(results, ids, settings)
+        for result in bad_lines:
+            if result.id not in results.entries:
+                results.add(result)
+        if len(results.entries) < len(ids):
+            remaining = (request for request in read_requests(batch) if request.id not in results.entries)
+            asyncio.run(_answer_all(remaining, len(ids), results, served.model, settings, client))
+        try:
+            results.keep(ids)
+        except StartupError as error:
+            log.warning("Every result is there, but not in the input's order. %s", error)
+        _summarise(results, "The output" if settings.output_file == "-" else str(output))
+
+
+def _scan(batch: IO[str], settings: BatchSettings) -> tuple[list[str], list[Result]]:
+    """Every line's id, and the results of the lines that cannot be sent."""
+    ids, bad_lines, custom_ids = [], [], Counter[str]()
     for request in read_requests(batch):
         ids.append(request.id)
-        if not request.problem:
-            sendable.add(request.id)
+        if request.problem:
+            bad_lines.append(Result(request.id, request.custom_id, None, LineError("bad_line", request.problem)))
+        else:
             custom_ids[repr(request.custom_id)] += 1
     if not ids:
-        raise StartupError(f"{name} holds no requests.")
-    if unclear := sum(count for custom_id, count in custom_ids.items() if count > 1 or custom_id == "None"):
-        log.warning("%d requests have no custom_id of their own; match their results by order", unclear)
-    return ids, sendable
+        raise StartupError(f"{settings.input_file} holds no requests.")
+    if ambiguous := sum(count for custom_id, count in custom_ids.items() if count > 1 or custom_id == "None"):
+        log.warning("%d requests have no custom_id of their own; match their results by order", ambiguous)
+    return ids, bad_lines
+
+
+def _require_same_model(results: Results, served: ServedModel) -> None:
+    if results.answered_by and not served.matches(results.answered_by):
+        raise StartupError(
+            f"{results.path} holds answers by {results.answered_by}, and this run's model is {served.model}."
+            " Use that model again, or choose another --output-file."
+        )
 
 
 def _resume(results: Results, ids: list[str], settings: BatchSettings) -> None:
     """The error of a line that has since been mended or removed is dropped. An answer never is."""
     wanted, entries = set(ids), results.entries
-    if strays := sum(id not in wanted and not entry.problem for id, entry in entries.items()):
+    if unwanted := [id for id, entry in entries.items() if id not in wanted and not entry.problem]:
         raise StartupError(
-            f"{results.path} holds answers to requests that are not in {settings.input_file} ({strays} of them)."
+            f"{results.path} holds answers to requests that are not in {settings.input_file} ({len(unwanted)} of them)."
             " Choose another --output-file, or remove that one."
         )
     results.keep(id for id, entry in entries.items() if id in wanted and not (entry.problem and settings.retry_failed))
@@ -102,9 +150,9 @@ async def _answer_all(
     progress = Progress(*columns, console=Console(stderr=True), refresh_per_second=2)
     bar = progress.add_task("Answering", total=total, completed=len(results.entries))
 
-    async def work() -> None:
+    async def work(sender: BatchClient) -> None:
         for request in requests:  # shared by all the workers, so only the lines in flight are in memory
-            response, error = await send(http, url, request, settings.retry_timeout)
+            response, error = await sender.send(request)
             results.add(Result(request.id, request.custom_id, response, error, model))
             progress.advance(bar)
 
@@ -114,14 +162,19 @@ async def _answer_all(
         async with asyncio.TaskGroup() as tasks:
             given = client.url and nullcontext((base_url(client.url), client.api_key))
             async with given or own_server(tasks, client.api_key) as (url, keys), open_session(keys) as http:
+                sender = BatchClient(http, url, model, settings.retry_timeout)
+                monitor = tasks.create_task(sender.monitor())
                 with progress:
-                    await asyncio.wait([tasks.create_task(work()) for _ in range(min(settings.concurrency, total))])
+                    await asyncio.wait(
+                        [tasks.create_task(work(sender)) for _ in range(min(settings.concurrency, total))]
+                    )
+                monitor.cancel()
     except ExceptionGroup as group:
         raise group.exceptions[0] from None
 
 
-def _summarise(results: Results) -> None:
+def _summarise(results: Results, name: str) -> None:
     problems = [entry.problem for entry in results.entries.values() if entry.problem]
-    log.info("%s has %d answered and %d failed", results.path, len(results.entries) - len(problems), len(problems))
+    log.info("%s has %d answered and %d failed", name, len(results.entries) - len(problems), len(problems))
     if problems:
         log.warning("The first failure: %s", problems[0])

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
+from urllib.parse import urlsplit
 
 import msgspec
 
@@ -31,7 +32,7 @@ OTHER_FORMATS = {
 
 @dataclass(frozen=True)
 class Request:
-    id: str  # from what the line says and how often that was said before, so neither its place nor custom_id matters
+    id: str  # a digest of the line and a count of equal lines, so that it survives a reordering of the file
     line: int
     custom_id: Any
     route: str = ""
@@ -69,7 +70,7 @@ def read_requests(file: IO[str]) -> Iterator[Request]:
         id, fields = f"{ID_PREFIX}{digest}_{seen[digest]}", {}
         try:
             fields = _parse(text)
-            request = Request(id, number, fields.get("custom_id"), _route(fields), _body(fields))
+            request = Request(id, number, fields.get("custom_id"), _route(fields), _encode_body(fields))
         except ValueError as error:
             request = Request(id, number, fields.get("custom_id"), problem=f"Line {number}: {error}.")
         yield request
@@ -88,17 +89,35 @@ def _parse(text: str) -> dict[str, Any]:
 
 
 def _route(fields: dict[str, Any]) -> str:
-    if str(fields.get("method", "POST")).upper() != "POST":
+    if str(fields.get("method") or "POST").upper() != "POST":
         raise ValueError("method must be POST")
-    if fields.get("url") not in ROUTES:
+    if url := fields.get("url"):  # Azure's batches leave out the /v1, and some tools write a whole address.
+        route = "/v1/" + urlsplit(str(url)).path.strip("/").removeprefix("v1/")
+    else:
+        route = _route_for_body(_body(fields))
+    if route not in ROUTES:
         raise ValueError(f"url must be one of {', '.join(ROUTES)}")
-    return str(fields["url"])
+    return route
 
 
-def _body(fields: dict[str, Any]) -> bytes:
+def _route_for_body(body: dict[str, Any]) -> str:
+    """Only /v1/messages has `system`. A body with `input` could be meant for embeddings, so it is not guessed at."""
+    if body.get("messages") is not None:
+        return "/v1/messages" if body.get("system") is not None else "/v1/chat/completions"
+    return "/v1/completions" if body.get("prompt") is not None else ""
+
+
+def _body(fields: dict[str, Any]) -> dict[str, Any]:
     body = fields.get("body")
     if not isinstance(body, dict):
         raise ValueError("body must be an object, with the request's fields")
+    return body
+
+
+def _encode_body(fields: dict[str, Any]) -> bytes:
+    body = _body(fields)
     if body.get("stream"):
         raise ValueError("body.stream cannot be true in a batch")
-    return msgspec.json.encode(body)
+    # pandas writes every number of a column that has gaps as a float, such as `max_tokens: 3.0`.
+    whole = {name: int(value) for name, value in body.items() if isinstance(value, float) and value.is_integer()}
+    return msgspec.json.encode(body | whole)

@@ -13,7 +13,7 @@ import aiohttp
 import msgspec
 
 from baton_cli.bench.workloads import Workload
-from baton_cli.client import refusal
+from baton_cli.client import http_error, read_events
 from baton_shared.errors import StartupError
 
 SAMPLING = {"temperature": 0.7, "top_p": 0.9, "top_k": 40, "min_p": 0, "ignore_eos": True}
@@ -87,11 +87,8 @@ async def _complete(http: aiohttp.ClientSession, url: str, body: dict[str, Any])
     try:
         async with http.post(f"{url}/v1/completions", json=body) as response:
             if response.status != 200:
-                return Stream(problem=await refusal(response))
-            async for line in response.content:
-                if not line.startswith(b"data:") or b"{" not in line:
-                    continue
-                chunk = msgspec.json.decode(line[5:])
+                return Stream(problem=await http_error(response))
+            async for chunk in read_events(response):
                 if chunk.get("choices") and chunk["choices"][0].get("text"):
                     stream.arrivals.append(time.perf_counter() - start)
                 if chunk.get("usage"):

@@ -19,7 +19,9 @@ class ClientSettings:
 class ChatSettings:
     """Chat"""
 
-    model_name: str | None = setting(None, "The model or adapter to talk to; by default, the first that is listed.")
+    model_name: str | None = setting(
+        None, "The model or adapter to talk to; by default, the first that is listed.", flags=("--model",)
+    )
     system_prompt: str | None = setting(None, "The system message.")
     quick: str | None = setting(None, "Send this one message, print the answer and leave.", flags=("-q",))
     temperature: float | None = setting(None, "0 is greedy; by default, the model's own.", minimum=0, maximum=1000)
@@ -39,8 +41,14 @@ class StatusSettings:
 class BatchSettings:
     """Batch"""
 
-    input_file: str | None = setting(None, "The requests, one a line, in OpenAI's batch format.", flags=("-i",))
-    output_file: str | None = setting(None, "The results. If it exists, the batch goes on from there.", flags=("-o",))
+    input_file: str | None = setting(
+        None, "The requests, one a line, in OpenAI's batch format; - is standard input.", flags=("-i",)
+    )
+    output_file: str | None = setting(
+        None,
+        "The file for the results; - is standard output. If it exists, the batch goes on from there.",
+        flags=("-o",),
+    )
     concurrency: int = setting(200, "How many requests are in flight at once.", minimum=1, maximum=100_000)
     retry_failed: bool = setting(False, "Send the lines that failed in an earlier run again.")
     retry_timeout: float = setting(300.0, "Seconds that the server may be away before the batch stops.", minimum=0)

@@ -1,9 +1,10 @@
-"""Declares a setting, and reads a group of them from the environment."""
+"""Declares a setting, and reads a group of them from the environment or writes it there."""
 
 import dataclasses
+import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin
@@ -15,6 +16,8 @@ from baton_shared.errors import StartupError
 Group = TypeVar("Group")
 
 TRUTH = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+# What `$(cat FILE)` leaves around a key: white space, and the BOM of UTF-8 or the two bytes of UTF-16's.
+SECRET_PADDING = " \t\r\n\ufeff\udcfe\udcff"
 
 
 def setting(
@@ -58,6 +61,11 @@ class Setting:
         return "BATON_" + self.name.upper()
 
     @property
+    def variables(self) -> tuple[str, ...]:
+        """Every variable that it is read from, in order of precedence."""
+        return (self.variable, *self.other_variables)
+
+    @property
     def choices(self) -> tuple[str, ...]:
         return get_args(self.kind) if get_origin(self.kind) is Literal else ()
 
@@ -76,7 +84,7 @@ class Setting:
 
     def parse(self, text: str) -> Any:
         try:
-            value = self._convert(text)
+            value = _clean_secret(self._convert(_clean_secret(text))) if self.secret else self._convert(text)
             if self.minimum is not None and not value >= self.minimum:
                 raise ValueError(f"it must be at least {self.minimum}")
             if self.maximum is not None and not value <= self.maximum:
@@ -95,14 +103,22 @@ class Setting:
             try:
                 return self.kind(text)
             except ValueError:
-                raise ValueError(f"it must be a {'whole ' * (self.kind is int)}number") from None
+                raise ValueError("it must be a whole number" if self.kind is int else "it must be a number") from None
         if self.choices and text not in self.choices:
             raise ValueError(f"it must be one of {', '.join(self.choices)}")
-        if self.is_list and not text.startswith("["):
-            return tuple(re.findall(r"[^,\s]+", text))
-        if self.is_list or get_origin(self.kind) is dict:
+        if self.is_list:
+            items = msgspec.json.decode(text, type=self.kind) if text.startswith("[") else re.findall(r"[^,\s]+", text)
+            return tuple(items)
+        if get_origin(self.kind) is dict:
             return msgspec.json.decode(text, type=self.kind)
         return text
+
+
+def _clean_secret(value: Any) -> Any:
+    cleaned = tuple(map(_clean_secret, value)) if isinstance(value, tuple) else value.strip(SECRET_PADDING)
+    if not cleaned:
+        raise ValueError("it holds no key. Is the variable that should hold one set?")
+    return cleaned
 
 
 def settings_of(group: type[Any]) -> list[Setting]:
@@ -119,8 +135,19 @@ def read(group: type[Group], environment: Mapping[str, str] = os.environ) -> Gro
     """An empty variable counts as unset, since compose passes on the unset ones that way."""
     values = {}
     for declared in settings_of(group):
-        for variable in (declared.variable, *declared.other_variables):
+        for variable in declared.variables:
             if text := environment.get(variable):
                 values[declared.name] = declared.parse(text)
                 break
     return group(**values)
+
+
+def write(values: Any, environment: MutableMapping[str, str]) -> None:
+    """The inverse of `read`: afterwards, `read(type(values), environment) == values`."""
+    for declared in settings_of(type(values)):
+        value = getattr(values, declared.name)
+        if value == declared.default:
+            for variable in declared.variables:
+                environment.pop(variable, None)
+        else:
+            environment[declared.variable] = value if isinstance(value, str) else json.dumps(value)
