@@ -105,6 +105,7 @@ SWITCHES: dict[str, Translator] = {
     "--disable-fastapi-docs": _no_effect("there is no such page, only /openapi.json"),
     "--disable-mm-preprocessor-cache": MEDIA_CACHE,
     "--allow-credentials": _no_effect("Baton reads no cookies, and an allowed origin may always send the API key"),
+    "--enable-force-include-usage --return-tokens-as-token-ids": _no_effect("it is a setting of the API"),
     "--enable-ssl-refresh": _no_effect("the certificate is read when the API starts"),
     "--enable-sleep-mode": _no_effect("there are no routes to sleep and wake"),
     "--enable-expert-parallel": _no_effect("no supported model has experts"),
