@@ -164,8 +164,6 @@ VALUED: dict[str, Translator] = {
     "--convert": _only("auto", "none", why="only models that generate text are served"),
     "--model-impl": _only("auto", "vllm", why="Baton has its own code for each model family"),
     "--response-role": _only("assistant", why="an answer's role is always assistant"),
-    "--root-path": _only("", "/", why="routes have no prefix; have the proxy strip it"),
-    "--uds": _only(why="the API listens on TCP; see --host and --port"),
     "--middleware --tool-parser-plugin --logits-processors": _only(why="Baton loads no plug-ins"),
     "--kv-transfer-config": _only(why="engines do not pass KV to each other"),
 }

@@ -24,7 +24,7 @@ from baton_api.replicas.fleet import Fleet
 from baton_api.server import Server
 from baton_shared.messages import detok, engine, preprocess
 from baton_shared.messages.prompt import Prompt
-from baton_shared.messages.session import Cancel, GiveUp
+from baton_shared.messages.session import Cancel, GiveUp, Profile
 from baton_shared.model.folder import ModelFolder
 from baton_shared.settings.access import AccessSettings
 from baton_shared.settings.adapters import AdapterSettings
@@ -52,6 +52,7 @@ class StandIn:
         self.working = threading.Event()  # clear it to hold all work
         self.working.set()
         self.held = {}
+        self.profile = Profile({})
         self._thread = None
 
     def start(self):
@@ -93,6 +94,7 @@ class StandIn:
             try:
                 with self.worker.serving(self, owns_process=False):
                     self.worker._watchdog.give_up = lambda: self.heard.append((GiveUp(), []))
+                    self.worker.introduce(self.profile)
                     self.worker.ready()
                     while True:
                         self._take_messages()
@@ -139,6 +141,9 @@ class StandIn:
 class Preprocess(StandIn):
     service, inbound = "preprocess", preprocess.ToPreprocess
 
+    def on_session_start(self, session):
+        self.worker.send(session, preprocess.TokenizerInfo({}))
+
     def answer(self, message):
         given = message.input
         parts = [part for turn in given.turns for part in turn.parts] if hasattr(given, "turns") else [given]
@@ -157,15 +162,16 @@ class Detok(StandIn):
         pieces = [detok.Piece(chr(token) if token >= 32 else "") for token in job.token_ids]
         for piece, token, top in zip(pieces, job.token_ids, job.top_ids, strict=False):
             piece.spellings = [detok.Spelling(bytes([each]), each < 32) for each in (token, *top)]
-        return detok.Result(pieces, b"")
+        return detok.Result(pieces or [detok.Piece("(held back)")], b"")
 
 
 class Engine(StandIn):
     service, inbound = "engine", engine.ToEngine
     step_seconds = 0.002
+    context = CONTEXT
 
     def on_session_start(self, session):
-        self.worker.send(session, engine.EngineInfo("stand-in", [], CONTEXT, 256, 1000, 256))
+        self.worker.send(session, engine.EngineInfo("stand-in", [], self.context, 256, 1000, 256))
 
     def step(self):
         time.sleep(self.step_seconds)

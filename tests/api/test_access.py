@@ -1,6 +1,7 @@
 """The key guards every route but the probes and the page, and browsers get in only from the allowed origins."""
 
 import asyncio
+import json
 import logging
 import ssl
 from contextlib import asynccontextmanager
@@ -8,11 +9,9 @@ from contextlib import asynccontextmanager
 import pytest
 import trustme
 from aiohttp import ClientConnectionError
-from aiohttp.test_utils import TestClient, TestServer
 
 from baton_api.access import Access
 from baton_api.dialects import DIALECTS
-from baton_api.http.app import build_app
 from baton_shared.errors import StartupError
 from baton_shared.settings.access import AccessSettings
 from tests.api.stand_ins import stand_in_api, until
@@ -65,6 +64,46 @@ async def test_browsers_are_shut_out_by_default():
             assert posted.status == status
 
 
+async def test_a_post_from_another_origin_is_refused_even_with_no_sec_fetch_site():
+    async with stand_in_api() as api:
+
+        async def status(headers):
+            headers["Content-Type"] = "text/plain"
+            return (await api.http.post("/v1/completions", data=json.dumps(PROMPT), headers=headers)).status
+
+        for origin in (SITE, "null", "http://127.0.0.1:1", "http://192.168.1.9"):
+            assert await status({"Origin": origin}) == 403
+        assert await status({"Origin": api.lifecycle.url}) == 200
+        # The server's own page, behind proxies that keep Host, pass it on under another name, or drop it.
+        for proxied in ({"Host": "chat.example"}, {"X-Forwarded-Host": "chat.example"}, {"X-Requested-With": "fetch"}):
+            assert await status({"Origin": SITE} | proxied) == 200
+        assert len(api.engine.heard) == 4
+
+
+@pytest.mark.parametrize(
+    ("settings", "status"),
+    [
+        ({}, 403),
+        ({"api_key": ("key",)}, 200),
+        ({"allowed_hosts": ("Chat.example",)}, 200),
+        ({"allowed_hosts": ("*",)}, 200),
+    ],
+)
+async def test_a_keyless_server_on_loopback_refuses_a_foreign_name_that_points_at_it(settings, status):
+    async with stand_in_api(access=AccessSettings(**settings)) as api:
+        port = api.lifecycle.url.rpartition(":")[2]
+
+        async def get(host):
+            headers = {"Host": host, "x-api-key": "key", "X-Forwarded-For": "10.0.0.1"}
+            return (await api.http.get("/v1/models", headers=headers)).status
+
+        assert [await get(f"{name}:{port}") for name in ("chat.example", "CHAT.example.")] == [status] * 2
+        for own in ("localhost", "LOCALHOST.", "app.localhost", "127.0.0.1", "[::1]", "host.docker.internal"):
+            assert await get(f"{own}:{port}") == 200
+        for through_a_proxy in ("chat.example", "chat.example:443"):
+            assert await get(through_a_proxy) == 200
+
+
 @pytest.mark.parametrize(("allowed", "answer", "to_others"), [(SITE + "/", SITE, None), ("*", "*", "*")])
 async def test_an_allowed_origin_may_ask_with_no_key_and_read_streams_and_errors(allowed, answer, to_others):
     page = {"Origin": SITE, "Sec-Fetch-Site": "cross-site"}
@@ -86,7 +125,7 @@ async def test_an_allowed_origin_may_ask_with_no_key_and_read_streams_and_errors
     [("0.0.0.0", (), True), ("::", (), True), ("0.0.0.0", ("k",), False), ("::1", (), False)],
 )
 def test_listening_beyond_loopback_with_no_key_is_warned_of(address, keys, warns, caplog):
-    Access(AccessSettings(api_key=keys)).warn_if_open(address)
+    Access(AccessSettings(api_key=keys)).note_listening(address, 8000)
     assert ("no --api-key" in caplog.text) == warns
 
 
@@ -126,16 +165,12 @@ async def test_a_client_certificate_can_be_required(tmp_path):
     authority.cert_pem.write_to_path(tmp_path / "authority")
     authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "both")
     files = {"ssl_certfile": str(tmp_path / "both"), "ssl_ca_certs": str(tmp_path / "authority")}
-    access = Access(AccessSettings(ssl_cert_reqs="2", **files))
     stranger, member = (ssl.create_default_context(cafile=tmp_path / "authority") for _ in range(2))
     authority.issue_cert("member").configure_cert(member)
-    async with stand_in_api() as api:
-        server = TestServer(build_app(api.server, DIALECTS))
-        await server.start_server(ssl=access.tls)
-        async with TestClient(server) as client:
-            assert (await client.get("/live", ssl=member)).status == 200
-            with pytest.raises(ClientConnectionError):
-                await client.get("/live", ssl=stranger)
+    async with guarded(ssl_cert_reqs="2", **files) as client:
+        assert (await client.get("/live", ssl=member)).status == 200
+        with pytest.raises(ClientConnectionError):
+            await client.get("/live", ssl=stranger)
 
 
 @pytest.mark.parametrize(

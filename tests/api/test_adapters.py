@@ -3,6 +3,7 @@
 import asyncio
 import shutil
 import subprocess
+from errno import ENOSPC
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -10,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from baton_shared.errors import StartupError
 from baton_shared.messages.engine import CheckAdapter, Generate
 from baton_shared.settings.adapters import AdapterSettings
-from tests.api.stand_ins import stand_in_api
+from tests.api.stand_ins import stand_in_api, until
 from tests.support.adapters import peft_adapter
 from tests.support.ports import free_port
 from tests.support.stack import BATON, PATIENCE, Stack, clean_environment
@@ -103,6 +104,55 @@ async def test_an_adapter_loaded_at_one_api_replica_is_known_to_the_others(folde
         assert second.engine.messages(Generate)[0].adapter == first.engine.messages(CheckAdapter)[0].adapter
         assert (await first.post(UNLOAD, lora_name=name)).status == 200
         assert (await second.complete(model=name))[0] == 404
+
+
+async def test_of_two_replicas_that_load_one_name_at_once_one_is_refused(folder, tmp_path):
+    settings = AdapterSettings(allow_runtime_lora=True, lora_registry=str(tmp_path))
+    async with stand_in_api(adapters=settings) as first, stand_in_api(adapters=settings) as second:
+        apis = {"a": first, "b": second}
+        for api in apis.values():
+            api.engine.working.clear()
+        loads = asyncio.gather(*(api.post(LOAD, lora_name="x", lora_path=str(folder / it)) for it, api in apis.items()))
+        await until(lambda: first.engine.held and second.engine.held)
+        for api in apis.values():
+            api.engine.working.set()
+        by_status = {response.status: path for response, path in zip(await loads, apis, strict=True)}
+        assert by_status.keys() == {200, 400}
+        assert (await first.client.models.retrieve("x")).root == str(folder / by_status[200])
+
+
+@pytest.mark.parametrize("shared", [False, True])
+async def test_adapters_are_listed_in_the_order_of_loading(folder, tmp_path, shared):
+    registry, path = str(tmp_path) if shared else None, str(folder / "a")
+    settings = AdapterSettings(lora_modules=(f"z={path}",), allow_runtime_lora=True, lora_registry=registry)
+    async with stand_in_api(adapters=settings) as api:
+        for name in "cab":
+            await api.post(LOAD, lora_name=name, lora_path=path)
+        assert [card.id async for card in api.client.models.list()] == ["stand-in", *"zcab"]
+
+
+async def test_a_registry_recovers_from_a_full_disk_a_damaged_entry_and_a_lost_folder(
+    folder, tmp_path, monkeypatch, caplog
+):
+    def fail(descriptor):
+        raise OSError(ENOSPC, "No space left on device")
+
+    registry = tmp_path / "registry"
+    async with stand_in_api(adapters=AdapterSettings(allow_runtime_lora=True, lora_registry=str(registry))) as api:
+
+        async def load():
+            return (await api.post(LOAD, lora_name="x", lora_path=str(folder / "a"))).status
+
+        with monkeypatch.context() as patch:
+            patch.setattr("os.fsync", fail)
+            assert await load() == 500 and not any(registry.iterdir())
+        registry.rmdir()
+        assert await load() == 200
+        [entry] = registry.iterdir()
+        entry.write_bytes(b"")
+        assert [(await api.complete(model="x"))[0] for _ in range(2)] == [404, 404]
+        assert caplog.text.count(f"{entry} is damaged") == 1
+        assert await load() == 200 and await api.text(model="x")
 
 
 @pytest.mark.parametrize("shared", [False, True])

@@ -64,7 +64,7 @@ async def test_a_stranger_is_refused_with_one_log_line(stranger, tmp_path, caplo
         api.workers.append(worker.start())
         await until(lambda: len(sessions) >= 3)
         [line] = [record.message for record in caplog.records if record.levelno >= logging.WARNING]
-        assert {"model": model.fingerprint, "service": "detok worker", "protocol": "protocol 1"}[stranger] in line
+        assert {"model": model.fingerprint, "service": "detok worker", "protocol": "speaks protocol"}[stranger] in line
         [entry] = await api.replicas("engine")
         assert entry["state"] == "down" and entry["problem"] in line
 

@@ -8,7 +8,7 @@ import pytest
 
 from baton_shared.messages.detok import Detokenize
 from baton_shared.messages.engine import Generate
-from baton_shared.messages.session import GiveUp
+from baton_shared.messages.session import GiveUp, Profile
 from baton_shared.settings.links import LinkSettings
 from tests.api.stand_ins import read_events, stand_in_api, until
 
@@ -68,6 +68,59 @@ async def test_a_draining_engine_hands_its_streams_to_another_and_that_is_no_dea
             engine.working.set()
         assert await answer == undisturbed
         assert not any(message.isolate for engine in api.engines for message in engine.messages(Generate))
+
+
+async def restart(api, engine, **changes):
+    vars(engine).update(changes)
+    replica = api.fleet.engines.replicas[engine.address]
+    restarts = replica.restarts
+    engine.kill()
+    await until(lambda: replica.restarts > restarts and replica.state == "ready")
+
+
+async def test_unlike_engines_are_warned_of_and_a_stream_resumes_on_one_like_its_first(caplog):
+    async with stand_in_api(engines=3) as api:
+        first, unlike, like = api.engines
+        await restart(api, unlike, profile=Profile({"--quantization": "int8"}))
+        assert "engine 1 differs from engine 0 in --quantization (int8 against None)" in caplog.text
+        assert [each["settings"] for each in await api.replicas("engine")] == [{}, {"--quantization": "int8"}, {}]
+        await asyncio.gather(asyncio.to_thread(unlike.stop), asyncio.to_thread(like.stop))
+        await until(lambda: len(api.fleet.engines.ready) == 1)
+        async with api.post(stream=True, max_tokens=50_000, n=8):
+            unlike.start(), like.start()
+            await until(lambda: len(api.fleet.engines.ready) == 3)
+            first.kill(restart=False)
+            await until(lambda: like.pending + unlike.pending == 8)
+            assert like.pending == 8
+
+
+async def test_an_answer_that_no_engine_has_room_to_resume_ends_with_length_and_its_held_back_text():
+    chat = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 50_000, "stream": True}
+    requests = [
+        ("/v1/completions", {"max_tokens": 50_000, "stop": "?"}),
+        ("/v1/completions", {"max_tokens": 50_000, "stream": True, "logprobs": 1}),
+        ("/v1/chat/completions", chat),
+        ("/v1/messages", chat),
+        ("/generate_stream", {"inputs": "hi", "parameters": {"max_new_tokens": 50_000, "details": True}}),
+    ]
+
+    async def read(path, body):
+        async with api.post(path, **body) as response:
+            return await response.text()
+
+    def all_read():
+        texts = sum(len(job.token_ids) for call in api.detok.messages(Detokenize) for job in call.jobs)
+        return texts == sum(len(each.output_ids) for each in api.engine.held.values())
+
+    async with stand_in_api() as api:
+        answers = asyncio.gather(*(read(*request) for request in requests))
+        await until(lambda: [len(each.output_ids) > 10 for each in api.engine.held.copy().values()] == [True] * 5)
+        api.engine.working.clear()
+        await until(all_read)
+        await restart(api, api.engine, context=8)
+        for text in await answers:
+            assert "(held back)" in text and '"error"' not in text
+            assert '"finish_reason":"length"' in text or '"stop_reason":"max_tokens"' in text
 
 
 async def test_a_draining_detok_gets_no_new_calls():
@@ -162,7 +215,7 @@ async def test_deaths_outside_an_isolated_step_are_never_held_against_a_request(
 
 
 @pytest.mark.parametrize(("fatal_positions", "status"), [(5, 200), (6, 500)])
-async def test_a_request_that_advances_between_its_strikes_is_allowed_three(fatal_positions, status):
+async def test_a_request_that_advances_between_the_deaths_that_it_causes_is_allowed_three(fatal_positions, status):
     async with stand_in_api() as api:
         api.engine.dies_on = lambda message: fatal_positions > api.engine.deaths == len(message.output_ids) - 1
         assert (await api.complete())[0] == status

@@ -5,6 +5,7 @@ import json
 import shlex
 import shutil
 import socket
+from hashlib import sha256
 from itertools import islice
 
 import openai
@@ -12,7 +13,7 @@ import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from baton_api import announcements
+from baton_api import lifecycle
 from baton_api.main import listen
 from baton_shared.errors import StartupError
 from tests.api.stand_ins import stand_in_api
@@ -66,6 +67,14 @@ def test_status_lists_every_process(stack):
     assert replicas[2]["backend"] and replicas[2]["fallbacks"] == []
 
 
+def test_the_tokenizer_and_the_template_in_use_are_described(stack):
+    info = stack.request("/tokenizer_info")[1]
+    assert info["chat_template"] == "{{ greeting }}{{ messages[0].content }}" and info["tokenizer_class"]
+    assert stack.request("/detokenize", {"tokens": [2]})[1]["prompt"] == info["eos_token"]
+    [preprocess] = stack.replicas("preprocess")
+    assert preprocess["settings"]["--chat-template"] == sha256(info["chat_template"].encode()).hexdigest()[:16]
+
+
 def test_defaults_end_tokens_and_template_arguments_come_from_where_they_should(stack):
     def chat(**fields):
         body = {"model": "alias", "messages": [{"role": "user", "content": "x"}], "return_token_ids": True}
@@ -84,6 +93,7 @@ def test_a_request_shows_in_the_metrics_and_in_one_log_line_without_its_text(sta
     assert stack.request("/v1/completions", {"prompt": "SECRET", "model": "other"})[0] == 404
     change = {key: value - before.get(key, 0) for key, value in metrics(stack).items()}
     assert change["vllm:prompt_tokens_total",] == 6 and change["vllm:generation_tokens_total",] == 10
+    assert change["vllm:iteration_tokens_total_sum",] == 16 and change["vllm:num_requests_waiting_by_reason",] == 0
     assert change["vllm:request_success_total", "length"] == 2 and change["baton:request_errors_total", "404"] == 1
     assert change["vllm:time_to_first_token_seconds_count",] == change["vllm:e2e_request_latency_seconds_count",] == 1
     assert {("vllm:num_requests_running",), ("vllm:kv_cache_usage_perc",), ("baton:resumes_total",)} <= change.keys()
@@ -139,7 +149,7 @@ def test_a_client_that_leaves_frees_its_running_and_queued_choices(stack, stream
 
 @pytest.mark.parametrize("quiet", [False, True])
 async def test_the_request_line_and_the_periodic_line_can_be_left_out(quiet, caplog, monkeypatch):
-    monkeypatch.setattr(announcements, "STATS_SECONDS", 0.01)
+    monkeypatch.setattr(lifecycle, "STATS_SECONDS", 0.01)
     caplog.set_level("INFO", "baton_api")
     async with stand_in_api(disable_log_requests=quiet, disable_log_stats=quiet) as api:
         await api.text(max_tokens=50)

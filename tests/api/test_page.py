@@ -2,28 +2,22 @@
 
 import re
 
-from aiohttp.test_utils import TestClient, TestServer
-
-from baton_api.dialects import DIALECTS
 from baton_api.dialects.page import FILES
-from baton_api.http.app import build_app
 from baton_shared.settings.access import AccessSettings
 from tests.api.stand_ins import stand_in_api
 
 
 async def test_the_page_needs_no_key_and_is_also_a_health_check():
     async with stand_in_api(access=AccessSettings(api_key=("key",))) as api:
-        app = build_app(api.server, DIALECTS)
-        async with TestClient(TestServer(app)) as client:
-            page = await client.get("/")
-            assert page.status == 200 and "default-src 'none'" in page.headers["Content-Security-Policy"]
-            paths = re.findall(r'"(static/[^"]+)"', await page.text())
-            assert {(await client.get(f"/{path}")).status for path in paths} == {200}
-            assert (await client.get("/static/..%2Fmain.py")).status == 404
+        page = await api.http.get("/")
+        assert page.status == 200 and "default-src 'none'" in page.headers["Content-Security-Policy"]
+        paths = re.findall(r'"(static/[^"]+)"', await page.text())
+        assert {(await api.http.get(f"/{path}")).status for path in paths} == {200}
+        assert (await api.http.get("/static/..%2Fmain.py")).status == 404
 
-            api.server.draining = True
-            assert (await client.get("/")).status == 503
-            assert (await client.get("/", headers={"Accept": "text/html"})).status == 200
+        api.server.draining = True
+        assert (await api.http.get("/")).status == 503
+        assert (await api.http.get("/", headers={"Accept": "text/html"})).status == 200
 
 
 def test_the_page_names_no_other_host():

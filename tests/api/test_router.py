@@ -97,7 +97,9 @@ def test_a_cached_prefix_outweighs_some_load_but_not_a_long_queue_and_not_once_e
     assert cluster.choose(prompt) == home
     cluster.report(home, 0, queued_tokens=10_000)
     assert cluster.choose(prompt) != home
-    cluster.report(home, 0, evicted=PrefixChain().extend(prompt)[0])
+    cluster.report(home, 0, evicted=PrefixChain().extend(prompt)[0])  # as a sliding window does
+    assert cluster.choose(prompt) == home
+    cluster.report(home, 0, evicted=b"".join(PrefixChain().extend(prompt)))
     assert cluster.choose(prompt) != home
 
 

@@ -91,7 +91,7 @@ def test_a_flag_with_no_meaning_here_gets_one_line_and_leaves_the_model_alone(fl
     assert "\n" not in notices[0]
 
 
-@pytest.mark.parametrize("flags", ["--middleware auth.Check", "--task embed", "--root-path /llm", "--ngrok"])
+@pytest.mark.parametrize("flags", ["--middleware auth.Check", "--task embed", "--ngrok"])
 def test_a_flag_that_would_change_what_is_served_is_refused(flags):
     with pytest.raises(StartupError, match=f"{flags.split()[0]} .*is not supported"):
         launch(f"serve m {flags}")

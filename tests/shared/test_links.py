@@ -1,9 +1,10 @@
 """The links between an API and its workers: order, keys, and sessions that end."""
 
 import asyncio
+import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from baton_shared.errors import StartupError
 from baton_shared.links.connection import Connection
 from baton_shared.links.listener import Listener
 from baton_shared.links.security import find_cluster_key
+from baton_shared.links.sockets import CHUNK_BYTES
 from baton_shared.links.tensors import attach, detach
 from baton_shared.messages.detok import FromDetok, ToDetok
 from baton_shared.messages.session import Cancel, Failure, Hello, Isolating, Report
@@ -20,6 +22,7 @@ from baton_shared.model.folder import open_model
 from baton_shared.settings.links import LinkSettings, WorkerSettings
 from baton_shared.settings.model import ModelSettings
 from baton_shared.worker import Worker
+from tests.api.stand_ins import until
 from tests.support.ports import free_port
 
 KEY = "a secret that is long enough"
@@ -45,10 +48,12 @@ class Echo:
 
 
 class Peer:
-    def __init__(self, address, key=None):
+    def __init__(self, address, key=None, **links):
         self.heard = asyncio.Queue()
         self.lost = asyncio.get_running_loop().create_future()
-        self.link = Connection(address, FromDetok, LinkSettings(cluster_key=key), self._hear, self.lost.set_result)
+        self.link = Connection(
+            address, FromDetok, LinkSettings(cluster_key=key, **links), self._hear, self.lost.set_result
+        )
 
     def _hear(self, message, frames):
         self.heard.put_nowait((message, frames))
@@ -65,11 +70,11 @@ def start(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
 
     @contextmanager
-    def start(key=None):
+    def start(key=None, **links):
         address = f"tcp://127.0.0.1:{free_port()}"
         settings = WorkerSettings(listen=address, probe_port=free_port())
         model = open_model(ModelSettings(str(tmp_path)))
-        echo = Echo(Worker("detok", ToDetok, model, settings, LinkSettings(cluster_key=key)))
+        echo = Echo(Worker("detok", ToDetok, model, settings, LinkSettings(cluster_key=key, **links)))
         with echo.worker.serving(echo, owns_process=False):
             echo.worker.ready()
             yield address, echo
@@ -97,12 +102,49 @@ async def test_a_strided_array_crosses_a_link_unchanged(start):
         peer.link.close()
 
 
-@pytest.mark.parametrize("key", [None, "another secret, long enough too"])
-async def test_a_peer_with_a_wrong_key_or_none_gets_nothing(start, key):
+async def test_frames_of_any_size_cross_a_link_whole(start):
+    sizes = (0, CHUNK_BYTES - 1, CHUNK_BYTES, 0, CHUNK_BYTES + 1, 3 * CHUNK_BYTES, 5)
+    frames = [random.Random(size).randbytes(size) for size in sizes]
     with start(KEY) as (address, echo):
-        peer = Peer(address, key)
-        await peer.lost
-        assert peer.heard.empty() and not echo.sessions
+        peer = Peer(address, KEY)
+        peer.link.send(Cancel([1]), frames)
+        assert (await peer.next(Failure))[1] == frames
+        echo.worker.send(echo.sessions[0], Failure(2, "x" * 3 * CHUNK_BYTES))
+        assert await peer.next(Failure) == (Failure(2, "x" * 3 * CHUNK_BYTES), [])
+        peer.link.close()
+
+
+@pytest.mark.full
+async def test_a_frame_that_takes_longer_than_the_silence_limit_does_not_end_the_session(start):
+    async def forward(reader, writer):
+        with closing(writer), suppress(ConnectionError):
+            while data := await reader.read(1 << 16):
+                writer.write(data)
+                await asyncio.sleep(len(data) / 4e6)
+
+    async def slow_link(reader, writer):
+        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", int(address.rpartition(":")[2]))
+        await asyncio.gather(forward(reader, far_writer), forward(far_reader, writer))
+
+    frame = bytes(20 << 20)  # takes five seconds each way
+    with start(silence_timeout=3) as (address, _):
+        async with await asyncio.start_server(slow_link, "127.0.0.1", 0) as proxy:
+            peer = Peer(f"tcp://127.0.0.1:{proxy.sockets[0].getsockname()[1]}", silence_timeout=3)
+            await peer.next(Hello)
+            peer.link.send(Cancel([1]), [frame])
+            assert (await peer.next(Failure))[1] == [frame] and not peer.lost.done()
+            peer.link.close()
+
+
+@pytest.mark.parametrize("key", [None, "another secret, long enough too"])
+async def test_a_peer_with_a_wrong_key_or_none_gets_nothing_and_is_logged_once(start, key, caplog):
+    with start(KEY) as (address, echo):
+        for _ in range(3):
+            peer = Peer(address, key)
+            await peer.lost
+            assert peer.heard.empty() and not echo.sessions
+        await until(lambda: caplog.records)
+    assert caplog.text.count("Refused a handshake") == 1
 
 
 async def test_a_malformed_frame_ends_one_session_only(start):
@@ -149,13 +191,20 @@ def test_a_worker_refuses_to_listen_beyond_loopback_without_a_key():
         Listener("tcp://0.0.0.0:7300", LinkSettings(), private_network=False)
 
 
-def test_services_that_start_together_share_one_new_private_key(tmp_path):
+def test_services_that_start_together_share_one_new_private_key(tmp_path, caplog):
     file = tmp_path / "cluster.key"
     with ThreadPoolExecutor(16) as threads:
         keys = set(threads.map(find_cluster_key, [LinkSettings(cluster_key_file=str(file))] * 16))
     assert keys == {file.read_text().strip()} and len(keys.pop()) == 64
     assert [path.stat().st_mode & 0o777 for path in tmp_path.glob("*key")] == [0o600]
+    assert caplog.text.count(f"no cluster key in {file}") == 1
     assert find_cluster_key(LinkSettings(cluster_key=KEY, cluster_key_file=str(file))) == KEY
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_key_file_gives_the_same_key_however_it_was_saved(tmp_path, encoding):
+    (tmp_path / "key").write_text(f"{KEY}\r\n", encoding)
+    assert find_cluster_key(LinkSettings(cluster_key_file=str(tmp_path / "key"))) == KEY
 
 
 @pytest.mark.parametrize(("name", "reason"), [("empty", "at least 16"), ("no/folder", "neither read nor made")])

@@ -1,11 +1,13 @@
 """How `baton serve` starts, refuses to start, and stops."""
 
+import json
 import os
 import re
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from operator import itemgetter
 from pathlib import Path
@@ -118,3 +120,22 @@ def test_a_port_in_use_ends_in_one_sentence(tiny_model):
 def test_a_worker_that_can_never_start_ends_the_command_with_its_reason(tmp_path):
     flags = ["--port", 0, "--kv-cache-tokens", 256, "--max-model-len", 1000]
     assert "--max-model-len 256 or less" in refusal(tiny_checkpoint(tmp_path), *flags)
+
+
+@pytest.mark.full
+def test_it_serves_on_a_unix_socket_under_a_root_path_also_after_the_api_was_killed(tiny_model):
+    def curl(command):
+        return subprocess.run(command, shell=True, capture_output=True, text=True).stdout
+
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        stack = Stack(tiny_model, "--uds", f"{folder}/api", "--root-path", "/llm")
+        try:
+            command = wait_for(lambda: re.search(r"curl .*", stack.log), "the ready line")[0]
+            assert '"choices"' in curl(command)
+            status = json.loads(curl(f"curl --unix-socket {folder}/api http://localhost/llm/status"))
+            os.kill(status["replicas"][0]["pid"], signal.SIGKILL)
+            wait_for(lambda: '"choices"' in curl(command), "the next API")
+            with pytest.raises(OSError):
+                stack.request("/live")
+        finally:
+            stack.stop()

@@ -1,8 +1,10 @@
-"""Decides who gets in: TLS, the API key, and the origins that browsers may call from."""
+"""Decides who gets in: TLS, the API key, and which web pages may call from a browser."""
 
 import hashlib
 import ipaddress
 import logging
+import re
+import socket
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -10,12 +12,15 @@ from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
 from baton_api.tls import load_tls
+from baton_api.validation import shorten
 from baton_shared.errors import RequestError, StartupError
 from baton_shared.settings.access import AccessSettings
 
 log = logging.getLogger(__name__)
 
 PREFLIGHT_SECONDS = 600
+HOST = re.compile(r"(.*?)(?::([0-9]{1,5}))?", re.DOTALL)
+LOCAL_DOMAINS = (".localhost", ".local", ".internal")  # No public DNS server is asked for these.
 
 
 class Level(IntEnum):
@@ -41,6 +46,8 @@ class Access:
             _digest(key): Caller(f"key-{number}", Level.ADMIN) for number, key in enumerate(settings.api_key, 1)
         }
         self._keyless = Caller(None, Level.PUBLIC if self._callers else Level.ADMIN)
+        self._hosts = {_split_host(host)[0] for host in (*settings.allowed_hosts, socket.gethostname())}
+        self._unguarded_port: int | None = None  # set while only being on loopback keeps strangers out
         origins = ",".join(settings.allowed_origins).split(",")
         self._origins = {origin.strip().rstrip("/").lower() for origin in origins} - {""}
         if not all(origin in ("*", "null") or "://" in origin for origin in self._origins):
@@ -50,15 +57,20 @@ class Access:
     def needs_key(self) -> bool:
         return bool(self._callers)
 
-    def warn_if_open(self, address: str) -> None:
-        if not self.needs_key and not ipaddress.ip_address(address).is_loopback:
+    def note_listening(self, address: str, port: int) -> None:
+        if self.needs_key:
+            return
+        if not ipaddress.ip_address(address).is_loopback:
             log.warning("Listening on %s with no --api-key: anyone who can reach this port can use it", address)
+        elif not self.tls and "*" not in self._hosts:
+            self._unguarded_port = port
 
-    def check(self, http: web.Request, needed: Level) -> Caller:
+    def check(self, http: web.BaseRequest, needed: Level) -> Caller:
         """Who is calling. Raises `RequestError`, before any of the body is read, if they may not."""
+        if needed > Level.PUBLIC:
+            self._check_host(http)
         # CORS only hides the answer from a foreign page. A form's POST would still be carried out.
-        from_other_site = http.headers.get("Sec-Fetch-Site") in ("cross-site", "same-site")
-        if http.method == "POST" and from_other_site and not self._allows_origin(http):
+        if http.method == "POST" and _is_from_other_site(http) and not self._allows_origin(http):
             raise RequestError("This page's origin is not among the server's --allowed-origins.", status=403)
         caller = self._identify(http)
         if caller.level < needed:
@@ -69,7 +81,7 @@ class Access:
             )
         return caller
 
-    def preflight(self, http: web.Request) -> web.Response | None:
+    def preflight(self, http: web.BaseRequest) -> web.Response | None:
         """The answer to a browser that asks what it may send, which it does without the key."""
         if http.method != "OPTIONS" or not self._allows_origin(http):
             return None
@@ -79,25 +91,67 @@ class Access:
             "Access-Control-Allow-Headers": asked if asked.isascii() and asked.isprintable() else "",
             "Access-Control-Max-Age": str(PREFLIGHT_SECONDS),
         }
-        return web.Response(status=204, headers=headers)
+        return web.Response(status=204, headers=headers | self.cors_headers(http))
 
-    async def add_cors_headers(self, http: web.Request, response: web.StreamResponse) -> None:
-        if self._origins:
-            response.headers.add("Vary", "Origin")
+    def cors_headers(self, http: web.BaseRequest) -> dict[str, str]:
+        headers = {"Vary": "Origin"} if self._origins else {}
         if self._allows_origin(http):
-            response.headers["Access-Control-Allow-Origin"] = "*" if "*" in self._origins else http.headers["Origin"]
-            response.headers["Access-Control-Expose-Headers"] = "*"
+            headers["Access-Control-Allow-Origin"] = "*" if "*" in self._origins else http.headers["Origin"]
+            headers["Access-Control-Expose-Headers"] = "*"
+        return headers
 
-    def _allows_origin(self, http: web.Request) -> bool:
+    def _check_host(self, http: web.BaseRequest) -> None:
+        """Refuse DNS rebinding, where a site points its own name at 127.0.0.1 so that its pages count as this server's.
+
+        Such a page must call this server's own port, and its browser says so in Host. A reverse proxy that passes its
+        clients' Host on has a port of its own. No X-Forwarded header proves anything, since the page could send it.
+        """
+        name, port = _split_host(http.headers.get("Host", ""))
+        if port == self._unguarded_port and not (name in self._hosts or _is_local_name(name)):
+            raise RequestError(
+                f"This server has no API key, so it does not answer to the name {shorten(name)!r}, which any web site"
+                " could point at it. Call it as localhost, or start it with --allowed-hosts NAME or --api-key.",
+                status=403,
+            )
+
+    def _allows_origin(self, http: web.BaseRequest) -> bool:
         return "Origin" in http.headers and not self._origins.isdisjoint(("*", http.headers["Origin"].lower()))
 
-    def _identify(self, http: web.Request) -> Caller:
+    def _identify(self, http: web.BaseRequest) -> Caller:
         """Keys are looked up by their digests, so the time that it takes says nothing about a key's text."""
         scheme, _, token = http.headers.get("Authorization", "").partition(" ")
         for offer in (token.strip() if scheme.lower() == "bearer" else "", http.headers.get("X-Api-Key", "")):
             if offer and (caller := self._callers.get(_digest(offer))):
                 return caller
         return self._keyless
+
+
+def _split_host(host: str) -> tuple[str, int]:
+    match = HOST.fullmatch(host.lower())
+    assert match is not None
+    return match[1].strip("[]").removesuffix("."), int(match[2] or 80)
+
+
+def _is_local_name(name: str) -> bool:
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return name == "" or f".{name}".endswith(LOCAL_DOMAINS)
+    return True
+
+
+def _is_from_other_site(http: web.BaseRequest) -> bool:
+    """Browsers send Origin with every POST, but Sec-Fetch-Site only to HTTPS and to localhost."""
+    if site := http.headers.get("Sec-Fetch-Site"):
+        return site in ("cross-site", "same-site")
+    # Behind a proxy, Host may not be what the browser called. Baton's own page therefore sends X-Requested-With,
+    # which another site's page can add only after a preflight.
+    if "Origin" not in http.headers or "X-Requested-With" in http.headers:
+        return False
+    origin_host = http.headers["Origin"].lower().partition("://")[2]
+    return origin_host not in (
+        http.headers[name].lower() for name in ("Host", "X-Forwarded-Host") if name in http.headers
+    )
 
 
 def _digest(key: str) -> bytes:

@@ -2,14 +2,13 @@
 
 import asyncio
 import logging
-import uuid
-from collections.abc import Callable, Iterator, MutableMapping
-from hashlib import sha256
+from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
+from baton_api.adapter_registry import Entry, FolderRegistry, MemoryRegistry
 from baton_api.replicas.engines import EnginePool
 from baton_shared.errors import RequestError, StartupError
 from baton_shared.messages.engine import Adapter
@@ -23,47 +22,6 @@ Value = TypeVar("Value")
 MAX_LOADED = 10_000  # at run time; /v1/models lists them all in one answer
 
 
-class Entry(msgspec.Struct):
-    name: str
-    path: str
-    digest: str = ""
-
-
-class Registry(MutableMapping[str, Adapter]):
-    """A folder with one small file for each adapter. It is read at each use, so replicas never disagree."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-
-    def __getitem__(self, name: str) -> Adapter:
-        if entry := self._read(self._file(name)):
-            return Adapter(entry.path, entry.digest)
-        raise KeyError(name)
-
-    def __setitem__(self, name: str, adapter: Adapter) -> None:
-        draft = self._folder / f".{uuid.uuid4().hex}.draft"
-        draft.write_bytes(msgspec.json.encode(Entry(name, adapter.path, adapter.digest)))
-        draft.replace(self._file(name))  # No reader sees half a file.
-
-    def __delitem__(self, name: str) -> None:
-        self._file(name).unlink(missing_ok=True)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(sorted(entry.name for file in self._folder.glob("*.json") if (entry := self._read(file))))
-
-    def __len__(self) -> int:
-        return sum(1 for _ in self._folder.glob("*.json"))
-
-    def _file(self, name: str) -> Path:
-        return self._folder / f"{sha256(name.encode()).hexdigest()[:32]}.json"  # A client's words never make a path.
-
-    def _read(self, file: Path) -> Entry | None:
-        try:
-            return msgspec.json.decode(file.read_bytes(), type=Entry)
-        except (FileNotFoundError, msgspec.DecodeError):
-            return None
-
-
 class Adapters:
     def __init__(
         self, settings: AdapterSettings, base_names: tuple[str, ...], engines: EnginePool, download_dir: str | None
@@ -75,7 +33,7 @@ class Adapters:
         self._engines = engines
         self._download_dir = download_dir
         self._changing = asyncio.Lock()
-        self._loaded = _open_registry(settings)
+        self._loaded = FolderRegistry(Path(settings.lora_registry)) if settings.lora_registry else MemoryRegistry()
         self._given: dict[str, Adapter] = {}
         for entry in map(_parse_module, settings.lora_modules):
             if entry.name in self._given or entry.name in base_names:
@@ -94,31 +52,34 @@ class Adapters:
         self.checked = True
 
     async def find(self, name: str) -> Adapter | None:
-        return self._given.get(name) or await _on_disk(lambda: self._loaded.get(name))
+        return self._given.get(name) or await _in_thread(self._loaded.find, name)
 
     async def list_all(self) -> dict[str, Adapter]:
-        loaded = await _on_disk(lambda: {name: self._loaded.get(name) for name in list(self._loaded)})
-        return {name: adapter for name, adapter in loaded.items() if adapter} | self._given
+        """Those given at start, and then the others in the order of loading."""
+        loaded = await _in_thread(self._loaded.list_all)
+        return self._given | {name: adapter for name, adapter in loaded.items() if name not in self._given}
 
     async def load(self, name: str, path: str, replace: bool) -> None:
         """Requests in flight keep the adapter that they began with."""
         self._require_changeable(name)
+        taken = RequestError(
+            f"The adapter {name} is already loaded. Unload it first, or send load_inplace.", param="lora_name"
+        )
         async with self._changing:
             is_new = await self.find(name) is None
-            if is_new and await _on_disk(lambda: len(self._loaded)) >= MAX_LOADED:
+            if is_new and await _in_thread(self._loaded.count) >= MAX_LOADED:
                 raise RequestError(f"{MAX_LOADED} adapters are loaded, which is the most. Unload one first.")
             if not (is_new or replace):
-                raise RequestError(
-                    f"The adapter {name} is already loaded. Unload it first, or send load_inplace.", param="lora_name"
-                )
+                raise taken
             adapter = await asyncio.to_thread(open_adapter, path, self._download_dir)
             await self._engines.check_adapter(adapter)
-            await _on_disk(lambda: self._loaded.update({name: adapter}))
+            if not await _in_thread(self._loaded.add, name, adapter, replace):  # Another API replica came first.
+                raise taken
         log.info("Loaded the adapter %s from %s", name, adapter.path)
 
     async def unload(self, name: str) -> None:
         self._require_changeable(name)
-        if await _on_disk(lambda: self._loaded.pop(name, None)) is None:
+        if not await _in_thread(self._loaded.remove, name):
             raise RequestError(f"No adapter {name} is loaded.", param="lora_name", status=404, code="model_not_found")
         log.info("Unloaded the adapter %s", name)
 
@@ -141,20 +102,9 @@ def _parse_module(text: str) -> Entry:
     return entry
 
 
-def _open_registry(settings: AdapterSettings) -> MutableMapping[str, Adapter]:
-    if settings.lora_registry is None:
-        return {}
-    folder = Path(settings.lora_registry)
+async def _in_thread(method: Callable[..., Value], *arguments: object) -> Value:
+    """Call the registry off the event loop, since a shared folder may be slow."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise StartupError(f"--lora-registry: cannot use {folder} as a folder ({error.strerror}).") from None
-    return Registry(folder)
-
-
-async def _on_disk(action: Callable[[], Value]) -> Value:
-    """In a thread, since a shared folder may be slow."""
-    try:
-        return await asyncio.to_thread(action)
+        return await asyncio.to_thread(method, *arguments)
     except OSError as error:
         raise RequestError(f"The folder of --lora-registry cannot be used ({error.strerror}).", status=500) from None

@@ -1,26 +1,38 @@
-"""Runs an API replica on a listening socket: its background tasks, and the two ways to stop."""
+"""Runs an API replica on a listening socket: its start, what it tells the operator meanwhile, and two ways to stop."""
 
 import asyncio
+import json
 import logging
+import shlex
 import socket
+import time
 from contextlib import suppress
+from typing import Any, NoReturn
 
 from aiohttp import web
 
 from baton_api.access import hide_malformed_requests
-from baton_api.announcements import log_stats, print_ready_line
 from baton_api.dialects import DIALECTS
-from baton_api.http.app import Trace, build_app
+from baton_api.generation.deployment import Deployment, ServedModel
+from baton_api.http.app import App, Trace
 from baton_api.replicas.discovery import Resolver, resolve
 from baton_api.server import Server
 from baton_shared import lifeline
 from baton_shared.errors import RequestError
 from baton_shared.hosts import host_url
+from baton_shared.messages.preprocess import Chat, TextPart, Turn
 
 log = logging.getLogger(__name__)
 
 BACKLOG = 2048
-LAST_WRITES_SECONDS = 1.0
+MAX_HEADER_BYTES = 64 << 10  # for each header and for the URL; a sign-on proxy's cookies pass aiohttp's 8 kB
+FLUSH_SECONDS = 1.0  # for the last errors to reach their clients
+STATS_SECONDS = 10.0
+STATS_LINE = (
+    "%(prompt_tokens_per_second).1f prompt tokens/s, %(generated_tokens_per_second).1f generated tokens/s;"
+    " %(running)d running, %(waiting)d waiting; KV cache %(kv_cache_percent).1f%% full,"
+    " prefix hit rate %(prefix_hit_percent).1f%%"
+)
 
 
 class Lifecycle:
@@ -28,44 +40,50 @@ class Lifecycle:
         self, server: Server, listener: socket.socket, shutdown_grace: float, trace: Trace | None = None
     ) -> None:
         self._server = server
-        self._trace = trace
-        host, port = listener.getsockname()[:2]
-        server.access.warn_if_open(host)
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        scheme = "https" if server.access.tls else "http"
-        self.url = host_url(scheme, host, port)
+        self._app = App(server, DIALECTS, trace)
         self._listener = listener
         self._grace = shutdown_grace
-        self._leaving = asyncio.Event()
-        self._hurrying = asyncio.Event()
+        self._drain_requested = asyncio.Event()
+        self._stop_requested = asyncio.Event()
+        scheme = "https" if server.access.tls else "http"
+        if listener.family == socket.AF_UNIX:
+            self.url = f"{scheme}://localhost"
+        else:
+            host, port = listener.getsockname()[:2]
+            server.access.note_listening(host, port)
+            self.url = host_url(scheme, {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
 
     def drain(self) -> None:
         """Take no more connections, and end once the requests in flight have, or after the grace period."""
-        self._leaving.set()
+        self._drain_requested.set()
 
     def stop(self) -> None:
         """End now. The requests in flight are told why."""
-        self._leaving.set()
-        self._hurrying.set()
+        self._drain_requested.set()
+        self._stop_requested.set()
 
     async def run(self, resolver: Resolver = resolve) -> None:
         server = self._server
         pools = [pool for deployment in server.deployments for pool in deployment.fleet]
-        app = build_app(server, DIALECTS, self._trace)
         logging.getLogger("aiohttp.server").addFilter(hide_malformed_requests)
-        # Without `handler_cancellation`, a request would run on after its client has left.
-        runner = web.AppRunner(app, handler_cancellation=True, access_log=None, shutdown_timeout=LAST_WRITES_SECONDS)
+        http_server = web.Server(
+            self._app.handle,
+            handler_cancellation=True,  # Otherwise a request would run on after its client has left.
+            access_log=None,
+            max_line_size=MAX_HEADER_BYTES,
+            max_field_size=MAX_HEADER_BYTES,
+        )
+        runner = web.ServerRunner(http_server, shutdown_timeout=FLUSH_SECONDS)
         await runner.setup()
         site = web.SockSite(runner, self._listener, backlog=BACKLOG, ssl_context=server.access.tls)
         await site.start()
         lifeline.tell_ready()
-        jobs = [self._serve(site), self._hurrying.wait(), *(pool.watch(resolver) for pool in pools)]
+        jobs = [self._serve_until_drained(site), self._stop_requested.wait(), *(pool.watch(resolver) for pool in pools)]
         if not server.settings.disable_log_stats:
-            jobs += map(log_stats, server.deployments)
+            jobs += map(_log_stats, server.deployments)
         tasks = [asyncio.create_task(job) for job in jobs]
         try:
-            for ended in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
-                ended.result()
+            await _wait_for_first(tasks)
         finally:
             for task in tasks:
                 task.cancel()
@@ -73,15 +91,14 @@ class Lifecycle:
                 pool.close(RequestError("The server is shutting down.", status=503, code="shutting_down"))
             await runner.cleanup()
 
-    async def _serve(self, site: web.SockSite) -> None:
-        starting, leaving = asyncio.create_task(self._start()), asyncio.create_task(self._leaving.wait())
+    async def _serve_until_drained(self, site: web.SockSite) -> None:
+        tasks = [asyncio.create_task(self._start()), asyncio.create_task(self._drain_requested.wait())]
         try:
-            for ended in (await asyncio.wait([starting, leaving], return_when=asyncio.FIRST_COMPLETED))[0]:
-                ended.result()
-            await leaving
+            await _wait_for_first(tasks)
+            await self._drain_requested.wait()
         finally:
-            starting.cancel()
-            leaving.cancel()
+            for task in tasks:
+                task.cancel()
         # A proxy tries another replica when its connection is refused, whereas it would pass a 503 on to the client.
         self._server.draining = True
         await site.stop()
@@ -94,4 +111,57 @@ class Lifecycle:
         for deployment in self._server.deployments:
             await deployment.fleet.until_ready()
             await deployment.adapters.check_given()
-        await print_ready_line(self._server, self.url)
+        await self._print_ready_line()
+
+    async def _print_ready_line(self) -> None:
+        server = self._server
+        uds = server.settings.uds
+        request = await _example_request(server.default_deployment.base_model, self.url)
+        command = shlex.join(["curl", *(["--unix-socket", uds] if uds else []), *request])
+        if server.access.needs_key:
+            command += ' -H "Authorization: Bearer $BATON_API_KEY"'
+        # A script may have stopped reading at the first such line, and a restarted API must serve all the same.
+        with suppress(BrokenPipeError):
+            print(f"Baton is ready at {f'unix:{uds}' if uds else self.url}. Try:\n  {command}", flush=True)
+
+
+async def _wait_for_first(tasks: list[asyncio.Task[Any]]) -> None:
+    """Raises what the first task to end has raised."""
+    done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    for task in done:
+        task.result()
+
+
+async def _example_request(model: ServedModel, url: str) -> list[str]:
+    """curl's arguments for a request that this model can answer."""
+    body: dict[str, Any] = {"model": model.name, "max_tokens": 64}
+    try:
+        await model.tokenize(Chat([Turn("user", [TextPart("Hello!")])]))
+    except RequestError as error:  # A base model has no chat template.
+        if error.code == "transcription_only":
+            return [f"{url}/v1/audio/transcriptions", "-F", "file=@speech.wav"]
+        path, body["prompt"] = "/v1/completions", "Once upon a time"
+    else:
+        path, body["messages"] = "/v1/chat/completions", [{"role": "user", "content": "Hello!"}]
+    return [url + path, "-H", "Content-Type: application/json", "-d", json.dumps(body)]
+
+
+async def _log_stats(deployment: Deployment) -> NoReturn:
+    """One line for each period in which there was work."""
+    engines = deployment.fleet.engines
+    while True:
+        since, prompt_tokens, generated_tokens = time.monotonic(), engines.prompt_tokens, engines.generated_tokens
+        await asyncio.sleep(STATS_SECONDS)
+        seconds, loads = time.monotonic() - since, engines.loads.values()
+        blocks = sum(info.num_blocks for info in engines.infos.values())
+        queries = sum(load.prefix_queries for load in loads)
+        fields = {
+            "prompt_tokens_per_second": (engines.prompt_tokens - prompt_tokens) / seconds,
+            "generated_tokens_per_second": (engines.generated_tokens - generated_tokens) / seconds,
+            "running": sum(load.running for load in loads),
+            "waiting": sum(load.waiting for load in loads),
+        }
+        if any(fields.values()):
+            fields["kv_cache_percent"] = 100 * sum(load.used_blocks for load in loads) / max(1, blocks)
+            fields["prefix_hit_percent"] = 100 * sum(load.prefix_hits for load in loads) / max(1, queries)
+            log.info(STATS_LINE, fields, extra={"fields": fields})

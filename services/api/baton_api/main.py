@@ -7,6 +7,7 @@ import resource
 import signal
 import socket
 from contextlib import suppress
+from pathlib import Path
 
 import uvloop
 
@@ -34,7 +35,7 @@ def run() -> None:
     access, trace = Access(read(AccessSettings)), _tracer(read(TracingSettings))
     _allow_many_connections()
     # The port comes first, since finding the model may take a while.
-    with listen(settings.host, settings.port) as listener:
+    with listen_on_path(settings.uds) if settings.uds else listen(settings.host, settings.port) as listener:
         folder = open_model(model_settings)
         fleet = Fleet(read(WorkerAddresses), folder, links, settings.failover_timeout)
         server = Server(settings, access, [Deployment(folder, fleet, settings, read(AdapterSettings))])
@@ -51,6 +52,23 @@ def listen(host: str, port: int) -> socket.socket:
                 f"Port {port} on {host} is in use: stop what holds it, or pass another --port."
             ) from None
         raise StartupError(f"Cannot listen on {host} port {port} ({error}): check --host and --port.") from None
+
+
+def listen_on_path(path: str) -> socket.socket:
+    """A socket file that nobody listens on was left by a server that was killed, and is replaced."""
+    try:
+        if Path(path).is_socket():
+            with socket.socket(socket.AF_UNIX) as probe:
+                probe.setblocking(False)
+                if probe.connect_ex(path) == errno.ECONNREFUSED:
+                    Path(path).unlink()
+        return socket.create_server(path, family=socket.AF_UNIX, backlog=BACKLOG)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise StartupError(f"--uds {path} is in use, by a running server or as a file. Choose another.") from None
+        raise StartupError(
+            f"Cannot listen on --uds {path} ({error}). Choose a short path that can be written."
+        ) from None
 
 
 def _tracer(settings: TracingSettings) -> Trace | None:

@@ -28,6 +28,7 @@ class RequestMetrics:
         self.request_prompt_tokens = counts("vllm:request_prompt_tokens", "A request's prompt tokens.")
         self.request_generation_tokens = counts("vllm:request_generation_tokens", "A request's generated tokens.")
         self.request_longest_choice = counts("vllm:request_max_num_generation_tokens", "Its longest choice's tokens.")
+        self.iteration_tokens = counts("vllm:iteration_tokens_total", "A step's tokens, with the prompts that it ends.")
         self.request_n = counts("vllm:request_params_n", "A request's n.")
         self.request_max_tokens = counts("vllm:request_params_max_tokens", "A request's max_tokens.")
         self._finished = self._counter("vllm:request_success", "Sequences that have ended.", "finished_reason")

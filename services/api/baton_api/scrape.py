@@ -1,7 +1,9 @@
-"""The text of /metrics: each deployment's request metrics, and what the workers and admission show at that moment."""
+"""Reports load: the text of /metrics, and the header that a load balancer may ask for with any request."""
 
+import json
 import time
 from collections.abc import Iterator, Sequence
+from statistics import fmean
 from typing import TypeAlias
 
 from prometheus_client import Metric, ProcessCollector, generate_latest
@@ -11,6 +13,7 @@ from prometheus_client.registry import Collector
 from baton_api.admission import Admission
 from baton_api.generation.deployment import Deployment
 from baton_api.server import Server
+from baton_shared.messages.session import VERSION
 from baton_shared.prefix import BLOCK_SIZE
 
 Samples: TypeAlias = Sequence[tuple[dict[str, str], float]]  # each value with its labels
@@ -40,7 +43,26 @@ def render_metrics(server: Server) -> bytes:
     return generate_latest(ServerCollector(server))
 
 
+def load_report(deployment: Deployment, wanted_format: str) -> dict[str, str]:
+    """The header of ORCA, by which Envoy weighs its back ends, with vLLM's two figures. Other formats get none."""
+    wanted_format = wanted_format.upper()
+    if wanted_format not in ("TEXT", "JSON"):
+        return {}
+    engines = deployment.fleet.engines
+    figures = {
+        "kv_cache_usage_perc": fmean([engines.kv_usage(replica) for replica in engines.ready] or [0]),
+        "num_requests_waiting": float(sum(load.waiting for load in engines.loads.values())),
+    }
+    if wanted_format == "JSON":
+        report = json.dumps({"named_metrics": figures})
+    else:
+        report = ", ".join(f"named_metrics.{name}={value}" for name, value in figures.items())
+    return {"endpoint-load-metrics": f"{wanted_format} {report}"}
+
+
 class ServerCollector(Collector):
+    """Each deployment's request metrics, and what the workers and admission show at the moment of the scrape."""
+
     def __init__(self, server: Server) -> None:
         self._server = server
 
@@ -57,14 +79,15 @@ class ServerCollector(Collector):
 
     def _labelled_families(self) -> Iterator[Metric]:
         server = self._server
-        yield from _with_model_name(server.default_deployment, _admission_families(server.admission))
+        yield from _with_model_name(server.default_deployment, _api_families(server.admission))
         for deployment in server.deployments:
             yield from deployment.metrics.registry.collect()
             yield from _with_model_name(deployment, _engine_families(deployment))
             yield from _with_model_name(deployment, _pool_families(deployment))
 
 
-def _admission_families(admission: Admission) -> Iterator[Metric]:
+def _api_families(admission: Admission) -> Iterator[Metric]:
+    yield _gauge("baton:build_info", "The version of this API replica.", [({"version": VERSION}, 1)])
     for budget in (admission.requests, admission.sequences, admission.bytes):
         yield _gauge(f"baton:admitted_{budget.unit}", f"Bounded by {budget.flag}.", [({}, budget.used)])
 
@@ -75,6 +98,13 @@ def _engine_families(deployment: Deployment) -> Iterator[Metric]:
     for family, table in ((_gauge, ENGINE_GAUGES), (_counter, ENGINE_COUNTERS)):
         for name, key, meaning in table:
             yield family(f"vllm:{name}", meaning, [({"engine": entry["name"]}, entry[key]) for entry in entries])
+    # An engine has one queue and passes nobody over, so whatever waits there waits for capacity.
+    waiting = [
+        ({"engine": entry["name"], "reason": reason}, count)
+        for entry in entries
+        for reason, count in (("capacity", entry["waiting"]), ("deferred", 0))
+    ]
+    yield _gauge("vllm:num_requests_waiting_by_reason", "Sequences that wait, by what they wait for.", waiting)
     caches = [
         ({"engine": replica.name, "block_size": str(BLOCK_SIZE), "num_gpu_blocks": str(info.num_blocks)}, 1)
         for replica, info in engines.infos.items()
@@ -99,6 +129,13 @@ def _pool_families(deployment: Deployment) -> Iterator[Metric]:
     ):
         samples = [({"service": str(pool.service)}, getattr(pool, attribute)) for pool in deployment.fleet]
         yield family(f"baton:{name}", meaning, samples)
+    workers = [
+        ({"service": pool.service, "replica": replica.name, "version": replica.hello.version}, 1)
+        for pool in deployment.fleet
+        for replica in pool.replicas.values()
+        if replica.hello and replica.state != "down"
+    ]
+    yield _gauge("baton:worker_info", "The version of each worker.", workers)
 
 
 def _with_model_name(deployment: Deployment, families: Iterator[Metric]) -> Iterator[Metric]:

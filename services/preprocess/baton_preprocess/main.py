@@ -2,13 +2,14 @@
 
 import asyncio
 from functools import partial
+from hashlib import sha256
 
 import uvloop
 
 from baton_preprocess.preparer import Preparer
 from baton_preprocess.threads import Threads
 from baton_shared.messages.preprocess import Prepare, ToPreprocess
-from baton_shared.messages.session import Cancel, Failure
+from baton_shared.messages.session import Cancel, Failure, Profile
 from baton_shared.model.folder import open_model
 from baton_shared.settings.declare import read
 from baton_shared.settings.markup import MarkupSettings
@@ -26,7 +27,18 @@ def run() -> None:
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         service = PreprocessService(worker, runner.get_loop())
         with worker.serving(service):
-            runner.run(service.serve(Preparer(folder, read(MarkupSettings), read(MediaSettings))))
+            markup, media = read(MarkupSettings), read(MediaSettings)
+            preparer = Preparer(folder, markup, media)
+            worker.introduce(preparer.tokenizer_info)
+            worker.introduce(
+                Profile.of(
+                    chat_template=sha256((preparer.tokenizer_info.chat_template or "").encode()).hexdigest()[:16],
+                    tokenizer_mode=folder.settings.tokenizer_mode,
+                    mm_processor_kwargs=media.mm_processor_kwargs,
+                    **vars(markup),
+                )
+            )
+            runner.run(service.serve(preparer))
 
 
 class PreprocessService:

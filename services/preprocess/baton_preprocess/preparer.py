@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from baton_preprocess.answers.planner import AnswerPlanner
 from baton_preprocess.chat.interface import ChatEncoder, load_chat_encoder
+from baton_preprocess.chat.template import TemplateEncoder
 from baton_preprocess.infill import InfillEncoder
 from baton_preprocess.limits import check_could_fit, check_length
 from baton_preprocess.media.processors import load_processor
@@ -11,7 +12,7 @@ from baton_preprocess.media.processors.interface import Cut, Model
 from baton_preprocess.media.tool_results import fit_tool_media
 from baton_preprocess.threads import RunStep
 from baton_shared.errors import RequestError
-from baton_shared.messages.preprocess import Chat, MediaPart, Prepare, Prepared, Text, TextPart
+from baton_shared.messages.preprocess import Chat, MediaPart, Prepare, Prepared, Text, TextPart, TokenizerInfo
 from baton_shared.messages.prompt import Prompt
 from baton_shared.messages.transcription import Recording
 from baton_shared.model.folder import ModelFolder
@@ -31,6 +32,8 @@ class Preparer:
         self._tokenizer.encode("", False)  # A broken file should end start-up, not a request.
         self._chats: ChatEncoder = load_chat_encoder(folder, self._tokenizer)
         self._planner = AnswerPlanner(markup, self._chats, self._tokenizer, folder.end_token_ids)
+        template = self._chats.default_source if isinstance(self._chats, TemplateEncoder) else None
+        self.tokenizer_info = TokenizerInfo(self._tokenizer.named_tokens, template)
         self._infill = InfillEncoder(self._tokenizer, folder.name)
         media = media or MediaSettings()
         model = Model(folder, self._tokenizer, self._chats, media.mm_processor_kwargs or {})

@@ -8,13 +8,13 @@ import msgspec
 import zmq
 
 from baton_shared.links.security import find_cluster_key, secure_connection
-from baton_shared.links.sockets import has_input, monitor_events, new_socket
-from baton_shared.messages.session import PROTOCOL_VERSION, Connect, Goodbye, Hello, Isolating, Message, Noted
+from baton_shared.links.sockets import has_input, monitor_events, new_socket, receive_frames, send_frames
+from baton_shared.messages.session import PROTOCOL_VERSION, Connect, Goodbye, Hello, Isolating, IsolatingAck, Message
 from baton_shared.settings.links import LinkSettings
 
 READ_BATCH = 64  # messages that are handled before other tasks get a turn
 REFUSED = "the handshake was refused: is BATON_CLUSTER_KEY the same on both sides?"
-ENDINGS: dict[int, str] = {
+LOSS_REASONS: dict[int, str] = {
     zmq.EVENT_CLOSED: "nothing listens there",
     zmq.EVENT_DISCONNECTED: "the connection was lost",
     zmq.EVENT_HANDSHAKE_FAILED_AUTH: REFUSED,
@@ -47,11 +47,11 @@ class Connection:
         self._socket = new_socket(zmq.Context.instance(), zmq.DEALER, settings.silence_seconds)
         if address.startswith("tcp://") and (key := find_cluster_key(settings)):
             secure_connection(self._socket, key)
-        self._monitor = self._socket.get_monitor_socket(sum(ENDINGS))
+        self._monitor = self._socket.get_monitor_socket(sum(LOSS_REASONS))
         self._hello_timer = self._loop.call_later(settings.silence_timeout, self._lose, "it did not answer")
         self._loop.add_reader(self._socket.fileno(), self._read)
-        self._loop.add_reader(self._monitor.fileno(), self._watch)
-        self._loop.call_soon(self._watch)
+        self._loop.add_reader(self._monitor.fileno(), self._read_monitor)
+        self._loop.call_soon(self._read_monitor)
         try:
             self._socket.connect(address)
         except zmq.ZMQError as error:
@@ -62,12 +62,9 @@ class Connection:
         if self.closed:
             return
         try:
-            if frames:
-                self._socket.send_multipart([_encode(message), *frames], zmq.DONTWAIT, copy=False)
-            else:
-                self._socket.send(_encode(message), zmq.DONTWAIT)
+            send_frames(self._socket, [_encode(message), *frames])
         except zmq.ZMQError:
-            # A moment later, so that the monitor's more telling reason comes first if there is one.
+            # Wait a moment, since the monitor may be about to give a more exact reason.
             self._loop.call_later(0.05, self._lose, "it takes no more messages")
         if has_input(self._socket):
             self._loop.call_soon(self._read)
@@ -92,7 +89,7 @@ class Connection:
         self._loop.call_soon(self._read)
 
     def _receive(self) -> None:
-        head, *frames = self._socket.recv_multipart(zmq.DONTWAIT)
+        head, *frames = receive_frames(self._socket)
         try:
             message = self._decode(head)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -105,14 +102,14 @@ class Connection:
             self._hello_timer.cancel()
         self._on_message(message, frames)
         if isinstance(message, Isolating):
-            self.send(Noted())
+            self.send(IsolatingAck())
 
-    def _watch(self) -> None:
+    def _read_monitor(self) -> None:
         if not self.closed and (event := next(monitor_events(self._monitor), None)) is not None:
             # What the worker sent before it went still counts.
             while not self.closed and has_input(self._socket):
                 self._receive()
-            self._lose(ENDINGS[event])
+            self._lose(LOSS_REASONS[event])
 
     def _lose(self, reason: str) -> None:
         if not self.closed:

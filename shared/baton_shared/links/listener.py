@@ -1,8 +1,10 @@
 """A worker's end of its links: one ROUTER socket, which one thread reads and any thread may send on."""
 
+import logging
 import select
 import socket as sockets
 import threading
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -12,11 +14,24 @@ import zmq
 
 from baton_shared.errors import StartupError
 from baton_shared.links.security import find_cluster_key, secure_listener
-from baton_shared.links.sockets import Socket, has_input, is_loopback, monitor_events, new_socket, tcp_host_and_port
+from baton_shared.links.sockets import (
+    Socket,
+    has_input,
+    is_loopback,
+    monitor_events,
+    new_socket,
+    receive_frames,
+    send_frames,
+    tcp_host_and_port,
+)
 from baton_shared.messages.session import Message
 from baton_shared.settings.links import LinkSettings
 
-LAST_WORDS_MS = 500  # how long unsent messages may hold up `close`
+log = logging.getLogger(__name__)
+
+LINGER_MS = 500  # how long unsent messages may hold up `close`
+REFUSALS = (zmq.EVENT_HANDSHAKE_FAILED_AUTH, zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL)
+REFUSAL_LOG_SECONDS = 60.0  # A refused peer tries again twice a second.
 
 
 class Listener:
@@ -31,15 +46,16 @@ class Listener:
             )
         self._context: zmq.Context[Socket] = zmq.Context()
         self._socket = new_socket(self._context, zmq.ROUTER, settings.silence_seconds)
-        self._socket.router_mandatory = True  # or else a message to a full or lost peer vanishes with no error
+        self._socket.router_mandatory = True  # Otherwise a message to a full or lost peer vanishes with no error.
         self._authenticator = None
         if self._tcp and key:
             self._authenticator = secure_listener(self._socket, key)
-        self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED)
+        self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | sum(REFUSALS))
+        self._next_refusal_log = 0.0
         self._lock = threading.Lock()
-        self._alarm, self._alarm_button = sockets.socketpair()
-        self._alarm_button.setblocking(False)
-        self._descriptors = [self._socket.fileno(), self._monitor.fileno(), self._alarm.fileno()]
+        self._wakeup_reader, self._wakeup_writer = sockets.socketpair()
+        self._wakeup_writer.setblocking(False)
+        self._descriptors = [self._socket.fileno(), self._monitor.fileno(), self._wakeup_reader.fileno()]
         try:
             self._socket.bind(address.replace("tcp://localhost:", "tcp://127.0.0.1:"))
         except zmq.ZMQError as error:
@@ -47,20 +63,24 @@ class Listener:
             raise StartupError(f"Cannot listen on {address}: {zmq.strerror(error.errno or 0)}.") from None
 
     def receive(self, timeout: float) -> list[bytes] | None:
-        """[peer, message, tensors...], or None after `timeout`, a `wake` or any other stir on the socket."""
+        """[peer, message, tensors...], or None after `timeout`, a `wake` or any other event on the socket."""
         if (parts := self._take()) is not None:
             return parts
-        if self._alarm.fileno() in select.select(self._descriptors, [], [], timeout)[0]:
-            self._alarm.recv(4096)
+        if self._wakeup_reader.fileno() in select.select(self._descriptors, [], [], timeout)[0]:
+            self._wakeup_reader.recv(4096)
         return self._take()
 
     def _take(self) -> list[bytes] | None:
         with self._lock:
-            return self._socket.recv_multipart(zmq.DONTWAIT) if has_input(self._socket) else None
+            return receive_frames(self._socket) if has_input(self._socket) else None
 
     def lost_a_peer(self) -> bool:
         """Whether a connection has ended since the last call. Only a failed `send` tells whose it was."""
-        return bool(list(monitor_events(self._monitor)))
+        events = set(monitor_events(self._monitor))
+        if not events.isdisjoint(REFUSALS) and time.monotonic() >= self._next_refusal_log:
+            self._next_refusal_log = time.monotonic() + REFUSAL_LOG_SECONDS
+            log.warning("Refused a handshake on %s: is the cluster key the same on both sides?", self._address)
+        return zmq.EVENT_DISCONNECTED in events
 
     def send(self, peer: bytes, message: Message, frames: Sequence[bytes] = ()) -> bool:
         """False if the peer is gone or has stopped reading."""
@@ -69,7 +89,7 @@ class Listener:
             if self._socket.closed:
                 return False
             try:
-                self._socket.send_multipart(parts, zmq.DONTWAIT, copy=not frames)
+                send_frames(self._socket, parts)
             except zmq.ZMQError:
                 return False
             finally:
@@ -79,7 +99,7 @@ class Listener:
 
     def wake(self) -> None:
         with suppress(OSError):
-            self._alarm_button.send(b"!")
+            self._wakeup_writer.send(b"!")
 
     def close(self) -> None:
         self._release()
@@ -90,9 +110,9 @@ class Listener:
         with self._lock:
             self._socket.disable_monitor()
             self._monitor.close(0)
-            self._socket.close(LAST_WORDS_MS)
+            self._socket.close(LINGER_MS)
         if self._authenticator:
             self._authenticator.stop()
         self._context.term()
-        self._alarm.close()
-        self._alarm_button.close()
+        self._wakeup_reader.close()
+        self._wakeup_writer.close()

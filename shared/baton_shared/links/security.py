@@ -1,5 +1,6 @@
 """Encrypts and authenticates a link with CURVE, from one shared secret."""
 
+import logging
 import os
 import secrets
 from contextlib import suppress
@@ -14,7 +15,10 @@ from zmq.utils import z85
 
 from baton_shared.errors import StartupError
 from baton_shared.links.sockets import Socket
+from baton_shared.model.text import open_text
 from baton_shared.settings.links import LinkSettings
+
+log = logging.getLogger(__name__)
 
 MIN_KEY_LENGTH = 16
 
@@ -34,14 +38,16 @@ def find_cluster_key(settings: LinkSettings) -> str | None:
 def _stored_key(path: Path) -> str:
     try:
         if not path.exists():
-            # A link appears whole and replaces nothing, so services that start together all read the first one's key.
+            # A hard link appears whole and replaces nothing, so services that start together all get one key.
             with NamedTemporaryFile("w", dir=path.parent) as draft, suppress(FileExistsError):
                 print(secrets.token_hex(32), file=draft, flush=True)
                 os.fsync(draft.fileno())
                 os.link(draft.name, path)
-        return path.read_text(errors="replace").strip()
+                log.warning("There was no cluster key in %s, so a new one was made. Every service needs it.", path)
     except OSError as error:
         raise StartupError(f"--cluster-key-file {path} can be neither read nor made: {error.strerror}.") from None
+    with open_text(path, errors="replace") as file:  # A key of random bytes is as good as any.
+        return file.read().strip()
 
 
 @cache

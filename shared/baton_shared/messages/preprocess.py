@@ -101,5 +101,12 @@ class Prepared(Message):
     transcription: Transcription | None = None  # for a `Recording`, in place of the prompt
 
 
+class TokenizerInfo(Message):
+    """Sent once in a session, before the worker is reported ready."""
+
+    named_tokens: dict[str, str]  # `eos_token` and the like
+    chat_template: str | None = None
+
+
 ToPreprocess: TypeAlias = AlwaysToWorker | Prepare
-FromPreprocess: TypeAlias = AlwaysFromWorker | Prepared
+FromPreprocess: TypeAlias = AlwaysFromWorker | TokenizerInfo | Prepared

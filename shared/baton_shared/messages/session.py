@@ -1,6 +1,7 @@
 """The messages that open a session and keep it informed, the same for every kind of worker."""
 
 import logging
+from importlib.metadata import version
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
@@ -9,7 +10,8 @@ from baton_shared.errors import RequestError
 
 log = logging.getLogger(__name__)
 
-PROTOCOL_VERSION = 1
+VERSION = version("baton-llm")
+PROTOCOL_VERSION = 2
 
 Service: TypeAlias = Literal["preprocess", "engine", "detok"]
 State: TypeAlias = Literal["loading", "ready", "draining", "down"]
@@ -26,7 +28,7 @@ class Connect(Message):
 
 
 class Hello(Message):
-    """Who the worker is. Its shape never changes, so that any two versions can refuse each other in plain words."""
+    """Who the worker is. It only gains fields with defaults, so any two versions can refuse each other in words."""
 
     protocol: int
     service: str
@@ -36,6 +38,18 @@ class Hello(Message):
     state: str
     host: str
     pid: int
+    version: str = ""
+
+
+class Profile(Message):
+    """What decides a worker's answers beside the model that its `Hello` names. It precedes "ready"."""
+
+    settings: dict[str, str]  # by flag; replicas that differ in one are used, with a warning
+
+    @classmethod
+    def of(cls, **settings: object) -> "Profile":
+        """From settings by their names. Those that are unset are left out."""
+        return cls({f"--{name}".replace("_", "-"): str(value) for name, value in settings.items() if value is not None})
 
 
 class Report(Message):
@@ -51,12 +65,12 @@ class GiveUp(Message):
 
 
 class Isolating(Message):
-    """The worker is about to work on this request alone; None ends that. A death in between is the request's fault."""
+    """The worker will work on this request alone, until it sends None. A death meanwhile is the request's fault."""
 
     id: int | None
 
 
-class Noted(Message):
+class IsolatingAck(Message):
     """The answer to `Isolating`. The worker waits for it, since a crash would take unsent messages with it."""
 
 
@@ -90,5 +104,5 @@ class Failure(Message):
         return cls(id, f"A worker failed on this request ({type(error).__name__}); its log has more.", status=500)
 
 
-AlwaysToWorker: TypeAlias = Connect | GiveUp | Noted | Cancel
-AlwaysFromWorker: TypeAlias = Hello | Report | Isolating | Goodbye | Failure
+AlwaysToWorker: TypeAlias = Connect | GiveUp | IsolatingAck | Cancel
+AlwaysFromWorker: TypeAlias = Hello | Profile | Report | Isolating | Goodbye | Failure

@@ -16,6 +16,9 @@ class AccessSettings:
     allowed_origins: tuple[str, ...] = setting(
         (), "The sites whose pages may call the API from a browser, or * for all.", flags=("--cors-allow-origin",)
     )
+    allowed_hosts: tuple[str, ...] = setting(
+        (), "With no key on loopback, the names beside localhost by which clients may call this port, or * for all."
+    )
     ssl_certfile: str | None = setting(None, "Serve HTTPS with this PEM certificate chain.")
     ssl_keyfile: str | None = setting(None, "The certificate's private key, unless its own file holds that too.")
     ssl_ca_certs: str | None = setting(None, "The authorities that clients' certificates are checked against.")

@@ -12,6 +12,8 @@ class ApiSettings:
 
     host: str = setting("127.0.0.1", "The address to listen on.", flags=("--hostname",))
     port: int = setting(8000, "The port to listen on.", minimum=0, maximum=65535, variables=("PORT",))
+    uds: str | None = setting(None, "Listen on this Unix socket, in place of --host and --port.")
+    root_path: str = setting("", "The prefix under which a proxy offers the server; routes work with or without it.")
     served_model_name: tuple[str, ...] = setting((), "The names that clients may give as `model`; by default, MODEL.")
     max_input_tokens: int | None = setting(
         None, "The longest prompt; by default, what the context holds.", minimum=1, flags=("--max-input-length",)

@@ -12,33 +12,37 @@ from prometheus_client.registry import Collector
 
 from baton_shared.errors import StartupError
 from baton_shared.hosts import socket_family
+from baton_shared.messages.session import VERSION
 
-Figures: TypeAlias = Callable[[], tuple[str, dict[str, float]]]  # the worker's state and its gauges
+ReadGauges: TypeAlias = Callable[[], tuple[str, dict[str, float]]]  # returns the worker's state and its gauges
 
 
 class _Gauges(Collector):
-    def __init__(self, service: str, figures: Figures) -> None:
+    def __init__(self, service: str, read_gauges: ReadGauges) -> None:
         self._service = service
-        self._figures = figures
+        self._read_gauges = read_gauges
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        state, gauges = self._figures()
+        state, gauges = self._read_gauges()
         for name, value in (gauges | {"ready": state == "ready"}).items():
             family = GaugeMetricFamily(f"baton_worker_{name}", name.replace("_", " "), labels=["service"])
             family.add_metric([self._service], value)
             yield family
+        build = GaugeMetricFamily("baton_worker_build_info", "The worker's version.", labels=["service", "version"])
+        build.add_metric([self._service, VERSION], 1)
+        yield build
 
 
-def serve_probes(host: str, port: int, service: str, figures: Figures) -> ThreadingTCPServer:
+def serve_probes(host: str, port: int, service: str, read_gauges: ReadGauges) -> ThreadingTCPServer:
     registry = CollectorRegistry()
-    registry.register(_Gauges(service, figures))
+    registry.register(_Gauges(service, read_gauges))
     ProcessCollector(registry=registry)
 
     class Probe(BaseHTTPRequestHandler):
         timeout = 5
 
         def do_GET(self) -> None:
-            state, path = figures()[0], self.path.partition("?")[0]
+            state, path = read_gauges()[0], self.path.partition("?")[0]
             status, kind, body = 404, "text/plain", b"Try /live, /health or /metrics.\n"
             if path == "/metrics":
                 status, kind, body = 200, CONTENT_TYPE_LATEST, generate_latest(registry)

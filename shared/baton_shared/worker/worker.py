@@ -18,13 +18,14 @@ from baton_shared.links.listener import Listener
 from baton_shared.links.sockets import tcp_host_and_port
 from baton_shared.messages.session import (
     PROTOCOL_VERSION,
+    VERSION,
     Connect,
     GiveUp,
     Goodbye,
     Hello,
     Isolating,
+    IsolatingAck,
     Message,
-    Noted,
     Report,
     Service,
     State,
@@ -40,8 +41,8 @@ log = logging.getLogger(__name__)
 Session: TypeAlias = bytes
 
 REPORT_SECONDS = 1.0
-NOTICE_SECONDS = 0.2  # for the APIs to hear of a drain, and for what they had already sent to arrive
-NOTED_SECONDS = 2.0  # the longest wait for an API to note an isolated step
+DRAIN_NOTICE_SECONDS = 0.2  # for the APIs to hear of a drain, and for what they had already sent to arrive
+ACK_SECONDS = 2.0  # the longest wait for an `IsolatingAck`
 
 
 class Handler(Protocol):
@@ -77,12 +78,24 @@ class Worker:
         self._links = links or read(LinkSettings)
         self._address = self._settings.listen or f"tcp://127.0.0.1:{DEFAULT_PORTS[service]}"
         self._service = service
-        self._identity = (uuid.uuid4().hex, model.name, model.fingerprint)
+        self._hello = Hello(
+            protocol=PROTOCOL_VERSION,
+            service=service,
+            boot_id=uuid.uuid4().hex,
+            model=model.name,
+            fingerprint=model.fingerprint,
+            state=self.state,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+            version=VERSION,
+        )
         self._decode = msgspec.msgpack.Decoder(inbound).decode
         self._listener = Listener(self._address, self._links, self._settings.private_network)
         self._progress = 0
-        self._sessions: dict[Session, threading.Semaphore] = {}  # each counts the session's `Noted` messages
+        self._sessions: dict[Session, threading.Semaphore] = {}  # each counts the session's `IsolatingAck` messages
         self._broken: set[Session] = set()
+        self._introductions: list[Message] = []
+        self._introduced: dict[Session, int] = {}  # how many of them each session has had
         self._next_report = 0.0
         self._draining_since = 0.0
         self._closing = False
@@ -94,7 +107,9 @@ class Worker:
         self._watchdog = Watchdog(self._links.stall_timeout, armed=owns_process)
         probes = None
         if tcp := tcp_host_and_port(self._address):
-            probes = serve_probes(tcp[0], self._settings.probe_port or tcp[1] + 1, self._service, self._figures)
+            probes = serve_probes(
+                tcp[0], self._settings.probe_port or tcp[1] + 1, self._service, self._state_and_gauges
+            )
         if owns_process:
             for number in (signal.SIGTERM, signal.SIGINT):
                 signal.signal(number, self._on_signal)
@@ -110,6 +125,10 @@ class Worker:
             if probes:
                 probes.shutdown()
                 probes.server_close()
+
+    def introduce(self, message: Message) -> None:
+        """Have `message` sent once to every session, present or future, ahead of its next `Report`."""
+        self._introductions.append(message)
 
     def ready(self) -> None:
         if self.state == "loading":
@@ -127,7 +146,7 @@ class Worker:
         self._progress += 1
 
     def send(self, session: Session, message: Message, frames: Sequence[bytes] = ()) -> None:
-        """A message that cannot be sent ends its session, so that no API goes on with a hole in what it heard."""
+        """A message that cannot be sent ends its session, so that no API carries on having missed one."""
         alive = session in self._sessions and session not in self._broken
         if alive and not self._listener.send(session, message, frames):
             self._broken.add(session)
@@ -141,9 +160,9 @@ class Worker:
         self._announce(session, None)
 
     def _announce(self, session: Session, request_id: int | None) -> None:
-        if noted := self._sessions.get(session):
+        if acks := self._sessions.get(session):
             self.send(session, Isolating(request_id))
-            noted.acquire(timeout=NOTED_SECONDS)
+            acks.acquire(timeout=ACK_SECONDS)
 
     def _on_signal(self, *_: object) -> None:
         if self.state == "loading":
@@ -155,7 +174,7 @@ class Worker:
         self._next_report = 0.0
         self._listener.wake()
 
-    def _figures(self) -> tuple[State, dict[str, float]]:
+    def _state_and_gauges(self) -> tuple[State, dict[str, float]]:
         return self.state, {"pending": self._handler.pending, "sessions": len(self._sessions)} | self.gauges
 
     def _run(self) -> None:
@@ -169,7 +188,7 @@ class Worker:
                 if time.monotonic() >= self._next_report:
                     self._report()
                 while self._broken:
-                    self._end(next(iter(self._broken)), "it could not be sent to")
+                    self._end_session(next(iter(self._broken)), "it could not be sent to")
         except Exception:
             log.exception("The link thread failed")
             os._exit(1)
@@ -179,14 +198,17 @@ class Worker:
         self._next_report = now + min(REPORT_SECONDS, self._links.stall_timeout / 4)
         report = Report(self.state, self._progress, self._handler.pending)
         for session in list(self._sessions):
-            self.send(session, report)
+            unsent = self._introductions[self._introduced[session] :]
+            self._introduced[session] += len(unsent)
+            for message in (*unsent, report):
+                self.send(session, message)
         if report.state != "loading":
             self._watchdog.observe(report.progress, report.pending)
         if report.state == "draining":
-            self._next_report = now + NOTICE_SECONDS / 4
+            self._next_report = now + DRAIN_NOTICE_SECONDS / 4
             waited = now - self._draining_since
-            heard = waited >= NOTICE_SECONDS or not self._sessions
-            if (heard and not report.pending) or waited >= self._links.shutdown_grace:
+            apis_know = waited >= DRAIN_NOTICE_SECONDS or not self._sessions
+            if (apis_know and not report.pending) or waited >= self._links.shutdown_grace:
                 self.drained.set()
 
     def _dispatch(self, session: Session, head: bytes, frames: list[bytes]) -> None:
@@ -194,13 +216,13 @@ class Worker:
             message = self._decode(head)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             log.warning("Ending a session that sent a malformed message: %s", error)
-            self._end(session, "it sent a malformed message")
+            self._end_session(session, "it sent a malformed message")
             return
         if isinstance(message, Connect):
-            self._greet(session, message.protocol)
+            self._start_session(session, message.protocol)
         elif session not in self._sessions:
             self._listener.send(session, Goodbye("the session is not open"))
-        elif isinstance(message, Noted):
+        elif isinstance(message, IsolatingAck):
             self._sessions[session].release()
         elif isinstance(message, GiveUp):
             self._watchdog.give_up()
@@ -209,18 +231,20 @@ class Worker:
                 self._handler.on_message(session, message, frames)
             except Exception:
                 log.exception("Ending a session whose %s could not be handled", type(message).__name__)
-                self._end(session, "it sent a message that could not be handled")
+                self._end_session(session, "it sent a message that could not be handled")
 
-    def _greet(self, session: Session, protocol: int) -> None:
-        hello = Hello(PROTOCOL_VERSION, self._service, *self._identity, self.state, socket.gethostname(), os.getpid())
+    def _start_session(self, session: Session, protocol: int) -> None:
+        hello = msgspec.structs.replace(self._hello, state=self.state)
         if self._listener.send(session, hello) and protocol == PROTOCOL_VERSION and session not in self._sessions:
             self._sessions[session] = threading.Semaphore(0)
+            self._introduced[session] = 0
             self._handler.on_session_start(session)
             self._next_report = 0.0
 
-    def _end(self, session: Session, reason: str) -> None:
+    def _end_session(self, session: Session, reason: str) -> None:
         self._listener.send(session, Goodbye(reason))
-        if noted := self._sessions.pop(session, None):
-            noted.release()
+        if acks := self._sessions.pop(session, None):
+            acks.release()
+            del self._introduced[session]
             self._handler.on_session_end(session)
         self._broken.discard(session)

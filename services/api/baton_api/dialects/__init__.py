@@ -7,7 +7,7 @@ DIALECTS = [
     audio.DIALECT,
     responses.DIALECT,
     anthropic.DIALECT,
-    tgi.DIALECT,
     operations.DIALECT,
+    tgi.DIALECT,
     page.DIALECT,
 ]

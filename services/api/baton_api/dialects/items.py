@@ -112,6 +112,8 @@ class ItemReply(SseEncoder):
                 yield from self.on_token(event)
             else:
                 self.end = event
+                if event.text:
+                    yield from self._write("text", event.text)
                 if self.items:
                     yield from self.on_close(self.items[-1])
                 yield from self.on_end()

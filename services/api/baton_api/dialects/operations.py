@@ -1,4 +1,4 @@
-"""The routes for operators, probes and scrapers."""
+"""The routes for operators, probes, scrapers and hosting platforms."""
 
 import os
 import socket
@@ -7,9 +7,11 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from baton_api.access import Level
+from baton_api.dialects.openai import chat, completions
 from baton_api.dialects.openai.errors import error_response
 from baton_api.http.exchange import Dialect, Exchange, Route, json_response
 from baton_api.scrape import render_metrics
+from baton_shared.messages.session import VERSION
 
 
 async def live(exchange: Exchange) -> web.Response:
@@ -34,6 +36,7 @@ async def status(exchange: Exchange) -> web.Response:
         "state": server.state,
         "host": socket.gethostname(),
         "pid": os.getpid(),
+        "version": VERSION,
         "pending": server.admission.requests.used,
         "sequences": server.admission.sequences.used,
         "held_bytes": server.admission.bytes.used,
@@ -44,6 +47,16 @@ async def status(exchange: Exchange) -> web.Response:
     }
     workers = [pool.describe(replica) for pool in deployment.fleet for replica in pool.replicas.values()]
     return json_response({"model": deployment.names[0], "replicas": [own, *workers]})
+
+
+async def version(exchange: Exchange) -> web.Response:
+    """Baton's version."""
+    return json_response({"version": VERSION})
+
+
+async def load(exchange: Exchange) -> web.Response:
+    """How many requests this API replica has in flight."""
+    return json_response({"server_load": exchange.server.admission.requests.used})
 
 
 async def metrics(exchange: Exchange) -> web.Response:
@@ -57,6 +70,13 @@ DIALECT = Dialect(
         Route("GET", "/health", health, level=Level.PUBLIC),
         Route("GET", "/status", status),
         Route("GET", "/metrics", metrics),
+        Route("GET", "/version", version),
+        Route("GET", "/load", load),
+        # SageMaker's two routes. What /invocations does depends on its body, and TGI's dialect adds a third form.
+        Route("GET", "/ping", health),
+        Route("POST", "/ping", health),
+        Route("POST", "/invocations", completions.create, completions.CompletionBody),
+        Route("POST", "/invocations", chat.create, chat.ChatBody, marker="messages"),
     ],
     error_response,
 )

@@ -45,7 +45,7 @@ async def page(exchange: Exchange) -> web.Response:
 
 async def static(exchange: Exchange) -> web.Response:
     """One of the web page's files."""
-    return _file(exchange.http.match_info["name"], 200)
+    return _file(exchange.path_values["name"], 200)
 
 
 def _file(name: str, status: int) -> web.Response:

@@ -52,6 +52,8 @@ class Choice:
                 if stop is not None or job.final:
                     sequence.cancel()
                     self.end = self._ending(job, stop)
+                    if self.tokens and not job.token_ids:
+                        self.end.text = "".join(piece.text for piece in (await self._detok.run(job)).pieces)
                     yield [*events, self.end]
                     return
                 yield events

@@ -29,6 +29,7 @@ class Deployment:
         self.adapters = Adapters(adapter_settings, self.names, fleet.engines, folder.settings.download_dir)
         self.sampling_defaults = SamplingDefaults(folder, settings)
         self.metrics = RequestMetrics(self.names[0])
+        fleet.engines.observe_step_tokens = self.metrics.iteration_tokens.observe
         self.created_at = int(time.time())
 
     @property

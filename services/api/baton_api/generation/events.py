@@ -1,6 +1,7 @@
 """The one stream of events that every dialect translates from, and its fold, which is an unstreamed answer.
 
-Each choice yields a `Start`, a `Token` for each token and an `End`. Its last token and its `End` come in one batch.
+Each choice yields a `Start`, a `Token` for each token and an `End`. Its last token and its `End` come in one batch,
+unless its engine was lost and no other has room for another token. Then the `End` comes alone.
 """
 
 import secrets
@@ -60,6 +61,7 @@ class End(Struct, gc=False):
     reason: FinishReason
     stop: str | int | None = None  # the request's stop string or stop token; None for the model's own end token
     called: bool = False  # the answer has tool calls, and the model ended it to wait for their results
+    text: str = ""  # only if it comes alone: the content that was held back, as there is no last token to release it
 
 
 Event: TypeAlias = Start | Token | End
@@ -75,7 +77,7 @@ class Answer:
 
     @property
     def text(self) -> str:
-        return "".join(token.text for token in self.tokens)
+        return "".join(token.text for token in self.tokens) + self.end.text
 
     @property
     def reasoning(self) -> str:

@@ -7,10 +7,11 @@ import msgspec
 
 from baton_api.admission import Ticket
 from baton_api.generation.prompts import ReadyPrompt
-from baton_api.replicas.attempts import Attempts, Lost
 from baton_api.replicas.replica import Replica
+from baton_api.replicas.retries import RetryState, WorkerLost
 from baton_shared.errors import RequestError
 from baton_shared.messages.engine import FinishReason, Generate, Logprobs, Output, Sampling, Started
+from baton_shared.messages.session import Profile
 
 FREE_LOGPROBS = 64  # tokens by which a reader may lag before their logprobs count against --max-held-bytes
 
@@ -32,9 +33,10 @@ class Sequence:
         self._ticket = ticket
         self._room_for_logprobs = FREE_LOGPROBS
         self._choice = choice
-        self._attempts = Attempts()
+        self._retries = RetryState()
         self._placement: tuple[Replica, int] | None = None
-        self._error: Lost | RequestError | None = None
+        self._profile: Profile | None = None  # of the engine that began the answer
+        self._error: WorkerLost | RequestError | None = None
         self._wanted = 0
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None
@@ -46,10 +48,15 @@ class Sequence:
                 if isinstance(error, RequestError):
                     raise error
                 self._error = None
-                self._engines.note_loss(self._attempts, error)
+                self._engines.note_loss(self._retries, error)
                 self.resumes += 1
             if self._placement is None:
-                await self._submit()
+                await self._engines.until_ready(self._retries)
+                candidates = self._candidates()
+                if not candidates:  # Only engines with a shorter context are left, and it is full.
+                    self.finish_reason = "length"
+                    return
+                self._submit(candidates)
             self._wanted, self._waiter = count, self._loop.create_future()
             await self._waiter
 
@@ -73,7 +80,7 @@ class Sequence:
             self._observe_gap(now - self.last_token_at)
         self.last_token_at = now
         if output.token_ids:
-            self._attempts.note_progress()
+            self._retries.note_progress()
             self.token_ids += output.token_ids
         if output.logprobs:
             self.logprobs.update(enumerate(output.logprobs, output.index))
@@ -83,7 +90,7 @@ class Sequence:
         if output.finish_reason or len(self.token_ids) >= self._wanted:
             self._wake()
 
-    def fail(self, error: Lost | RequestError) -> None:
+    def fail(self, error: WorkerLost | RequestError) -> None:
         self._placement, self._error = None, error
         self._wake()
 
@@ -96,8 +103,12 @@ class Sequence:
             self.fail(error)
         self._room_for_logprobs = len(self.logprobs)
 
-    async def _submit(self) -> None:
-        await self._engines.until_ready(self._attempts)
+    def _candidates(self) -> list[Replica]:
+        if not self.token_ids:
+            return self._engines.ready
+        return self._engines.able_to_resume(len(self.ready.prompt.token_ids) + len(self.token_ids), self._profile)
+
+    def _submit(self, candidates: list[Replica]) -> None:
         ready = self.ready
         message = Generate(
             id=-1,
@@ -107,10 +118,12 @@ class Sequence:
             output_ids=self.token_ids,
             adapter=ready.model.adapter,
             cache_salt=ready.request.cache_salt,
-            isolate=self._attempts.isolate,
+            isolate=self._retries.isolate,
         )
-        replica = self._engines.submit(self, message, ready.frames, lambda: ready.digests)
+        replica = self._engines.submit(candidates, self, message, ready.frames, lambda: ready.digests)
         self._placement = (replica, message.id)
+        if not self.token_ids:
+            self._profile = replica.profile
 
     def _wake(self) -> None:
         if self._waiter and not self._waiter.done():

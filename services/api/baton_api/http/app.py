@@ -1,79 +1,89 @@
-"""Builds the web application from the table of dialects, and turns each failure into its dialect's error."""
+"""Takes each HTTP request through access, admission and its route's handler, and words any failure in its dialect."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import TypeAlias
 
-from aiohttp import web
-from aiohttp.typedefs import Handler
+from aiohttp import HttpVersion11, web
 
+from baton_api.access import Level
 from baton_api.http.exchange import Dialect, Exchange, Route
-from baton_api.http.large import send_if_large
 from baton_api.http.openapi import openapi_route
+from baton_api.http.routing import RouteTable
+from baton_api.http.streaming import send_if_large
 from baton_api.server import Server
-from baton_api.validation import shorten
 from baton_shared.errors import RequestError
 
 RETRY_AFTER_SECONDS = 1
 
 Trace: TypeAlias = Callable[[Exchange], None]
-Candidates: TypeAlias = list[tuple[Dialect, Route]]  # those that share a method and a path
 
 
-def build_app(server: Server, dialects: Sequence[Dialect], trace: Trace | None = None) -> web.Application:
+class App:
     """The first dialect also words the error for a route that does not exist."""
-    app = web.Application(client_max_size=server.settings.max_body_bytes)
-    description = Dialect([openapi_route(dialects, server.access.needs_key)], dialects[0].error_response)
-    table: dict[tuple[str, str], Candidates] = {}
-    for dialect in (*dialects, description):
-        for route in dialect.routes:
-            for method in ("GET", "HEAD") if route.method == "GET" else (route.method,):
-                table.setdefault((method, route.path), []).append((dialect, route))
-    for (method, path), candidates in table.items():
-        app.router.add_route(method, path, partial(_handle, server, candidates, trace))
-    wrong_route = [(dialects[0], Route("*", "", _refuse_wrong_route))]
 
-    @web.middleware
-    async def handle_wrong_routes(http: web.Request, handler: Handler) -> web.StreamResponse:
-        if http.match_info.http_exception is None:
-            return await handler(http)
-        response = await _handle(server, wrong_route, None, http)
-        if allowed := http.match_info.http_exception.headers.get("Allow"):
-            response.headers["Allow"] = allowed
-        return response
+    def __init__(self, server: Server, dialects: Sequence[Dialect], trace: Trace | None = None) -> None:
+        self._server = server
+        self._trace = trace
+        self._default_dialect = dialects[0]
+        description = Dialect([openapi_route(dialects, server.access.needs_key)], dialects[0].error_response)
+        self._routes = RouteTable([*dialects, description], server.settings.root_path)
 
-    app.middlewares.append(handle_wrong_routes)
-    app.on_response_prepare.append(server.access.add_cors_headers)
-    return app
-
-
-async def _handle(server: Server, candidates: Candidates, trace: Trace | None, http: web.Request) -> web.StreamResponse:
-    if (preflight := server.access.preflight(http)) is not None:
-        return preflight
-    dialect, route = candidates[0]
-    try:
-        caller = server.access.check(http, route.level)
-    except RequestError as error:
-        server.default_deployment.metrics.count_error(error.status)
-        return _error_response(dialect, error)
-    with server.admission.ticket(caller) as ticket:
-        exchange = Exchange(server, http, ticket)
+    async def handle(self, http: web.BaseRequest) -> web.StreamResponse:
+        access = self._server.access
+        if (preflight := access.preflight(http)) is not None:
+            return preflight
+        if http.method == "GET" and http.path == self._routes.root_path:  # The page's links are relative to a slash.
+            return web.Response(status=307, headers={"Location": f"{http.rel_url.raw_path}/"})
+        resource, path_values = self._routes.find(http.rel_url.path_safe) or (None, {})
+        candidates = resource.by_method.get(http.method) if resource else None
+        headers = access.cors_headers(http)
         try:
-            for other_dialect, other in candidates[1:]:
-                if other.marker in await exchange.peek():
-                    dialect, route = other_dialect, other
+            caller = access.check(http, candidates[0][1].level if candidates else Level.USER)
+            if resource is None:
+                raise self._routes.not_found(http.method, http.rel_url.raw_path)
+            if candidates is None:
+                headers["Allow"] = ",".join(resource.by_method)
+                raise RequestError(f"This route does not take {http.method}. Use {headers['Allow']}.", status=405)
+            await _meet_expectation(http)
+        except RequestError as error:
+            self._server.default_deployment.metrics.count_error(error.status)
+            response = _error_response(candidates[0][0] if candidates else self._default_dialect, error)
+            response.headers.update(headers)
+            return response
+        with self._server.admission.ticket(caller) as ticket:
+            exchange = Exchange(self._server, http, ticket, path_values)
+            exchange.headers |= headers
+            return await self._respond(exchange, candidates)
+
+    async def _respond(self, exchange: Exchange, candidates: list[tuple[Dialect, Route]]) -> web.StreamResponse:
+        dialect, route = candidates[0]
+        try:
+            for other_dialect, other_route in candidates[1:]:
+                if other_route.marker in await exchange.peek():
+                    dialect, route = other_dialect, other_route
             response = await route.handler(exchange)
         except Exception as error:
             response = _error_response(dialect, exchange.explain(error))
         finally:
-            if trace and route.method == "POST":  # Probes and scrapes would drown the rest.
-                trace(exchange)
-        if server.draining:
+            if self._trace and route.method == "POST":  # Probes and scrapes would drown the rest.
+                self._trace(exchange)
+        if self._server.draining:
             response.force_close()
         if response.prepared:
             return response
         response.headers.update(exchange.response_headers)
-        return await send_if_large(http, response, server.settings.send_timeout)
+        return await send_if_large(exchange.http, response, self._server.settings.send_timeout)
+
+
+async def _meet_expectation(http: web.BaseRequest) -> None:
+    """curl waits for leave to send a large body."""
+    expectation = http.headers.get("Expect")
+    if not expectation or http.version != HttpVersion11:
+        return
+    if expectation.lower() != "100-continue":
+        raise RequestError("The Expect header may only be 100-continue.", status=417)
+    if http.transport:
+        http.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
 
 def _error_response(dialect: Dialect, error: RequestError) -> web.Response:
@@ -86,14 +96,3 @@ def _error_response(dialect: Dialect, error: RequestError) -> web.Response:
         # The server has done its own retrying. The SDKs would otherwise send a poison request twice more.
         response.headers["X-Should-Retry"] = "false"
     return response
-
-
-async def _refuse_wrong_route(exchange: Exchange) -> web.Response:
-    http = exchange.http
-    refusal = http.match_info.http_exception
-    assert refusal is not None
-    allowed = refusal.headers.get("Allow")
-    advice = f"Use {allowed}." if allowed else "OpenAI clients need a base URL that ends in /v1."
-    raise RequestError(
-        f"There is no route {http.method} {shorten(http.rel_url.raw_path)}. {advice}", status=refusal.status
-    )

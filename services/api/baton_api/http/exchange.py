@@ -20,6 +20,7 @@ from baton_api.generation.record import Record
 from baton_api.generation.request import Request
 from baton_api.http.body import parse_json
 from baton_api.http.fields import IGNORED_FIELDS_HEADER, Body, parse_fields, report_ignored
+from baton_api.scrape import load_report
 from baton_api.server import Server
 from baton_shared.errors import RequestError
 
@@ -32,10 +33,11 @@ REQUEST_ID = re.compile(r"[!-~]{1,128}")  # A client's own is used if it is fit 
 
 
 class Exchange:
-    def __init__(self, server: Server, http: web.Request, ticket: Ticket) -> None:
+    def __init__(self, server: Server, http: web.BaseRequest, ticket: Ticket, path_values: dict[str, str]) -> None:
         self.server = server
         self.http = http
         self.ticket = ticket
+        self.path_values = path_values  # of the placeholders in the route's path
         self.id = uuid.uuid4().hex
         self.adopt_id(None)
         self.headers: dict[str, str] = {}  # for the response, whether it is whole, streamed or an error
@@ -52,7 +54,8 @@ class Exchange:
 
     @property
     def response_headers(self) -> dict[str, str]:
-        return self.headers | {"X-Request-Id": self.id}
+        load = load_report(self._deployment, self.http.headers.get("endpoint-load-metrics-format", ""))
+        return self.headers | load | {"X-Request-Id": self.id}
 
     async def read(self, kind: type[Body]) -> Body:
         fields, self._fields = await self.peek(), None

@@ -1,8 +1,6 @@
 """GET /openapi.json, generated from the table of routes and the types that their handlers read."""
 
-import re
 from collections.abc import Sequence
-from importlib.metadata import version
 from typing import Any
 
 import msgspec
@@ -11,8 +9,9 @@ from aiohttp import web
 from baton_api.access import Level
 from baton_api.http.exchange import Dialect, Exchange, Route, json_response
 from baton_api.http.fields import structs_within, undeclared_properties
+from baton_api.http.routing import PLACEHOLDER, prefix_of
+from baton_shared.messages.session import VERSION
 
-PLACEHOLDER = re.compile(r"\{(\w+)[^}]*\}")
 RESPONSES = {
     "200": {"description": "The answer, as server-sent events if a stream was asked for."},
     "default": {"description": "An error, in the shape of the route's dialect."},
@@ -26,7 +25,10 @@ SECURITY = {
 def openapi_route(dialects: Sequence[Dialect], needs_key: bool) -> Route:
     async def openapi(exchange: Exchange) -> web.Response:
         """Describe every route."""
-        return json_response(describe([route, *(each for dialect in dialects for each in dialect.routes)], needs_key))
+        description = describe([route, *(each for dialect in dialects for each in dialect.routes)], needs_key)
+        if root_path := prefix_of(exchange.server.settings.root_path):
+            description["servers"] = [{"url": root_path}]
+        return json_response(description)
 
     route = Route("GET", "/openapi.json", openapi)
     return route
@@ -48,7 +50,7 @@ def describe(routes: list[Route], needs_key: bool) -> dict[str, Any]:
         paths.setdefault(path, {})[method] = operation
     return {
         "openapi": "3.1.0",
-        "info": {"title": "Baton", "version": version("baton-llm")},
+        "info": {"title": "Baton", "version": VERSION},
         "paths": paths,
         "components": {"schemas": schemas, "securitySchemes": SECURITY},
     }
@@ -57,7 +59,7 @@ def describe(routes: list[Route], needs_key: bool) -> dict[str, Any]:
 def _operation(path: str, routes: list[Route], bodies: list[dict[str, Any]]) -> dict[str, Any]:
     summary = " Or: ".join(route.handler.__doc__ or "" for route in routes)
     operation: dict[str, Any] = {"summary": summary, "responses": RESPONSES}
-    if names := PLACEHOLDER.findall(path):
+    if names := [name for name, _ in PLACEHOLDER.findall(path)]:
         operation["parameters"] = [
             {"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in names
         ]

@@ -1,4 +1,4 @@
-"""Streams a generation to a client, in the bytes that a dialect's encoder makes of its events."""
+"""Sends what a client may be slow to read: a generation's events as a dialect encodes them, or a large response."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -12,6 +12,8 @@ from baton_api.generation.events import Event
 from baton_api.generation.generation import Generation
 from baton_api.http.exchange import Exchange
 from baton_shared.errors import RequestError
+
+SLICE_BYTES = 1 << 16
 
 _encode = msgspec.json.Encoder().encode
 
@@ -74,7 +76,7 @@ class EventStream:
         return self.response
 
     async def _send_events(self) -> bytes:
-        """Gives the stream's last words."""
+        """Returns the bytes that end the stream."""
         try:
             async with aclosing(self._generation.events()) as stream:
                 async for events in stream:
@@ -110,3 +112,32 @@ class EventStream:
             elif not self._generation.may_be_refused_soon and (data := self._encoder.keep_alive()):
                 with suppress(ConnectionError):
                     await self._write(data)
+
+
+async def send_if_large(http: web.BaseRequest, response: web.StreamResponse, timeout: float) -> web.StreamResponse:
+    """Send a large whole response while its ticket is still held, so that admission and a drain both count it.
+
+    aiohttp would write it after the handler has ended, and keep it in memory for ever if nobody read it.
+    """
+    body, transport = getattr(response, "body", None), http.transport
+    if not isinstance(body, bytes) or len(body) <= SLICE_BYTES or http.method == "HEAD" or transport is None:
+        return response
+    sent = web.StreamResponse(status=response.status, headers=response.headers)
+    sent.content_length = len(body)
+    if response.keep_alive is False:
+        sent.force_close()
+    # The last write must not return before the kernel has all of it, since a drained process then exits.
+    transport.set_write_buffer_limits(high=1, low=0)
+    try:
+        with suppress(ConnectionError):  # The client has left.
+            await sent.prepare(http)
+            for start in range(0, len(body), SLICE_BYTES):
+                async with asyncio.timeout(timeout):
+                    await sent.write(body[start : start + SLICE_BYTES])
+            async with asyncio.timeout(timeout):
+                await sent.write_eof()
+    except TimeoutError:
+        transport.abort()
+    if not transport.is_closing():
+        transport.set_write_buffer_limits()
+    return sent

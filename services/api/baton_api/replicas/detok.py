@@ -3,8 +3,8 @@
 import asyncio
 from functools import cached_property
 
-from baton_api.replicas.attempts import Attempts, Lost
 from baton_api.replicas.pool import Pool
+from baton_api.replicas.retries import RetryState, WorkerLost
 from baton_shared.errors import RequestError
 from baton_shared.messages.detok import Detokenize, Detokenized, FromDetok, Job, Result
 
@@ -20,7 +20,7 @@ class Batch:
             if not future.done():
                 future.set_result(result)
 
-    def fail(self, error: Lost | RequestError) -> None:
+    def fail(self, error: WorkerLost | RequestError) -> None:
         for _, future in self.waiting:
             if not future.done():
                 future.set_exception(error)
@@ -37,14 +37,14 @@ class DetokPool(Pool):
         return asyncio.get_running_loop()
 
     async def run(self, job: Job) -> Result:
-        attempts = Attempts()
+        retries = RetryState()
         while True:
             if not self.ready:
-                await self.until_ready(attempts)
+                await self.until_ready(retries)
             try:
-                result = await self._submit(job, attempts.isolate)
-            except Lost as lost:
-                self.note_loss(attempts, lost)
+                result = await self._submit(job, retries.isolate)
+            except WorkerLost as lost:
+                self.note_loss(retries, lost)
                 continue
             if result.error is not None:
                 raise RequestError(result.error, status=500)
@@ -67,7 +67,7 @@ class DetokPool(Pool):
             self._gathering = None
         batch.waiting = [entry for entry in batch.waiting if not entry[1].cancelled()]
         if not self.ready:
-            batch.fail(Lost(died=False))
+            batch.fail(WorkerLost(died=False))
         elif batch.waiting:
             replica = self.least_busy()
             replica.send(Detokenize(replica.add(batch), [job for job, _ in batch.waiting], isolate))

@@ -5,12 +5,13 @@ from typing import Any
 
 import msgspec
 
-from baton_api.replicas.attempts import Attempts
 from baton_api.replicas.pool import Pool
 from baton_api.replicas.replica import Replica, Work
+from baton_api.replicas.retries import RetryState
 from baton_api.replicas.router import Router
 from baton_shared.errors import RequestError
 from baton_shared.messages.engine import Adapter, CheckAdapter, EngineInfo, EngineLoad, FromEngine, Generate, Step
+from baton_shared.messages.session import Profile
 from baton_shared.model.folder import ModelFolder
 from baton_shared.settings.links import LinkSettings
 
@@ -25,21 +26,32 @@ class EnginePool(Pool):
         super().__init__(addresses, model, links, failover_timeout)
         self.infos: dict[Replica, EngineInfo] = {}
         self.loads: dict[Replica, EngineLoad] = {}
-        self.limits: EngineInfo | None = None  # of the ready engine with the shortest context; it outlives them
+        self.limits: EngineInfo | None = None  # of the ready engine with the shortest context, or the last such
         self.prompt_tokens = self.generated_tokens = 0  # for this API's requests
+        self.observe_step_tokens: Callable[[int], None] = lambda tokens: None
         self._router = Router()
 
     async def wait_for_limits(self) -> EngineInfo:
         """What every engine can take, so that a sequence can move to any. Waits only for the very first engine."""
         while self.limits is None:
-            await self.until_ready(Attempts())
+            await self.until_ready(RetryState())
         return self.limits
 
+    def able_to_resume(self, length: int, profile: Profile | None) -> list[Replica]:
+        """The ready engines with room after `length` tokens. Those with `profile` give the same answer, so they win."""
+        roomy = [replica for replica in self.ready if length < self.infos[replica].max_model_len]
+        return [replica for replica in roomy if replica.profile == profile] or roomy
+
     def submit(
-        self, work: Work, message: Generate, frames: Sequence[bytes], hash_prompt: Callable[[], list[bytes]]
+        self,
+        candidates: list[Replica],
+        work: Work,
+        message: Generate,
+        frames: Sequence[bytes],
+        hash_prompt: Callable[[], list[bytes]],
     ) -> Replica:
-        """Set `message.id`, and send the message to the best of the ready engines, of which there must be one."""
-        ready = {replica.address: replica for replica in self.ready}
+        """Set `message.id`, and send the message to the best of `candidates`."""
+        ready = {replica.address: replica for replica in candidates}
         digests = hash_prompt() if len(ready) > 1 else []
         tokens = len(message.prompt.token_ids) + len(message.output_ids)
         replica = ready[self._router.choose(list(ready), digests, tokens)]
@@ -85,7 +97,7 @@ class EnginePool(Pool):
             self._router.add(replica.address)
             self.loads[replica] = EngineLoad()
         elif replica.state == "draining":
-            replica.hand_back()
+            replica.reassign_work()
         elif replica.state == "down":
             self._router.remove(replica.address)
             self.infos.pop(replica, None)
@@ -98,11 +110,13 @@ class EnginePool(Pool):
     def _on_step(self, replica: Replica, step: Step, frames: list[bytes]) -> None:
         self.loads[replica] = step.load
         self._router.observe(replica.address, step)
-        work = replica.work
+        work, tokens_before = replica.work, self.prompt_tokens + self.generated_tokens
         for output in step.outputs:
             if sequence := work.pop(output.id, None) if output.finish_reason else work.get(output.id):
                 self.generated_tokens += len(output.token_ids)
                 sequence.deliver(output, frames)
+        if step.outputs:
+            self.observe_step_tokens(self.prompt_tokens + self.generated_tokens - tokens_before)
 
     def _forget(self, replica: Replica) -> None:
         super()._forget(replica)

@@ -1,13 +1,35 @@
-"""The three pools of workers that an API replica uses."""
+"""The three pools of workers that serve one model."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from baton_api.replicas.detok import DetokPool
 from baton_api.replicas.engines import EnginePool
-from baton_api.replicas.pool import Pool, PreprocessPool
+from baton_api.replicas.pool import Pool
+from baton_api.replicas.replica import Replica
+from baton_api.replicas.retries import RetryState
+from baton_shared.messages.preprocess import FromPreprocess, TokenizerInfo
 from baton_shared.model.folder import ModelFolder
 from baton_shared.settings.api import WorkerAddresses
 from baton_shared.settings.links import LinkSettings
+
+
+class PreprocessPool(Pool):
+    service = "preprocess"
+    inbound = FromPreprocess
+
+    _tokenizer_info: TokenizerInfo | None = None  # from the latest worker to connect
+
+    async def wait_for_tokenizer_info(self) -> TokenizerInfo:
+        await self.until_ready(RetryState())
+        assert self._tokenizer_info is not None
+        return self._tokenizer_info
+
+    def on_message(self, replica: Replica, message: Any, frames: list[bytes]) -> None:
+        if isinstance(message, TokenizerInfo):
+            self._tokenizer_info = message
+        else:
+            super().on_message(replica, message, frames)
 
 
 class Fleet:

@@ -1,22 +1,24 @@
 """All replicas of one service, and calls to them that outlive a worker's death."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NoReturn
 
-from baton_api.replicas.attempts import Attempts, Lost
 from baton_api.replicas.discovery import Resolver, follow, resolve
 from baton_api.replicas.replica import Replica
+from baton_api.replicas.retries import RetryState, WorkerLost
 from baton_shared.errors import RequestError
 from baton_shared.links.security import find_cluster_key
 from baton_shared.links.sockets import tcp_host_and_port
-from baton_shared.messages.preprocess import FromPreprocess
 from baton_shared.messages.session import Message, Service
 from baton_shared.model.folder import ModelFolder
 from baton_shared.settings.links import LinkSettings
+
+log = logging.getLogger(__name__)
 
 
 class Call:
@@ -29,7 +31,7 @@ class Call:
         if not self.answer.done():
             self.answer.set_result((message, frames))
 
-    def fail(self, error: Lost | RequestError) -> None:
+    def fail(self, error: WorkerLost | RequestError) -> None:
         if not self.answer.done():
             self.answer.set_exception(error)
 
@@ -46,10 +48,11 @@ class Pool:
         self.replicas: dict[str, Replica] = {}  # by address
         self.ready: list[Replica] = []
         self.restarts = self.losses = self.resumes = 0
+        # A malformed address or key is to end the start-up here, not a background task later.
         for address in addresses:
-            tcp_host_and_port(address)  # refuses a malformed one now, not in a background task
-        find_cluster_key(links)  # likewise
-        self._listed: dict[str, set[str]] = {address: set() for address in addresses}  # what each last stood for
+            tcp_host_and_port(address)
+        find_cluster_key(links)
+        self._listed: dict[str, set[str]] = {address: set() for address in addresses}  # what DNS last gave
         self._failover_timeout = failover_timeout
         self._available = asyncio.Event()  # set while some replica is ready, and once closed
         self._closed: RequestError | None = None
@@ -70,15 +73,15 @@ class Pool:
         for replica in self.replicas.values():
             replica.close(error)
 
-    async def until_ready(self, attempts: Attempts | None = None) -> None:
-        """With `attempts`, the wait counts towards `--failover-timeout`."""
+    async def until_ready(self, retries: RetryState | None = None) -> None:
+        """With `retries`, the wait counts towards `--failover-timeout`."""
         while not self.ready:
             if self._closed:
                 raise RequestError(self._closed.message, status=self._closed.status, code=self._closed.code)
-            if attempts is None:
+            if retries is None:
                 await self._available.wait()
                 continue
-            if attempts.waited >= self._failover_timeout:
+            if retries.waited >= self._failover_timeout:
                 raise RequestError(
                     f"No {self.service} worker was ready within {self._failover_timeout:g} s (--failover-timeout)."
                     " GET /status shows the state of each.",
@@ -87,13 +90,13 @@ class Pool:
                 )
             since = time.monotonic()
             with suppress(TimeoutError):
-                async with asyncio.timeout(self._failover_timeout - attempts.waited):
+                async with asyncio.timeout(self._failover_timeout - retries.waited):
                     await self._available.wait()
-            attempts.waited += time.monotonic() - since
+            retries.waited += time.monotonic() - since
 
-    def note_loss(self, attempts: Attempts, lost: Lost) -> None:
+    def note_loss(self, retries: RetryState, lost: WorkerLost) -> None:
         """Raises if the work is not to be tried again."""
-        attempts.note_loss(lost, self.service)
+        retries.note_loss(lost, self.service)
         self.resumes += 1
 
     def least_busy(self) -> Replica:
@@ -101,16 +104,16 @@ class Pool:
 
     async def call(self, message: Callable[[int, bool], Message]) -> tuple[Any, list[bytes]]:
         """Send `message(id, isolate)` to one replica after another, until one answers."""
-        attempts = Attempts()
+        retries = RetryState()
         while True:
-            await self.until_ready(attempts)
+            await self.until_ready(retries)
             replica, call = self.least_busy(), Call()
             call_id = replica.add(call)
             try:
-                replica.send(message(call_id, attempts.isolate))
+                replica.send(message(call_id, retries.isolate))
                 return await call.answer
-            except Lost as lost:
-                self.note_loss(attempts, lost)
+            except WorkerLost as lost:
+                self.note_loss(retries, lost)
             finally:
                 replica.cancel(call_id)
 
@@ -121,11 +124,13 @@ class Pool:
             "state": replica.state,
             "host": replica.hello.host if replica.hello else None,
             "pid": replica.hello.pid if replica.hello else None,
+            "version": replica.hello.version if replica.hello else None,
             "name": replica.name,
             "address": replica.address,
             "restarts": replica.restarts,
             "pending": replica.report.pending if replica.report else 0,
             "problem": replica.problem,
+            "settings": replica.profile.settings if replica.profile else {},
         }
 
     def on_message(self, replica: Replica, message: Any, frames: list[bytes]) -> None:
@@ -133,11 +138,32 @@ class Pool:
             work.deliver(message, frames)
 
     def on_state_change(self, replica: Replica) -> None:
+        if replica.state == "ready":
+            self._warn_if_unlike_others(replica)
         self.ready = [each for each in self.replicas.values() if each.state == "ready"]
         if self.ready:
             self._available.set()
         else:
             self._available.clear()
+
+    def _warn_if_unlike_others(self, replica: Replica) -> None:
+        """Refusing it would stall a rolling update that changes a setting."""
+        for other in self.ready:
+            if replica.profile and other.profile and replica.profile.settings != other.profile.settings:
+                own, others = replica.profile.settings, other.profile.settings
+                differences = ", ".join(
+                    f"{flag} ({own.get(flag)} against {others.get(flag)})"
+                    for flag in own | others
+                    if own.get(flag) != others.get(flag)
+                )
+                log.warning(
+                    "%s differs from %s in %s, so a request's answer depends on which of them gets it."
+                    " Unless an update is under way, start them with the same flags.",
+                    replica,
+                    other,
+                    differences,
+                )
+                return
 
     async def _check_progress(self) -> NoReturn:
         tick = min(1.0, self.links.stall_timeout / 4)
@@ -160,8 +186,3 @@ class Pool:
 
     def _forget(self, replica: Replica) -> None:
         replica.close()
-
-
-class PreprocessPool(Pool):
-    service = "preprocess"
-    inbound = FromPreprocess

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import zmq
 
-from baton_api.replicas.attempts import Lost
+from baton_api.replicas.retries import WorkerLost
 from baton_shared.errors import RequestError
 from baton_shared.links.connection import REFUSED, Connection
 from baton_shared.messages.session import (
@@ -19,6 +19,7 @@ from baton_shared.messages.session import (
     Hello,
     Isolating,
     Message,
+    Profile,
     Report,
     Service,
     State,
@@ -31,7 +32,7 @@ log = logging.getLogger(__name__)
 LOCAL_RETRY_SECONDS = 0.1
 REMOTE_RETRY_SECONDS = 0.5
 REFUSED_RETRY_SECONDS = 2.0
-LAST_WORDS_MS = 1000
+GIVE_UP_LINGER_MS = 1000
 
 
 class Work(Protocol):
@@ -39,7 +40,7 @@ class Work(Protocol):
 
     def deliver(self, message: Any, frames: list[bytes]) -> None: ...
 
-    def fail(self, error: Lost | RequestError) -> None: ...
+    def fail(self, error: WorkerLost | RequestError) -> None: ...
 
 
 class Owner(Protocol):
@@ -65,11 +66,13 @@ class Replica:
         self.name = name  # for logs and metrics, and the same at every API replica
         self.state: State = "down"
         self.hello: Hello | None = None  # the latest, which outlives its session
+        self.profile: Profile | None = None
         self.report: Report | None = None
         self.problem: str | None = None  # why it is down
         self.restarts = 0
         self.work: dict[int, Work] = {}
         self._owner = owner
+        self._is_local = address.startswith("ipc://")
         self._ids = itertools.count()
         self._isolating: int | None = None
         self._stalled_seconds = 0.0
@@ -92,13 +95,13 @@ class Replica:
         if self.work.pop(work_id, None) is not None:
             self.send(Cancel([work_id]))
 
-    def hand_back(self) -> None:
+    def reassign_work(self) -> None:
         """Take all work away from a live worker, to be sent elsewhere."""
         work, self.work = self.work, {}
         if work:
             self.send(Cancel(list(work)))
         for each in work.values():
-            each.fail(Lost(died=False))
+            each.fail(WorkerLost(died=False))
 
     def check_progress(self, seconds: float) -> None:
         """Time is counted in the caller's ticks, not by the clock, so a pause of this process blames no worker."""
@@ -107,7 +110,7 @@ class Replica:
         self._stalled_seconds += seconds
         if self._stalled_seconds > (limit := self._owner.links.stall_timeout):
             self.send(GiveUp())
-            self._connection.close(LAST_WORDS_MS)
+            self._connection.close(GIVE_UP_LINGER_MS)
             self._on_lost(f"it made no progress for {limit:g} s (--stall-timeout)", REFUSED_RETRY_SECONDS)
 
     def close(self, error: RequestError | None = None) -> None:
@@ -117,7 +120,7 @@ class Replica:
         self.state = "down"
         work, self.work = self.work, {}
         for each in work.values():
-            each.fail(error or Lost(died=False))
+            each.fail(error or WorkerLost(died=False))
 
     def _connect(self) -> Connection:
         return Connection(self.address, self._owner.inbound, self._owner.links, self._on_message, self._on_lost)
@@ -133,6 +136,8 @@ class Replica:
             self._on_report(message)
         elif isinstance(message, Hello):
             self._on_hello(message)
+        elif isinstance(message, Profile):
+            self.profile = message
         elif isinstance(message, Isolating):
             self._isolating = message.id
         elif isinstance(message, Failure):
@@ -143,13 +148,12 @@ class Replica:
 
     def _on_hello(self, hello: Hello) -> None:
         if mismatch := self._mismatch(hello):
-            self._connection.close()
-            self._on_lost(mismatch, REFUSED_RETRY_SECONDS, refused=True)
+            self._refuse(mismatch)
             return
         if self.hello and self.hello.boot_id != hello.boot_id:
             self.restarts += 1
             self._owner.restarts += 1
-        self.hello, self.problem = hello, None
+        self.hello = hello
         # Only a `Report` makes it ready: an engine describes itself between the two.
         self._change_state("loading")
 
@@ -163,31 +167,39 @@ class Replica:
             return f"it serves {hello.model} ({hello.fingerprint}), and this API {model.name} ({model.fingerprint})"
         return None
 
+    def _refuse(self, reason: str) -> None:
+        self._connection.close()
+        if reason != self.problem:
+            log.error("Refusing %s: %s", self, reason)
+        self._end_session(reason, REFUSED_RETRY_SECONDS)
+
     def _on_report(self, report: Report) -> None:
         if not report.pending or self.report is None or report.progress != self.report.progress:
             self._stalled_seconds = 0.0
-        self.report = report
+        self.report, self.problem = report, None
         if report.state != self.state:
             log.info("%s is %s", self, report.state)
             self._change_state(report.state)
 
-    def _on_lost(self, reason: str, retry_seconds: float | None = None, refused: bool = False) -> None:
-        local = self.address.startswith("ipc://")
+    def _on_lost(self, reason: str, retry_seconds: float | None = None) -> None:
         if self.state == "draining" and not self.work:
             log.info("%s has left", self)
         elif self.state != "down":
             log.warning("Lost %s: %s; sequences or calls to resume: %d", self, reason, len(self.work))
             self._owner.losses += 1
-        elif reason != self.problem and (refused or reason == REFUSED):
+        elif reason != self.problem and reason == REFUSED:
             log.error("Refusing %s: %s", self, reason)
-        elif reason != self.problem and not local:
+        elif reason != self.problem and not self._is_local:
             log.info("Waiting for %s: %s", self, reason)
-        self.problem, self.report = reason, None
+        self._end_session(reason, retry_seconds)
+
+    def _end_session(self, reason: str, retry_seconds: float | None) -> None:
+        self.problem, self.profile, self.report = reason, None, None
         work, self.work = self.work, {}
         for work_id, each in work.items():
-            each.fail(Lost(died=True, isolated=work_id == self._isolating))
+            each.fail(WorkerLost(died=True, isolated=work_id == self._isolating))
         self._isolating = None
-        delay = retry_seconds or (LOCAL_RETRY_SECONDS if local else REMOTE_RETRY_SECONDS)
+        delay = retry_seconds or (LOCAL_RETRY_SECONDS if self._is_local else REMOTE_RETRY_SECONDS)
         self._retry = asyncio.get_running_loop().call_later(delay, self._reconnect)
         self._change_state("down")
 

@@ -7,7 +7,6 @@ from collections import OrderedDict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from hashlib import blake2b
-from itertools import takewhile
 
 from baton_shared.messages.engine import EngineLoad, Step
 from baton_shared.prefix import BLOCK_SIZE, DIGEST_BYTES
@@ -38,12 +37,13 @@ class _Engine:
     uncounted_cost: int = 0
 
     @property
-    def work(self) -> int:
+    def cost(self) -> int:
         load = self.load
         return load.queued_tokens + SEQUENCE_COST * load.running + WAITING_COST * load.waiting + self.uncounted_cost
 
     def cached_blocks(self, digests: Sequence[bytes]) -> int:
-        return len(list(takewhile(self.blocks.__contains__, digests)))
+        """Up to the last digest that it has announced: with a sliding window, it needs none of the first blocks."""
+        return next((count for count in range(len(digests), 0, -1) if digests[count - 1] in self.blocks), 0)
 
 
 class Router:
@@ -73,21 +73,21 @@ class Router:
         """Which of `names` should read a prompt that has `tokens` tokens and these `PrefixChain` digests."""
         if len(names) == 1:
             return names[0]
-        work = {name: self._engines[name].work for name in names}
+        work = {name: self._engines[name].cost for name in names}
         cached = {name: self._engines[name].cached_blocks(digests) for name in names}
         most_cached = max(cached.values())
-        dearest_miss = float("inf")
+        max_miss_cost = float("inf")
         if most_cached and self._count_use(digests[most_cached - 1]) >= HOT_AFTER_USES:
-            dearest_miss = HOT_LEAD_SEQUENCES * SEQUENCE_COST + HOT_LEAD_SHARE * min(work.values())
+            max_miss_cost = HOT_LEAD_SEQUENCES * SEQUENCE_COST + HOT_LEAD_SHARE * min(work.values())
         costs = {
-            name: work[name] + min(MISS_COST * BLOCK_SIZE * (most_cached - cached[name]), dearest_miss)
+            name: work[name] + min(MISS_COST * BLOCK_SIZE * (most_cached - cached[name]), max_miss_cost)
             for name in names
         }
         ranked = sorted(names, key=lambda name: (costs[name], -cached[name]))
-        dearest_tied = costs[ranked[max(0, int(TIED_SHARE * len(names)) - 1)]]
+        max_tied_cost = costs[ranked[max(0, int(TIED_SHARE * len(names)) - 1)]]
         # Hashing the prompt with the name sends like prompts to one engine, and unlike ones to different engines.
         key = digests[-1] if digests else tokens.to_bytes(8, "little")
-        tied = (name for name in names if costs[name] <= dearest_tied and cached[name] >= cached[ranked[0]])
+        tied = (name for name in names if costs[name] <= max_tied_cost and cached[name] >= cached[ranked[0]])
         return min(tied, key=lambda name: blake2b(key + name.encode(), digest_size=8).digest())
 
     def note_sent(self, name: str, generate_id: int, digests: Sequence[bytes], tokens: int) -> None:

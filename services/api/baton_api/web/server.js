@@ -45,7 +45,11 @@ export function chatAsCurl({ stream, stream_options, ...body }) {
 async function call(path, options) {
   for (;;) {
     const key = currentKey();
-    const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
+    const headers = {
+      "Content-Type": "application/json",
+      "X-Requested-With": "fetch", // Behind a proxy, this tells the API that no other site's page is calling.
+      ...(key && { Authorization: `Bearer ${key}` }),
+    };
     const response = await fetch(path, { headers, ...options() }).catch(() => null);
     if (!response) throw new Error("The server cannot be reached.");
     if (response.ok) return response;

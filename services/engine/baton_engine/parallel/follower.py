@@ -33,7 +33,7 @@ from baton_engine.scheduling.plan import Executor, OutOfMemory, SequenceFailed, 
 from baton_shared import lifeline
 from baton_shared.hosts import host_url
 from baton_shared.links.security import find_cluster_key, secure_connection
-from baton_shared.links.sockets import Socket, has_input, new_socket
+from baton_shared.links.sockets import Socket, has_input, new_socket, receive_frames, send_frames
 from baton_shared.settings.links import LinkSettings
 from baton_shared.worker.watchdog import Watchdog
 
@@ -133,7 +133,7 @@ class Follower(Member):
                     self._watchdog.observe(self._heartbeat.progress, pending=0)  # The leader judges progress.
             readable = dict(poller.poll(round(1000 * HEARTBEAT_SECONDS)))
             while has_input(self._link):
-                self._handle(decode(self._link.recv()))
+                self._handle(decode(receive_frames(self._link)[0]))
             if monitor in readable:
                 return
             if self._outgoing in readable:
@@ -141,7 +141,7 @@ class Follower(Member):
 
     def _send(self, message: ToLeader | bytes) -> None:
         with suppress(zmq.Again):  # The link is lost, as the monitor is about to say.
-            self._link.send(message if isinstance(message, bytes) else msgpack.encode(message), zmq.DONTWAIT)
+            send_frames(self._link, [message if isinstance(message, bytes) else msgpack.encode(message)])
 
     def _handle(self, message: ToFollower) -> None:
         if isinstance(message, Payload):

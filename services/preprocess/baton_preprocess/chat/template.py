@@ -33,6 +33,7 @@ class MessageShape:
 class TemplateEncoder:
     def __init__(self, sources: dict[str, str], tokenizer: Tokenizer) -> None:
         self.source = "\n".join(sources.values())
+        self.default_source = sources["default"]
         self._tokenizer = tokenizer
         self._templates = {name: compile_template(source) for name, source in sources.items()}
         self._reserved = RESERVED | tokenizer.named_tokens.keys() | ENVIRONMENT.globals.keys()

@@ -18,6 +18,7 @@ DIALECT = Dialect(
         Route("POST", "/tokenize", tokens.tokenize, tokens.TokenizeBody),
         Route("POST", "/tokenize", tokens.tokenize_content, tokens.LlamaCppTokenizeBody, marker="content"),
         Route("POST", "/detokenize", tokens.detokenize, tokens.DetokenizeBody),
+        Route("GET", "/tokenizer_info", tokens.tokenizer_info),
     ],
     error_response,
 )

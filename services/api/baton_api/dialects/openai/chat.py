@@ -112,17 +112,17 @@ class ChatReply(ChoicesReply):
         choice = self._choice(start.choice, "delta", {"role": "assistant", "content": self._echo(start.choice)}, [])
         return {"choices": [choice]} | (self._about_prompt(start) if start.choice == 0 else {})
 
-    def chunk_choice(self, index: int, token: Token | None) -> Json:
-        if token is None:
-            return self._choice(index, "delta", {"content": ""}, [])
+    def chunk_choice(self, event: Token | End) -> Json:
+        if isinstance(event, End):
+            return self._choice(event.choice, "delta", {"content": event.text}, [])
         delta: Json = {}
-        if token.reasoning and self.body.shows_reasoning:
-            delta |= _reasoning(token.reasoning)
-        if token.calls:
-            delta["tool_calls"] = [call_delta(call) for call in token.calls]
-        if token.text or not delta:
-            delta["content"] = token.text
-        return self._choice(index, "delta", delta, [token])
+        if event.reasoning and self.body.shows_reasoning:
+            delta |= _reasoning(event.reasoning)
+        if event.calls:
+            delta["tool_calls"] = [call_delta(call) for call in event.calls]
+        if event.text or not delta:
+            delta["content"] = event.text
+        return self._choice(event.choice, "delta", delta, [event])
 
     def ending(self, end: End) -> Json:
         return {"finish_reason": "tool_calls" if end.called else end.reason, "stop_reason": end.stop}

@@ -8,7 +8,7 @@ from aiohttp import web
 from baton_api.dialects.fields import GenerationBody
 from baton_api.dialects.openai.logprobs import completion_logprobs, prompt_logprobs
 from baton_api.dialects.openai.reply import ChoicesReply
-from baton_api.generation.events import Answer, Start, Token
+from baton_api.generation.events import Answer, End, Start, Token
 from baton_api.generation.generation import Generation
 from baton_api.generation.request import Input, TokenId, TopCount
 from baton_api.http.exchange import Exchange, Json
@@ -65,6 +65,8 @@ class CompletionReply(ChoicesReply):
 
     def whole(self, answers: list[Answer]) -> Json:
         choices = [self._from_start(answer.start, answer.tokens) | self.ending(answer.end) for answer in answers]
+        for choice, answer in zip(choices, answers, strict=True):
+            choice["text"] += answer.end.text
         return {"choices": choices}
 
     def start_chunk(self, start: Start) -> Json | None:
@@ -72,8 +74,8 @@ class CompletionReply(ChoicesReply):
         self._streamed_characters[start.choice] = len(choice["text"])
         return {"choices": [choice]} if start.echo or self.body.return_token_ids else None
 
-    def chunk_choice(self, index: int, token: Token | None) -> Json:
-        tokens, text = ([token], token.text) if token else ([], "")
+    def chunk_choice(self, event: Token | End) -> Json:
+        index, text, tokens = event.choice, event.text, [event] if isinstance(event, Token) else []
         choice = self._choice(index, text, tokens)
         if self.request.logprobs is not None:
             choice["logprobs"] = completion_logprobs(tokens, self._streamed_characters[index], self.tokens_as_ids)

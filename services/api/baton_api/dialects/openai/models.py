@@ -30,7 +30,7 @@ async def list_all(exchange: Exchange) -> web.Response:
 
 async def retrieve(exchange: Exchange) -> web.Response:
     """Describe one model."""
-    name = exchange.http.match_info["name"]
+    name = exchange.path_values["name"]
     return json_response(_card(name, await exchange.find_model(name)))
 
 

@@ -57,8 +57,8 @@ class ChoicesReply(SseEncoder):
         """The first chunk's fields, other than its head and usage. None sends no such chunk."""
 
     @abstractmethod
-    def chunk_choice(self, index: int, token: Token | None) -> Json:
-        """The choice in one token's chunk. The token is None for a choice that ends without one."""
+    def chunk_choice(self, event: Token | End) -> Json:
+        """The choice in one token's chunk. An `End` has a chunk of its own only if no token comes with it."""
 
     def ending(self, end: End) -> Json:
         return {"finish_reason": end.reason, "stop_reason": end.stop}
@@ -76,12 +76,12 @@ class ChoicesReply(SseEncoder):
         previous: Event | None = None
         for event in events:
             if isinstance(event, Token):
-                self._add_chunk(chunks, event, {"choices": [self.chunk_choice(event.choice, event)]})
+                self._add_chunk(chunks, event, {"choices": [self.chunk_choice(event)]})
             elif isinstance(event, Start):
                 self._add_chunk(chunks, event, self.start_chunk(event))
             else:
                 if not (isinstance(previous, Token) and previous.choice == event.choice):
-                    self._add_chunk(chunks, event, {"choices": [self.chunk_choice(event.choice, None)]})
+                    self._add_chunk(chunks, event, {"choices": [self.chunk_choice(event)]})
                 chunks[-1]["choices"][0] |= self.ending(event)
             previous = event
         return b"".join(map(frame, chunks))

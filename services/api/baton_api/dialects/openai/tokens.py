@@ -1,5 +1,6 @@
 """POST /tokenize and /detokenize, as vLLM and llama.cpp have them."""
 
+import asyncio
 from typing import Any, ClassVar
 
 from aiohttp import web
@@ -13,6 +14,7 @@ from baton_api.generation.tokens import detokenize as spell_tokens
 from baton_api.http.exchange import Exchange, json_response
 from baton_shared.errors import RequestError
 from baton_shared.messages.preprocess import Chat, Text
+from baton_shared.model.text import read_json
 
 
 class TokenizeBody(Struct, kw_only=True):
@@ -95,6 +97,23 @@ async def detokenize(exchange: Exchange) -> web.Response:
     exchange.ticket.hold_tokens(len(body.tokens))
     text = "".join(token.text for token in await model.detokenize(body.tokens))
     return json_response({"prompt": text, "content": text})  # vLLM's name for it, and llama.cpp's
+
+
+async def tokenizer_info(exchange: Exchange) -> web.Response:
+    """Give the tokenizer's config, with the special tokens and the chat template that are in use."""
+    deployment = exchange.server.default_deployment
+    info = await deployment.fleet.preprocess.wait_for_tokenizer_info()
+    config = await asyncio.to_thread(read_json, deployment.folder.tokenizer_path / "tokenizer_config.json") or {}
+    # vLLM gives each token as its text, where the file may have an object.
+    fields = {name: _token_texts(value) for name, value in config.items() if not name.endswith("_file")}
+    fields.setdefault("tokenizer_class", "PreTrainedTokenizerFast")
+    return json_response(fields | info.named_tokens | {"chat_template": info.chat_template})
+
+
+def _token_texts(value: Any) -> Any:
+    if isinstance(value, dict):
+        return value["content"] if "content" in value else {key: _token_texts(each) for key, each in value.items()}
+    return list(map(_token_texts, value)) if isinstance(value, list) else value
 
 
 def _piece(utf8: bytes) -> str | list[int]:

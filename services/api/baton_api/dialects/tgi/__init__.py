@@ -1,6 +1,5 @@
 """Text Generation Inference's routes, on which its conventions win over OpenAI's."""
 
-from baton_api.dialects import operations
 from baton_api.dialects.openai.chat import ChatBody
 from baton_api.dialects.tgi import describe, generate
 from baton_api.dialects.tgi.parameters import GenerateBody
@@ -9,12 +8,12 @@ from baton_api.http.exchange import Dialect, Route
 DIALECT = Dialect(
     [
         Route("POST", "/", generate.either, GenerateBody),
+        Route("POST", "/invocations", generate.either, GenerateBody, marker="inputs"),
         Route("POST", "/generate", generate.whole, GenerateBody),
         Route("POST", "/generate_stream", generate.streamed, GenerateBody),
         Route("POST", "/tokenize", describe.tokenize, GenerateBody, marker="inputs"),
         Route("POST", "/chat_tokenize", describe.tokenize_chat, ChatBody),
         Route("GET", "/info", describe.info),
-        Route("GET", "/ping", operations.health),
     ],
     generate.error_response,
 )

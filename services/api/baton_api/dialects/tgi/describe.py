@@ -1,7 +1,6 @@
 """GET /info, and TGI's two ways to see a prompt's tokens."""
 
 from collections.abc import Sequence
-from importlib.metadata import version
 from itertools import accumulate
 
 from aiohttp import web
@@ -12,6 +11,7 @@ from baton_api.generation.request import MAX_CHOICES, MAX_PROMPTS, MAX_STOP_STRI
 from baton_api.http.exchange import Exchange, Json, json_response
 from baton_shared.errors import RequestError
 from baton_shared.messages.preprocess import Text
+from baton_shared.messages.session import VERSION
 
 
 async def info(exchange: Exchange) -> web.Response:
@@ -32,7 +32,7 @@ async def info(exchange: Exchange) -> web.Response:
             "validation_workers": len(deployment.fleet.preprocess.ready),
             "max_client_batch_size": MAX_PROMPTS,
             "router": "baton",
-            "version": version("baton-llm"),
+            "version": VERSION,
             "sha": None,
             "docker_label": None,
         }

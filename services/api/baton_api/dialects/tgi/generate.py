@@ -108,7 +108,10 @@ class TokenEvents(SseEncoder):
                     {"index": len(self._texts), "token": _token(event), **top, "generated_text": None, "details": None}
                 )
             else:
-                chunks[-1]["generated_text"] = _echoed_prompt(self._body) + "".join(self._texts)
+                if not chunks:  # The answer ends with no new token, and TGI's clients need one in every event.
+                    filler = {"id": 0, "text": event.text, "logprob": 0.0, "special": not event.text}
+                    chunks.append({"index": len(self._texts) + 1, "token": filler, "details": None})
+                chunks[-1]["generated_text"] = _echoed_prompt(self._body) + "".join(self._texts) + event.text
                 if self._body.parameters.details:
                     summary = _summary(self._start, len(self._texts), event, self._body.parameters)
                     chunks[-1]["details"] = summary | {"input_length": len(self._start.prompt_token_ids)}
