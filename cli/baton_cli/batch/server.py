@@ -71,7 +71,7 @@ async def own_server(tasks: asyncio.TaskGroup, keys: tuple[str, ...]) -> AsyncIt
     with listen(api.host, api.port if os.environ.get("BATON_PORT") else 0) as listener:  # finds a port that is free
         host, port = listener.getsockname()[:2]
     async with Supervisor(quiet=True) as supervisor:
-        await supervisor.start(settings.replace(replace(api, port=port), AccessSettings(api_key=keys)))
+        await supervisor.start(settings.replace(replace(api, port=port, uds=None), AccessSettings(api_key=keys)))
         watching = tasks.create_task(supervisor.wait(model))
         try:
             yield host_url("http", host, port), keys

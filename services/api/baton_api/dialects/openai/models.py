@@ -63,6 +63,7 @@ def _card(name: str, model: ServedModel) -> dict[str, Any]:
         "owned_by": "baton",
         "root": adapter.path if adapter else deployment.folder.name,
         "fingerprint": deployment.folder.fingerprint,
+        "fingerprint_aliases": deployment.folder.fingerprint_aliases,
         "parent": deployment.names[0] if adapter else None,
         "max_model_len": limits.max_model_len if limits else None,
     }
