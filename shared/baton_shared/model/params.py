@@ -28,6 +28,7 @@ OPTIONAL = {
     "quantization": "quantization_config",
     "quantization_config": "quantization_config",
 }
+TOWERS = {"multimodal", "vision_encoder"}
 YARN = {"alpha": "beta_slow", "beta": "beta_fast"}
 # A merged fine-tune keeps its `lora` block.
 HARMLESS = {"lora", "max_batch_size", "dropout", "model_parallel"}
@@ -61,7 +62,7 @@ def complete_params(params: dict[str, Any], path: Path) -> dict[str, Any]:
 def translate_params(params: dict[str, Any], where: str) -> dict[str, Any]:
     """Nearly every key of this format changes the maths, so one that is not known is refused."""
     params = {key: value for key, value in params.items() if value is not None}
-    known = {*REQUIRED, *OPTIONAL, *HARMLESS, "sliding_window", "yarn", "multimodal"}
+    known = {*REQUIRED, *OPTIONAL, *HARMLESS, "sliding_window", "yarn", "llama_4_scaling", *TOWERS}
     if unknown := [key for key, value in params.items() if key not in known and value != USUAL.get(key, False)]:
         raise StartupError(
             f"{where} sets {', '.join(unknown)}, which Baton does not implement for this layout. "
@@ -74,7 +75,24 @@ def translate_params(params: dict[str, Any], where: str) -> dict[str, Any]:
     config |= _windows(params.get("sliding_window"), params["n_layers"], where)
     if "yarn" in params:
         config["rope_scaling"] = _yarn(params["yarn"], where)
-    return _voxtral(params["multimodal"], where) | {"text_config": config} if params.get("multimodal") else config
+    if params.get("llama_4_scaling"):
+        config |= _ministral3(params["llama_4_scaling"], config.get("rope_scaling", {}), where)
+    if params.get("multimodal"):
+        return _voxtral(params["multimodal"], where) | {"text_config": config}
+    if params.get("vision_encoder"):  # Its keys keep their native names.
+        return {"model_type": "mistral3", "vision_config": params["vision_encoder"], "text_config": config}
+    return config
+
+
+def _ministral3(scaling: Any, rope: dict[str, Any], where: str) -> dict[str, Any]:
+    """A config.json keeps the scaling of queries in its rotary section, where it shares YaRN's original length."""
+    length = "original_max_position_embeddings"
+    if not isinstance(scaling, dict) or scaling.keys() != {"beta", length}:
+        raise StartupError(f"{where}: llama_4_scaling must have beta and {length}, and nothing else.")
+    if rope.get(length, scaling[length]) != scaling[length]:
+        raise StartupError(f"{where}: llama_4_scaling and yarn differ in {length}, which Baton does not implement.")
+    rope = rope | {length: scaling[length], "llama_4_scaling_beta": scaling["beta"]}
+    return {"model_type": "ministral3", "architectures": ["Ministral3ForCausalLM"], "rope_scaling": rope}
 
 
 def _voxtral(multimodal: Any, where: str) -> dict[str, Any]:

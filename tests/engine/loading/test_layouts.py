@@ -10,7 +10,7 @@ from baton_engine.loading import LoadOptions, checkpoint_dtype
 from baton_shared.model.folder import open_model
 from baton_shared.settings.model import ModelSettings
 from tests.support.checkpoints import tiny_checkpoint
-from tests.support.families import YARN
+from tests.support.families import YARN, write_case
 from tests.support.models import CPU_BACKENDS, distance, load, logits_of, random_ids, transformers_model
 from tests.support.rewrites import edit_json, edit_tensors, make_native, save_tensors, shard, tensors_of
 
@@ -170,3 +170,18 @@ def test_json_files_saved_on_windows_load_like_clean_ones(path, expected, rewrit
         file.write_text(json.dumps(json.loads(file.read_text()), indent=1), encoding=encoding, newline="\r\n")
     assert distance(load(path).logits(IDS), expected) < 1e-3
     assert open_model(ModelSettings(str(path))).end_token_ids == [2]
+
+
+def test_native_ministral_3_serves_its_text_part_with_scaled_queries(tmp_path):
+    expected = logits_of(transformers_model(write_case(tmp_path, "ministral3")), random_ids())
+    edit_json(tmp_path / "config.json", rms_norm_eps=1e-5, rope_theta=1000.0, tie_word_embeddings=False)
+    tower = ["vision_encoder.ln_pre", "vision_language_adapter.w_in", "patch_merger.merging_layer"]
+    edit_tensors(tmp_path, {f"{name}.weight": torch.ones(8) for name in [*tower, "pre_mm_projector_norm"]})
+    make_native(
+        tmp_path,
+        yarn={"original_max_position_embeddings": 16, "factor": 128, "apply_scale": False, "beta": 32, "alpha": 1},
+        llama_4_scaling={"original_max_position_embeddings": 16, "beta": 0.3},
+        vision_encoder={"hidden_size": 8},
+    )
+    model = load(tmp_path)
+    model.assert_close(model.logits(random_ids()), expected)

@@ -140,7 +140,7 @@ def test_config_key_that_is_wrong_or_not_implemented_is_named(tmp_path, family, 
     ("params", "message"),
     [
         ({"moe": {"num_experts": 8}}, "params.json sets moe"),
-        ({"llama_4_scaling": {"beta": 0.1}}, "sets llama_4_scaling"),
+        ({"llama_4_scaling": {"beta": 0.1}}, "llama_4_scaling must have"),
         ({"causal": False}, "sets causal"),
         ({"hidden_dim": None}, "lacks hidden_dim"),
         ({"sliding_window": [8, 16]}, "sliding_window"),
