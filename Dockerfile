@@ -24,15 +24,16 @@ ENV HOME=/home/baton USER=baton HF_HOME=/data BATON_HOST=0.0.0.0
 FROM runtime AS torch-cpu
 # Empty takes torch from the same index as everything else.
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
-RUN --mount=type=secret,id=ca sh deploy/docker/install.sh install ${TORCH_INDEX:+--extra-index-url $TORCH_INDEX} torch
+RUN --mount=type=secret,id=ca sh deploy/docker/install.sh torch
 
 FROM runtime AS torch-cuda
 # Triton compiles its launchers at run time, against the Python headers that the base image has. torch's wheels bring
 # CUDA's libraries and Triton, and the container runtime brings the driver: some put it under /usr/local/nvidia.
 RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
+# PyPI's build needs driver 580 or later. For an older one, give https://download.pytorch.org/whl/cu126.
 ARG TORCH_INDEX=
-RUN --mount=type=secret,id=ca sh deploy/docker/install.sh install ${TORCH_INDEX:+--extra-index-url $TORCH_INDEX} torch
+RUN --mount=type=secret,id=ca sh deploy/docker/install.sh torch
 
 FROM runtime AS api
 RUN --mount=type=secret,id=ca sh deploy/docker/install.sh install --group api

@@ -45,12 +45,14 @@ x-build: &build
   context: .
   args: *proxies
   secrets: [ca]
+  network: ${BUILD_NETWORK:-default}  # On Linux, `host` lets the build reach a proxy on 127.0.0.1.
 
 x-service: &service
   <<: *confined
   init: true
   stop_grace_period: 40s  # more than BATON_SHUTDOWN_GRACE
   env_file: [{path: .env, required: false}]  # for every other BATON_* setting
+  extra_hosts: ["host.docker.internal:host-gateway"]  # for a proxy on the host; only Docker Desktop has it unasked
   tmpfs: [/tmp]
   volumes:
     - ${MODEL_CACHE:-cache}:/data
@@ -70,6 +72,9 @@ services:
   proxy:
     <<: *confined
     image: haproxy:3.2-alpine
+    # Mounted files keep the host's owner and mode. So HAProxy reads them as root, and then serves as user 99.
+    user: root
+    cap_add: [DAC_OVERRIDE, SETUID, SETGID, KILL]
     # Docker's published ports bypass the host's firewall, so other machines get in only with BATON_HOST=0.0.0.0.
     ports: ["${BATON_HOST:-127.0.0.1}:${BATON_PORT:-8000}:8000"]
     environment:
@@ -125,7 +130,12 @@ services:
 
   engine:
     <<: *service
-    build: {<<: *build, target: engine}
+    build:
+      <<: *build
+      target: engine
+      args:
+        <<: *proxies
+        TORCH_INDEX:
     command: [engine]
     environment:
       <<: *worker-environment
@@ -150,7 +160,12 @@ services:
   prometheus:
     <<: *confined
     profiles: [monitoring]
-    image: prom/prometheus:v3.5.0
+    # The monitoring files are copied and not mounted, since a checkout may be readable only by its owner.
+    build:
+      context: deploy/monitoring
+      dockerfile_inline: |
+        FROM prom/prometheus:v3.5.0
+        COPY --chmod=644 prometheus.yml /etc/prometheus/prometheus.yml
     # The API's /metrics needs the key, which Prometheus takes only from a file. Of several keys, it gets the first.
     environment:
       BATON_API_KEY:
@@ -162,13 +177,17 @@ services:
         exec prometheus --config.file=/etc/prometheus/prometheus.yml --storage.tsdb.path=/prometheus
     tmpfs: [/tmp]
     volumes:
-      - ./deploy/monitoring/prometheus.yml:/etc/prometheus/prometheus.yml:ro
       - prometheus:/prometheus
 
   grafana:
     <<: *confined
     profiles: [monitoring]
-    image: grafana/grafana:12.1.0
+    build:
+      context: deploy/monitoring
+      dockerfile_inline: |
+        FROM grafana/grafana:12.1.0
+        COPY --chmod=644 datasource.yml /etc/grafana/provisioning/datasources/baton.yml
+        COPY --chmod=644 dashboard.json /etc/grafana/dashboard.json
     ports: ["127.0.0.1:${GRAFANA_PORT:-3000}:3000"]
     environment:
       # Anyone on this machine may look, and nobody can log in with the well-known first password.
@@ -179,8 +198,6 @@ services:
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboard.json
     tmpfs: [/tmp]
     volumes:
-      - ./deploy/monitoring/datasource.yml:/etc/grafana/provisioning/datasources/baton.yml:ro
-      - ./deploy/monitoring/dashboard.json:/etc/grafana/dashboard.json:ro
       - grafana:/var/lib/grafana
     depends_on: [prometheus]
 

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 import yaml
@@ -76,6 +77,32 @@ def test_proxies_tokens_and_a_ca_bundle_reach_every_service(config, tmp_path):
         assert service["environment"].items() >= (given | {"SSL_CERT_FILE": bundle}).items()
         assert service["build"]["args"]["HTTPS_PROXY"] == given["HTTPS_PROXY"]
         assert [volume["source"] for volume in service["volumes"] if volume["target"] == bundle] == [bundle]
+
+
+@pytest.mark.parametrize("flags", [(), ("-f", "docker-compose.gpu.yml")])
+def test_torchs_index_reaches_the_engines_build_only_if_it_is_set(config, flags):
+    assert config(*flags, TORCH_INDEX="https://torch.invalid")["engine"]["build"]["args"]["TORCH_INDEX"]
+    assert config(*flags)["engine"]["build"].get("args", {}).get("TORCH_INDEX") is None
+
+
+def test_a_proxy_on_the_host_can_be_reached_by_the_build_and_by_every_service(config):
+    for service in map(config(BUILD_NETWORK="host").get, SERVICES):
+        assert service["build"]["network"] == "host" and "host.docker.internal" in str(service["extra_hosts"])
+
+
+def test_no_container_needs_the_checkouts_files_to_be_readable_by_others(config):
+    for service in config("--profile", "monitoring").values():
+        sources = [volume["source"] for volume in service["volumes"] if volume["type"] == "bind"]
+        if not all(source.endswith("no-pem.txt") for source in sources):  # That one is never read.
+            assert service["user"] == "root" and "DAC_OVERRIDE" in service["cap_add"]
+        build = service.get("build", {})
+        for line in build.get("dockerfile_inline", "").splitlines()[1:]:
+            _, mode, source, _ = line.split()
+            assert mode == "--chmod=644" and (Path(build["context"]) / source).is_file()
+
+
+def test_the_manual_asks_for_buildx_since_the_build_has_secrets(config):
+    assert config()["api"]["build"]["secrets"] and "buildx 0.17" in (ROOT / "docs/deploy.md").read_text()
 
 
 def test_an_api_key_from_the_shell_is_not_lost(config):

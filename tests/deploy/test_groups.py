@@ -65,6 +65,11 @@ def test_groups_take_the_place_of_the_deployment_and_are_scaled_as_it_was(object
     assert ("Deployment", "baton-engine") not in objects and ("PersistentVolumeClaim", "baton-cache") in objects
 
 
+def test_an_update_starts_a_new_group_before_it_stops_the_only_one(objects):
+    update = objects["LeaderWorkerSet", "baton-group"]["spec"]["rolloutStrategy"]["rollingUpdateConfiguration"]
+    assert update["maxUnavailable"] == 0 and update["maxSurge"] >= 1
+
+
 def test_the_slurm_script_starts_each_node_with_its_place_and_one_key(tmp_path):
     for name, script in STAND_INS.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")

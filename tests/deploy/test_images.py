@@ -80,6 +80,31 @@ def test_only_a_gpu_image_installs_the_c_compiler_that_triton_calls(target):
     assert {"gcc", "libc6-dev"} <= debian_packages("cuda") - debian_packages("cpu")
 
 
+def run_torch_step(folder, device, pip_status=0, **variables):
+    """With a stand-in for Python that prints its arguments."""
+    (folder / "python").write_text(f'#!/bin/sh\necho "$@"\nexit {pip_status}\n')
+    (folder / "python").chmod(0o755)
+    stage = dockerfile.instructions(f"torch-{device}")
+    defaults = dict(rest.split("=") for keyword, rest in stage if keyword == "ARG")
+    variables = defaults | variables | {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}
+    [step] = dockerfile.pip_steps(f"torch-{device}")
+    return subprocess.run(step, shell=True, cwd=ROOT, env=variables, capture_output=True, text=True)
+
+
+def test_torch_comes_from_its_index_alone_or_not_at_all(tmp_path):
+    pinned = re.search(r"^torch==.*", (ROOT / "constraints.txt").read_text(), re.MULTILINE)[0]
+    on_cpu, on_old_gpu = run_torch_step(tmp_path, "cpu"), run_torch_step(tmp_path, "cuda", TORCH_INDEX="other")
+    assert on_cpu.stdout.endswith(f"pip install --index-url https://download.pytorch.org/whl/cpu {pinned}\n")
+    assert on_old_gpu.stdout.endswith(f"pip install --index-url other {pinned}\n")
+    assert run_torch_step(tmp_path, "cuda").stdout.endswith("pip install torch --constraint constraints.txt\n")
+
+
+@pytest.mark.parametrize(("proxy", "is_blamed"), [("http://127.0.0.1:3128", True), ("http://proxy.invalid", False)])
+def test_a_failed_build_names_a_proxy_on_loopback(tmp_path, proxy, is_blamed):
+    failed = run_torch_step(tmp_path, "cpu", pip_status=1, HTTPS_PROXY=proxy)
+    assert failed.returncode == 1 and ("loopback" in failed.stderr) == is_blamed
+
+
 def build(target, folder):
     """Runs the image's pip steps in a new virtual environment, on the files that .dockerignore lets in."""
     source, venv = folder / "src", folder / target

@@ -6,6 +6,7 @@ import shutil
 import kubernetes_validate
 import pytest
 
+from baton_api.replicas.discovery import RESOLVE_SECONDS
 from baton_cli.commands import COMMANDS
 from baton_shared.settings.declare import settings_of
 from tests.deploy.kustomize import OLDEST_KUBERNETES, build
@@ -19,7 +20,7 @@ def base():
 
 @pytest.fixture(scope="module")
 def overlay(tmp_path_factory):
-    """The one that the manual shows, which takes in both components."""
+    """The one that the manual shows, which takes in every component but the groups."""
     folder = shutil.copytree(ROOT / "deploy/kubernetes", tmp_path_factory.mktemp("overlay") / "kubernetes") / "mine"
     folder.mkdir()
     [example] = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/deploy.md").read_text(), re.DOTALL)
@@ -32,7 +33,7 @@ def pod_of(objects, service):
 
 
 def test_every_manifest_fits_the_schema(base, overlay):
-    changed = [each for name, each in overlay.items() if base.get(name) != each]
+    changed = [each for name, each in overlay.items() if base.get(name) != each and each["kind"] != "PodMonitor"]
     for manifest in [*base.values(), *changed]:
         kubernetes_validate.validate(manifest, OLDEST_KUBERNETES, strict=True)
 
@@ -62,3 +63,36 @@ def test_the_components_add_a_gpu_and_one_cache_for_all(overlay):
     for service in ("api", "preprocess", "engine", "detok"):
         volume = {"name": "cache", "persistentVolumeClaim": {"claimName": "baton-cache"}}
         assert volume in pod_of(overlay, service)["spec"]["volumes"]
+    assert overlay["PersistentVolumeClaim", "baton-cache"]["spec"]["storageClassName"]
+
+
+@pytest.mark.parametrize("service", ["preprocess", "engine", "detok"])
+def test_an_old_worker_stays_until_cluster_dns_has_shown_the_new_one(base, service):
+    longest_dns_cache = 30
+    spec = base["Deployment", f"baton-{service}"]["spec"]
+    assert spec["strategy"]["rollingUpdate"]["maxUnavailable"] == 0
+    assert spec["minReadySeconds"] > longest_dns_cache + RESOLVE_SECONDS
+
+
+def test_a_pod_asks_for_the_disk_that_its_downloads_take(base, overlay):
+    def disk(objects, service):
+        return pod_of(objects, service)["spec"]["containers"][0]["resources"]["requests"]["ephemeral-storage"]
+
+    assert {disk(base, service) for service in ("api", "preprocess", "detok")} == {"512Mi"}
+    assert int(disk(base, "engine").removesuffix("Gi")) > int(disk(overlay, "engine").removesuffix("Gi"))
+
+
+@pytest.mark.parametrize("service", ["api", "preprocess", "engine", "detok"])
+def test_one_pod_monitor_scrapes_each_service_where_its_annotation_says(overlay, service):
+    def selects(selector):
+        among = all(labels[each["key"]] in each["values"] for each in selector.get("matchExpressions", []))
+        return among and selector["matchLabels"].items() <= labels.items()
+
+    pod = pod_of(overlay, service)
+    labels, ports = pod["metadata"]["labels"], pod["spec"]["containers"][0]["ports"]
+    monitors = [each["spec"] for (kind, _), each in overlay.items() if kind == "PodMonitor"]
+    [[endpoint]] = [monitor["podMetricsEndpoints"] for monitor in monitors if selects(monitor["selector"])]
+    assert {
+        "name": endpoint["port"],
+        "containerPort": int(pod["metadata"]["annotations"]["prometheus.io/port"]),
+    } in ports

@@ -23,7 +23,7 @@ spec:
             - {name: BATON_DETOK_ADDRESSES, value: "tcp://baton-detok:7300"}
           ports: [{name: http, containerPort: 8000}]
           resources:
-            requests: {cpu: "1", memory: 1Gi}
+            requests: {cpu: "1", memory: 1Gi, ephemeral-storage: 512Mi}
           # A new replica gets traffic once it can serve. After that it stays in the Service even with no engine,
           # since it holds requests until one is back.
           startupProbe: {httpGet: {path: /health, port: http}, periodSeconds: 2, failureThreshold: 1800}

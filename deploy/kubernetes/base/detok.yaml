@@ -8,6 +8,7 @@ spec:
     matchLabels: {app.kubernetes.io/component: detok}
   strategy:
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  minReadySeconds: 35  # Cluster DNS may hide a new pod from the APIs for 30 s, and the old one must last until then.
   template:
     metadata:
       labels: {app.kubernetes.io/component: detok}
@@ -22,7 +23,7 @@ spec:
             - {name: BATON_API_KEY, value: ""}  # Only the API needs the one in baton-secrets.
           ports: [{name: link, containerPort: 7300}, {name: http, containerPort: 7301}]
           resources:
-            requests: {cpu: "1", memory: 512Mi}
+            requests: {cpu: "1", memory: 512Mi, ephemeral-storage: 512Mi}
           startupProbe: {httpGet: {path: /live, port: http}, periodSeconds: 2, failureThreshold: 300}
           readinessProbe: {httpGet: {path: /health, port: http}, periodSeconds: 2, timeoutSeconds: 5}
           livenessProbe: {httpGet: {path: /live, port: http}, periodSeconds: 10, timeoutSeconds: 10}

@@ -8,6 +8,7 @@ spec:
     matchLabels: {app.kubernetes.io/component: engine}
   strategy:
     rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  minReadySeconds: 35  # Cluster DNS may hide a new pod from the APIs for 30 s, and the old one must last until then.
   template:
     metadata:
       labels: {app.kubernetes.io/component: engine}
@@ -22,7 +23,8 @@ spec:
             - {name: BATON_API_KEY, value: ""}  # Only the API needs the one in baton-secrets.
           ports: [{name: link, containerPort: 7200}, {name: http, containerPort: 7201}]
           resources:
-            requests: {cpu: "4", memory: 8Gi}
+            # The weights are downloaded to the node's disk, where a pod beyond its request is the first to be evicted.
+            requests: {cpu: "4", memory: 8Gi, ephemeral-storage: 10Gi}
             limits: {cpu: "4", memory: 8Gi}  # The engine sizes its threads and KV pool from these.
           startupProbe: {httpGet: {path: /live, port: http}, periodSeconds: 2, failureThreshold: 300}
           readinessProbe: {httpGet: {path: /health, port: http}, periodSeconds: 2, timeoutSeconds: 5}

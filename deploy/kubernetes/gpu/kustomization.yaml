@@ -14,5 +14,5 @@ patches:
             containers:
               - name: baton
                 resources:
-                  requests: {memory: 16Gi}
+                  requests: {memory: 16Gi, ephemeral-storage: 40Gi}
                   limits: {nvidia.com/gpu: 1, cpu: null, memory: null}

@@ -7,7 +7,8 @@ spec:
   startupPolicy: LeaderCreated  # The leader is ready only once the others have joined it.
   rolloutStrategy:
     type: RollingUpdate
-    rollingUpdateConfiguration: {maxSurge: 1, maxUnavailable: 1}
+    # The controller takes maxUnavailable off the surge, so any more than 0 would stop a lone group before the next is up.
+    rollingUpdateConfiguration: {maxSurge: 1, maxUnavailable: 0}
   leaderWorkerTemplate:
     size: 2
     restartPolicy: RecreateGroupOnPodRestart
@@ -42,7 +43,7 @@ spec:
             env:
               - &no-api-key {name: BATON_API_KEY, value: ""}  # Only the API needs the one in baton-secrets.
             resources:
-              requests: {cpu: "16", memory: 64Gi}
+              requests: {cpu: "16", memory: 64Gi, ephemeral-storage: 4Gi}
               limits: {nvidia.com/gpu: 8}
             securityContext:
               readOnlyRootFilesystem: true

@@ -1,3 +1,4 @@
+# The default storage class is often block storage, which has no ReadWriteMany. docs/deploy.md shows how to name another.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:

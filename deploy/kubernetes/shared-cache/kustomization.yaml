@@ -14,3 +14,15 @@ patches:
           spec:
             volumes:
               - {name: cache, emptyDir: null, persistentVolumeClaim: {claimName: baton-cache}}
+  - patch: |
+      apiVersion: apps/v1
+      kind: Deployment
+      metadata:
+        name: baton-engine
+      spec:
+        template:
+          spec:
+            containers:
+              - name: baton
+                resources:
+                  requests: {ephemeral-storage: 4Gi}  # Only compiled kernels are left on the node's disk.
