@@ -112,6 +112,7 @@ def test_torch_file_that_needs_code_is_not_run(path):
         ("llama", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
         ("llama", {"attention_multiplier": 1}, "attention_multiplier is 1"),
         ("llama", {"is_causal": False}, "is_causal is false"),
+        ("mistral3", {"is_causal": False}, "is_causal is false"),
         ("qwen3", {"n_routed_experts": 8}, "n_routed_experts is 8"),
         ("granite", {"final_logit_softcapping": 30}, "final_logit_softcapping is 30"),
         ("granitemoehybrid", {"num_local_experts": 8}, "num_local_experts is 8"),

@@ -80,10 +80,13 @@ def test_tower_output_is_not_scaled_and_gets_the_per_layer_input_of_the_pad_toke
     model.assert_close(sequence.logits[0], expected)
 
 
-def test_attn_factor_multiplies_yarns_magnitude(tmp_path):
-    """transformers passes over that key, so its twin states the product."""
-    published = tiny_checkpoint(tmp_path / "published", "qwen3", rope_scaling=YARN | {"attn_factor": 0.878})
-    magnitude = 0.878 * (1 + 0.1 * math.log(YARN["factor"]))
+@pytest.mark.parametrize(
+    ("keys", "magnitude"),
+    [({"attn_factor": 0.878}, 0.878 * (1 + 0.1 * math.log(YARN["factor"]))), ({"apply_yarn_scaling": False}, 1.0)],
+)
+def test_vllms_keys_for_yarns_magnitude_are_obeyed(tmp_path, keys, magnitude):
+    """transformers passes over them, so it is given a twin that states the result."""
+    published = tiny_checkpoint(tmp_path / "published", "qwen3", rope_scaling=YARN | keys)
     twin = tiny_checkpoint(tmp_path / "twin", "qwen3", rope_scaling=YARN | {"attention_factor": magnitude})
     model = load(published)
     model.assert_close(model.logits(IDS), logits_of(transformers_model(twin), IDS))

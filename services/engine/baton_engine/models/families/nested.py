@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from baton_engine.models.config import ConfigError, unimplemented
+from baton_engine.models.config import ConfigError, refuse, unimplemented
 from baton_engine.models.families.llama import LLAMA
 from baton_engine.models.families.mistral import MISTRAL
 from baton_engine.models.layout import Layout
@@ -20,6 +20,7 @@ def in_text_config(translate: Translate, **defaults: Any) -> Translate:
         section = config.get("text_config") or config  # An older config has the text model's keys at its top.
         if not isinstance(section, dict):
             raise ConfigError("text_config must be an object")
+        refuse(config, {"is_causal": [True]})
         keys = defaults | section
         tied = config.get("tie_word_embeddings")
         if tied or (tied is False and "tie_word_embeddings" not in section):  # Either level may tie the head.

@@ -67,6 +67,7 @@ class RopeParameters(Struct):
     truncate: bool = True
     attention_factor: Positive | None = None  # replaces the magnitude
     attn_factor: Positive = 1.0  # multiplies YaRN's magnitude
+    apply_yarn_scaling: bool = True  # if not, the magnitude is 1
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
     short_factor: tuple[Positive, ...] = ()
@@ -163,6 +164,8 @@ def _yarn_magnitude(rope: RopeParameters, factor: float) -> float:
 
     if rope.attention_factor:
         return rope.attention_factor
+    if not rope.apply_yarn_scaling:
+        return rope.attn_factor
     if rope.mscale and rope.mscale_all_dim:
         return rope.attn_factor * grown(rope.mscale) / grown(rope.mscale_all_dim)
     return rope.attn_factor * grown(1)
