@@ -21,10 +21,11 @@ LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 
 @pytest.fixture(scope="module")
 def folder(tiny_model, tmp_path_factory):
-    """Holds the adapters a and b, and `misnamed`, whose keys match nothing."""
+    """Holds the adapters a, which has a chat template, and b, and `misnamed`, whose keys match nothing."""
     folder = tmp_path_factory.mktemp("adapters")
     for seed, name in enumerate("ab"):
         peft_adapter(tiny_model, folder / name, seed=seed)
+    (folder / "a" / "chat_template.jinja").write_text("Q: {{ messages[0].content }}")
     weights = shutil.copytree(folder / "a", folder / "misnamed") / "adapter_model.safetensors"
     save_file({f"extra.{key}": tensor.clone() for key, tensor in load_file(weights).items()}, weights)
     return folder
@@ -50,6 +51,15 @@ async def test_no_adapter_reads_the_cache_of_another(stack):
     assert cold[0] != cold[1] != cold[2] != cold[0]
     assert [logprobs(stack, model) for model in models] == cold
     assert await asyncio.gather(*(asyncio.to_thread(logprobs, stack, model, "at once") for model in models)) == cold
+
+
+def test_an_adapter_is_prompted_with_its_own_chat_template_if_it_has_one(stack):
+    def prompt_ids(model):
+        body = {"model": model, "messages": [{"role": "user", "content": "hi"}], "return_token_ids": True}
+        return stack.request("/v1/chat/completions", body | {"max_tokens": 1})[1]["prompt_token_ids"]
+
+    assert prompt_ids("a") == stack.request("/tokenize", {"prompt": "Q: hi"})[1]["tokens"]
+    assert prompt_ids("b") == prompt_ids(stack.model) != prompt_ids("a")
 
 
 def test_an_adapter_is_loaded_replaced_and_unloaded_while_running(stack, folder):

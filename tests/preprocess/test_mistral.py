@@ -8,8 +8,9 @@ from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
 from baton_shared.markup.formats import TOOL_FORMATS
 from baton_shared.messages.preprocess import Chat, Text, Tool, ToolCall
+from tests.support.checkpoints import write_tokenizer
 from tests.support.prompts import Prompts, say
-from tests.support.tokenizer_folders import MISTRAL, mistral_file, mistral_folder
+from tests.support.tokenizer_folders import MISTRAL, mistral_file, mistral_folder, tokenizer_of
 
 FUNCTION = {"name": "f", "description": "Does é.", "parameters": {"type": "object", "properties": {}}}
 TOOLS = [Tool("f", "Does é.", json.dumps(FUNCTION["parameters"]))]
@@ -71,6 +72,28 @@ def test_offsets_cover_the_characters_of_each_token(ours):
     prepared = ours.prepare(Text("one 𒀱 two", add_special_tokens=False), describe_tokens=True)
     assert len(prepared.offsets) == len(prepared.token_strings) == len(prepared.prompt.token_ids)
     assert (prepared.offsets[0], *prepared.offsets[-2:]) == ((0, 3), (4, 5), (5, 9))
+
+
+@pytest.mark.parametrize(
+    ("template", "files", "uses_template"),
+    [
+        ("<|im_start|>", ["tokenizer.json"], True),
+        ("<|im_start|>", ["tokenizer.json", "params.json"], True),
+        ("<|im_start|>", [], True),
+        ("[INST] Be brief.", ["tokenizer.json"], True),
+        ("[INST]", ["tokenizer.json", "params.json"], False),
+    ],
+    ids=["ChatML", "ChatML in a copy of the release", "no other tokenizer", "a changed template", "the release"],
+)
+def test_a_fine_tune_keeps_its_own_template_beside_mistrals_files(tmp_path, template, files, uses_template):
+    mistral_folder(tmp_path, "v3")
+    if "tokenizer.json" in files:
+        write_tokenizer(tmp_path)
+    if "params.json" in files:
+        (tmp_path / "params.json").write_text("{}")
+    (tmp_path / "chat_template.jinja").write_text(template + "{{ messages[0].content }}!")
+    prompt = tokenizer_of(tmp_path).vocabulary.decode(Prompts(tmp_path).ids(Chat([say("user", "hi")])))
+    assert prompt.strip() == (f"{template}hi!" if uses_template else "<s>[INST] hi[/INST]")
 
 
 def test_a_chat_template_replaces_the_encoding_and_its_markers_are_tokens(tmp_path):

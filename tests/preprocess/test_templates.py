@@ -7,9 +7,12 @@ import pytest
 from transformers import AutoTokenizer
 
 from baton_shared.errors import RequestError, StartupError
-from baton_shared.messages.preprocess import Chat, Text, Tool, ToolCall
+from baton_shared.markup.formats import GLM47, HERMES
+from baton_shared.messages.preprocess import Chat, ChatTemplates, Text, Tool, ToolCall
+from baton_shared.model.templates import find_adapter_templates
+from tests.support.answers import Model, marker_folder
 from tests.support.prompts import Prompts, say
-from tests.support.tokenizer_folders import sentencepiece_folder, smollm_folder, smollm_path
+from tests.support.tokenizer_folders import new_folder, sentencepiece_folder, smollm_folder, smollm_path
 from tests.support.tool_templates import TOOL_TEMPLATES
 
 CONVERSATIONS = [
@@ -156,3 +159,68 @@ def test_a_role_of_the_templates_own_is_rendered_and_one_that_it_would_leave_out
     assert prompts.ids(Chat([say("ipython", "4")])) == prompts.ids(Text("ipython: 4"))
     with pytest.raises(RequestError, match=r"messages\[1\]\.role: .* robot"):
         prompts.ids(Chat([say("user", "hi"), say("robot", "4")]))
+
+
+QUOTING = '{% for m in messages %}{{ m["role"] }}: "{{ m.content }}"\n{% endfor %}'
+NAMED = [{"name": "tool_use", "template": "{{ 1 }}"}, {"name": "default", "template": QUOTING}]
+
+
+@pytest.mark.parametrize(
+    ("text", "warns"),
+    [
+        (json.dumps({"chat_template": QUOTING}), False),
+        (json.dumps({"eos_token": "x", "chat_template": NAMED}, indent=2), False),
+        (f'  "chat_template": {json.dumps(QUOTING)},\n', False),
+        (json.dumps(QUOTING), True),
+    ],
+    ids=["chat_template.json", "tokenizer_config.json", "one line of it", "its string"],
+)
+def test_a_template_is_read_out_of_json(tmp_path, caplog, text, warns):
+    (tmp_path / "given").write_text(text)
+    prompts = Prompts(marker_folder(tmp_path), chat_template=str(tmp_path / "given"))
+    assert prompts.ids(HELLO) == prompts.ids(Text('user: "Hello"\n'))
+    assert ("copied out of JSON" in caplog.text) == warns
+
+
+def test_a_template_that_has_kept_jsons_escapes_is_pointed_out(tmp_path, caplog):
+    Prompts(marker_folder(tmp_path), chat_template=r"{{ messages[0].content + '\n' }}")
+    assert not caplog.text
+    Prompts(tmp_path, chat_template=r"{{ messages[0].content }}\n")
+    assert "copied out of a JSON file" in caplog.text
+    with pytest.raises(StartupError, match="copied out of a JSON file"):
+        Prompts(tmp_path, chat_template=json.dumps(QUOTING)[1:-1])
+
+
+@pytest.mark.parametrize(("after", "stray"), [("\n", ""), ("\n\n\n", "\n"), ("\n  ", "  "), (" \nx", " \nx")])
+def test_stray_white_space_after_a_tag_is_kept_as_transformers_keeps_it_and_pointed_out(tmp_path, caplog, after, stray):
+    prompts = Prompts(marker_folder(tmp_path), chat_template="{% if true %}\na{% endif %}" + after)
+    assert prompts.ids(HELLO) == prompts.ids(Text("a" + stray))
+    assert ("stray white space" in caplog.text) == bool(stray)
+
+
+@pytest.mark.parametrize("text", ['{"eos_token": "{{"}', '{"chat_template": "{{ 1 }}', '{"chat_template": 1}'])
+def test_json_that_gives_no_template_ends_start_up(tmp_path, text):
+    with pytest.raises(StartupError, match="chat_template"):
+        Prompts(marker_folder(tmp_path), chat_template=text)
+
+
+def test_an_adapters_template_and_end_token_take_the_place_of_the_models(tmp_path):
+    adapter = new_folder(tmp_path / "adapter", eos_token={"content": "<|eom|>"}, chat_template="{{ 1 }}")
+    source = TOOL_TEMPLATES["glm47"].replace("<|im_end|>", "{{ eos_token }}")
+    (adapter / "chat_template.jinja").write_text(source)
+    model = Model(marker_folder(tmp_path, "special tokens"))
+    chat = Chat(HELLO.turns, tools=[Tool("f")])
+    prepared = model.prepare(chat, adapter_templates=find_adapter_templates(adapter))
+    assert model.tokenizer.vocabulary.decode(prepared.prompt.token_ids).endswith("Hello<|eom|><|im_start|>assistant\n")
+    assert prepared.markup.tool_format == GLM47
+    assert prepared.end_token_ids == [model.tokenizer.vocabulary.special_ids["<|eom|>"]]
+    assert model.prepare(chat).markup.tool_format == HERMES
+
+
+def test_the_servers_template_comes_before_an_adapters_and_a_broken_one_fails_only_its_chats(tmp_path):
+    broken = ChatTemplates("{% for %}")
+    prompts = Prompts(marker_folder(tmp_path), chat_template="{{ 1 }}")
+    assert prompts.prepare(HELLO, adapter_templates=broken).prompt.token_ids == prompts.ids(Text("1"))
+    assert Prompts(tmp_path).prepare(Text("1"), adapter_templates=broken).prompt.token_ids
+    with pytest.raises(RequestError, match="adapter has a chat template"):
+        Prompts(tmp_path).prepare(HELLO, adapter_templates=broken)

@@ -12,6 +12,7 @@ import msgspec
 
 from baton_shared.errors import StartupError
 from baton_shared.messages.engine import Adapter
+from baton_shared.messages.preprocess import ChatTemplates
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +26,11 @@ class Entry(msgspec.Struct):
     path: str
     digest: str = ""
     loaded_at: float = 0.0
+    chat_templates: ChatTemplates | None = None
+
+    @property
+    def adapter(self) -> Adapter:
+        return Adapter(self.path, self.digest, self.chat_templates)
 
 
 class MemoryRegistry:
@@ -65,12 +71,12 @@ class FolderRegistry:
 
     def find(self, name: str) -> Adapter | None:
         entry = self._read(self._file(name))
-        return Adapter(entry.path, entry.digest) if entry else None
+        return entry.adapter if entry else None
 
     def list_all(self) -> dict[str, Adapter]:
         entries = filter(None, map(self._read, self._folder.glob("*.json")))
         in_order = sorted(entries, key=lambda entry: (entry.loaded_at, entry.name))
-        return {entry.name: Adapter(entry.path, entry.digest) for entry in in_order}
+        return {entry.name: entry.adapter for entry in in_order}
 
     def count(self) -> int:
         return sum(1 for _ in self._folder.glob("*.json"))
@@ -79,9 +85,10 @@ class FolderRegistry:
         """The entry is written under another name first, so that no reader sees half of it."""
         self._folder.mkdir(parents=True, exist_ok=True)
         file, draft = self._file(name), self._folder / f".{uuid.uuid4().hex}.draft"
+        entry = Entry(name, adapter.path, adapter.digest, time.time(), adapter.chat_templates)
         try:
             with draft.open("wb") as output:
-                output.write(msgspec.json.encode(Entry(name, adapter.path, adapter.digest, time.time())))
+                output.write(msgspec.json.encode(entry))
                 output.flush()
                 os.fsync(output.fileno())
             if not replace and _link(draft, file):

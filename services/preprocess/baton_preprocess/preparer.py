@@ -1,9 +1,10 @@
 """Turns a request's input into a prompt."""
 
 from collections.abc import Sequence
+from functools import lru_cache, partial
 
 from baton_preprocess.answers.planner import AnswerPlanner
-from baton_preprocess.chat.interface import ChatEncoder, load_chat_encoder
+from baton_preprocess.chat.interface import load_chat_encoder
 from baton_preprocess.chat.template import TemplateEncoder
 from baton_preprocess.infill import InfillEncoder
 from baton_preprocess.limits import check_could_fit, check_length
@@ -11,18 +12,51 @@ from baton_preprocess.media.processors import load_processor
 from baton_preprocess.media.processors.interface import Cut, Model
 from baton_preprocess.media.tool_results import fit_tool_media
 from baton_preprocess.threads import RunStep
-from baton_shared.errors import RequestError
-from baton_shared.messages.preprocess import Chat, MediaPart, Prepare, Prepared, Text, TextPart, TokenizerInfo
+from baton_shared.errors import RequestError, StartupError
+from baton_shared.messages.preprocess import (
+    Chat,
+    ChatTemplates,
+    MediaPart,
+    Prepare,
+    Prepared,
+    Text,
+    TextPart,
+    TokenizerInfo,
+)
 from baton_shared.messages.prompt import Prompt
 from baton_shared.messages.transcription import Recording
 from baton_shared.model.folder import ModelFolder
 from baton_shared.settings.markup import MarkupSettings
 from baton_shared.settings.media import MediaSettings
+from baton_shared.tokenizer.interface import Tokenizer
 from baton_shared.tokenizer.load import load_tokenizer
 
 GRAMMAR_COST = 10  # compiling a character of a constraint takes as long as encoding this many
 MEDIA_BYTES_PER_CHARACTER = 100  # copying this many into a frame takes no longer than encoding a character
 TURN_SIZE = 50  # rendering a turn takes about as long as encoding this many characters
+CACHED_TEMPLATES = 64  # of adapters
+
+
+class ChatFormat:
+    """All that depends on a chat template: the base model's, or one that an adapter was trained with."""
+
+    def __init__(
+        self,
+        folder: ModelFolder,
+        tokenizer: Tokenizer,
+        markup: MarkupSettings,
+        media: MediaSettings,
+        adapter: ChatTemplates | None = None,
+    ) -> None:
+        self.chats = load_chat_encoder(folder, tokenizer, adapter)
+        self.planner = AnswerPlanner(markup, self.chats, tokenizer, folder.end_token_ids, is_adapter=bool(adapter))
+        self.model = Model(folder, tokenizer, self.chats, media.mm_processor_kwargs or {})
+        self.processor = load_processor(self.model)
+
+    def prompt(self, chat: Chat, cuts: Sequence[Cut]) -> tuple[Prompt, list[bytes]]:
+        chat = self.planner.adapt(chat)
+        # A chat with no media goes through the processor too, which keeps a typed placeholder plain text.
+        return self.processor.prompt(chat, cuts) if self.processor else (Prompt(self.chats.encode(chat)), [])
 
 
 class Preparer:
@@ -30,18 +64,17 @@ class Preparer:
         self._model_name = folder.name
         self._tokenizer = load_tokenizer(folder)
         self._tokenizer.encode("", False)  # A broken file should end start-up, not a request.
-        self._chats: ChatEncoder = load_chat_encoder(folder, self._tokenizer)
-        self._planner = AnswerPlanner(markup, self._chats, self._tokenizer, folder.end_token_ids)
-        template = self._chats.default_source if isinstance(self._chats, TemplateEncoder) else None
-        self.tokenizer_info = TokenizerInfo(self._tokenizer.named_tokens, template)
         self._infill = InfillEncoder(self._tokenizer, folder.name)
         media = media or MediaSettings()
-        model = Model(folder, self._tokenizer, self._chats, media.mm_processor_kwargs or {})
-        self._processor = load_processor(model)
+        self._base = ChatFormat(folder, self._tokenizer, markup, media)
+        self._adapter_format = lru_cache(CACHED_TEMPLATES)(partial(ChatFormat, folder, self._tokenizer, markup, media))
+        template = self._base.chats.default_source if isinstance(self._base.chats, TemplateEncoder) else None
+        self.tokenizer_info = TokenizerInfo(self._tokenizer.named_tokens, template)
+        self._processor = self._base.processor
         if self._processor:
             from baton_preprocess.media.loader import MediaLoader  # A text model needs no decoders or HTTP client.
 
-            self._media = MediaLoader(model, self._processor, media)
+            self._media = MediaLoader(self._base.model, self._processor, media)
 
     async def prepare(self, request: Prepare, run: RunStep) -> tuple[Prepared, list[bytes]]:
         """The answer and its raw frames. Whatever takes processor time goes through `run`."""
@@ -68,6 +101,7 @@ class Preparer:
 
     def _build(self, request: Prepare, source: Chat | Text, cuts: Sequence[Cut] = ()) -> tuple[Prepared, list[bytes]]:
         frames: list[bytes] = []
+        chat_format = self._chat_format(request)
         if request.context is not None:
             param = "prompt" if isinstance(source, Text) else "messages"
             check_could_fit(_certain_texts(source), request.context, self._tokenizer, param)
@@ -76,13 +110,9 @@ class Preparer:
             prompt = Prompt(self._encode_text(source))
         else:
             _check_chat(source)
-            chat = self._planner.adapt(source)
-            # A chat with no media goes through the processor too, which keeps a typed placeholder plain text.
-            prompt, frames = (
-                self._processor.prompt(chat, cuts) if self._processor else (Prompt(self._chats.encode(chat)), [])
-            )
+            prompt, frames = chat_format.prompt(source, cuts)
         prepared, ids = Prepared(request.id, prompt), prompt.token_ids
-        self._planner.plan(request, prepared)
+        chat_format.planner.plan(request, prepared)
         if isinstance(source, Text) and source.suffix:
             prepared.end_token_ids = self._infill.end_token_ids
         if request.describe_tokens:
@@ -90,6 +120,14 @@ class Preparer:
             if isinstance(source, Text):
                 prepared.offsets = self._tokenizer.offsets(source.text, source.add_special_tokens)
         return prepared, frames
+
+    def _chat_format(self, request: Prepare) -> ChatFormat:
+        if request.adapter_templates is None or not isinstance(request.input, Chat):
+            return self._base
+        try:
+            return self._adapter_format(request.adapter_templates)
+        except StartupError as error:
+            raise RequestError(f"This adapter has a chat template of its own. {error}", param="model") from None
 
     def _encode_text(self, text: Text) -> list[int]:
         return self._infill.encode(text) if text.suffix else self._tokenizer.encode(text.text, text.add_special_tokens)

@@ -4,6 +4,7 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
+from baton_shared.messages.preprocess import ChatTemplates
 from baton_shared.messages.prompt import Prompt
 from baton_shared.messages.session import AlwaysFromWorker, AlwaysToWorker, Message
 
@@ -49,6 +50,7 @@ class Adapter(Struct, frozen=True):
 
     path: str
     digest: str  # of its content
+    chat_templates: ChatTemplates | None = None  # those that it was trained with, for preprocess
 
 
 class Generate(Message):

@@ -77,6 +77,14 @@ class Constraint(Struct, frozen=True):
     where: str  # the request's field, for errors
 
 
+class ChatTemplates(Struct, frozen=True, omit_defaults=True):
+    """The Jinja sources of a model or an adapter."""
+
+    default: str
+    tool_use: str | None = None  # for a chat that has tools
+    eos_token: str | None = None  # an adapter's, which its training may have changed
+
+
 class Prepare(Message):
     """Turn a request's input into a prompt. The answer is `Prepared` or a `Failure`."""
 
@@ -86,6 +94,7 @@ class Prepare(Message):
     isolate: bool = False  # work on it alone, and announce that with `Isolating`
     constraint: Constraint | None = None
     context: int | None = None  # a huge prompt that surely has more tokens is refused without being encoded whole
+    adapter_templates: ChatTemplates | None = None  # they take the place of the model's own
 
 
 class Prepared(Message):

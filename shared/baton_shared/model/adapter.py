@@ -8,6 +8,7 @@ from baton_shared.errors import RequestError, StartupError
 from baton_shared.messages.engine import Adapter
 from baton_shared.model.folder import locate
 from baton_shared.model.headers import read_header
+from baton_shared.model.templates import TEMPLATE_FILES, find_adapter_templates
 from baton_shared.model.text import read_json
 
 # Each weights file and the config that goes with it, best first.
@@ -46,7 +47,7 @@ def open_adapter(name: str, download_dir: str | None = None) -> Adapter:
     try:
         if Path(name).name in FORMATS:
             name = str(Path(name).absolute().parent)
-        folder, snapshot = locate(name, list(FORMATS.values()), None, download_dir)
+        folder, snapshot = locate(name, [*FORMATS.values(), *TEMPLATE_FILES], None, download_dir)
         if snapshot:
             snapshot.fetch_weights([file for file in FORMATS if file in snapshot.files][:1])
         files = adapter_files(folder.absolute())
@@ -55,6 +56,7 @@ def open_adapter(name: str, download_dir: str | None = None) -> Adapter:
         with files.weights.open("rb") as weights:
             digest = file_digest(weights, blake2b)
         digest.update(repr(read_json(files.config)).encode())
+        templates = find_adapter_templates(files.weights.parent)
     except (StartupError, OSError) as error:
         raise RequestError(str(error), param="lora_path") from None
-    return Adapter(str(files.weights.parent), digest.hexdigest()[:32])
+    return Adapter(str(files.weights.parent), digest.hexdigest()[:32], templates)

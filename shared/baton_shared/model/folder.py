@@ -11,6 +11,7 @@ from baton_shared.model.fingerprint import VOCABULARY_FILES, compute_fingerprint
 from baton_shared.model.headers import gguf_refusal
 from baton_shared.model.hub import Snapshot, open_snapshot, snapshot_commit
 from baton_shared.model.params import complete_params, translate_params
+from baton_shared.model.templates import TEMPLATE_FILES
 from baton_shared.model.text import read_json
 from baton_shared.model.weight_files import choose_weight_files, not_a_model, stored_sets
 from baton_shared.settings.model import ModelSettings
@@ -18,13 +19,12 @@ from baton_shared.settings.model import ModelSettings
 TOKENIZER_FILES = [
     *VOCABULARY_FILES,
     "config.json",
-    "tokenizer_config.json",
+    "params.json",
     "special_tokens_map.json",
     "added_tokens.json",
-    "chat_template.*",
-    "additional_chat_templates/*.jinja",
+    *TEMPLATE_FILES,
 ]
-SMALL_FILES = [*TOKENIZER_FILES, "params.json", "generation_config.json", "*processor_config.json", "*.index.json"]
+SMALL_FILES = [*TOKENIZER_FILES, "generation_config.json", "*processor_config.json", "*.index.json"]
 
 
 @dataclass(frozen=True)

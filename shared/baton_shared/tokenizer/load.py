@@ -4,6 +4,7 @@ from pathlib import Path
 
 from baton_shared.errors import StartupError
 from baton_shared.model.folder import ModelFolder
+from baton_shared.model.templates import find_templates, is_mistral_format
 from baton_shared.tokenizer.huggingface import HuggingFaceTokenizer
 from baton_shared.tokenizer.interface import Tokenizer
 
@@ -24,8 +25,7 @@ def find_tokenizer(folder: ModelFolder) -> tuple[Path, bool]:
     """The tokenizer's main file, and whether mistral-common is to read it."""
     path, settings = folder.tokenizer_path, folder.settings
     wanted: tuple[str, ...]
-    # Mistral's own files come first, unless a template of the user's is to replace their chat encoding.
-    wanted = HUGGING_FACE_FILES + MISTRAL_FILES if settings.chat_template else MISTRAL_FILES + HUGGING_FACE_FILES
+    wanted = MISTRAL_FILES + HUGGING_FACE_FILES if _prefers_mistral(folder) else HUGGING_FACE_FILES + MISTRAL_FILES
     if settings.tokenizer_mode == "mistral":
         wanted = (*MISTRAL_FILES, "tokenizer.model")
     elif settings.tokenizer_mode != "auto":
@@ -40,3 +40,12 @@ def find_tokenizer(folder: ModelFolder) -> tuple[Path, bool]:
         f"{path} has no tokenizer for --tokenizer-mode {settings.tokenizer_mode}: it has none of {', '.join(wanted)}."
         " Pass --tokenizer with the Hub name or folder of this model's tokenizer."
     )
+
+
+def _prefers_mistral(folder: ModelFolder) -> bool:
+    """Mistral's own releases have params.json. In a fine-tune, Mistral's files are left over from its base model."""
+    path = folder.tokenizer_path
+    if folder.settings.chat_template or not any(any(path.glob(pattern)) for pattern in MISTRAL_FILES):
+        return False
+    templates = find_templates(path)
+    return templates is None or (is_mistral_format(templates) and (path / "params.json").exists())

@@ -76,7 +76,13 @@ class ServedModel:
         """Apply the chat template, tokenize and load media. The tensors of the media come back as raw frames."""
         return await self.deployment.fleet.preprocess.call(
             lambda call_id, isolate: Prepare(
-                call_id, given, describe_tokens=describe_tokens, isolate=isolate, constraint=constraint, context=context
+                call_id,
+                given,
+                describe_tokens=describe_tokens,
+                isolate=isolate,
+                constraint=constraint,
+                context=context,
+                adapter_templates=self.adapter.chat_templates if self.adapter else None,
             )
         )
 

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from baton_preprocess.answers import tools
 from baton_preprocess.answers.constraints import compile_constraint, validate
 from baton_preprocess.answers.grammar import AnswerGrammar
-from baton_preprocess.answers.recognition import recognise_formats
+from baton_preprocess.answers.recognition import recognise_formats, turn_end_ids
 from baton_preprocess.chat.interface import ChatEncoder
 from baton_preprocess.chat.openai_shapes import with_call_ids
 from baton_preprocess.chat.template import QUESTION
@@ -26,7 +26,12 @@ PROMPT_END_TOKENS = 32  # enough to hold a marker of reasoning, even if each of 
 
 class AnswerPlanner:
     def __init__(
-        self, settings: MarkupSettings, chats: ChatEncoder, tokenizer: Tokenizer, end_token_ids: list[int]
+        self,
+        settings: MarkupSettings,
+        chats: ChatEncoder,
+        tokenizer: Tokenizer,
+        end_token_ids: list[int],
+        is_adapter: bool,
     ) -> None:
         self._settings = settings
         self._tokenizer = tokenizer
@@ -38,6 +43,8 @@ class AnswerPlanner:
         texts = format_texts(formats.tool_format, formats.reasoning)
         self._marker_ids = {token: token_id for token, token_id in special_ids.items() if token in texts}
         format_end_ids = {special_ids[token] for token in formats.tool_format.end_tokens if token in special_ids}
+        if is_adapter:  # The model's end tokens were chosen for its own template.
+            format_end_ids |= turn_end_ids(chats, tokenizer.vocabulary)
         self._other_end_ids = sorted(format_end_ids - set(end_token_ids))
 
     def adapt(self, chat: Chat) -> Chat:

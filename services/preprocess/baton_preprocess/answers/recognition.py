@@ -54,6 +54,16 @@ def recognise_formats(chats: ChatEncoder, vocabulary: Vocabulary, settings: Mark
     )
 
 
+def turn_end_ids(chats: ChatEncoder, vocabulary: Vocabulary) -> set[int]:
+    """The special token that the template writes after an assistant's final answer, if it writes one."""
+    try:
+        token_ids = chats.encode(Chat([QUESTION, Turn("assistant", [TextPart("sample_answer")])], False))
+    except RequestError:
+        return set()
+    after = vocabulary.decode(token_ids).rpartition("sample_answer")[2].lstrip()
+    return {token_id for token, token_id in vocabulary.special_ids.items() if after.startswith(token)}
+
+
 def _recognise_reasoning(template: str, vocabulary: Vocabulary) -> ReasoningFormat | None:
     """By a marker in the template, or else in the vocabulary. A message's end, such as <|end|>, is too common."""
     markers = {each: each.opening if each.next_message else each.closing for each in REASONING_FORMATS.values()}

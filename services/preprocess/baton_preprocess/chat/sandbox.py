@@ -1,7 +1,9 @@
 """Compiles chat templates in the Jinja dialect of transformers. They come with a checkpoint, so they are untrusted."""
 
 import json
+import logging
 from datetime import datetime
+from itertools import pairwise
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes
@@ -12,6 +14,10 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from baton_shared.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+COPIED_FROM_JSON = "If it was copied out of a JSON file with its escapes, give --chat-template that file itself."
 
 
 class _GenerationTag(Extension):
@@ -63,9 +69,31 @@ ENVIRONMENT.globals.update(
 
 def compile_template(source: str) -> Template:
     try:
-        return ENVIRONMENT.from_string(source)
+        template = ENVIRONMENT.from_string(source)
     except TemplateSyntaxError as error:
-        raise StartupError(
-            f"The chat template has an error in line {error.lineno}: {error.message}."
-            " Pass one that works with --chat-template."
-        ) from None
+        hint = (
+            COPIED_FROM_JSON
+            if '\\"' in source and _is_one_line(source)
+            else "Pass one that works with --chat-template."
+        )
+        raise StartupError(f"The chat template has an error in line {error.lineno}: {error.message}. {hint}") from None
+    _warn_of_stray_text(source)
+    return template
+
+
+def _warn_of_stray_text(source: str) -> None:
+    """Such text stays in the prompt, as it does in transformers, since the model may have been trained with it."""
+    tokens = list(ENVIRONMENT.lex(source))
+    texts = "".join(text for _, kind, text in tokens if kind == "data")
+    if _is_one_line(source) and ("\\n" in texts or '\\"' in texts):
+        log.warning('The chat template puts a backslash and n, or \\", into every prompt. %s', COPIED_FROM_JSON)
+    for index, ((_, before, _), (line, kind, text)) in enumerate(pairwise(tokens), 2):
+        ends_line_with_spaces = text.lstrip(" \t").startswith("\n") and not text.startswith("\n")
+        ends_file_with_blank = index == len(tokens) and text.isspace()
+        if (before, kind) == ("block_end", "data") and (ends_line_with_spaces or ends_file_with_blank):
+            log.warning("Line %d of the chat template has stray white space, which goes into the prompt", line)
+            return
+
+
+def _is_one_line(source: str) -> bool:
+    return "\n" not in source.strip()

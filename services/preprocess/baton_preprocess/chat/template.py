@@ -9,7 +9,7 @@ from baton_preprocess.chat.openai_shapes import call_description, tool_descripti
 from baton_preprocess.chat.sandbox import ENVIRONMENT, compile_template
 from baton_preprocess.limits import check_length
 from baton_shared.errors import RequestError
-from baton_shared.messages.preprocess import Chat, TextPart, ToolCall, Turn
+from baton_shared.messages.preprocess import Chat, ChatTemplates, TextPart, ToolCall, Turn
 from baton_shared.tokenizer.interface import Tokenizer
 
 RESERVED = {"messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template", "tokenize"}
@@ -31,11 +31,15 @@ class MessageShape:
 
 
 class TemplateEncoder:
-    def __init__(self, sources: dict[str, str], tokenizer: Tokenizer) -> None:
-        self.source = "\n".join(sources.values())
-        self.default_source = sources["default"]
+    def __init__(self, templates: ChatTemplates, tokenizer: Tokenizer) -> None:
+        self.source = templates.default + (templates.tool_use or "")
+        self.default_source = templates.default
         self._tokenizer = tokenizer
-        self._templates = {name: compile_template(source) for name, source in sources.items()}
+        self._default = compile_template(templates.default)
+        self._tool_use = compile_template(templates.tool_use) if templates.tool_use else self._default
+        self._named_tokens = dict(tokenizer.named_tokens)
+        if templates.eos_token:
+            self._named_tokens["eos_token"] = templates.eos_token
         self._reserved = RESERVED | tokenizer.named_tokens.keys() | ENVIRONMENT.globals.keys()
         self._shape = self._find_shape()
         # Coding agents put system turns in mid-conversation, which some templates refuse and some leave out.
@@ -72,8 +76,8 @@ class TemplateEncoder:
 
     def _render(self, messages: list[dict[str, Any]], opens_answer: bool, more: dict[str, Any]) -> str:
         variables = {"messages": messages, "add_generation_prompt": opens_answer, "tools": None, "documents": None}
-        name = "tool_use" if more.get("tools") and "tool_use" in self._templates else "default"
-        return self._templates[name].render(variables | self._tokenizer.named_tokens | more)
+        template = self._tool_use if more.get("tools") else self._default
+        return template.render(variables | self._named_tokens | more)
 
     def _find_shape(self) -> MessageShape:
         """Try the other shapes only where the usual one loses a text or makes the template raise."""
