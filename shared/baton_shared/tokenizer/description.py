@@ -1,30 +1,15 @@
-"""Reads Hugging Face tokenizer files into one description, in tokenizer.json's form, of what transformers would build.
-
-transformers does not take tokenizer.json as it is: its model-specific classes keep the vocabulary and rebuild the rest.
-Importing it takes seconds and brings in torch, so those rules are repeated here and tested against it.
-"""
+"""Reads Hugging Face tokenizer files into a description, in tokenizer.json's form, of what transformers builds."""
 
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 from baton_shared.errors import StartupError
 from baton_shared.model.text import read_json, read_text
+from baton_shared.tokenizer.classes import CLASSES, ByteLevelClass, Json, SentencePieceClass, class_name
 
-Json: TypeAlias = dict[str, Any]
-
-CLASS_OF_MODEL_TYPE = {"gpt2": "GPT2", "mpt": "GPTNeoX", "qwen2": "Qwen2", "qwen2_vl": "Qwen2", "qwen3": "Qwen2"}
-TAKEN_AS_IT_IS = {"mistral", "smolvlm", "voxtral"}  # model types for which the declared class does not count
-END_OF_TEXT = dict.fromkeys(("unk_token", "bos_token", "eos_token"), "<|endoftext|>")
-DEFAULT_NAMED_TOKENS = {
-    "GPT2": END_OF_TEXT,
-    "GPTNeoX": END_OF_TEXT | {"pad_token": "<|padding|>"},
-    "Qwen2": dict.fromkeys(("unk_token", "eos_token", "pad_token"), "<|endoftext|>"),
-    "Llama": {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"},
-}
-QWEN2_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+BYTE_LEVEL_SPACE = "Ġ"
+NEEDS_TOKENIZER_JSON = "Pass --tokenizer with a folder that has a tokenizer.json, as `save_pretrained` writes one."
 
 
 def describe_tokenizer(file: Path, model_config: Json) -> tuple[Json, dict[str, str]]:
@@ -32,28 +17,37 @@ def describe_tokenizer(file: Path, model_config: Json) -> tuple[Json, dict[str, 
     options = read_json(file.with_name("tokenizer_config.json")) or {}
     if "added_tokens_decoder" not in options:
         options |= read_json(file.with_name("special_tokens_map.json")) or {}
-    family = _class_name(options, model_config)
+    # The tokenizer may come from another model's folder, whose config then decides its class.
+    tokenizer_class = CLASSES.get(class_name(options, read_json(file.with_name("config.json")) or model_config))
     if file.name == "tokenizer.json":
         description = read_json(file) or {}
-        byte_level = any(step["type"] == "ByteLevel" for step in decoder_steps(description))
-        # A class of the other kind is a mistake in the files, and would wreck the tokenizer.
-        if description["model"].get("type", "BPE") != "BPE" or byte_level == (family == "Llama"):
-            family = ""
+        if not _suits(tokenizer_class, description):
+            tokenizer_class = None
     elif file.name == "vocab.json":
         description = _from_vocab_and_merges(file)
-        family = family if family in ("GPTNeoX", "Qwen2") else "GPT2"
+        if not isinstance(tokenizer_class, ByteLevelClass):
+            tokenizer_class = CLASSES["GPT2"]
     else:
-        description, family = _from_sentencepiece(file), "Llama"
+        description, model = _from_sentencepiece(file)
+        if not isinstance(tokenizer_class, SentencePieceClass):
+            tokenizer_class = None
+            _follow_sentencepiece_model(description, options, model, file)
+        options.setdefault("add_bos_token", True)
 
-    if family == "Llama":
-        _rebuild_as_sentencepiece(description, options)
-    elif family in DEFAULT_NAMED_TOKENS:
-        _rebuild_as_byte_level(description, options, family)
-    named = _named_tokens(DEFAULT_NAMED_TOKENS.get(family, {}) | options)
+    if tokenizer_class:
+        tokenizer_class.rebuild(description, options)
+    named = _named_tokens((tokenizer_class.default_tokens if tokenizer_class else {}) | options)
     _add_tokens(description, file, options, named)
     if file.name != "tokenizer.json":
-        description["post_processor"] = _bos_and_eos(description, {"add_bos_token": family == "Llama"} | options, named)
+        description["post_processor"] = _bos_and_eos(description, options, named)
     return description | {"truncation": None, "padding": None}, named
+
+
+def _suits(tokenizer_class: ByteLevelClass | SentencePieceClass | None, description: Json) -> bool:
+    """A class for another kind of vocabulary is a mistake in the files, and would wreck the tokenizer."""
+    is_bpe = description["model"].get("type", "BPE") == "BPE" and "merges" in description["model"]
+    is_byte_level = any(step["type"] == "ByteLevel" for step in decoder_steps(description))
+    return is_bpe and is_byte_level == isinstance(tokenizer_class, ByteLevelClass)
 
 
 def decoder_steps(description: Json) -> list[Json]:
@@ -67,30 +61,24 @@ def token_ids(description: Json) -> dict[str, int]:
     return vocab if isinstance(vocab, dict) else {piece: index for index, (piece, _) in enumerate(vocab)}
 
 
-def _class_name(options: Json, model_config: Json) -> str:
-    model_type = model_config.get("model_type", "")
-    declared = options.get("tokenizer_class") or model_config.get("tokenizer_class")
-    if model_type in TAKEN_AS_IT_IS:
-        return ""
-    if model_type == "qwen2" or not declared:
-        return CLASS_OF_MODEL_TYPE.get(model_type, "")
-    return str(declared).removesuffix("Fast").removesuffix("Tokenizer")
-
-
 def _from_vocab_and_merges(file: Path) -> Json:
     merges = read_text(file.with_name("merges.txt"))
     if merges is None:
         raise StartupError(f"{file} needs a merges.txt beside it. Fetch that file, or pass --tokenizer.")
     pairs = [line.split(" ") for line in merges.splitlines() if line and not line.startswith("#version")]
-    return {"model": {"vocab": read_json(file), "merges": pairs}}
+    vocab = read_json(file) or {}
+    if BYTE_LEVEL_SPACE not in vocab:  # BioGPT and CTRL have the same two files, and Python code that splits the words.
+        raise StartupError(f"{file} is not a byte-level vocabulary. {NEEDS_TOKENIZER_JSON}")
+    return {"model": {"vocab": vocab, "merges": pairs}}
 
 
-def _from_sentencepiece(file: Path) -> Json:
+def _from_sentencepiece(file: Path) -> tuple[Json, Any]:
+    """The vocabulary and merges, and SentencePiece's own record of the model."""
     from sentencepiece import sentencepiece_model_pb2 as protos
 
     model = protos.ModelProto.FromString(file.read_bytes())
     if model.trainer_spec.model_type != protos.TrainerSpec.BPE:
-        raise StartupError(f"{file} is not a BPE model. Pass --tokenizer with a folder that has a tokenizer.json.")
+        raise StartupError(f"{file} is not a BPE model. {NEEDS_TOKENIZER_JSON}")
     vocab = {entry.piece: index for index, entry in enumerate(model.pieces)}
     # SentencePiece stores no merges: any two pieces merge into the piece that they spell, the earlier ones first.
     halves = ((piece[:cut], piece[cut:]) for piece in vocab for cut in range(1, len(piece)))
@@ -102,33 +90,20 @@ def _from_sentencepiece(file: Path) -> Json:
         for index, entry in enumerate(model.pieces)
         if entry.type in (kinds.CONTROL, kinds.USER_DEFINED)
     ]
-    return {"model": {"vocab": vocab, "merges": merges}, "added_tokens": added}
+    return {"model": {"vocab": vocab, "merges": merges}, "added_tokens": added}, model
 
 
-def _plain_bpe(description: Json, **options: bool) -> Json:
-    return {"type": "BPE", "vocab": token_ids(description), "merges": description["model"]["merges"], **options}
-
-
-def _rebuild_as_sentencepiece(description: Json, options: Json) -> None:
-    prefix = options.get("add_prefix_space") is not False
-    scheme = "never" if not prefix else "always" if options.get("legacy") else "first"
-    description["model"] = _plain_bpe(description, fuse_unk=True, byte_fallback=True)
-    description["normalizer"] = None
-    description["pre_tokenizer"] = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
-    steps = [{"type": "ByteFallback"}, description["pre_tokenizer"]]
-    description["decoder"] = {"type": "Sequence", "decoders": steps}
-
-
-def _rebuild_as_byte_level(description: Json, options: Json, family: str) -> None:
-    to_bytes = {"type": "ByteLevel", "add_prefix_space": bool(options.get("add_prefix_space")), "trim_offsets": True}
-    description["model"] = _plain_bpe(description)
-    description["normalizer"] = None if family == "GPT2" else {"type": "NFC"}
-    description["pre_tokenizer"] = description["decoder"] = to_bytes
-    if family == "Qwen2":
-        split = {"type": "Split", "pattern": {"Regex": QWEN2_WORDS}, "behavior": "Isolated", "invert": False}
-        description["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [split, to_bytes | {"use_regex": False}]}
-    if family == "GPTNeoX":
-        description["post_processor"] = None
+def _follow_sentencepiece_model(description: Json, options: Json, model: Any, file: Path) -> None:
+    """With no class, the model's own rules decide the order of merges and where a space is put."""
+    normalizer, scores = model.normalizer_spec, {entry.piece: entry.score for entry in model.pieces}
+    description["model"]["merges"].sort(key=lambda pair: -scores[pair[0] + pair[1]])
+    if normalizer.precompiled_charsmap or normalizer.remove_extra_whitespaces:
+        raise StartupError(f"{file} has rules that normalize text. {NEEDS_TOKENIZER_JSON}")
+    is_legacy = options.get("legacy", True)
+    CLASSES["Llama"].rebuild(description, {"add_prefix_space": normalizer.add_dummy_prefix, "legacy": is_legacy})
+    if normalizer.add_dummy_prefix and is_legacy:  # Even a text that starts with a space gets one more.
+        description["normalizer"] = {"type": "Replace", "pattern": {"Regex": r"\A[ ▁]"}, "content": "▁▁"}
+    options |= CLASSES["Llama"].default_tokens | options
 
 
 def _content(token: Any) -> Any:

@@ -19,11 +19,11 @@ def wrap_for_grammars(tokenizer: Tokenizer, end_token_ids: list[int], vocab_size
     ends = [token_id for token_id in end_token_ids if token_id < vocab_size]
     if not ends:
         raise StartupError("Structured output needs an end token: set eos_token_id in generation_config.json.")
-    return LLTokenizer(TokenizerWrapper(_Spelling(tokenizer, ends, vocab_size)), eos_token=ends)
+    return LLTokenizer(TokenizerWrapper(_WrapperInput(tokenizer, ends, vocab_size)), eos_token=ends)
 
 
-class _Spelling:
-    """The attributes that `TokenizerWrapper` reads, and the call that spells the text that a grammar forces."""
+class _WrapperInput:
+    """The attributes that `TokenizerWrapper` reads, and the call that encodes the text that a grammar forces."""
 
     bos_token_id = None
 
@@ -35,11 +35,11 @@ class _Spelling:
         self.special_token_ids = sorted(token_id for token_id in self._special if token_id < vocab_size)
         self._tokenizer = tokenizer
         # Forced text continues an answer, so it must not get the space that SentencePiece puts before a text.
-        self._lead = "\n" if tokenizer.vocabulary.drops_first_space else ""
-        self._lead_tokens = len(tokenizer.encode(self._lead, False))
+        self._prefix = "\n" if tokenizer.vocabulary.drops_first_space else ""
+        self._num_prefix_tokens = len(tokenizer.encode(self._prefix, False))
 
     def __call__(self, utf8: bytes) -> list[int]:
-        ids = self._tokenizer.encode(self._lead + utf8.decode(errors="replace"), False)[self._lead_tokens :]
+        ids = self._tokenizer.encode(self._prefix + utf8.decode(errors="replace"), False)[self._num_prefix_tokens :]
         usable = all(token_id < len(self.tokens) and token_id not in self._special for token_id in ids)
         if usable and b"".join(self.tokens[token_id] for token_id in ids) == utf8:
             return ids

@@ -9,7 +9,8 @@ from typing import Any
 import msgspec
 
 from baton_shared.errors import StartupError
-from baton_shared.tokenizer.description import Json, decoder_steps, describe_tokenizer, token_ids
+from baton_shared.tokenizer.classes import Json
+from baton_shared.tokenizer.description import decoder_steps, describe_tokenizer, token_ids
 from baton_shared.tokenizer.interface import Vocabulary, sentencepiece_bytes
 
 # Byte-level BPE spells the bytes that do not print with the characters from U+0100 on, and the others as Latin-1 does.

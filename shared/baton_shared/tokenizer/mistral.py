@@ -21,30 +21,32 @@ class MistralTokenizer:
                 f"{file} cannot be read as a Mistral tokenizer ({type(error).__name__}: {error})."
                 " Fetch it again, or pass --tokenizer."
             ) from error
-        self._words = self.native.instruct_tokenizer.tokenizer
+        self._tokenizer = self.native.instruct_tokenizer.tokenizer
         self.named_tokens = {
-            "bos_token": self.token_string(self._words.bos_id),
-            "eos_token": self.token_string(self._words.eos_id),
+            "bos_token": self.token_string(self._tokenizer.bos_id),
+            "eos_token": self.token_string(self._tokenizer.eos_id),
         }
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        words = self._words
-        special_ids = {self.token_string(token_id): token_id for token_id in {*words.special_ids, words.unk_id}}
-        if isinstance(words, Tekkenizer):
-            table = [words.id_to_byte_piece(token_id, SpecialTokenPolicy.KEEP) for token_id in range(words.n_words)]
+        tokenizer = self._tokenizer
+        special_ids = {self.token_string(token_id): token_id for token_id in {*tokenizer.special_ids, tokenizer.unk_id}}
+        if isinstance(tokenizer, Tekkenizer):
+            table = [
+                tokenizer.id_to_byte_piece(token_id, SpecialTokenPolicy.KEEP) for token_id in range(tokenizer.n_words)
+            ]
             return Vocabulary(table, special_ids, drops_first_space=False)
-        table = [sentencepiece_bytes(piece, len(piece) == 6 and piece.startswith("<0x")) for piece in words.vocab()]
+        table = [sentencepiece_bytes(piece, len(piece) == 6 and piece.startswith("<0x")) for piece in tokenizer.vocab()]
         return Vocabulary(table, special_ids, drops_first_space=True)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        return list(self._words.encode(text, bos=add_special_tokens, eos=False))
+        return list(self._tokenizer.encode(text, bos=add_special_tokens, eos=False))
 
     def encode_rendered(self, text: str, add_special_tokens: bool) -> list[int]:
         special_ids, ids = self.vocabulary.special_ids, []
         for part in self._special_names.split(text):
             ids += [special_ids[part]] if part in special_ids else self.encode(part, False)
-        return [self._words.bos_id, *ids] if add_special_tokens and ids[:1] != [self._words.bos_id] else ids
+        return [self._tokenizer.bos_id, *ids] if add_special_tokens and ids[:1] != [self._tokenizer.bos_id] else ids
 
     def offsets(self, text: str, add_special_tokens: bool) -> list[tuple[int, int]]:
         offsets = [(0, 0)] if add_special_tokens else []
@@ -57,7 +59,7 @@ class MistralTokenizer:
         return offsets
 
     def token_string(self, token_id: int) -> str:
-        return str(self._words.id_to_piece(token_id))
+        return str(self._tokenizer.id_to_piece(token_id))
 
     @cached_property
     def _special_names(self) -> re.Pattern[str]:
