@@ -35,7 +35,8 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 
 $(BIN)/python:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Baton needs Python 3.11 or newer: set PYTHON=")'
+	@# The upper bound is that of the wheels in constraints.txt. Without one, pip would try to compile numpy.
+	@$(PYTHON) -c 'import sys; sys.exit(0 if (3, 11) <= sys.version_info < (3, 15) else "This needs Python 3.11 to 3.14, not %d.%d. Name one, as in: make serve PYTHON=python3.13" % sys.version_info[:2])'
 	@# Without Debian's python3-venv this fails half-way, and what it leaves must not pass for done.
 	$(PYTHON) -m venv $(VENV) || { rm -f $@; exit 1; }
 

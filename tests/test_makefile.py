@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -40,3 +41,12 @@ def test_torch_comes_from_the_index_that_was_named_last(install):
     for index in ("cpu", "cuda", "cpu"):
         assert f"--index-url {index} torch==" in install(index)
     assert "torch" not in install("cpu") + install()
+
+
+@pytest.mark.parametrize("minor", [10, 15])
+def test_a_python_that_the_pinned_wheels_do_not_cover_is_refused_at_once(tmp_path, minor):
+    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.version_info = (3, {minor}, 0)")
+    command = ["make", "serve", f"VENV={tmp_path}/venv", f"PYTHON={sys.executable}"]
+    env = {"PATH": os.environ["PATH"], "PYTHONPATH": str(tmp_path)}
+    ended = subprocess.run(command, cwd=Path(__file__).parents[1], env=env, capture_output=True, text=True)
+    assert f"Python 3.11 to 3.14, not 3.{minor}" in ended.stderr and not (tmp_path / "venv").exists()

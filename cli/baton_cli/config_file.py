@@ -19,14 +19,21 @@ NULL = "tag:yaml.org,2002:null"
 SHELL_VARIABLE = re.compile(r"\$\{[A-Za-z_]\w*(:?[-?][^}]*)?\}|^\$[A-Z_][A-Z0-9_]*$")
 
 
+class _Loader(yaml.SafeLoader):
+    """Inside a JSON object's value, types do count, and PyYAML by itself takes 1e6 for text."""
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"-?\d+(\.\d+)?[eE][-+]?\d+$"), "-0123456789")
+
+
 def read_config(path: str, flags: Mapping[str, Setting | None]) -> list[str]:
     """`flags` are those that the command takes, each with its setting if it is one of Baton's own."""
     with open_text(Path(path).expanduser()) as file:
         text = file.read()
     try:
-        root = yaml.compose(text, yaml.SafeLoader)
+        root = yaml.compose(text, _Loader)
     except yaml.YAMLError as error:
-        raise StartupError(f"--config {path} is not YAML{_locate(error, text)}.") from None
+        raise StartupError(f"--config {path} is not YAML: {_describe_error(error, text)}.") from None
     if root is None or root.tag == NULL:
         return []
     if not isinstance(root, yaml.MappingNode):
@@ -46,12 +53,17 @@ def read_config(path: str, flags: Mapping[str, Setting | None]) -> list[str]:
     return arguments
 
 
-def _locate(error: yaml.YAMLError, text: str) -> str:
-    if (mark := getattr(error, "problem_mark", None)) is None:
-        return ": it holds a control character"
-    if text[mark.index : mark.index + 1] == "\t":
-        return f": line {mark.line + 1} has a tab, where YAML allows only spaces"
-    return f" at line {mark.line + 1}"
+def _describe_error(error: yaml.YAMLError, text: str) -> str:
+    if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
+        return "it holds a control character"
+    # What is wrong may show only at the start of the next line.
+    last, lines = error.problem_mark.line + 1, text.split("\n")
+    for number in (last, last - 1):
+        for character, name in {"\t": "a tab", "\u00a0": "a no-break space"}.items():
+            if number and character in lines[number - 1]:
+                return f"line {number} has {name}, where YAML allows only spaces"
+    problem = re.sub(r" '\w{2,}'", "", error.problem or "")  # The name of an alias may be a key that starts with *.
+    return f"{problem}, in line {last}"
 
 
 def _values(node: yaml.Node, setting: Setting | None) -> list[str]:
@@ -72,7 +84,7 @@ def _text(node: yaml.Node) -> str:
     if isinstance(node, yaml.ScalarNode):
         return str(node.value)
     try:
-        return json.dumps(yaml.SafeLoader("").construct_document(node), default=str)
+        return json.dumps(_Loader("").construct_document(node), default=str)
     except (yaml.YAMLError, ValueError, TypeError):
         raise ValueError("cannot be read as JSON. Put dates and tags in it in quotes") from None
 

@@ -14,6 +14,7 @@ from baton_api.access import Access
 from baton_api.dialects import DIALECTS
 from baton_shared.errors import StartupError
 from baton_shared.settings.access import AccessSettings
+from baton_shared.settings.declare import read
 from tests.api.stand_ins import stand_in_api, until
 
 PROMPT = {"prompt": "hi", "max_tokens": 2}
@@ -194,3 +195,10 @@ def test_bad_settings_end_the_start_with_their_cause(settings, words, tmp_path, 
     authority.private_key_pem.write_to_path("other")
     with pytest.raises(StartupError, match=words):
         Access(AccessSettings(**settings))
+
+
+def test_a_passphrase_that_was_split_into_short_keys_is_warned_about(caplog):
+    Access(AccessSettings(api_key=("0123456789abcdef",)))
+    assert not caplog.text
+    Access(read(AccessSettings, {"BATON_API_KEY": "correct horse battery"}))
+    assert "3 of 3 API keys have under 16 characters" in caplog.text and "horse" not in caplog.text

@@ -7,6 +7,7 @@ import shutil
 import socket
 from hashlib import sha256
 from itertools import islice
+from types import SimpleNamespace
 
 import openai
 import psutil
@@ -14,8 +15,13 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from baton_api import lifecycle
+from baton_api.generation.request import Request, SamplingOptions
+from baton_api.generation.sampling import SamplingDefaults
 from baton_api.main import listen
 from baton_shared.errors import StartupError
+from baton_shared.model.folder import open_model
+from baton_shared.settings.api import ApiSettings
+from baton_shared.settings.model import ModelSettings
 from tests.api.stand_ins import stand_in_api
 from tests.support.checkpoints import write_json
 from tests.support.stack import Stack, wait_for
@@ -160,3 +166,13 @@ async def test_the_request_line_and_the_periodic_line_can_be_left_out(quiet, cap
 def test_a_port_in_use_is_one_sentence(stack):
     with pytest.raises(StartupError, match=f"Port {stack.port} on 127.0.0.1 is in use"):
         listen("127.0.0.1", stack.port)
+
+
+def test_sampling_defaults_and_end_tokens_can_come_from_another_folder(tiny_model, tmp_path):
+    model, settings = open_model(ModelSettings(str(tiny_model))), ApiSettings(generation_config=str(tmp_path))
+    with pytest.raises(StartupError, match="a folder with a generation_config"):
+        SamplingDefaults(model, settings)
+    write_json(tmp_path / "generation_config.json", {"eos_token_id": 77, "temperature": 0.25})
+    limits = SimpleNamespace(max_model_len=100, vocab_size=320, max_logprobs=20)
+    sampling = SamplingDefaults(model, settings).apply(Request(inputs=[[1]], sampling=SamplingOptions()), 1, [], limits)
+    assert (sampling.temperature, sampling.stop_token_ids) == (0.25, [2, 77])

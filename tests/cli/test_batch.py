@@ -106,6 +106,11 @@ def test_a_file_in_another_format_is_refused_by_name(batch, content, cause):
         requests_in(batch.input)
 
 
+def test_a_number_that_json_lacks_is_named(batch):
+    batch.write([line("a", tokens=float("nan"))])
+    assert "it has NaN" in requests_in(batch.input)[0][-1]
+
+
 def test_a_line_in_a_legacy_encoding_is_not_guessed_at(batch):
     batch.input.write_bytes(line("a").encode("cp1252", "ignore"))
     assert "not UTF-8" in requests_in(batch.input)[0][-1]
@@ -117,6 +122,7 @@ def test_a_line_in_a_legacy_encoding_is_not_guessed_at(batch):
         {"url": "/completions"},
         {"url": "https://example.org/v1/completions/"},
         {"url": None, "method": None},
+        {"url": " /v1/completions ", "method": "post "},
         {"body": {"prompt": "a", "max_tokens": 3.0}},
     ],
 )

@@ -209,7 +209,7 @@ def launch_with_config(folder, content):
         ("--max-model-len: 32k", "max_model_len", 32_000),
         ("chat-template: ~/chat.jinja", "chat_template", str(Path.home() / "chat.jinja")),
         ("chat-template: '${x} {{ y }}'", "chat_template", "${x} {{ y }}"),
-        ("hf-overrides:\n  a: {b: 2, c: [true]}", "hf_overrides", {"a": {"b": 2, "c": [True]}}),
+        ("hf-overrides:\n  a: {b: 1e6, c: [true]}", "hf_overrides", {"a": {"b": 1e6, "c": [True]}}),
         ("# café\r\nport: 7\r\n".encode("utf-16"), "port", 7),
         ("# nothing yet", "port", 8000),
     ],
@@ -232,6 +232,8 @@ def test_a_config_files_value_means_what_was_typed(tmp_path, content, name, valu
         ("hf-overrides: {a: 2024-13-45}", "in quotes"),
         ("# café\nport: 7".encode("cp1252"), "is not UTF-8 text"),
         ("api-key:\n\t- hunter2", "line 2 has a tab"),
+        ("port: 1\napi-key:\u00a0hunter2\nhost: a", "line 2 has a no-break space"),
+        ("api-key: *hunter2", "undefined alias, in line 1"),
     ],
 )
 def test_a_config_file_that_is_unclear_is_refused_with_its_cause(tmp_path, content, cause):

@@ -82,6 +82,8 @@ def _parse(text: str) -> dict[str, Any]:
     except UnicodeEncodeError:
         raise ValueError("it has bytes that are not UTF-8. Save the file as UTF-8") from None
     except (msgspec.DecodeError, RecursionError) as error:
+        if found := re.search(r":\s*(NaN|-?Infinity)\s*[,}]", text):
+            raise ValueError(f"it has {found[1]}, which is not JSON. Write null for a missing value") from None
         raise ValueError(f"it is not JSON ({str(error).removeprefix('JSON is malformed: ')})") from None
     if not isinstance(fields, dict):
         raise ValueError("it must be an object with custom_id, method, url and body")
@@ -89,10 +91,10 @@ def _parse(text: str) -> dict[str, Any]:
 
 
 def _route(fields: dict[str, Any]) -> str:
-    if str(fields.get("method") or "POST").upper() != "POST":
+    if str(fields.get("method") or "POST").strip().upper() != "POST":
         raise ValueError("method must be POST")
     if url := fields.get("url"):  # Azure's batches leave out the /v1, and some tools write a whole address.
-        route = "/v1/" + urlsplit(str(url)).path.strip("/").removeprefix("v1/")
+        route = "/v1/" + urlsplit(str(url).strip()).path.strip("/").removeprefix("v1/")
     else:
         route = _route_for_body(_body(fields))
     if route not in ROUTES:

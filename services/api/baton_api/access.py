@@ -18,6 +18,7 @@ from baton_shared.settings.access import AccessSettings
 
 log = logging.getLogger(__name__)
 
+MIN_SAFE_KEY_LENGTH = 16
 PREFLIGHT_SECONDS = 600
 HOST = re.compile(r"(.*?)(?::([0-9]{1,5}))?", re.DOTALL)
 LOCAL_DOMAINS = (".localhost", ".local", ".internal")  # No public DNS server is asked for these.
@@ -42,6 +43,14 @@ class Access:
         self.tls = load_tls(settings)
         if not all(key and key == key.strip() for key in settings.api_key):
             raise StartupError("--api-key is empty, or has space around it. Is the variable that holds it set?")
+        if short := [key for key in settings.api_key if len(key) < MIN_SAFE_KEY_LENGTH]:
+            log.warning(
+                "%d of %d API keys have under %d characters and can be guessed."
+                " In BATON_API_KEY, each space or comma starts another key",
+                len(short),
+                len(settings.api_key),
+                MIN_SAFE_KEY_LENGTH,
+            )
         self._callers = {
             _digest(key): Caller(f"key-{number}", Level.ADMIN) for number, key in enumerate(settings.api_key, 1)
         }

@@ -11,7 +11,10 @@ class AccessSettings:
     """Access"""
 
     api_key: tuple[str, ...] = setting(
-        (), "Clients must send one of these, as a Bearer token or x-api-key.", variables=("VLLM_API_KEY",), secret=True
+        (),
+        "The API keys. Clients must send one, as a Bearer token or x-api-key; by default, none is asked for.",
+        variables=("VLLM_API_KEY",),
+        secret=True,
     )
     allowed_origins: tuple[str, ...] = setting(
         (), "The sites whose pages may call the API from a browser, or * for all.", flags=("--cors-allow-origin",)
@@ -21,8 +24,12 @@ class AccessSettings:
     )
     ssl_certfile: str | None = setting(None, "Serve HTTPS with this PEM certificate chain.")
     ssl_keyfile: str | None = setting(None, "The certificate's private key, unless its own file holds that too.")
-    ssl_ca_certs: str | None = setting(None, "The authorities that clients' certificates are checked against.")
-    ssl_cert_reqs: Literal["0", "1", "2"] = setting("0", "A client's certificate: 0 unasked, 1 optional, 2 required.")
+    ssl_ca_certs: str | None = setting(
+        None, "A PEM file of the certificate authorities that clients' certificates are checked against."
+    )
+    ssl_cert_reqs: Literal["0", "1", "2"] = setting(
+        "0", "Whether clients must show a certificate: 0 does not ask, 1 makes it optional and 2 requires it."
+    )
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """How the API listens, admits requests and finds its workers."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from baton_shared.settings.declare import setting
 
@@ -16,10 +16,15 @@ class ApiSettings:
     root_path: str = setting("", "The prefix under which a proxy offers the server; routes work with or without it.")
     served_model_name: tuple[str, ...] = setting((), "The names that clients may give as `model`; by default, MODEL.")
     max_input_tokens: int | None = setting(
-        None, "The longest prompt; by default, what the context holds.", minimum=1, flags=("--max-input-length",)
+        None,
+        "The most tokens in a prompt; by default, what the context holds.",
+        minimum=1,
+        flags=("--max-input-length",),
     )
-    generation_config: Literal["auto", "vllm"] = setting(
-        "auto", "auto takes the sampling defaults from the model's generation config, and vllm takes neutral ones."
+    generation_config: str = setting(
+        "auto",
+        "Where sampling defaults come from: auto is the model's generation config, vllm is neutral values,"
+        " and a folder is the generation_config.json in it.",
     )
     override_generation_config: dict[str, Any] | None = setting(  # noqa: RUF009 (it makes a field)
         None, "A JSON object of sampling defaults, such as temperature and max_new_tokens."
@@ -35,13 +40,21 @@ class ApiSettings:
     keep_alive_interval: float = setting(
         10.0, "Seconds of silence after which a stream gets a keep-alive comment.", minimum=0.01
     )
-    send_timeout: float = setting(300.0, "Seconds that a client may leave its answer unread.", minimum=0.01)
-    max_concurrent_requests: int = setting(1024, "The most requests in flight; more get a 429.", minimum=1)
-    max_concurrent_sequences: int = setting(4096, "The same for sequences: prompts times `n`.", minimum=1)
-    max_held_bytes: int = setting(
-        2 << 30, "The same for the bytes of bodies, prompts, media and unsent answers.", minimum=1024
+    send_timeout: float = setting(
+        300.0, "Seconds that a client may leave its answer unread before its request is cancelled.", minimum=0.01
     )
-    max_body_bytes: int = setting(64 << 20, "The largest request body.", minimum=1024, flags=("--payload-limit",))
+    max_concurrent_requests: int = setting(1024, "The most requests in flight; more get a 429.", minimum=1)
+    max_concurrent_sequences: int = setting(
+        4096, "The most sequences in flight, counted as prompts times `n`; more get a 429.", minimum=1
+    )
+    max_held_bytes: int = setting(
+        2 << 30,
+        "The most bytes of bodies, prompts, media and unsent answers in memory; more requests get a 429.",
+        minimum=1024,
+    )
+    max_body_bytes: int = setting(
+        64 << 20, "The most bytes in a request body.", minimum=1024, flags=("--payload-limit",)
+    )
     disable_log_requests: bool = setting(False, "Leave out the log line for each request.")
     disable_log_stats: bool = setting(False, "Leave out the periodic log line with throughput and load.")
 
@@ -51,7 +64,14 @@ class WorkerAddresses:
     """Where the workers are"""
 
     preprocess_addresses: tuple[str, ...] = setting(
-        ("tcp://127.0.0.1:7100",), "Each is tcp://NAME:PORT, for every address that NAME has, or ipc://PATH."
+        ("tcp://127.0.0.1:7100",),
+        "The preprocess workers, each as ipc://PATH or tcp://NAME:PORT, which stands for every address of NAME.",
     )
-    engine_addresses: tuple[str, ...] = setting(("tcp://127.0.0.1:7200",), "The same, for engines.")
-    detok_addresses: tuple[str, ...] = setting(("tcp://127.0.0.1:7300",), "The same, for detok.")
+    engine_addresses: tuple[str, ...] = setting(
+        ("tcp://127.0.0.1:7200",),
+        "The engines, each as ipc://PATH or tcp://NAME:PORT, which stands for every address of NAME.",
+    )
+    detok_addresses: tuple[str, ...] = setting(
+        ("tcp://127.0.0.1:7300",),
+        "The detok workers, each as ipc://PATH or tcp://NAME:PORT, which stands for every address of NAME.",
+    )

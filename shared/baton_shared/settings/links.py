@@ -36,9 +36,14 @@ class WorkerSettings:
     """One worker by itself"""
 
     listen: str | None = setting(
-        None, "tcp://HOST:PORT or ipc://PATH; by default 127.0.0.1, port 7100 (preprocess), 7200 (engine) or 7300."
+        None,
+        "Where APIs reach this worker, as tcp://HOST:PORT or ipc://PATH. By default it is 127.0.0.1, with port 7100"
+        " for preprocess, 7200 for an engine and 7300 for detok.",
     )
     probe_port: int | None = setting(
-        None, "The HTTP port for /health, /live and /metrics; by default, the next one.", minimum=1, maximum=65535
+        None,
+        "The HTTP port for /health, /live and /metrics; by default, the port after that of --listen.",
+        minimum=1,
+        maximum=65535,
     )
     private_network: bool = setting(False, "Listen beyond loopback with no cluster key: every peer is trusted.")

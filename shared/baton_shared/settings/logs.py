@@ -10,5 +10,5 @@ from baton_shared.settings.declare import setting
 class LogSettings:
     """Logs"""
 
-    log_level: Literal["debug", "info", "warning", "error"] = setting("info", "The least severe lines to write.")
-    log_format: Literal["text", "json"] = setting("text", "json writes one object a line.")
+    log_level: Literal["debug", "info", "warning", "error"] = setting("info", "The lowest level of log lines to write.")
+    log_format: Literal["text", "json"] = setting("text", "The format of log lines; json writes one object on each.")

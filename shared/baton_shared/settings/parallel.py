@@ -10,15 +10,23 @@ class ParallelSettings:
     """One model on several devices"""
 
     tensor_parallel_size: int = setting(
-        1, "How many devices share each layer.", minimum=1, maximum=256, flags=("--num-shard", "-tp")
+        1,
+        "How many devices each layer's weights are split across.",
+        minimum=1,
+        maximum=256,
+        flags=("--num-shard", "-tp"),
     )
     pipeline_parallel_size: int = setting(
-        1, "How many stages the layers are dealt out to.", minimum=1, maximum=256, flags=("-pp",)
+        1, "How many pipeline stages the layers are divided into.", minimum=1, maximum=256, flags=("-pp",)
     )
-    nnodes: int = setting(1, "How many hosts the engine spans, each with as many devices.", minimum=1, maximum=256)
-    node_rank: int = setting(0, "This host's number among them. Host 0 takes the requests.", minimum=0)
-    master_addr: str | None = setting(None, "The name or address at which the other hosts reach host 0.")
-    master_port: int = setting(29501, "The port of host 0 where they join it.", minimum=1, maximum=65535)
+    nnodes: int = setting(
+        1, "How many hosts one engine spans. Each must have the same number of devices.", minimum=1, maximum=256
+    )
+    node_rank: int = setting(0, "This host's index among the --nnodes hosts. Host 0 takes the requests.", minimum=0)
+    master_addr: str | None = setting(None, "With --nnodes, the name or address at which the other hosts reach host 0.")
+    master_port: int = setting(
+        29501, "With --nnodes, the port at which the other hosts reach host 0.", minimum=1, maximum=65535
+    )
 
     @property
     def world_size(self) -> int:

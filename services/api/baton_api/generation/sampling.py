@@ -3,13 +3,16 @@
 import logging
 import secrets
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from baton_api.generation.request import Request, SamplingOptions
 from baton_api.validation import convert
 from baton_shared.errors import RequestError, StartupError
 from baton_shared.messages.engine import EngineInfo, Sampling
+from baton_shared.model.end_tokens import stated_end_tokens
 from baton_shared.model.folder import ModelFolder
+from baton_shared.model.text import read_json
 from baton_shared.settings.api import ApiSettings
 
 log = logging.getLogger(__name__)
@@ -21,12 +24,13 @@ CONFIG_KEYS["max_new_tokens"] = "max_tokens"
 
 class SamplingDefaults:
     def __init__(self, model: ModelFolder, settings: ApiSettings) -> None:
-        self._end_token_ids = model.end_token_ids
+        config = _chosen_generation_config(model, settings.generation_config)
+        self._end_token_ids = [*model.end_token_ids, *stated_end_tokens(config, "--generation-config")]
         self._values: dict[str, Any] = {}
         overrides = settings.override_generation_config or {}
         if unknown := overrides.keys() - CONFIG_KEYS.keys():
             raise StartupError(f"--override-generation-config has {min(unknown)}; it takes {', '.join(CONFIG_KEYS)}.")
-        config = (model.generation_config if settings.generation_config == "auto" else {}) | overrides
+        config = config | overrides
         for key, name in CONFIG_KEYS.items():
             if (value := config.get(key)) is not None:
                 try:
@@ -70,6 +74,15 @@ class SamplingDefaults:
             prompt_logprobs=options.prompt_logprobs,
             **values,
         )
+
+
+def _chosen_generation_config(model: ModelFolder, source: str) -> dict[str, Any]:
+    if source in ("auto", "vllm"):
+        return model.generation_config if source == "auto" else {}
+    path = Path(source).expanduser()
+    if (config := read_json(path if path.is_file() else path / "generation_config.json")) is None:
+        raise StartupError(f"--generation-config {source} is not auto, vllm or a folder with a generation_config.json.")
+    return config
 
 
 def check_option_ids(options: SamplingOptions, limits: EngineInfo) -> None:
