@@ -23,6 +23,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from baton_engine import startup
+from baton_engine.cache_groups import blocks_for
 from baton_engine.core import EngineCore
 from baton_engine.device import choose_device
 from baton_engine.kernels import create_kernels
@@ -32,7 +33,7 @@ from baton_engine.loading.adapters import AdapterReader
 from baton_engine.loading.architecture import read_architecture
 from baton_engine.models.decoder import Decoder
 from baton_engine.models.spec import WeightSpec
-from baton_engine.scheduling.sequence import Sequence, blocks_for
+from baton_engine.scheduling.sequence import Sequence
 from baton_shared.errors import RequestError
 from baton_shared.messages.engine import EngineInfo, Generate, Sampling
 from baton_shared.messages.prompt import Prompt
@@ -94,7 +95,10 @@ def start(size: Size, devices: DeviceSettings, path: Path) -> tuple[EngineCore, 
         return Decoder(spec, kernels, RandomWeights(kernels), adapters, spec.max_positions)
 
     settings = EngineSettings(backend="triton", dtype="bfloat16", max_num_seqs=size.batch, enable_prefix_caching=False)
-    with patch.object(startup, "load_model", load_model):
+    with (
+        patch.object(startup, "load_model", load_model),
+        patch("baton_engine.inspection.read_tensor_headers", return_value=None),
+    ):
         core, info = startup.start_engine(folder, settings, devices=devices)
     return core, info, sum(prod(module.shape) for module in spec.weight_specs() if module.role != "embed")
 

@@ -22,8 +22,8 @@ import psutil
 import uvloop
 
 from baton_engine.core import EngineCore
-from baton_engine.scheduling.plan import StepResult
-from baton_engine.scheduling.scheduler import Scheduler, SchedulerConfig
+from baton_engine.scheduling.plan import SchedulerConfig, StepResult
+from baton_engine.scheduling.scheduler import Scheduler
 from baton_engine.server import EngineServer
 from baton_shared.messages.engine import EngineInfo, ToEngine
 from baton_shared.model.folder import open_model

@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import count
+from itertools import count, takewhile
 
 from baton_api.replicas.router import Router
 from baton_engine.scheduling.block_pool import BlockPool
@@ -104,9 +104,10 @@ class Engine:
             self.fleet.after(seconds, partial(self._end_step, counted))
 
     def _admit(self, request: Request) -> bool:
-        found = self.pool.find(request.prompt[:-1])
+        cached = self.pool.cached[0]
+        found = [cached[digest] for digest in takewhile(cached.__contains__, request.prompt[:-1])]
         needed = len(request.prompt) + len(request.answer) - len(found)
-        if needed + self.pool.count_free(found) > self.pool.num_free:
+        if needed + len(found) - self.pool.count_used(found) > self.pool.num_free:
             return False
         self.pool.share(found)
         request.blocks = found + self.pool.allocate(needed)
@@ -128,7 +129,7 @@ class Engine:
             request.generated += 1
             if request.generated == BLOCK_SIZE * len(request.answer):
                 self._publish(request, request.prompt + request.answer)
-                self.pool.release(request.blocks)
+                self.pool.free(request.blocks)
                 self.running.remove(request)
                 request.on_end()
         queued = sum(BLOCK_SIZE * len(self.waiting[index].prompt) for index in range(counted))
@@ -140,7 +141,7 @@ class Engine:
 
     def _publish(self, request: Request, digests: list[bytes]) -> None:
         for block, digest in zip(request.blocks, digests, strict=False):
-            self.pool.publish(block, digest)
+            self.pool.cache(block, digest)
 
 
 class Fleet:

@@ -12,12 +12,14 @@ import time
 
 import torch
 
+from baton_engine.cache_groups import Full
 from baton_engine.core import EngineCore
 from baton_engine.kernels.interface import Target
 from baton_engine.kernels.reference import ReferenceKernels
 from baton_engine.running.grammars import GrammarCache
 from baton_engine.running.runner import Capacity, ModelRunner
-from baton_engine.scheduling.scheduler import Scheduler, SchedulerConfig
+from baton_engine.scheduling.plan import SchedulerConfig
+from baton_engine.scheduling.scheduler import Scheduler
 from baton_engine.scheduling.sequence import Sequence
 from baton_shared.messages.engine import Generate, Sampling
 from baton_shared.messages.prompt import Prompt
@@ -27,6 +29,7 @@ SEQUENCES, CONTEXT, STEP_TOKENS = 256, 8192, 8192
 
 class InstantModel:
     vocab_size, hidden_size = 32_000, 1
+    cache_groups = (Full(),)
 
     def allocate_buffers(self, max_rows):
         self._hidden = torch.zeros(max_rows, 1)

@@ -147,7 +147,7 @@ VALUED: dict[str, Translator] = {
     "--max-cpu-loras --lora-dtype --lora-extra-vocab-size": _no_effect("see --max-loras and --max-lora-rank"),
     "--max-best-of": _no_effect("best_of may always be up to 128"),
     "--max-stop-sequences": _no_effect("a request may always have up to 64 stop strings"),
-    "--max-top-n-tokens --max-logprobs": _no_effect("a request may always ask for up to 20 top tokens"),
+    "--max-top-n-tokens --max-logprobs": _no_effect("it is a setting of the engine"),
     "--max-client-batch-size": _no_effect("a request may always have up to 1024 prompts"),
     "--chat-template-content-format": _no_effect("the form of content that a template wants is detected"),
     "--mm-processor-cache-gb": MEDIA_CACHE,

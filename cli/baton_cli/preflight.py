@@ -2,14 +2,11 @@
 
 import subprocess
 import sys
-from contextlib import suppress
 
 from baton_shared.errors import STARTUP_EXIT_CODE, StartupError
 from baton_shared.model.folder import ModelFolder, open_model
 from baton_shared.settings.declare import read
-from baton_shared.settings.engine import EngineSettings
 from baton_shared.settings.model import ModelSettings
-from baton_shared.settings.parallel import ParallelSettings
 
 
 def refuse_before_download(folder: ModelFolder) -> None:
@@ -21,19 +18,9 @@ def refuse_before_download(folder: ModelFolder) -> None:
 
 
 def _inspect() -> None:
-    from baton_engine.loading.architecture import match_tensors, read_architecture
-    from baton_engine.loading.estimate import read_tensor_headers
-    from baton_engine.models.sharding import Shard
+    from baton_engine.inspection import EngineConfig, inspect
 
-    folder, tensors = open_model(read(ModelSettings)), None
-    architecture = read_architecture(folder)
-    architecture.context(read(EngineSettings).max_model_len)
-    parallel = read(ParallelSettings)
-    Shard(tp_size=parallel.tensor_parallel_size, pp_size=parallel.pipeline_parallel_size).check(architecture.spec)
-    with suppress(StartupError):  # A mirror may serve whole files and not their headers.
-        tensors = read_tensor_headers(folder)
-    if tensors:
-        match_tensors(folder, architecture, tensors)
+    inspect(open_model(read(ModelSettings)), EngineConfig())
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from baton_cli import check
-from baton_engine import startup
+from baton_engine import inspection, startup
 from baton_engine.loading.architecture import read_architecture
 from baton_engine.models.sharding import Shard
 from baton_shared.errors import StartupError
@@ -68,9 +68,9 @@ def test_the_pool_is_the_one_that_the_engine_makes(path, capsys, monkeypatch, ba
     monkeypatch.setenv("BATON_BACKEND", backend)
     monkeypatch.setenv("BATON_DTYPE", dtype)
     monkeypatch.setenv("BATON_LOCAL_ENGINES", "2")
-    monkeypatch.setattr(check, "RUNTIME_BYTES", 0)
-    monkeypatch.setattr(check, "weight_bytes", lambda *_: 0)
-    for module in (check, startup):
+    monkeypatch.setattr(inspection, "RUNTIME_BYTES", 0)
+    monkeypatch.setattr(inspection, "weight_bytes", lambda *_: 0)
+    for module in (inspection, startup):
         monkeypatch.setattr(module, "free_memory", lambda: 10_000_000)
     check.run()
     engine = Engine(path, backend=backend, dtype=dtype, local_engines=2, kv_cache_tokens=None)
@@ -79,7 +79,7 @@ def test_the_pool_is_the_one_that_the_engine_makes(path, capsys, monkeypatch, ba
 
 def test_a_gpu_keeps_the_room_for_adapters_that_the_engine_would(path):
     spec, settings = read_architecture(open_model(ModelSettings(str(path)))).spec, AdapterSettings()
-    assert check.adapter_bytes(spec, torch.float32, Shard(), settings) == load(path).model.adapter_bytes
+    assert inspection.adapter_bytes(spec, torch.float32, Shard(), settings) == load(path).model.adapter_bytes
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def test_model_that_does_not_fit_in_memory_is_refused(path, monkeypatch):
     monkeypatch.setenv("BATON_KV_CACHE_TOKENS", str(10**12))
     with pytest.raises(StartupError, match=r"--kv-cache-tokens \d+ needs .* At most \d+ tokens fit"):
         check.run()
-    monkeypatch.setattr(check, "RUNTIME_BYTES", 10**15)
+    monkeypatch.setattr(inspection, "RUNTIME_BYTES", 10**15)
     with pytest.raises(StartupError, match=r"is free\. Try --quantization int8"):
         check.run()
 

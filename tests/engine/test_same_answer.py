@@ -5,6 +5,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
+from baton_shared.messages.engine import ThinkingBudget
 from tests.support.checkpoints import SMOL, tiny_checkpoint
 from tests.support.engines import Engine, ask
 
@@ -12,18 +13,28 @@ SAMPLINGS = {
     "greedy": {"temperature": 0},
     "seeded": {"temperature": 0.9, "top_p": 0.95, "top_k": 50, "seed": 7},
     "penalised": {"seed": 8, "repetition_penalty": 1.3, "frequency_penalty": 0.5, "min_tokens": 5},
+    "restricted": {
+        "allowed_token_ids": [5, 6, 7],
+        "bad_words_token_ids": [[5, 5], [6, 7, 6]],
+        "thinking": ThinkingBudget(8, [8], [9, 10], is_open=True),
+        "logprob_token_ids": [5, 9],
+    },
 }
+WINDOWED = {"family": "mistral", "sliding_window": 36, "layer_types": ["sliding_attention", "full_attention"]}
 
 
 def ids(seed, count):
     return random.Random(seed).choices(range(3, 300), k=count)
 
 
-@pytest.fixture(scope="module", params=["tiny", "tiny-int8", pytest.param("real", marks=pytest.mark.full)])
+@pytest.fixture(
+    scope="module", params=["tiny", "tiny-int8", "tiny-windows", pytest.param("real", marks=pytest.mark.full)]
+)
 def engine(request, tmp_path_factory):
     if request.param == "real":
         return Engine(SMOL, speculative_ngram=4)
-    model = tiny_checkpoint(tmp_path_factory.mktemp("same"), dtype="bfloat16")
+    family = WINDOWED if request.param == "tiny-windows" else {}
+    model = tiny_checkpoint(tmp_path_factory.mktemp("same"), dtype="bfloat16", **family)
     return Engine(model, speculative_ngram=4, quantization="int8" if request.param == "tiny-int8" else None)
 
 
@@ -41,7 +52,7 @@ def alone(engine, requests):
 
 def test_among_fifteen_others(engine, requests, alone):
     others = [ask(ids(seed, 3 * seed), max_tokens=seed + 4, seed=seed, top_p=0.5) for seed in range(1, 14)]
-    assert engine.restart(prefix_caching=False).run(*others[:6], *requests, *others[6:])[6:9] == alone
+    assert engine.restart(prefix_caching=False).run(*others[:6], *requests, *others[6:])[6:10] == alone
 
 
 @pytest.mark.parametrize("chunk", [1, 7, 16, 33])
@@ -56,7 +67,7 @@ def test_from_a_warm_prefix_cache(engine, requests, alone):
 
 
 def test_after_preemption(engine, requests, alone):
-    assert engine.restart(num_blocks=11, prefix_caching=False).run(*requests) == alone
+    assert engine.restart(num_blocks=11 * len(engine.cache_groups), prefix_caching=False).run(*requests) == alone
     assert engine.load.preemptions > 0
 
 
@@ -70,6 +81,7 @@ def test_when_resumed_from_its_tokens_on_a_new_engine(engine, requests, alone):
 
 @pytest.mark.parametrize("num_blocks", [64, 11])
 def test_with_the_next_step_launched_before_this_one_is_read(engine, requests, alone, num_blocks):
+    num_blocks *= len(engine.cache_groups)
     engine.restart(in_flight=2, async_scheduling=True, num_blocks=num_blocks, prefix_caching=False)
     stopping = replace(requests[1].sampling, stop_token_ids=[alone[1].token_ids[4]])
     *answers, stopped = engine.run(*requests, replace(requests[1], sampling=stopping))

@@ -4,10 +4,11 @@ from dataclasses import dataclass, field, replace
 
 from baton_engine.core import EngineCore
 from baton_engine.intake import accept
-from baton_engine.scheduling.scheduler import Scheduler, SchedulerConfig
+from baton_engine.scheduling.plan import SchedulerConfig
+from baton_engine.scheduling.scheduler import Scheduler
 from baton_engine.startup import start_engine
 from baton_shared.errors import RequestError
-from baton_shared.messages.engine import Generate, Logprobs, Sampling
+from baton_shared.messages.engine import Generate, Logprobs, Output, Sampling
 from baton_shared.messages.prompt import Prompt
 from baton_shared.model.folder import open_model
 from baton_shared.settings.engine import EngineSettings
@@ -38,11 +39,12 @@ class Engine:
         folder = open_model(ModelSettings(str(model)))
         settings = EngineSettings(**{"kv_cache_tokens": POOL_TOKENS, "threads": 1} | settings)
         self.core, self.info = start_engine(folder, settings, devices=devices, group=group)
+        self.cache_groups = self.core.scheduler.config.cache_groups
         self.restart()
 
     def restart(self, in_flight=1, **limits):
-        limits = replace(SchedulerConfig(self.info.num_blocks, self.info.max_num_seqs, 512, 512), **limits)
-        self.core = EngineCore(Scheduler(limits), self.core.executor, in_flight)
+        config = SchedulerConfig(self.info.num_blocks, self.info.max_num_seqs, 512, 512, self.cache_groups)
+        self.core = EngineCore(Scheduler(replace(config, **limits)), self.core.executor, in_flight)
         return self
 
     @property
@@ -53,9 +55,13 @@ class Engine:
         """Each request's `Answer`. `frames` has a list of frames for each request that has tensors."""
         answers = {}
         for index, request in enumerate(requests):
-            sequence = accept(request, self.info, frames[index] if frames else [], b"")
-            answers[sequence] = Answer(list(request.output_ids))
-            self.core.scheduler.add(sequence)
+            sequence = accept(request, self.info, self.core.scheduler.config, frames[index] if frames else [], b"")
+            answer = Answer(list(request.output_ids))
+            if isinstance(sequence, Output):
+                _take(answers.setdefault(index, answer), sequence)
+            else:
+                answers[sequence] = answer
+                self.core.scheduler.add(sequence)
         while self.core.has_work:
             for sequence, outcome in self.core.step():
                 _take(answers[sequence], outcome)

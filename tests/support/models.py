@@ -5,6 +5,7 @@ from itertools import accumulate
 
 import torch
 
+from baton_engine.cache_groups import Window
 from baton_engine.kernels import create_kernels
 from baton_engine.kernels.interface import AttentionMetadata, Target
 from baton_engine.loading import LoadOptions, load_model
@@ -35,8 +36,8 @@ def load(path, backend="reference", options=None, device="cpu", **settings):
 
 
 class Sequence:
-    def __init__(self, ids, adapter_slot=-1):
-        self.ids, self.adapter_slot = list(ids), adapter_slot
+    def __init__(self, ids, adapter_index=-1):
+        self.ids, self.adapter_index = list(ids), adapter_index
         self.blocks, self.computed, self.logits = [], 0, []
 
 
@@ -45,12 +46,12 @@ class Driver:
         self.model, self.kernels = model, kernels
         self.tolerance = TOLERANCES.get(kernels.name, MATCH)
         model.allocate_buffers(MAX_ROWS)
-        model.allocate_cache(NUM_BLOCKS)
+        model.allocate_cache(NUM_BLOCKS * len(model.cache_groups))
         self._free = []
 
-    def logits(self, ids, chunk=MAX_ROWS, adapter_slot=-1):
+    def logits(self, ids, chunk=MAX_ROWS, adapter_index=-1):
         """[tokens, vocabulary], computed `chunk` tokens at a time."""
-        return self.together([Sequence(ids, adapter_slot)], [chunk])[0]
+        return self.together([Sequence(ids, adapter_index)], [chunk])[0]
 
     def together(self, sequences, chunks):
         """Each step gives every unfinished sequence up to its own chunk of tokens."""
@@ -76,26 +77,35 @@ class Driver:
         def ints(values):
             return torch.tensor(values, dtype=torch.int32, device=self.kernels.device)
 
+        groups = self.model.cache_groups
         for sequence, count in work:
             while len(sequence.blocks) * BLOCK_SIZE < sequence.computed + count:
                 sequence.blocks.append(self._free.pop() if self._free else len(sequence.blocks))
         rows = [(each, at) for each, count in work for at in range(each.computed, each.computed + count)]
         width = max(len(sequence.blocks) for sequence, _ in work)
-        slots = [sequence.adapter_slot for sequence, _ in rows]
+        adapters = [sequence.adapter_index for sequence, _ in rows]
+        # Each group has a range of the pool to itself.
+        table = ints([each.blocks + [0] * (width - len(each.blocks)) for each, _ in work])
+        cache_indices = ints([each.blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for each, at in rows])
         return {
             "token_ids": ints([sequence.ids[at] for sequence, at in rows]),
             "positions": ints([[at for _, at in rows]] * 3),
-            "cache_indices": ints([each.blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for each, at in rows]),
-            "keys": AttentionMetadata(
-                query_starts=ints([0, *accumulate(count for _, count in work)]),
-                table_rows=ints(range(len(work))),
-                block_table=ints([each.blocks + [0] * (width - len(each.blocks)) for each, _ in work]),
-                key_starts=ints([0] * len(rows)),
-                key_ends=ints([at + 1 for _, at in rows]),
-                max_rows=max(count for _, count in work),
-                max_keys=max(at + 1 for _, at in rows),
-            ),
-            "adapter_slots": ints(slots) if max(slots) >= 0 else None,
+            "cache_indices": [cache_indices + index * NUM_BLOCKS * BLOCK_SIZE for index in range(len(groups))],
+            "keys": [
+                AttentionMetadata(
+                    query_starts=ints([0, *accumulate(count for _, count in work)]),
+                    table_rows=ints(range(len(work))),
+                    block_table=table + index * NUM_BLOCKS,
+                    key_starts=ints(
+                        [max(0, at + 1 - group.size) if isinstance(group, Window) else 0 for _, at in rows]
+                    ),
+                    key_ends=ints([at + 1 for _, at in rows]),
+                    max_rows=max(count for _, count in work),
+                    max_keys=max(at + 1 for _, at in rows),
+                )
+                for index, group in enumerate(groups)
+            ],
+            "adapter_indices": ints(adapters) if max(adapters) >= 0 else None,
         }
 
     def assert_close(self, logits, expected):

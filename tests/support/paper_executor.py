@@ -1,35 +1,89 @@
 """An executor with no model, whose tokens depend on every KV entry that a real one would read.
 
-Each place in its pool holds a hash of all the tokens up to it. A stale, shared-too-early or misplaced block
-therefore changes the answer, which `expected_answer` works out without any pool.
+In each cache group, a token's place in the pool holds a hash of all the tokens and media up to it. A block that is
+stale, freed or shared too early, or in the wrong group therefore trips a check or changes the answer, which
+`expected_answer` works out without any pool.
 """
 
+from itertools import chain, pairwise
+
+import pytest
+
+from baton_engine.cache_groups import Cross, Full, Window, blocks_for, blocks_to_run
 from baton_engine.scheduling.plan import LAST_SAMPLED, StepResult
 from baton_shared.messages.engine import Logprobs
+from baton_shared.messages.prompt import MediaUnit, Prompt
 from baton_shared.prefix import BLOCK_SIZE
 
 VOCAB_SIZE = 5  # so small that text repeats itself, and drafts both hit and miss
+CONTEXT = 128
+MAX_CROSS_KEYS = 44  # of a `random_prompt`
+
+# Windows that end inside a block and at its edge, and one that is shorter than a run of drafts.
+CACHE_GROUPS = [
+    (Full(),),
+    (Window(2),),
+    (Window(32),),
+    (Window(21), Window(21), Full()),
+    (Window(17), Window(40)),
+    (Full(), Cross()),
+    (Cross(), Window(16), Full(), Cross()),
+]
+SEEDS = [*range(70), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(70, 420))]
 
 
-def fold(state, token, adapter):
-    return hash((state, token, adapter))
+def fold(state, value, adapter):
+    return hash((state, value, adapter))
 
 
-def draw(state, last_token, seed):
+def sample(state, last_token, seed):
     return (last_token + 1) % VOCAB_SIZE if state % 8 else hash((state, seed)) % VOCAB_SIZE
 
 
-def expected_answer(request, max_model_len):
-    adapter, sampling = request.adapter and request.adapter.path, request.sampling
-    state, answer, last = 0, [], request.prompt.token_ids[-1]
-    for token in request.prompt.token_ids:
-        state = fold(state, token, adapter)
-    while len(answer) < min(sampling.max_tokens, max_model_len - len(request.prompt.token_ids)):
-        answer.append(last := draw(state, last, sampling.seed))
-        state = fold(state, last, adapter)
-        if last in sampling.stop_token_ids:
-            break
-    return answer
+def expected_answer(request, max_model_len=CONTEXT):
+    adapter, sampling, prompt = request.adapter and request.adapter.path, request.sampling, request.prompt
+    state, token_ids = 0, list(prompt.token_ids)
+    for index in range(min(max_model_len, len(token_ids) + sampling.max_tokens) - 1):
+        state = fold(state, _expected_input(prompt.media, index, token_ids[index]), adapter)
+        if index == len(token_ids) - 1:
+            token_ids.append(sample(state, token_ids[index], sampling.seed))
+            if token_ids[-1] in sampling.stop_token_ids:
+                break
+    return token_ids[len(prompt.token_ids) :]
+
+
+def _expected_input(media, index, token):
+    """(the token or the tower's row in its place, the tower's rows that it attends to)"""
+    embedding, attended = token, set()
+    for unit in media:
+        ((start, stop),) = unit.spans
+        if not unit.cross_keys:
+            embedding = (int(unit.digest), index - start) if start <= index < stop else embedding
+        elif index < media[0].spans[0][0]:
+            attended.update((int(unit.digest), row) for row in range(unit.rows))
+        elif start <= index and (stop < 0 or index < stop):
+            attended.update((int(unit.digest), row) for row in range(unit.cross_keys))
+    return embedding, frozenset(attended)
+
+
+def random_prompt(rng, stems, groups):
+    """It starts like one of the stems, and may hold one or two of a few pictures, always at the same places."""
+    token_ids = rng.choice(stems)[: rng.randint(0, 80)] + rng.choices(range(VOCAB_SIZE), k=rng.randint(1, 20))
+    starts = [start for start in rng.choice([[], [], [0], [3], [3, 30]]) if start + 22 <= len(token_ids)]
+    media = []
+    for start, stop in zip(starts, [*starts[1:], -1], strict=False):
+        picture = rng.randint(1, 3)
+        unit = MediaUnit(b"%d" % picture, [(start, start + 19 + picture)], cost=rng.choice([1, 300]), tensors={})
+        if Cross() in groups:
+            unit.spans, unit.cross_keys, unit.padding_keys = [(start, stop)], 6 * picture, 22 - 6 * picture
+        media.append(unit)
+    return Prompt(token_ids, media)
+
+
+def random_pool_size(rng, groups, max_step_tokens):
+    """From the least that one sequence can finish in, to enough for many."""
+    least = blocks_to_run(groups, CONTEXT, MAX_CROSS_KEYS, max_step_tokens)
+    return least + rng.choice([0, 1, 6, 56]) * len(groups)
 
 
 class Done:
@@ -38,37 +92,82 @@ class Done:
 
 
 class PaperExecutor:
-    def __init__(self):
+    def __init__(self, groups):
         self.plans = []  # those that ran
         self.fault = lambda plan: None  # may raise
-        self.pool, self.tables, self.admissions, self.adapters, self.last_drawn = {}, {}, {}, {}, {}
+        self.pool, self.tables, self.admissions, self.adapters, self.last_sampled = {}, {}, {}, {}, {}
+        self.owners, self.tower_outputs = {}, set()
+        self._windows = {at: getattr(kind, "size", 1 << 30) for at, kind in enumerate(groups) if kind.holds_tokens}
+        self._cross_groups = [at for at, kind in enumerate(groups) if not kind.holds_tokens]
+
+    def prepare(self, plan):
+        """What is applied even if the step fails."""
+        for group, slot, index, blocks in plan.new_blocks:
+            self.tables.setdefault((group, slot), {}).update(enumerate(blocks, index))
+        self.tower_outputs -= set(plan.dropped_outputs)
 
     def submit(self, plan):
-        for slot, index, blocks in plan.new_blocks:
-            self.tables.setdefault(slot, {}).update(enumerate(blocks, index))
+        self.prepare(plan)
         self.fault(plan)
         self.plans.append(plan)
         self.admissions.update((admission.slot, admission) for admission in plan.admissions)
-        self.adapters.update((load.adapter_slot, load.path) for load in plan.adapter_loads)
-        tokens, drawn = iter(plan.token_ids), []
+        self.adapters.update((load.adapter_index, load.path) for load in plan.adapter_loads)
+        embeddings = self._take_media(plan)
+        rows, sampled = enumerate(plan.token_ids), []
         for slot, start, count, samples in zip(plan.slots, plan.starts, plan.counts, plan.samples, strict=True):
-            admission = self.admissions[slot]
-            adapter = self.adapters[admission.adapter_slot] if admission.adapter_slot >= 0 else None
-            state = 0
-            for index in range(start):
-                token, stored = self.pool[self._place(slot, index)]
-                state = fold(state, token, adapter)
-                assert state == stored, "a block holds another prefix's KV"
+            state = self._read(min(self._windows), slot, start - 1, start)[0][1] if start else 0
             for index in range(start, start + count):
-                token = next(tokens)
-                token = self.last_drawn[slot] if token == LAST_SAMPLED else token
-                state = fold(state, token, adapter)
-                self.pool[self._place(slot, index)] = token, state
+                row, token = next(rows)
+                token = self.last_sampled[slot] if token == LAST_SAMPLED else token
+                value = embeddings.get(row, token), self._cross_keys(slot, index)
+                state = fold(state, value, self._adapter(slot))
+                for group in self._windows:
+                    self._write(group, slot, index, (value, state))
                 if index >= start + count - samples:
-                    drawn.append(draw(state, token, admission.sampling.seed))
-                    self.last_drawn[slot] = drawn[-1]
+                    sampled.append(sample(state, token, self.admissions[slot].sampling.seed))
+                    self.last_sampled[slot] = sampled[-1]
+        # As in a layer, all rows are written before any attends.
+        for slot, start, count in zip(plan.slots, plan.starts, plan.counts, strict=True):
+            self._attend(slot, start, start + count)
         scored = {x.slot: [Logprobs(-float(token), 1, [], []) for token in x.token_ids] for x in plan.scorings}
-        return Done(StepResult(drawn, prompt_logprobs=scored))
+        return Done(StepResult(sampled, prompt_logprobs=scored))
 
-    def _place(self, slot, index):
-        return self.tables[slot][index // BLOCK_SIZE], index % BLOCK_SIZE
+    def _take_media(self, plan):
+        """Returns the tower's rows that stand in for tokens, by the step's row."""
+        self.tower_outputs |= {encoding.unit.digest for encoding in plan.encodings}
+        assert {each.digest for each in plan.embeddings + plan.cross_stores} <= self.tower_outputs
+        for store in plan.cross_stores:
+            for group in self._cross_groups:
+                for at in range(store.count):
+                    self._write(group, store.slot, store.key_start + at, (int(store.digest), store.offset + at))
+        return {x.row + at: (int(x.digest), x.offset + at) for x in plan.embeddings for at in range(x.count)}
+
+    def _cross_keys(self, slot, index):
+        spans = [span for span in self.admissions[slot].cross_spans if span.start <= index < span.stop]
+        reads = [self._read(group, slot, x.key_start, x.key_stop) for x in spans for group in self._cross_groups]
+        return frozenset().union(*reads)
+
+    def _attend(self, slot, start, stop):
+        """Every entry that these rows read must lead up to the last row's."""
+        adapter = self._adapter(slot)
+        for group, window in self._windows.items():
+            first = max(0, start + 1 - window)
+            entries = self._read(group, slot, first, stop)
+            for (_, before), (value, state) in pairwise(entries):
+                assert fold(before, value, adapter) == state, "a block holds another prefix's KV"
+
+    def _adapter(self, slot):
+        index = self.admissions[slot].adapter_index
+        return self.adapters[index] if index >= 0 else None
+
+    def _write(self, group, slot, index, entry):
+        block = self.tables[group, slot][index // BLOCK_SIZE]
+        if self.owners.get(block) != group:
+            self.owners[block], self.pool[block] = group, [None] * BLOCK_SIZE
+        self.pool[block][index % BLOCK_SIZE] = entry
+
+    def _read(self, group, slot, start, stop):
+        blocks = [self.tables[group, slot][index] for index in range(start // BLOCK_SIZE, blocks_for(stop))]
+        assert all(self.owners[block] == group for block in blocks), "a block holds another group's KV"
+        entries = list(chain.from_iterable(self.pool[block] for block in blocks))
+        return entries[start % BLOCK_SIZE :][: stop - start]

@@ -1,4 +1,4 @@
-"""The step loop, without its sockets: plan a step, hand it to the executor, and take in what comes back."""
+"""The step loop, without its sockets: schedule a step, hand it to the executor, and take in what comes back."""
 
 import logging
 import time
@@ -13,23 +13,24 @@ from baton_engine.scheduling.step import ScheduledStep
 
 log = logging.getLogger(__name__)
 
-# When a halved step fails too, the memory may be another program's for a moment. Below the least --stall-timeout.
+# When a halved step runs out of memory too, another program may hold that memory for a moment, so the loop pauses.
+# The pause must stay below the smallest --stall-timeout.
 SHORTAGE_PAUSE_SECONDS = 0.5
 
 
 class EngineCore:
-    """With `max_in_flight` above 1, a step is planned and launched while the one before it still runs."""
+    """With `max_in_flight` above 1, a step is scheduled and launched while the one before it still runs."""
 
     def __init__(
         self,
         scheduler: Scheduler,
         executor: Executor,
         max_in_flight: int = 1,
-        announce: Callable[[Sequence], AbstractContextManager[None]] = lambda _: nullcontext(),
+        isolate: Callable[[Sequence], AbstractContextManager[None]] = lambda _: nullcontext(),
     ) -> None:
         self.scheduler = scheduler
         self.executor = executor
-        self.announce = announce  # wraps each step that a suspect has to itself
+        self.isolate = isolate  # wraps each step that a suspect has to itself, to tell its API
         self._max_in_flight = max_in_flight
         self._in_flight: deque[tuple[ScheduledStep, PendingStep]] = deque()
         self._shortages = 0  # steps in a row that ran out of memory
@@ -43,27 +44,28 @@ class EngineCore:
         """Launch what can be launched, and finish the oldest step."""
         if self._shortages > 1:
             time.sleep(max(0.0, self._resume_at - time.monotonic()))
-        # A death can be pinned on a suspect only if no other step was in flight.
+        # The engine's death can be blamed on a suspect only if no other step was in flight.
         while len(self._in_flight) < (1 if self.scheduler.has_suspects else self._max_in_flight):
             step = self.scheduler.schedule()
             if step is None:
                 break
-            if step.alone and step.alone.request.isolate:
-                with self.announce(step.alone):
+            if step.suspect and step.suspect.request.isolate:
+                with self.isolate(step.suspect):
                     return self._launch_or_undo(step) or self._finish()
             if (events := self._launch_or_undo(step)) is not None:
                 return events
         return self._finish()
 
     def _launch_or_undo(self, step: ScheduledStep) -> list[Event] | None:
-        """None if the step is now in flight."""
+        """Returns None if the step is in flight, and otherwise the events of taking it back."""
         try:
             self._in_flight.append((step, self.executor.submit(step.plan)))
         except (OutOfMemory, SequenceFailed) as cause:
             events = self.scheduler.undo(step, cause)
             while self._in_flight:
                 events += self._finish()
-            if isinstance(cause, OutOfMemory):  # Noted last, since those steps got their memory before it.
+            # Finishing the earlier steps resets the count of shortages, so this one is counted after them.
+            if isinstance(cause, OutOfMemory):
                 self._note_shortage(step)
             return events
         return None

@@ -37,19 +37,19 @@ class EngineServer:
         self._background = ThreadPoolExecutor(2, "background")  # for work that must not hold up the steps
         self._clients: dict[Session, Client] = {}
         self._num_sequences = 0
-        self._greeting = threading.Lock()
-        self._ungreeted: list[Session] | None = []  # None once the engine has loaded
+        self._info_lock = threading.Lock()
+        self._awaiting_info: list[Session] | None = []  # those that came while it loaded; None once it has
 
     @property
     def pending(self) -> int:
         return self._num_sequences + self._inbox.qsize()
 
     def on_session_start(self, session: Session) -> None:
-        with self._greeting:
-            if self._ungreeted is None:
+        with self._info_lock:
+            if self._awaiting_info is None:
                 self._worker.send(session, self._info)
             else:
-                self._ungreeted.append(session)
+                self._awaiting_info.append(session)
         self._inbox.put(partial(self._open, session))
 
     def on_message(self, session: Session, message: Generate | Cancel | CheckAdapter, frames: list[bytes]) -> None:
@@ -66,11 +66,11 @@ class EngineServer:
     def run(self, core: EngineCore, info: EngineInfo) -> None:
         """Serve until the worker has drained."""
         self._core, self._info = core, info
-        core.announce = lambda sequence: self._worker.isolating(sequence.session, sequence.request.id)
-        with self._greeting:
-            for session in self._ungreeted or ():
+        core.isolate = lambda sequence: self._worker.isolating(sequence.session, sequence.request.id)
+        with self._info_lock:
+            for session in self._awaiting_info or ():
                 self._worker.send(session, info)
-            self._ungreeted = None
+            self._awaiting_info = None
         self._worker.ready()
         while not self._worker.drained.is_set():
             if self._drain_inbox(wait=not core.has_work):
@@ -99,13 +99,17 @@ class EngineServer:
 
     def _add(self, session: Session, request: Generate, frames: list[bytes]) -> None:
         self._cancel(session, [request.id])
-        client = self._clients[session]
+        client, config = self._clients[session], self._core.scheduler.config
         client.last_id = request.id
         try:
-            sequence = client.sequences[request.id] = accept(request, self._info, frames, session)
+            sequence = accept(request, self._info, config, frames, session)
         except Exception as error:
             self._fail(session, request.id, error)
             return
+        if isinstance(sequence, Output):
+            client.outputs.append(sequence)
+            return
+        client.sequences[request.id] = sequence
         self._num_sequences += 1
         if request.sampling.grammar is None:
             self._core.scheduler.add(sequence)
@@ -129,13 +133,13 @@ class EngineServer:
 
         self._background.submit(self._core.executor.check_adapter, check.adapter.path).add_done_callback(answer)
 
-    def _fail(self, session: Session, number: int, error: BaseException) -> None:
-        self._cancel(session, [number])
-        self._worker.send(session, Failure.of(number, error))
+    def _fail(self, session: Session, request_id: int, error: BaseException) -> None:
+        self._cancel(session, [request_id])
+        self._worker.send(session, Failure.of(request_id, error))
 
     def _cancel(self, session: Session, ids: list[int]) -> None:
-        for number in ids:
-            if sequence := self._clients[session].sequences.pop(number, None):
+        for request_id in ids:
+            if sequence := self._clients[session].sequences.pop(request_id, None):
                 self._num_sequences -= 1
                 self._core.scheduler.remove(sequence)
 

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from baton_engine.cache_groups import tokens_held
 from baton_engine.core import EngineCore
 from baton_engine.device import choose_device, choose_kernels
+from baton_engine.inspection import EngineConfig, inspect
 from baton_engine.kernels import create_kernels
-from baton_engine.kernels.interface import Kernels, Target
 from baton_engine.loading import LoadOptions, checkpoint_dtype, load_model
 from baton_engine.models.interface import Model
 from baton_engine.models.sharding import Communicator
@@ -24,11 +25,11 @@ from baton_engine.parallel.leader import Leader
 from baton_engine.parallel.rank_runner import RankRunner
 from baton_engine.running.device_memory import DeviceMemory, device_memory
 from baton_engine.running.grammars import GrammarCache
-from baton_engine.running.memory import TOWER_OUTPUT_BYTES, MemoryBudget, context_length, host_budget, pool_blocks
+from baton_engine.running.memory import MemoryBudget, host_budget
 from baton_engine.running.runner import Capacity, ModelRunner, within_memory
 from baton_engine.running.warm_up import WarmUp
-from baton_engine.scheduling.plan import Executor, OutOfMemory, RanksDiverged
-from baton_engine.scheduling.scheduler import Scheduler, SchedulerConfig
+from baton_engine.scheduling.plan import Executor, OutOfMemory, RanksDiverged, SchedulerConfig
+from baton_engine.scheduling.scheduler import Scheduler
 from baton_engine.scheduling.sequence import Sequence
 from baton_engine.sizes import spell_bytes
 from baton_shared.errors import StartupError
@@ -36,16 +37,18 @@ from baton_shared.machine import free_memory
 from baton_shared.messages.engine import EngineInfo, Generate, Sampling
 from baton_shared.messages.prompt import Prompt
 from baton_shared.model.folder import ModelFolder
-from baton_shared.prefix import BLOCK_SIZE
 from baton_shared.settings.adapters import AdapterSettings
 from baton_shared.settings.declare import read
 from baton_shared.settings.device import DeviceSettings
 from baton_shared.settings.engine import EngineSettings
+from baton_shared.settings.parallel import ParallelSettings
 
 if TYPE_CHECKING:
     from llguidance import LLTokenizer
 
 log = logging.getLogger(__name__)
+
+MOST_LOGPROBS = 1024  # the kernels find the best tokens one by one, and the whole batch waits for that
 
 
 def start_engine(
@@ -57,37 +60,56 @@ def start_engine(
     group: TorchCommunicator | None = None,
 ) -> tuple[EngineCore, EngineInfo]:
     """In a group every rank calls this. A follower then hands the core's executor to `Follower.follow`."""
-    comm = group or Communicator()
+    comm, member = group or Communicator(), group.member if group else None
     adapters, devices = adapters or AdapterSettings(), devices or read(DeviceSettings)
+    parallel = ParallelSettings(tensor_parallel_size=comm.shard.tp_size, pipeline_parallel_size=comm.shard.pp_size)
+    inspection = inspect(folder, EngineConfig(settings, devices, adapters, parallel))
     backend, target = choose_kernels(settings, devices, partial(checkpoint_dtype, folder))
     torch.set_num_threads(target.threads)
     kernels = create_kernels(backend, target)
+    config = inspection.scheduler_config(target.device, kernels.activation_dtype)
     with _must_fit(target.device):
         memory = device_memory(target.device, devices, settings.local_engines)
         model = load_model(folder, kernels, _load_options(settings, adapters, target.dtype, comm))
-        limits = _limits(settings, adapters, model, kernels, comm.shard.pp_size)
-        capacity = _capacity(limits, settings.max_model_len or model.max_positions)
+        capacity = _capacity(config, inspection.context)
         grammars = GrammarCache(partial(_grammar_tokenizer, folder, model.vocab_size), model.vocab_size)
         capture = not devices.enforce_eager and not (group and target.device.type == "cpu")  # gloo cannot be captured
-        runner = (partial(RankRunner, group) if group else ModelRunner)(
-            model, kernels, capacity, grammars, on_progress, capture
-        )
+        make_runner = partial(RankRunner, group) if group else ModelRunner
+        runner = make_runner(model, kernels, capacity, grammars, on_progress, capture)
 
         warm_up = WarmUp(runner, model, kernels, capacity, comm)
         if backend == "triton":
             warm_up.check_kernels()
-        budget = _measure_budget(memory, warm_up, model, comm, adapters, settings.local_engines)
-        own_blocks = pool_blocks(settings, budget, model.block_bytes, capacity.max_model_len + model.cross_keys)
-        limits = replace(limits, num_blocks=min(comm.all_gather_object(own_blocks, int)))
-        max_model_len = context_length(settings.max_model_len, model.max_positions, limits.num_blocks)
-        warm_up.allocate_pool(limits.num_blocks)
+        budget = _measure_budget(memory, warm_up, model, comm, inspection.settings)
+        # Block ids are common to all ranks, so the pool is that of the rank with the least memory.
+        own_blocks = inspection.pool_blocks(budget, model.block_bytes)
+        config = replace(config, num_blocks=min(comm.all_gather_object(own_blocks, int)))
+        max_model_len = inspection.context_length(config)
+        warm_up.allocate_pool(config.num_blocks)
         if backend == "triton":
             warm_up.capture_graphs()
 
-        executor = executor_for(runner, group.member) if group else runner
-        _run_one_request(executor, limits, max_model_len, group.member if group else None)
-    core = EngineCore(Scheduler(limits), executor, max_in_flight=2 if limits.async_scheduling else limits.stages)
-    return core, _report(model, kernels, target, limits, max_model_len, comm)
+        executor = executor_for(runner, member) if member else runner
+        _run_one_request(executor, config, max_model_len, member)
+    log.info(
+        "%s back end on %s; the context is %d tokens and the KV pool holds %d (%s)",
+        kernels.name,
+        f"{target.threads} threads" if target.device.type == "cpu" else target.device,
+        max_model_len,
+        tokens_held(config.cache_groups, config.num_blocks),
+        spell_bytes(config.num_blocks * model.block_bytes),
+    )
+    info = EngineInfo(
+        backend=kernels.name,
+        fallbacks=list(dict.fromkeys(chain(*comm.all_gather_object(kernels.fallbacks, list[str])))),
+        max_model_len=max_model_len,
+        vocab_size=model.vocab_size,
+        num_blocks=config.num_blocks,
+        max_num_seqs=config.max_num_seqs,
+        needs_audio=model.tower is not None and model.tower.is_essential,
+        max_logprobs=settings.max_logprobs if 0 <= settings.max_logprobs < MOST_LOGPROBS else MOST_LOGPROBS,
+    )
+    return EngineCore(Scheduler(config), executor, 2 if config.async_scheduling else config.stages), info
 
 
 def connect_ranks(member: Leader | Follower, settings: EngineSettings, devices: DeviceSettings) -> TorchCommunicator:
@@ -121,44 +143,19 @@ def _load_options(
     )
 
 
-def _limits(
-    settings: EngineSettings, adapters: AdapterSettings, model: Model, kernels: Kernels, stages: int
-) -> SchedulerConfig:
-    on_cpu = kernels.device.type == "cpu"
-    return SchedulerConfig(
-        num_blocks=0,  # known once the largest step that these limits allow has been measured
-        max_num_seqs=settings.max_num_seqs,
-        max_step_tokens=settings.max_num_batched_tokens or (512 if on_cpu else 8192),
-        interleaved_prefill_tokens=settings.interleaved_prefill_tokens or (128 if on_cpu else 2048),
-        prefix_caching=settings.enable_prefix_caching,
-        max_loras=adapters.max_loras,
-        # A CPU step is over when `submit` returns, and a draft or a pipeline's first stage needs the token before it.
-        async_scheduling=not on_cpu and not settings.speculative_ngram and stages == 1,
-        stages=stages,
-        max_drafts=settings.speculative_ngram,
-        max_drafting_seqs=4 if on_cpu else 32,
-        cached_media_rows=TOWER_OUTPUT_BYTES // (model.hidden_size * kernels.activation_dtype.itemsize),
-    )
-
-
-def _capacity(limits: SchedulerConfig, max_model_len: int) -> Capacity:
-    max_sample_rows = limits.max_num_seqs + limits.max_drafts * limits.max_drafting_seqs
-    return Capacity(limits.max_step_tokens, max_sample_rows, limits.max_num_seqs, max_model_len)
+def _capacity(config: SchedulerConfig, max_model_len: int) -> Capacity:
+    max_sample_rows = config.max_num_seqs + config.max_drafts * config.max_drafting_seqs
+    return Capacity(config.max_step_tokens, max_sample_rows, config.max_num_seqs, max_model_len)
 
 
 def _measure_budget(
-    memory: DeviceMemory | None,
-    warm_up: WarmUp,
-    model: Model,
-    comm: Communicator,
-    adapters: AdapterSettings,
-    local_engines: int,
+    memory: DeviceMemory | None, warm_up: WarmUp, model: Model, comm: Communicator, settings: EngineConfig
 ) -> MemoryBudget:
     # Every rank keeps the outputs of the leader's tower. Asking also waits until all have loaded their weights.
     has_tower = any(comm.all_gather_object(model.tower is not None, bool))
     if memory is None:
-        return host_budget(free_memory(), local_engines)
-    memory.keep_for_adapters(adapters, model.adapter_bytes)
+        return host_budget(free_memory(), settings.engine.local_engines)
+    memory.keep_for_adapters(settings.adapters, model.adapter_bytes)
     if has_tower:
         memory.keep_for_tower_outputs()
     return memory.left_for_pool(warm_up.reach_peak)
@@ -171,39 +168,16 @@ def _grammar_tokenizer(folder: ModelFolder, vocab_size: int) -> "LLTokenizer":
 
 
 def _run_one_request(
-    executor: Executor, limits: SchedulerConfig, max_model_len: int, member: Leader | Follower | None
+    executor: Executor, config: SchedulerConfig, max_model_len: int, member: Leader | Follower | None
 ) -> None:
     """Take one short request through every kernel, so that nothing is left to compile after "ready"."""
     if isinstance(member, Follower):
         member.follow(executor)
         return
-    core = EngineCore(Scheduler(replace(limits, max_drafts=0)), executor)
+    core = EngineCore(Scheduler(replace(config, max_drafts=0)), executor)
     sampling = Sampling(seed=0, max_tokens=2, top_p=0.9, logprobs=1)
     core.scheduler.add(Sequence(Generate(0, Prompt([0] * min(4, max_model_len - 1)), sampling), max_model_len))
     while core.has_work:
         core.step()
     if member:
         member.broadcast(None)
-
-
-def _report(
-    model: Model, kernels: Kernels, target: Target, limits: SchedulerConfig, max_model_len: int, comm: Communicator
-) -> EngineInfo:
-    """Say what has started: to the log, and in the result to the APIs."""
-    log.info(
-        "%s back end on %s; the context is %d tokens and the KV pool holds %d (%s)",
-        kernels.name,
-        f"{target.threads} threads" if target.device.type == "cpu" else target.device,
-        max_model_len,
-        limits.num_blocks * BLOCK_SIZE,
-        spell_bytes(limits.num_blocks * model.block_bytes),
-    )
-    return EngineInfo(
-        backend=kernels.name,
-        fallbacks=list(dict.fromkeys(chain(*comm.all_gather_object(kernels.fallbacks, list[str])))),
-        max_model_len=max_model_len,
-        vocab_size=model.vocab_size,
-        num_blocks=limits.num_blocks,
-        max_num_seqs=limits.max_num_seqs,
-        needs_audio=model.tower is not None and model.tower.is_essential,
-    )

@@ -8,10 +8,22 @@ from baton_shared.messages.preprocess import ChatTemplates
 from baton_shared.messages.prompt import Prompt
 from baton_shared.messages.session import AlwaysFromWorker, AlwaysToWorker, Message
 
-MAX_TOP_LOGPROBS = 20
+MAX_TOP_LOGPROBS = 20  # unless --max-logprobs says otherwise
+MAX_LOGPROB_TOKEN_IDS = 128
+MAX_BAD_WORDS = 2048
+MAX_BAD_WORD_TOKENS = 64
 
 FinishReason: TypeAlias = Literal["stop", "length"]
 Task: TypeAlias = Literal["generate", "vision", "transcribe"]
+
+
+class ThinkingBudget(Struct, frozen=True):
+    """Once the answer has `max_tokens` tokens of reasoning in all, the engine writes the marker that ends it."""
+
+    max_tokens: int
+    start_token_ids: list[int]
+    end_token_ids: list[int]
+    is_open: bool = False  # the prompt has already started the reasoning
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
@@ -31,7 +43,10 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     logit_bias: dict[int, float] = {}
     stop_token_ids: list[int] = []  # the model's end tokens too, unless the request ignores them
     allowed_token_ids: list[int] | None = None
+    bad_words_token_ids: list[list[int]] = []  # each one's last token is banned where the answer ends with its others
+    thinking: ThinkingBudget | None = None
     logprobs: int | None = None  # how many of the best tokens to report beside each drawn one
+    logprob_token_ids: list[int] | None = None  # with `logprobs`: report these, in this order, in place of the best
     prompt_logprobs: int | None = None
     grammar: str | None = None  # for llguidance, and already checked by preprocess
 
@@ -42,7 +57,8 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     @property
     def depends_on_history(self) -> bool:
         """Whether a draw cannot be set up before the token before it is known."""
-        return self.has_penalties or self.grammar is not None
+        has_long_bad_words = any(len(word) > 1 for word in self.bad_words_token_ids)
+        return self.has_penalties or self.grammar is not None or self.thinking is not None or has_long_bad_words
 
 
 class Adapter(Struct, frozen=True):
@@ -142,6 +158,7 @@ class EngineInfo(Message):
     num_blocks: int
     max_num_seqs: int
     needs_audio: bool = False  # whether every prompt must have a recording, as Whisper's must
+    max_logprobs: int = MAX_TOP_LOGPROBS
 
 
 ToEngine: TypeAlias = AlwaysToWorker | Generate | CheckAdapter

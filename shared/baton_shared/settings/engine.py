@@ -44,6 +44,12 @@ class EngineSettings:
     speculative_ngram: int = setting(
         0, "Guess up to this many tokens a step by looking them up in the text so far.", minimum=0, maximum=16, bare="8"
     )
+    max_logprobs: int = setting(
+        20,
+        "The most top logprobs that a request may ask for at each token. Above 1024, or -1, counts as 1024.",
+        minimum=-1,
+        flags=("--max-top-n-tokens",),
+    )
     threads: int | None = setting(
         None, "Threads for CPU kernels; by default, the cores that this process may use.", minimum=1, maximum=1024
     )

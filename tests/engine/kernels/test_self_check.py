@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from baton_engine import startup
+from baton_engine.cache_groups import MAX_CROSS_KEYS
 from baton_engine.kernels.reference import ReferenceKernels
 from baton_engine.kernels.self_check import WRITES
-from baton_engine.scheduling.sequence import MAX_CROSS_KEYS
 from baton_shared.errors import StartupError
 from baton_shared.settings.device import DeviceSettings
 from tests.support.checkpoints import tiny_checkpoint

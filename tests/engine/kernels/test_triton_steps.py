@@ -37,7 +37,7 @@ def prompts(lengths):
     slots, ids = list(range(len(lengths))), [random_ids(length) for length in lengths]
     plan = StepPlan(slots, [0] * len(slots), lengths, [1] * len(slots), [token for own in ids for token in own])
     plan.admissions = [Admission(slot, own, len(own), SAMPLING, 0) for slot, own in enumerate(ids)]
-    plan.new_blocks = [(slot, 0, list(range(5 * slot, 5 * slot + 5))) for slot in slots]
+    plan.new_blocks = [(0, slot, 0, list(range(5 * slot, 5 * slot + 5))) for slot in slots]
     return plan
 
 

@@ -26,7 +26,7 @@ def adapter(original, tmp_path_factory):
 def with_adapter(base, adapter, backend="reference", options=None):
     model = load(base, backend, options)
     model.model.load_adapter(1, open_adapter(str(adapter)).path)
-    return model, model.logits(IDS, adapter_slot=1)
+    return model, model.logits(IDS, adapter_index=1)
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_adapters_share_a_batch_and_a_slot_forgets_what_it_held(original, expect
     for slot, logits, wanted in zip(slots, mixed, [adapter[1], expected, other, adapter[1]], strict=True):
         model.assert_close(logits, wanted)
         if backend == "cpu":
-            assert torch.equal(logits, model.logits(IDS, adapter_slot=slot))
+            assert torch.equal(logits, model.logits(IDS, adapter_index=slot))
 
 
 def test_adapter_in_a_torch_file_with_a_windows_config_loads(original, adapter, tmp_path):
@@ -153,7 +153,7 @@ def test_adapter_that_does_not_fit_is_refused_and_leaves_its_slot_alone(original
         model.model.check_adapter(str(broken))
     with pytest.raises(RequestError, match=message):
         model.model.load_adapter(1, str(broken))
-    assert torch.equal(model.logits(IDS, adapter_slot=1), before)
+    assert torch.equal(model.logits(IDS, adapter_index=1), before)
 
 
 def test_adapter_that_diverged_is_refused(original, adapter, tmp_path):

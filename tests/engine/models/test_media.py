@@ -9,8 +9,9 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+from baton_engine.cache_groups import blocks_to_hold
 from baton_engine.models.towers import configs
-from baton_engine.scheduling.sequence import blocks_for, count_cross_keys
+from baton_engine.scheduling.sequence import count_cross_keys
 from baton_shared.errors import RequestError
 from baton_shared.links.tensors import attach, detach
 from baton_shared.messages.engine import Adapter
@@ -93,7 +94,8 @@ def test_a_preempted_sequence_resumes_with_the_same_answer_though_its_media_was_
     options = {"max_tokens": 60, "allowed_token_ids": list(range(100, 300))}
     expected = [alone(rig, case, **options) for case in cases]
     prompts = [case.prompt for case in cases[:2]]
-    room = 2 + sum(blocks_for(len(each.token_ids)) + blocks_for(count_cross_keys(each.media)) for each in prompts)
+    groups = rig.engine.cache_groups
+    room = sum(blocks_to_hold(groups, len(each.token_ids) + 16, count_cross_keys(each.media)) for each in prompts)
     engine = rig.engine.restart(num_blocks=room, cached_media_rows=0, prefix_caching=False)
     assert run(engine, *cases, **options) == expected and engine.load.preemptions
     assert rig.reference.distance(rig.two, expected[1]) < TOLERANCE

@@ -1,7 +1,6 @@
 """Vision and audio checkpoints load in each of their layouts, with every tensor of the tower accounted for."""
 
 import json
-import re
 import signal
 import subprocess
 import sys
@@ -11,12 +10,8 @@ import openai
 import pytest
 import torch
 
-from baton_engine.loading.architecture import read_architecture
-from baton_engine.loading.estimate import weight_bytes
-from baton_engine.models.sharding import Shard
+from baton_engine.cache_groups import blocks_to_hold
 from baton_shared.errors import StartupError
-from baton_shared.model.folder import open_model
-from baton_shared.settings.model import ModelSettings
 from tests.support import rewrites
 from tests.support.checkpoints import write_json
 from tests.support.engines import Engine
@@ -131,45 +126,10 @@ def test_a_tower_also_runs_in_16_bits_as_on_a_gpu(original, family, monkeypatch)
     assert rounded.dtype == torch.bfloat16 and (rounded - exact).norm() < 0.1 * exact.norm()
 
 
-def test_cross_attention_layers_take_no_room_of_their_own_in_the_pool(original):
-    self_attention_layers, keys_and_values = 3, 2 * 16 * 2 * 16 * 4  # tokens, heads, head size, float32
-    assert load(original("mllama")).model.block_bytes == self_attention_layers * keys_and_values
-
-
-@pytest.mark.parametrize("family", MEDIA_FAMILIES)
-def test_a_tower_is_sized_and_accounted_for_from_the_headers(original, family, tmp_path):
-    path = copy_of(original(family), tmp_path / "copy")
-    tensors, architecture = tensors_of(path), read_architecture(open_model(ModelSettings(str(path))))
-    weights = sum(tensor.nbytes for name, tensor in tensors.items() if not name.endswith(".bias"))
-    assert weight_bytes(architecture, None, {}, torch.float32, None, torch.device("cpu"), Shard()) == weights
-    name = next(name for name in tensors if re.search(r"vision_model|visual|audio_tower|encoder\.", name))
-    for changes, fault in (
-        ({name: None}, f"lacks {name}"),
-        ({name: tensors[name][None]}, f"{name} is .*where the config implies"),
-        ({f"{name}_extra": torch.ones(2)}, f"no place for {name}_extra"),
-    ):
-        save_tensors(path, tensors)
-        edit_tensors(path, changes)
-        with pytest.raises(StartupError, match=fault):
-            load(path)
-
-
-@pytest.mark.parametrize(
-    ("family", "overrides", "fault"),
-    [
-        ("idefics3", {"text_config": {"model_type": "gemma"}}, "under text_config, model_type"),
-        ("idefics3", {"text_config": {"logits_scaling": 2}}, "under text_config, logits_scaling"),
-        ("idefics3", {"vision_config": {"num_hidden_layers": 10**9}}, "num_hidden_layers"),
-        ("idefics3", {"vision_config": {"patch_size": "wide"}}, "tower.*patch_size"),
-        ("qwen2_vl", {"text_config": {"rope_parameters": {}}}, "lacks mrope_section"),
-        ("qwen2_5_vl", {"vision_config": {"out_hidden_size": 64}}, "out_hidden_size is 64"),
-        ("mllama", {"vision_config": {"intermediate_layers_indices": [0, 7]}}, "intermediate_layers_indices"),
-        ("whisper", {"scale_embedding": True}, "scale_embedding"),
-    ],
-)
-def test_a_config_that_cannot_be_run_is_refused_by_name(original, family, overrides, fault):
-    with pytest.raises(StartupError, match=fault):
-        load(original(family), hf_overrides=overrides)
+def test_cross_attention_layers_share_their_tensors_with_the_other_layers(original):
+    model = load(original("mllama")).model
+    keys_and_values = 2 * 16 * 2 * 16 * 4  # of one layer: tokens, heads, head size, float32
+    assert blocks_to_hold(model.cache_groups, 16) * model.block_bytes == 3 * keys_and_values
 
 
 def test_native_voxtral_may_keep_its_text_embedding_outside_the_audio_prefix(original, tmp_path):

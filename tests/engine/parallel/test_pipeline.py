@@ -8,49 +8,50 @@ import pytest
 
 from baton_engine.core import EngineCore
 from baton_engine.parallel.executor import PipelineExecutor
-from baton_engine.scheduling.plan import OutOfMemory
-from baton_engine.scheduling.scheduler import Scheduler, SchedulerConfig
+from baton_engine.scheduling.plan import OutOfMemory, SchedulerConfig
+from baton_engine.scheduling.scheduler import Scheduler
 from baton_engine.scheduling.sequence import Sequence
 from baton_shared.messages.engine import Adapter, Generate, Sampling
 from baton_shared.messages.prompt import Prompt
-from tests.support.paper_executor import VOCAB_SIZE, PaperExecutor, expected_answer
-
-CONTEXT = 128
+from tests.support.paper_executor import (
+    CACHE_GROUPS,
+    CONTEXT,
+    SEEDS,
+    VOCAB_SIZE,
+    PaperExecutor,
+    expected_answer,
+    random_pool_size,
+    random_prompt,
+)
 
 
 class LastStage(PaperExecutor):
     """Stands in for the leader's runner. A step that fails writes no KV, so reading what it was to write is caught."""
 
-    def __init__(self):
-        super().__init__()
+    def __init__(self, groups):
+        super().__init__(groups)
         self.handed_out, self.ahead = [], []
-
-    def prepare(self, plan):
-        for slot, index, blocks in plan.new_blocks:
-            self.tables.setdefault(slot, {}).update(enumerate(blocks, index))
 
     def forward(self, plan):
         self.handed_out.pop(0)
 
     def launch(self, plan):
-        assert self.handed_out.pop(0) is plan
+        assert self.handed_out.pop(0) == plan
         self.ahead.append(len(self.handed_out))
         return self.submit(plan)
 
 
 class Rig:
     def __init__(self, stages, num_blocks=256, step=200, **limits):
-        self.stage = LastStage()
+        config = SchedulerConfig(num_blocks, 16, step, step, stages=stages, **limits)
+        self.stage = LastStage(config.cache_groups)
         executor = PipelineExecutor(self.stage, SimpleNamespace(broadcast=self.stage.handed_out.append))
-        self.core = EngineCore(
-            Scheduler(SchedulerConfig(num_blocks, 16, step, step, stages=stages, **limits)), executor, stages
-        )
+        self.core = EngineCore(Scheduler(config), executor, stages)
         self.answers, self.errors = defaultdict(list), {}
 
     def add(self, number, prompt, max_tokens, **fields):
-        sequence = Sequence(
-            Generate(number, Prompt(prompt), Sampling(seed=number, max_tokens=max_tokens), **fields), CONTEXT
-        )
+        prompt = prompt if isinstance(prompt, Prompt) else Prompt(prompt)
+        sequence = Sequence(Generate(number, prompt, Sampling(seed=number, max_tokens=max_tokens), **fields), CONTEXT)
         self.core.scheduler.add(sequence)
         return sequence
 
@@ -94,24 +95,25 @@ def test_only_the_request_that_never_fits_fails():
     culprit = rig.add(3, [1] * 37 + [99, 1], 8)
     rig.run()
     assert list(rig.errors) == [culprit] and rig.errors[culprit].code == "out_of_memory"
-    assert all(rig.answers[mate] == expected_answer(mate.request, CONTEXT) for mate in mates)
+    assert all(rig.answers[mate] == expected_answer(mate.request) for mate in mates)
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_any_mix_of_late_failures_aborts_and_preemptions_keeps_the_answers_and_frees_every_block(seed):
     rng = random.Random(seed)
-    sizes = rng.choice([2, 3, 4]), rng.choice([8, 9, 14, 64]), rng.choice([7, 16, 200])
-    rig = Rig(*sizes, max_drafts=rng.choice([0, 4]), max_loras=rng.choice([1, 2]))
+    groups, step = CACHE_GROUPS[seed % len(CACHE_GROUPS)], rng.choice([7, 16, 200])
+    sizes = rng.choice([2, 3, 4]), random_pool_size(rng, groups, step), step
+    rig = Rig(*sizes, cache_groups=groups, max_drafts=rng.choice([0, 4]), max_loras=rng.choice([1, 2]))
 
     def fault(plan):
         if len(plan.token_ids) > 1 and rng.random() < 0.15:
-            rig.stage.adapters.update((load.adapter_slot, "half loaded") for load in plan.adapter_loads)
+            rig.stage.adapters.update((load.adapter_index, "half loaded") for load in plan.adapter_loads)
             raise OutOfMemory
 
     rig.stage.fault = fault
     stems, live = [rng.choices(range(VOCAB_SIZE), k=80) for _ in range(2)], []
     for number in range(14):
-        prompt = rng.choice(stems)[: rng.randint(0, 80)] + rng.choices(range(VOCAB_SIZE), k=rng.randint(1, 20))
+        prompt = random_prompt(rng, stems, groups)
         adapter = rng.choice([None, None, *(Adapter(name, name) for name in "abc")])
         live.append(rig.add(number, prompt, rng.choice([0, 1, 5, 40]), adapter=adapter, isolate=rng.random() < 0.1))
         rig.run(rng.choice([0, 1, 1, 9]))
@@ -119,4 +121,4 @@ def test_any_mix_of_late_failures_aborts_and_preemptions_keeps_the_answers_and_f
             rig.core.scheduler.remove(live.pop(rng.randrange(len(live))))
     rig.run()
     assert not rig.errors and not rig.core.has_work and rig.core.scheduler.load.used_blocks == 0
-    assert all(rig.answers[sequence] == expected_answer(sequence.request, CONTEXT) for sequence in live)
+    assert all(rig.answers[sequence] == expected_answer(sequence.request) for sequence in live)

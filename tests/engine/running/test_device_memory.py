@@ -12,7 +12,7 @@ from baton_engine.models.towers.tower import Tower
 from baton_engine.running.device_memory import MARGIN_BYTES, DeviceMemory, pool_budget
 from baton_engine.running.memory import TOWER_OUTPUT_BYTES
 from baton_engine.running.runner import ModelRunner
-from baton_engine.running.warm_up import WARM_UP_BLOCKS
+from baton_engine.running.warm_up import BLOCKS_PER_GROUP
 from baton_shared.errors import StartupError
 from baton_shared.settings.adapters import AdapterSettings
 from baton_shared.settings.device import DeviceSettings
@@ -106,7 +106,7 @@ def test_room_is_kept_for_a_towers_largest_unit_and_its_outputs(gpu, tmp_path, m
 
     monkeypatch.setattr(Tower, "encode", measured_encode)
     gpu.step = 8 * GB - TOWER_OUTPUT_BYTES - 100 * BLOCK_BYTES  # its decoder has the tiny model's KV
-    assert start(tiny_media_checkpoint(tmp_path, "qwen2_vl")).num_blocks == 100 + WARM_UP_BLOCKS
+    assert start(tiny_media_checkpoint(tmp_path, "qwen2_vl")).num_blocks == 100 + BLOCKS_PER_GROUP
 
 
 def test_a_pool_that_is_asked_for_must_fit_in_what_is_free(gpu, tiny_model):

@@ -6,28 +6,37 @@ from contextlib import contextmanager
 
 import pytest
 
+from baton_engine.cache_groups import Full, Window
 from baton_engine.core import EngineCore
-from baton_engine.scheduling.plan import OutOfMemory, SequenceFailed
-from baton_engine.scheduling.scheduler import Scheduler, SchedulerConfig
+from baton_engine.scheduling.plan import OutOfMemory, SchedulerConfig, SequenceFailed
+from baton_engine.scheduling.scheduler import Scheduler
 from baton_engine.scheduling.sequence import Sequence
 from baton_shared.errors import RequestError
 from baton_shared.messages.engine import Adapter, Generate, Sampling
 from baton_shared.messages.prompt import MediaUnit, Prompt
-from tests.support.paper_executor import VOCAB_SIZE, PaperExecutor, expected_answer
-
-CONTEXT = 128
+from baton_shared.prefix import BLOCK_SIZE
+from tests.support.paper_executor import (
+    CACHE_GROUPS,
+    CONTEXT,
+    SEEDS,
+    VOCAB_SIZE,
+    PaperExecutor,
+    expected_answer,
+    random_pool_size,
+    random_prompt,
+)
 
 
 class Rig:
     def __init__(self, num_blocks=64, max_num_seqs=8, step=64, interleaved=None, in_flight=1, **limits):
         self.scheduler = Scheduler(SchedulerConfig(num_blocks, max_num_seqs, step, interleaved or step, **limits))
-        self.executor = PaperExecutor()
+        self.executor = PaperExecutor(self.scheduler.config.cache_groups)
         self.core = EngineCore(self.scheduler, self.executor, in_flight)
         self.answers, self.started, self.errors, self.finished = defaultdict(list), {}, {}, {}
 
-    def add(self, request):
+    def add(self, request, context=CONTEXT):
         self.answers[request.id] = list(request.output_ids)
-        self.scheduler.add(sequence := Sequence(request, CONTEXT))
+        self.scheduler.add(sequence := Sequence(request, context))
         return sequence
 
     def step(self):
@@ -57,8 +66,7 @@ def ask(number, prompt, max_tokens=8, media=(), **fields):
     return Generate(number, Prompt(list(prompt), list(media)), Sampling(seed=number, max_tokens=max_tokens), **fields)
 
 
-def random_request(rng, number, stems):
-    prompt = rng.choice(stems)[: rng.randint(0, 80)] + rng.choices(range(VOCAB_SIZE), k=rng.randint(1, 20))
+def random_request(rng, number, prompt):
     sampling = Sampling(
         seed=number,
         max_tokens=rng.choice([0, 1, 5, 40, 500]),
@@ -66,21 +74,24 @@ def random_request(rng, number, stems):
         prompt_logprobs=rng.choice([None, None, 0]),
     )
     adapter = rng.choice([None, None, *(Adapter(name, name) for name in "abc")])
-    request = Generate(number, Prompt(prompt), sampling, adapter=adapter, isolate=rng.random() < 0.1)
+    request = Generate(number, prompt, sampling, adapter=adapter, isolate=rng.random() < 0.1)
     if rng.random() < 0.2:
-        answer = expected_answer(request, CONTEXT)
+        answer = expected_answer(request)
         request.output_ids = answer[: len(answer) // 2]
     return request
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_any_mix_of_limits_aborts_and_failed_steps_keeps_the_answers_and_frees_every_block(seed):
     rng = random.Random(seed)
     in_flight = rng.choice([1, 2, 3])
+    groups, step = CACHE_GROUPS[seed % len(CACHE_GROUPS)], rng.choice([1, 7, 16, 200])
     rig = Rig(
-        num_blocks=rng.choice([8, 9, 14, 64]),
+        num_blocks=random_pool_size(rng, groups, step),
+        cache_groups=groups,
+        cached_media_rows=rng.choice([0, 30, 1000]),
         max_num_seqs=rng.choice([1, 3, 16]),
-        step=rng.choice([1, 7, 16, 200]),
+        step=step,
         interleaved=rng.choice([1, 5, 200]),
         in_flight=in_flight,
         async_scheduling=in_flight == 2,
@@ -98,7 +109,7 @@ def test_any_mix_of_limits_aborts_and_failed_steps_keeps_the_answers_and_frees_e
     stems = [rng.choices(range(VOCAB_SIZE), k=80) for _ in range(2)]
     live = []
     for number in range(14):
-        live.append(rig.add(random_request(rng, number, stems)))
+        live.append(rig.add(random_request(rng, number, random_prompt(rng, stems, groups))))
         for _ in range(rng.choice([0, 0, 1, 9])):
             rig.step()
         if rng.random() < 0.15:
@@ -107,7 +118,7 @@ def test_any_mix_of_limits_aborts_and_failed_steps_keeps_the_answers_and_frees_e
     assert not rig.errors
     for request in (sequence.request for sequence in live):
         assert request.id in rig.finished
-        assert rig.answers[request.id] == expected_answer(request, CONTEXT)
+        assert rig.answers[request.id] == expected_answer(request)
         if request.sampling.prompt_logprobs is not None:
             assert [-x.logprob for x in rig.started[request.id].prompt_logprobs] == request.prompt.token_ids[1:]
 
@@ -119,6 +130,44 @@ def test_requests_that_arrive_together_compute_their_common_prefix_once():
     rig.finish()
     assert sum(len(plan.token_ids) for plan in rig.executor.plans) == 96 + 4
     assert [rig.started[number].cached_tokens for number in range(4)] == [0, 96, 96, 96]
+
+
+@pytest.mark.parametrize(
+    "config", [{}, {"in_flight": 2, "async_scheduling": True}, {"max_drafts": 4}], ids=["plain", "async", "drafts"]
+)
+@pytest.mark.parametrize("prompt_windows", [1, 19])
+def test_a_sequence_of_twenty_windows_holds_no_more_than_two_and_a_steps_worth(config, prompt_windows):
+    window, step = 32, 24
+    rig = Rig(step=step, cache_groups=(Window(window),), **config)
+    held = []
+    rig.executor.fault = lambda plan: held.append(rig.scheduler.load.used_blocks * BLOCK_SIZE)
+    prompt = random.Random(0).choices(range(VOCAB_SIZE), k=prompt_windows * window)
+    request = rig.add(ask(0, prompt, max_tokens=20 * window), context=20 * window).request
+    rig.finish()
+    assert rig.answers[0] == expected_answer(request, 20 * window)
+    assert window < max(held) <= 2 * window + step
+
+
+def test_a_prefix_hit_ends_where_every_group_can_resume():
+    rig, prompt = Rig(cache_groups=(Window(32), Full())), [1] * 100
+    first = rig.add(ask(0, prompt, max_tokens=1))
+    rig.finish()
+    window_blocks = [rig.scheduler.pool.cached[0][digest] for digest in first.chain.digests]
+    # Without its first blocks a window can still resume at the end. Without the fifth too, only after the fourth.
+    for number, (evicted, cached_tokens) in enumerate([([0, 1], 96), ([4], 64)], 1):
+        rig.scheduler.pool.evict(window_blocks[index] for index in evicted)
+        request = rig.add(ask(number, prompt, max_tokens=1)).request
+        rig.finish()
+        assert rig.started[number].cached_tokens == cached_tokens
+        assert rig.answers[number] == expected_answer(request)
+
+
+def test_no_prompt_is_admitted_into_the_blocks_that_a_longer_one_has_yet_to_take():
+    rig = Rig(num_blocks=9, step=32)
+    rig.add(ask(0, [1] * 120, max_tokens=1, media=tiles(b"1", b"2", b"3")))
+    rig.add(ask(1, [2] * 60, max_tokens=40))
+    rig.finish()
+    assert rig.scheduler.load.preemptions == 0
 
 
 def test_a_cache_salt_keeps_prefixes_apart():
@@ -144,7 +193,7 @@ def test_a_preempted_sequence_resumes_with_the_same_tokens():
     requests = [rig.add(ask(number, [number] * 20, max_tokens=100)).request for number in range(3)]
     rig.finish()
     assert rig.scheduler.load.preemptions > 0
-    assert all(rig.answers[request.id] == expected_answer(request, CONTEXT) for request in requests)
+    assert all(rig.answers[request.id] == expected_answer(request) for request in requests)
 
 
 def test_a_step_shrinks_when_memory_runs_out_and_grows_back():
@@ -176,7 +225,7 @@ def test_a_brief_shortage_from_outside_fails_no_request(clock, streams, limits):
     rig.step()
     rig.executor.fault = fault
     rig.finish()
-    assert all(rig.answers[request.id] == expected_answer(request, CONTEXT) for request in requests)
+    assert all(rig.answers[request.id] == expected_answer(request) for request in requests)
 
 
 def test_a_step_that_fits_once_halved_is_not_waited_for(clock):
@@ -205,7 +254,7 @@ def test_only_the_request_that_cannot_fit_alone_fails():
     mates.append(rig.add(ask(3, [3] * 30, max_tokens=40)).request)
     rig.finish()
     assert list(rig.errors) == [2] and "out of memory" in rig.errors[2].message
-    assert all(rig.answers[mate.id] == expected_answer(mate, CONTEXT) for mate in mates)
+    assert all(rig.answers[mate.id] == expected_answer(mate) for mate in mates)
 
 
 def test_an_adapter_that_does_not_load_fails_only_its_own_requests():
@@ -232,7 +281,7 @@ def test_a_suspect_runs_in_announced_steps_of_its_own_while_the_others_go_on():
         yield
         announced.extend((sequence.request.id, plan.slots) for plan in rig.executor.plans[before:])
 
-    rig.core.announce = announce
+    rig.core.isolate = announce
     rig.add(ask(0, [1] * 5, max_tokens=30))
     rig.step()
     rig.add(ask(1, [2] * 5, max_tokens=30, isolate=True))
@@ -245,7 +294,7 @@ def test_drafts_save_steps_on_text_that_repeats():
     rig = Rig(max_drafts=8)
     request = rig.add(ask(0, list(range(VOCAB_SIZE)) * 4, max_tokens=100)).request
     rig.finish()
-    assert rig.answers[0] == expected_answer(request, CONTEXT)
+    assert rig.answers[0] == expected_answer(request)
     assert len(rig.executor.plans) < 80 and rig.scheduler.load.accepted_tokens > 20
 
 
@@ -255,20 +304,20 @@ def tiles(*names):
 
 def test_a_step_encodes_one_costly_tile_and_a_later_request_encodes_none_again():
     rig = Rig()
-    rig.add(ask(0, [1] * 70, media=tiles(b"a", b"b", b"c")))
+    rig.add(ask(0, [1] * 70, media=tiles(b"1", b"2", b"3")))
     rig.finish()
-    assert [[x.unit.digest for x in plan.encodings] for plan in rig.executor.plans[:3]] == [[b"a"], [b"b"], [b"c"]]
+    assert [[x.unit.digest for x in plan.encodings] for plan in rig.executor.plans[:3]] == [[b"1"], [b"2"], [b"3"]]
     rig.executor.plans.clear()
-    rig.add(ask(1, [1] * 70, media=tiles(b"a", b"c", b"b")))
+    rig.add(ask(1, [1] * 70, media=tiles(b"1", b"3", b"2")))
     rig.finish()
     assert rig.started[1].cached_tokens == 16
     assert not any(plan.encodings for plan in rig.executor.plans)
     embedded = [(x.row, x.digest, x.offset, x.count) for x in rig.executor.plans[0].embeddings]
-    assert embedded == [(0, b"a", 14, 4), (6, b"c", 0, 18), (26, b"b", 0, 18)]
+    assert embedded == [(0, b"1", 14, 4), (6, b"3", 0, 18), (26, b"2", 0, 18)]
 
 
 def test_tower_outputs_are_dropped_oldest_first_beyond_their_limit():
     rig = Rig(cached_media_rows=40)
-    rig.add(ask(0, [1] * 70, media=tiles(b"a", b"b", b"c")))
+    rig.add(ask(0, [1] * 70, media=tiles(b"1", b"2", b"3")))
     rig.finish()
-    assert [digest for plan in rig.executor.plans for digest in plan.dropped_outputs] == [b"a"]
+    assert [digest for plan in rig.executor.plans for digest in plan.dropped_outputs] == [b"1"]

@@ -1,36 +1,47 @@
 """What can be said about a checkpoint's weights without downloading or reading them."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from math import prod
 
 import torch
 
+from baton_engine.cache_groups import CacheGroup
 from baton_engine.kernels.quantize import GROUP_SIZE
 from baton_engine.loading.architecture import Architecture, CheckpointContents
 from baton_engine.loading.files import FP8, TensorFiles, merge_headers
 from baton_engine.loading.weights import Quantization, quantization_of
+from baton_engine.models.kv_pool import lay_out
 from baton_engine.models.sharding import Shard
 from baton_engine.models.spec import DecoderSpec
 from baton_engine.models.towers.tower import tower_dtype
+from baton_shared.errors import StartupError
 from baton_shared.model.folder import ModelFolder
 from baton_shared.model.headers import TensorInfo
 from baton_shared.prefix import BLOCK_SIZE
 from baton_shared.settings.adapters import AdapterSettings
+
+log = logging.getLogger(__name__)
 
 PARALLEL_REQUESTS = 8
 SCALE_BYTES = 4
 
 
 def read_tensor_headers(folder: ModelFolder) -> dict[str, TensorInfo] | None:
-    """None for torch files that are still on the Hub, since they have no header."""
+    """None if the files are still on the Hub, and are torch's, which have no header, or cannot be read in part."""
     paths = [folder.path / file for file in folder.weight_files]
     if folder.snapshot is None or all(path.is_file() for path in paths):
         return TensorFiles(paths).tensors
     if any(path.suffix != ".safetensors" for path in paths):
         return None
-    with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
-        return merge_headers(pool.map(folder.snapshot.remote_header, folder.weight_files))
+    try:
+        with ThreadPoolExecutor(PARALLEL_REQUESTS) as pool:
+            headers = list(pool.map(folder.snapshot.remote_header, folder.weight_files))
+    except StartupError as error:  # A mirror may serve only whole files.
+        log.warning("The tensors cannot be checked before their download: %s", error)
+        return None
+    return merge_headers(headers)
 
 
 def parameter_count(spec: DecoderSpec) -> int:
@@ -66,10 +77,14 @@ def weight_bytes(
     return int(total)
 
 
-def block_bytes(spec: DecoderSpec, dtype: torch.dtype, shard: Shard) -> int:
-    """Of the KV pool, over the share's layers."""
-    width = sum(round(x.shape[0] * shard.fraction(x)) for x in shard.weight_specs(spec) if x.role in ("k", "v"))
-    return BLOCK_SIZE * width * dtype.itemsize
+def block_bytes(spec: DecoderSpec, groups: Sequence[CacheGroup], dtype: torch.dtype, shard: Shard) -> int:
+    """What one block of the KV pool takes on this rank, apart from any padding that a back end adds."""
+
+    def layer_bytes(kv_heads: int, head_size: int) -> int:
+        return 2 * BLOCK_SIZE * kv_heads * head_size * dtype.itemsize
+
+    caches = lay_out(groups, shard.layers(len(spec.layers)), shard.tp_size, layer_bytes)
+    return max(cache.span.stop for cache in caches.values())
 
 
 def adapter_bytes(spec: DecoderSpec, dtype: torch.dtype, shard: Shard, settings: AdapterSettings) -> int:

@@ -1,15 +1,15 @@
 """Turns a checkpoint's weights into the norms, linear layers and caches that sublayers are made of."""
 
-from collections import Counter
 from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from baton_engine.kernels.interface import Kernels, KVCache, PackedWeight, Rotary
+from baton_engine.kernels.interface import Kernels, PackedWeight, Rotary
 from baton_engine.kernels.weight import Weight
 from baton_engine.models.buffers import Scratch
+from baton_engine.models.kv_pool import KVPool
 from baton_engine.models.linear import Linear, LoraDelta
 from baton_engine.models.positions import QueryScaling, RotarySpec
 from baton_engine.models.sharding import Communicator
@@ -69,19 +69,6 @@ class ShardedNorm:
         x.copy_(whole[:, own])
 
 
-class LayerCache:
-    """One layer's part of the KV pool."""
-
-    def __init__(self, kernels: Kernels, kv_heads: int, head_size: int) -> None:
-        self._kernels, self._shape = kernels, (kv_heads, head_size)
-        self.block_bytes = kernels.block_bytes(kv_heads, head_size)
-        self.pool: KVCache = None
-
-    def allocate(self, num_blocks: int) -> None:
-        self.pool = None  # the old pool goes first, so that both need not fit
-        self.pool = self._kernels.new_cache(num_blocks, *self._shape)
-
-
 class LayerBuilder:
     """Builds the parts of sublayers, and remembers those that layers share or that the decoder manages afterwards."""
 
@@ -89,9 +76,8 @@ class LayerBuilder:
         self.kernels, self.comm = kernels, comm
         self._source, self._norm_spec, self._context = source, spec.norm, context
         self.linears: list[Linear] = []  # all that were made, for adapters to be loaded into
-        self.caches: dict[tuple[int, int, int], LayerCache] = {}
-        self.caches_by_layer: dict[int, LayerCache] = {}
-        self._cache_users: Counter[tuple[int, int, bool]] = Counter()
+        layers = comm.shard.layers(len(spec.layers))
+        self.kv_pool = KVPool(kernels, spec.cache_groups(context), context, layers, comm.shard.tp_size)
         self._rotaries: dict[RotarySpec, Rotary] = {}
         self._query_factors: dict[QueryScaling, Tensor] = {}
 
@@ -125,9 +111,3 @@ class LayerBuilder:
         if scaling not in self._query_factors:
             self._query_factors[scaling] = scaling.build(self._context, self.kernels.device)
         return self._query_factors[scaling]
-
-    def cache(self, kv_heads: int, head_size: int, cross: bool = False) -> LayerCache:
-        """Cross-attention keys have block ids of their own, so the nth cross layer shares the nth self layer's."""
-        self._cache_users[kv_heads, head_size, cross] += 1
-        key = kv_heads, head_size, self._cache_users[kv_heads, head_size, cross]
-        return self.caches.setdefault(key, LayerCache(self.kernels, kv_heads, head_size))

@@ -48,8 +48,8 @@ class Decoder:
             self._final_norm = builder.norm(outer["final_norm"])
         self._layers = [DecoderLayer(spec, index, builder) for index in shard.layers(len(spec.layers))]
         self._sublayers = [sublayer for layer in self._layers for sublayer in layer.sublayers]
-        self._linears, self._caches = builder.linears, list(builder.caches.values())
-        self.block_bytes = sum(cache.block_bytes for cache in self._caches)
+        self._linears, self._kv_pool = builder.linears, builder.kv_pool
+        self.cache_groups, self.block_bytes = self._kv_pool.groups, self._kv_pool.block_bytes
         self.adapter_bytes = sum(linear.adapter_bytes(adapters.slots, adapters.max_rank) for linear in self._linears)
         self.cross_keys = 0 if tower is None else tower.cross_keys
         self.tower = tower if shard.has_tower else None
@@ -70,8 +70,7 @@ class Decoder:
         self._max_rows = max_rows
 
     def allocate_cache(self, num_blocks: int) -> None:
-        for cache in self._caches:
-            cache.allocate(num_blocks)
+        self._kv_pool.allocate(num_blocks)
 
     def forward(self, batch: Batch, on_progress: Callable[[], None]) -> Tensor:
         buffers = self._buffers.view(batch.token_ids.shape[0])
@@ -107,13 +106,15 @@ class Decoder:
         return self.tower.encode(tensors, options, on_progress).to(self._kernels.activation_dtype).contiguous()
 
     def store_cross(
-        self, states: Tensor, cache_indices: Tensor, adapter_slot: int, on_progress: Callable[[], None]
+        self, states: Tensor, cache_indices: Tensor, adapter_index: int, on_progress: Callable[[], None]
     ) -> None:
         sublayers = [sublayer for sublayer in self._sublayers if isinstance(sublayer, CrossAttention)]
-        for chunk, indices in zip(states.split(self._max_rows), cache_indices.split(self._max_rows), strict=True):
-            slots = torch.full_like(indices, adapter_slot) if adapter_slot >= 0 else None
+        for chunk, indices in zip(
+            states.split(self._max_rows), cache_indices.split(self._max_rows, dim=1), strict=True
+        ):
+            adapters = torch.full_like(indices[0], adapter_index) if adapter_index >= 0 else None
             for sublayer in sublayers:
-                sublayer.store(chunk, indices, slots, self._buffers.view(len(chunk)))
+                sublayer.store(chunk, indices, adapters, self._buffers.view(len(chunk)))
                 on_progress()
 
     def check_adapter(self, path: str) -> None:

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from baton_engine.cache_groups import CacheKind
 from baton_engine.kernels.interface import AttentionMetadata
 from baton_engine.models.towers.tower import Tower
 
@@ -16,11 +17,12 @@ class Batch:
 
     token_ids: Tensor  # [rows]; where `embeddings` applies, the id may lie outside the vocabulary
     positions: Tensor  # [3, rows]; the three are equal except in M-RoPE
-    cache_indices: Tensor  # [rows]
-    keys: AttentionMetadata
-    cross_keys: AttentionMetadata | None = None  # None if no row has any
-    cross_rows: Tensor | None = None  # float32 [rows], with `cross_keys`: 1 for a row in a unit's span, else 0
-    adapter_slots: Tensor | None = None  # [rows], -1 for the base model; None if no row has an adapter
+    # These two are indexed by cache group.
+    cache_indices: Sequence[Tensor]  # [rows]: where in the pool each row's key and value are written
+    keys: Sequence[AttentionMetadata]
+    # float32 [rows]: 1 for a row in a media unit's span, else 0. None if no row has cross-attention keys.
+    cross_rows: Tensor | None = None
+    adapter_indices: Tensor | None = None  # [rows], -1 for the base model; None if no row has an adapter
     embeddings: Sequence[tuple[int, Tensor]] = ()  # (first row, [n, hidden]): tower output in place of tokens
 
 
@@ -34,7 +36,8 @@ class Model(Protocol):
     vocab_size: int
     hidden_size: int
     max_positions: int  # the longest context that the checkpoint supports
-    block_bytes: int  # what one block of the KV pool takes, over all layers
+    cache_groups: tuple[CacheKind, ...]  # the same on every rank
+    block_bytes: int  # what one block of the KV pool takes on this rank
     adapter_bytes: int  # what the first `load_adapter` reserves for every slot
     cross_keys: int  # the keys that one media unit gives cross-attention; 0 if no layer has any
     tower: Tower | None  # in a group, only the leader has it
@@ -55,9 +58,9 @@ class Model(Protocol):
         """Run the tower on one `MediaUnit`: [rows, hidden] in the activation type. May raise `RequestError`."""
 
     def store_cross(
-        self, states: Tensor, cache_indices: Tensor, adapter_slot: int, on_progress: Callable[[], None]
+        self, states: Tensor, cache_indices: Tensor, adapter_index: int, on_progress: Callable[[], None]
     ) -> None:
-        """Write the cross-attention keys and values of a tower's output, which may have any number of rows."""
+        """Write the cross-attention keys and values of a tower's output. `cache_indices` is [groups, rows]."""
 
     def load_adapter(self, slot: int, path: str) -> None:
         """Replace what the slot holds. Raises `RequestError` if the adapter does not fit."""

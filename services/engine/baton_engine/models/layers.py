@@ -77,7 +77,7 @@ class PerLayerEmbedding:
                 token_ids[first : first + len(states)] = self._media_token_id
         looked_up = buffers.projected[self._projection.widths].whole
         self._tokens.run(looked_up, token_ids)
-        self._projection.run(Columns.undivided(out), embedded, batch.adapter_slots)
+        self._projection.run(Columns.undivided(out), embedded, batch.adapter_indices)
         kernels.scale(out, embedded.shape[1] ** -0.5)
         self._norm.run(out, out)
         kernels.add(out, out, looked_up)
@@ -135,7 +135,7 @@ class DecoderLayer:
     def run(self, stream: ResidualStream, batch: Batch, buffers: Activations) -> None:
         update = buffers.update.whole
         for index, (pre_norm, sublayer, post_norm) in enumerate(self._normed_sublayers):
-            if sublayer.reads_media and batch.cross_keys is None:
+            if sublayer.reads_media and batch.cross_rows is None:
                 continue
             if pre_norm is None:
                 x = stream.value()

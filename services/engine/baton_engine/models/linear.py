@@ -36,15 +36,15 @@ class Linear:
         self._packed = [kernels.pack(weight) for weight in ([Weight.join(parts)] if joined else parts)]
         self._adapters: Sequence[LoraWeights] = ()
 
-    def run(self, out: Columns, x: Tensor, adapter_slots: Tensor | None) -> None:
+    def run(self, out: Columns, x: Tensor, adapter_indices: Tensor | None) -> None:
         if len(self._packed) == 1:
             self._kernels.linear(out.whole, x, self._packed[0])
         else:
             for part, packed in zip(out.parts, self._packed, strict=True):
                 self._kernels.linear(part, x, packed)
-        if adapter_slots is not None:
+        if adapter_indices is not None:
             for part, lora in zip(out.parts, self._adapters, strict=False):
-                self._kernels.add_lora(part, x, lora, adapter_slots)
+                self._kernels.add_lora(part, x, lora, adapter_indices)
         if self._is_partial:
             self._comm.all_reduce(out.whole)
 

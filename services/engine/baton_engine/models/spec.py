@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar, Literal, Protocol
 
+from baton_engine.cache_groups import CacheGroup, CacheSpec, Cross, Full, Window, group_layers
 from baton_engine.kernels.interface import Activation
 from baton_engine.models.positions import RotarySpec
 
@@ -75,6 +76,10 @@ class AttentionSpec:
     unbiased_keys: bool = False  # an exception to `qkv_bias`
     output_gate: bool = False  # the result is multiplied by the sigmoid of one more projection of the input
     kv_source: int | None = None  # the earlier layer whose cache it reads; it then has no k or v of its own
+
+    @property
+    def cache(self) -> CacheSpec:
+        return CacheSpec(Window(self.window) if self.window else Full(), self.kv_heads, self.head_size)
 
     def weight_specs(self, hidden: int, norm: NormSpec, layer: int) -> list[WeightSpec]:
         q, kv = self.heads * self.head_size, self.kv_heads * self.head_size
@@ -150,6 +155,10 @@ class CrossAttentionSpec:
     bias: bool = False  # on all but the keys
     qk_norm: bool = False  # of each head
     tanh_gate: bool = False  # a learned number whose tanh scales the result
+
+    @property
+    def cache(self) -> CacheSpec:
+        return CacheSpec(Cross(), self.kv_heads, self.head_size)
 
     def weight_specs(self, hidden: int, norm: NormSpec, layer: int) -> list[WeightSpec]:
         q, kv = self.heads * self.head_size, self.kv_heads * self.head_size
@@ -233,6 +242,17 @@ class DecoderSpec:
         if self.layer_scalars:
             weights.append(WeightSpec("layer_scalar", (1,), layer=layer, is_parameter=True))
         return {weight.role: weight for weight in weights}
+
+    def cache_groups(self, context: int) -> list[CacheGroup]:
+        """The groups of the layers that hold a cache of their own."""
+        caches = [
+            (index, sublayer.cache)
+            for index, layer in enumerate(self.layers)
+            for sublayer in layer
+            if isinstance(sublayer, CrossAttentionSpec)
+            or (isinstance(sublayer, AttentionSpec) and sublayer.kv_source is None)
+        ]
+        return group_layers(caches, context)
 
     def weight_specs(self) -> list[WeightSpec]:
         inner = [weight for layer in range(len(self.layers)) for weight in self.layer_weights(layer).values()]

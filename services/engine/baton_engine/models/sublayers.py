@@ -64,16 +64,13 @@ class Attention(Sublayer):
             # A slope depends on how many heads the whole model has.
             slopes = alibi_slopes(spec.heads, spec.alibi_bias_max).chunk(shard.tp_size)[shard.tp_rank]
             slopes = slopes.to(builder.kernels.device, copy=True)
-        self._options = AttentionOptions(spec.scale, slopes=slopes, soft_cap=spec.soft_cap, window=spec.window)
-        if spec.kv_source is None:
-            self._cache = builder.caches_by_layer[layer] = builder.cache(widths["k"] // spec.head_size, spec.head_size)
-        else:
-            self._cache = builder.caches_by_layer[spec.kv_source]
+        self._options = AttentionOptions(spec.scale, slopes=slopes, soft_cap=spec.soft_cap)
+        self._cache = builder.kv_pool.layer_cache(layer if spec.kv_source is None else spec.kv_source, spec.cache)
 
     def run(self, x: Tensor, batch: Batch, buffers: Activations) -> None:
-        spec, kernels, pool = self._spec, self._kernels, self._cache.pool
+        spec, kernels, pool, group = self._spec, self._kernels, self._cache.pool, self._cache.group
         projected = buffers.projected[self._projections.widths]
-        self._projections.run(projected, x, batch.adapter_slots)
+        self._projections.run(projected, x, batch.adapter_indices)
         if spec.clip:
             kernels.clamp(projected.whole, spec.clip)
         parts = dict(zip(self._roles, projected.parts, strict=True))
@@ -82,7 +79,7 @@ class Attention(Sublayer):
         q = parts["q"]
         if spec.kv_source is None:
             kernels.rotate_and_store(
-                q, parts["k"], parts["v"], pool, batch.cache_indices, self._rotary, batch.positions
+                q, parts["k"], parts["v"], pool, batch.cache_indices[group], self._rotary, batch.positions
             )
         elif self._rotary:
             kernels.rotate(q, spec.head_size, self._rotary, batch.positions)
@@ -91,10 +88,10 @@ class Attention(Sublayer):
             kernels.scale(q, 1.0, buffers.row_factors[:, 0])
 
         attended = buffers.mixed[(q.shape[1],)].whole
-        kernels.attention(attended, q, pool, batch.keys, self._options)
+        kernels.attention(attended, q, pool, batch.keys[group], self._options)
         if spec.output_gate:
             kernels.activate(attended, parts["output_gate"], "sigmoid", attended)
-        self._out.run(buffers.update, attended, batch.adapter_slots)
+        self._out.run(buffers.update, attended, batch.adapter_indices)
 
     def _normalize(self, parts: dict[str, Tensor], buffers: Activations) -> None:
         """Normalise the projections in place. Values that are made from the keys are added to `parts`."""
@@ -120,10 +117,10 @@ class Mlp(Sublayer):
 
     def run(self, x: Tensor, batch: Batch, buffers: Activations) -> None:
         projected, activated = buffers.projected[self._up.widths], buffers.mixed[(self.mixed_width,)].whole
-        self._up.run(projected, x, batch.adapter_slots)
+        self._up.run(projected, x, batch.adapter_indices)
         multiplier = projected.parts[1] if self._spec.gated else None
         self._kernels.activate(activated, projected.parts[0], self._spec.activation, multiplier)
-        self._down.run(buffers.update, activated, batch.adapter_slots)
+        self._down.run(buffers.update, activated, batch.adapter_indices)
 
 
 class PerLayerInput(Sublayer):
@@ -137,9 +134,9 @@ class PerLayerInput(Sublayer):
 
     def run(self, x: Tensor, batch: Batch, buffers: Activations) -> None:
         gate, activated = buffers.projected[self._gate.widths], buffers.mixed[self._gate.widths].whole
-        self._gate.run(gate, x, batch.adapter_slots)
+        self._gate.run(gate, x, batch.adapter_indices)
         self._kernels.activate(activated, gate.whole, self._spec.activation, buffers.per_layer_inputs[:, self._columns])
-        self._out.run(buffers.update, activated, batch.adapter_slots)
+        self._out.run(buffers.update, activated, batch.adapter_indices)
 
 
 class CrossAttention(Sublayer):
@@ -154,27 +151,28 @@ class CrossAttention(Sublayer):
         self._k_norm = builder.norm(weights["cross_k_norm"]) if spec.qk_norm else None
         self._gate = math.tanh(builder.scalar(weights["cross_tanh_gate"])) if spec.tanh_gate else 1.0
         self._options = AttentionOptions(spec.head_size**-0.5)
-        self._cache = builder.cache(self._kv.widths[0] // spec.head_size, spec.head_size, cross=True)
+        self._cache = builder.kv_pool.layer_cache(layer, spec.cache)
         self.mixed_width = self._q.widths[0]
         self.projected_width = max(self.mixed_width, sum(self._kv.widths))
 
-    def store(self, states: Tensor, cache_indices: Tensor, adapter_slots: Tensor | None, buffers: Activations) -> None:
+    def store(
+        self, states: Tensor, cache_indices: Tensor, adapter_indices: Tensor | None, buffers: Activations
+    ) -> None:
         """Write the keys and values of some rows of a tower's output."""
         kv = buffers.projected[self._kv.widths]
         k, v = kv.parts
-        self._kv.run(kv, states, adapter_slots)
+        self._kv.run(kv, states, adapter_indices)
         if self._k_norm:
             self._k_norm.run(k, k)
-        self._kernels.rotate_and_store(None, k, v, self._cache.pool, cache_indices)
+        self._kernels.rotate_and_store(None, k, v, self._cache.pool, cache_indices[self._cache.group])
 
     def run(self, x: Tensor, batch: Batch, buffers: Activations) -> None:
-        assert batch.cross_keys is not None
         q, attended = buffers.projected[self._q.widths], buffers.mixed[self._q.widths].whole
-        self._q.run(q, x, batch.adapter_slots)
+        self._q.run(q, x, batch.adapter_indices)
         if self._q_norm:
             self._q_norm.run(q.whole, q.whole)
-        self._kernels.attention(attended, q.whole, self._cache.pool, batch.cross_keys, self._options)
-        self._out.run(buffers.update, attended, batch.adapter_slots)
+        self._kernels.attention(attended, q.whole, self._cache.pool, batch.keys[self._cache.group], self._options)
+        self._out.run(buffers.update, attended, batch.adapter_indices)
         # A row with no keys has attended to zeros, so its update is zero already unless there is a bias.
         self._kernels.scale(buffers.update.whole, self._gate, batch.cross_rows if self._spec.bias else None)
 

@@ -9,13 +9,12 @@ import torch
 from msgspec import Struct
 from msgspec.structs import replace
 
-from baton_engine.kernels.interface import LogprobsTensors
 from baton_engine.kernels.self_check import WRITES
 from baton_engine.parallel.collectives import TorchCommunicator
 from baton_engine.parallel.leader import Leader
 from baton_engine.running.inputs import BatchShape
-from baton_engine.running.launched import LaunchedStep
 from baton_engine.running.runner import ModelRunner, is_out_of_memory, within_memory
+from baton_engine.running.sampler import LaunchedStep, PromptLogprobs
 from baton_engine.scheduling.plan import OutOfMemory, RanksDiverged, SequenceFailed, StepPlan
 from baton_shared.errors import RequestError, StartupError
 
@@ -63,11 +62,11 @@ class RankRunner(ModelRunner):
         if plan.cross_stores:
             self._try(self._store_cross, plan)
 
-    def forward(self, plan: StepPlan) -> list[tuple[int, LogprobsTensors]]:
+    def forward(self, plan: StepPlan) -> PromptLogprobs:
         if not self._comm.shard.has_head:
             plan = replace(plan, scorings=[])
         with self._in_step():
-            prompt_scores = super().forward(plan)
+            prompt_logprobs = super().forward(plan)
         ran_out_of_memory, self._ran_out_of_memory = self._ran_out_of_memory, False
         if isinstance(self._member, Leader):
             ran_out_of_memory |= any(self._member.gather(bool))
@@ -75,10 +74,10 @@ class RankRunner(ModelRunner):
             self._member.send_to_leader(ran_out_of_memory)
         if ran_out_of_memory:
             raise OutOfMemory
-        return prompt_scores
+        return prompt_logprobs
 
-    def _sample(self, plan: StepPlan, prompt_scores: list[tuple[int, LogprobsTensors]]) -> LaunchedStep:
-        return super()._sample(plan, prompt_scores) if self._is_leader else super()._sample(StepPlan(), [])
+    def _sample(self, plan: StepPlan, prompt_logprobs: PromptLogprobs) -> LaunchedStep:
+        return super()._sample(plan, prompt_logprobs) if self._is_leader else super()._sample(StepPlan(), [])
 
     def _fill_last_sampled(self, plan: StepPlan) -> None:
         if self._is_leader:

@@ -1,20 +1,21 @@
 """Turns a plan into the model's `Batch`, in buffers that never move."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from baton_engine.cache_groups import MAX_CROSS_KEYS, CacheKind, Window
 from baton_engine.kernels.interface import AttentionMetadata
 from baton_engine.models.interface import Batch
-from baton_engine.running.block_table import BlockTable
-from baton_engine.running.staging import Array, Staging
+from baton_engine.running.staging import Array, Staging, to_device
 from baton_engine.scheduling.plan import CrossSpan, StepPlan
-from baton_engine.scheduling.sequence import MAX_CROSS_KEYS, blocks_for
 from baton_shared.links.tensors import detach
+from baton_shared.prefix import BLOCK_SIZE
 
-ROW_FIELDS = ("token_ids", "cache_indices", "key_ends", "adapter_slots", "cross_starts", "cross_ends", "sample_rows")
+# What a padding row holds: no keys, no place to write, and no adapter.
+PADDING = {"token_ids": 0, "positions": 0, "key_ends": 0, "cache_indices": -1, "adapter_indices": -1}
 
 
 class BatchShape(NamedTuple):
@@ -28,60 +29,94 @@ class BatchShape(NamedTuple):
     has_cross: bool
 
 
+class BlockTables:
+    """The KV blocks of each cache group and slot, on the host and on the device."""
+
+    def __init__(self, num_groups: int, num_slots: int, max_blocks: int, device: torch.device) -> None:
+        self._host = np.zeros((num_groups, num_slots, max_blocks), np.int32)
+        self.device = torch.from_numpy(self._host).to(device)  # on a CPU, the same memory
+
+    def update(self, new_blocks: list[tuple[int, int, int, list[int]]]) -> None:
+        """Takes a plan's `new_blocks`."""
+        for group, slot, index, blocks in new_blocks:
+            self._host[group, slot, index : index + len(blocks)] = blocks
+        if new_blocks and not self.device.is_cpu:
+            _, num_slots, width = self._host.shape
+            firsts = [((group * num_slots + slot) * width + index, ids) for group, slot, index, ids in new_blocks]
+            changed = np.concatenate([np.arange(first, first + len(ids)) for first, ids in firsts])
+            values = to_device(self._host.reshape(-1)[changed], self.device.device)
+            self.device.view(-1).index_copy_(0, to_device(changed, self.device.device), values)
+
+    def cache_indices(self, slots: Array | int, indices: Array) -> Array:
+        """[groups, len(indices)]: where in the pool these keys of these slots lie. vLLM calls it the slot mapping."""
+        found: Array = self._host[:, slots, indices // BLOCK_SIZE] * BLOCK_SIZE + indices % BLOCK_SIZE
+        return found
+
+
 class InputBuffers:
-    def __init__(self, max_rows: int, num_slots: int, max_model_len: int, device: torch.device) -> None:
-        fields: dict[str, tuple[tuple[int, ...], torch.dtype]] = dict.fromkeys(ROW_FIELDS, ((max_rows,), torch.int32))
-        fields |= {
-            "positions": ((3, max_rows), torch.int32),
-            "cross_rows": ((max_rows,), torch.float32),
-            "query_starts": ((max_rows + 1,), torch.int32),
-            "slots": ((max_rows,), torch.int32),
-        }
-        self._staging = Staging(fields, device)
-        self._zeros = torch.zeros(max_rows, dtype=torch.int32, device=device)
-        self.table = BlockTable(num_slots, blocks_for(max_model_len), device)
-        self._cross_table: BlockTable | None = None
+    def __init__(
+        self, groups: Sequence[CacheKind], max_rows: int, num_slots: int, max_model_len: int, device: torch.device
+    ) -> None:
+        by_row, by_group_and_row = ((max_rows,), torch.int32), ((len(groups), max_rows), torch.int32)
+        self._staging = Staging(
+            {
+                "token_ids": by_row,
+                "positions": ((3, max_rows), torch.int32),
+                "adapter_indices": by_row,
+                "sample_rows": by_row,
+                "cross_rows": ((max_rows,), torch.float32),
+                "cache_indices": by_group_and_row,
+                "key_starts": by_group_and_row,
+                "key_ends": by_group_and_row,
+                "query_starts": ((max_rows + 1,), torch.int32),
+                "slots": by_row,  # of each sequence
+            },
+            device,
+        )
+        self._groups = groups
+        self._cross_groups = [index for index, group in enumerate(groups) if not group.holds_tokens]
+        self._window_groups = [index for index, group in enumerate(groups) if isinstance(group, Window)]
+        self._window_sizes = np.array([[group.size] for group in groups if isinstance(group, Window)], np.int32)
+        max_blocks = max(group.num_blocks(max_model_len, MAX_CROSS_KEYS) for group in groups)
+        self.block_tables = BlockTables(len(groups), num_slots, max_blocks, device)
         # By slot.
-        self.adapter_slots = np.full(num_slots, -1, np.int32)
+        self.adapter_indices = np.full(num_slots, -1, np.int32)
         self._prompt_positions: dict[int, Array] = {}
         self._cross_spans: dict[int, list[CrossSpan]] = {}
 
-    @property
-    def cross_table(self) -> BlockTable:
-        if self._cross_table is None:
-            self._cross_table = BlockTable(len(self.adapter_slots), blocks_for(MAX_CROSS_KEYS), self._zeros.device)
-        return self._cross_table
-
-    def admit(self, plan: StepPlan) -> None:
-        self.table.update(plan.new_blocks)
+    def update(self, plan: StepPlan) -> None:
+        """Take in the plan's new blocks and sequences."""
+        self.block_tables.update(plan.new_blocks)
         for admission in plan.admissions:
             slot = admission.slot
-            self.adapter_slots[slot] = admission.adapter_slot
+            self.adapter_indices[slot] = admission.adapter_index
             self._prompt_positions.pop(slot, None)
             self._cross_spans.pop(slot, None)
             if admission.positions:
                 self._prompt_positions[slot] = detach(plan.frames, admission.positions)
             if admission.cross_spans:
                 self._cross_spans[slot] = admission.cross_spans
-                self.cross_table.update([(slot, 0, admission.cross_blocks)])
 
     def stage(self, plan: StepPlan, padded_rows: int) -> BatchShape:
-        """Rows from the plan's end to `padded_rows` become sequences of one row, with no keys and no place to write."""
+        """Fill the buffers. Each row from the plan's end to `padded_rows` becomes a padding sequence of one row."""
         host, rows, sequences = self._staging.host, len(plan.token_ids), len(plan.slots)
         slots, starts, counts, samples = np.array([plan.slots, plan.starts, plan.counts, plan.samples], np.int32)
-        ends = counts.cumsum()
-        row_slots, indices = slots, starts
+        query_ends = counts.cumsum()
+        row_slots, indices = slots, starts  # each row's slot, and its token's index in its sequence
         if rows > sequences:
-            row_slots, indices = slots.repeat(counts), np.arange(rows) + (starts + counts - ends).repeat(counts)
-        host["query_starts"][1 : sequences + 1] = ends
+            row_slots, indices = slots.repeat(counts), np.arange(rows) + (starts + counts - query_ends).repeat(counts)
+        host["query_starts"][1 : sequences + 1] = query_ends
         host["slots"][:sequences] = slots
         host["token_ids"][:rows] = plan.token_ids
         host["positions"][:, :rows] = indices
-        host["key_ends"][:rows] = indices + 1
-        host["cache_indices"][:rows] = self.table.cache_indices(row_slots, indices)
-        host["adapter_slots"][:rows] = adapters = self.adapter_slots[row_slots]
+        host["cache_indices"][:, :rows] = self.block_tables.cache_indices(row_slots, indices)
+        host["key_ends"][:, :rows] = indices + 1
+        if self._window_groups:
+            host["key_starts"][self._window_groups, :rows] = np.maximum(0, indices + 1 - self._window_sizes)
+        host["adapter_indices"][:rows] = adapters = self.adapter_indices[row_slots]
         if (num_samples := sum(plan.samples)) < rows:
-            host["sample_rows"][:num_samples] = np.arange(num_samples) + (ends - samples.cumsum()).repeat(samples)
+            unsampled_before = query_ends - samples.cumsum()
+            host["sample_rows"][:num_samples] = np.arange(num_samples) + unsampled_before.repeat(samples)
         has_cross = not self._cross_spans.keys().isdisjoint(plan.slots)
         if has_cross:
             self._stage_cross_keys(plan, indices, padded_rows)
@@ -90,63 +125,75 @@ class InputBuffers:
         if padding := padded_rows - rows:
             host["query_starts"][sequences + 1 : sequences + padding + 1] = np.arange(rows, padded_rows) + 1
             host["slots"][sequences : sequences + padding] = 0
-            for name, blank in (("token_ids", 0), ("key_ends", 0), ("cache_indices", -1), ("adapter_slots", -1)):
-                host[name][rows:padded_rows] = blank
-            host["positions"][:, rows:padded_rows] = 0
+            for name, value in PADDING.items():
+                host[name][..., rows:padded_rows] = value
         self._staging.upload()
-        max_keys, has_adapters = int(indices.max()) + 1, bool(adapters.max() >= 0)
-        return BatchShape(padded_rows, sequences + padding, max(plan.counts), max_keys, has_adapters, has_cross)
+        return BatchShape(
+            rows=padded_rows,
+            sequences=sequences + padding,
+            max_rows=max(plan.counts),
+            max_keys=int(indices.max()) + 1,
+            has_adapters=bool(adapters.max() >= 0),
+            has_cross=has_cross,
+        )
 
     def _stage_positions(self, plan: StepPlan) -> None:
+        """M-RoPE: a prompt brings its own positions, and its answer counts on from the largest of them."""
         positions, row = self._staging.host["positions"], 0
         for slot, start, count in zip(plan.slots, plan.starts, plan.counts, strict=True):
             if (given := self._prompt_positions.get(slot)) is not None:
-                within = given[:, start : start + count]
-                if within.shape[1] < count:
+                in_prompt = given[:, start : start + count]
+                if in_prompt.shape[1] < count:
                     positions[:, row : row + count] += given.max() + 1 - given.shape[1]
-                positions[:, row : row + within.shape[1]] = within
+                positions[:, row : row + in_prompt.shape[1]] = in_prompt
             row += count
 
     def _stage_cross_keys(self, plan: StepPlan, indices: Array, padded_rows: int) -> None:
+        """A row attends to the keys from the first of its spans to the last."""
         host, row = self._staging.host, 0
-        starts, ends, in_span = (host[name][:padded_rows] for name in ("cross_starts", "cross_ends", "cross_rows"))
-        starts[:] = ends[:] = in_span[:] = 0
+        starts, ends, in_span = np.zeros((3, padded_rows), np.int32)
         for slot, count in zip(plan.slots, plan.counts, strict=True):
             own = indices[row : row + count]
             for span in self._cross_spans.get(slot, ()):
-                seeing = row + np.flatnonzero((own >= span.start) & (own < span.stop))
-                starts[seeing] = np.where(ends[seeing] > 0, starts[seeing], span.key_start)
-                ends[seeing] = span.key_stop
-                in_span[seeing] = not span.is_leading
+                rows = row + np.flatnonzero((own >= span.start) & (own < span.stop))
+                starts[rows] = np.where(ends[rows] > 0, starts[rows], span.key_start)
+                ends[rows] = span.key_stop
+                in_span[rows] = not span.is_leading
             row += count
+        host["key_starts"][self._cross_groups, :padded_rows] = starts
+        host["key_ends"][self._cross_groups, :padded_rows] = ends
+        host["cross_rows"][:padded_rows] = in_span
 
     def batch(self, shape: BatchShape) -> Batch:
-        on, rows = self._staging.device, shape.rows
-
-        def view(table: BlockTable, starts: Tensor, ends: Tensor, max_keys: int) -> AttentionMetadata:
-            query_starts, slots = on["query_starts"][: shape.sequences + 1], on["slots"][: shape.sequences]
-            return AttentionMetadata(
-                query_starts, slots, table.device, starts[:rows], ends[:rows], shape.max_rows, max_keys
+        """Views of the device's buffers, which see whatever is staged next."""
+        device, rows = self._staging.device, shape.rows
+        query_starts, slots = device["query_starts"][: shape.sequences + 1], device["slots"][: shape.sequences]
+        attention = [
+            AttentionMetadata(
+                query_starts=query_starts,
+                table_rows=slots,
+                block_table=self.block_tables.device[index],
+                key_starts=device["key_starts"][index, :rows],
+                key_ends=device["key_ends"][index, :rows],
+                max_rows=shape.max_rows,
+                max_keys=shape.max_keys if group.holds_tokens else MAX_CROSS_KEYS,
             )
-
-        cross = None
-        if shape.has_cross:
-            cross = view(self.cross_table, on["cross_starts"], on["cross_ends"], self.cross_table.max_keys)
+            for index, group in enumerate(self._groups)
+        ]
         return Batch(
-            on["token_ids"][:rows],
-            on["positions"][:, :rows],
-            on["cache_indices"][:rows],
-            view(self.table, self._zeros, on["key_ends"], shape.max_keys),
-            cross,
-            on["cross_rows"][:rows] if shape.has_cross else None,
-            on["adapter_slots"][:rows] if shape.has_adapters else None,
+            token_ids=device["token_ids"][:rows],
+            positions=device["positions"][:, :rows],
+            cache_indices=device["cache_indices"][:, :rows].unbind(),
+            keys=attention,
+            cross_rows=device["cross_rows"][:rows] if shape.has_cross else None,
+            adapter_indices=device["adapter_indices"][:rows] if shape.has_adapters else None,
         )
 
     @property
-    def token_ids(self) -> Tensor:
+    def token_ids(self) -> torch.Tensor:
         return self._staging.device["token_ids"]
 
     @property
-    def sample_rows(self) -> Tensor:
-        """The rows that are drawn from, when not all are."""
+    def sample_rows(self) -> torch.Tensor:
+        """The rows that are sampled from, when not all are."""
         return self._staging.device["sample_rows"]

@@ -1,46 +1,102 @@
-"""What one sequence does to its logits before a draw: penalties, bias, a minimum length, allowed tokens, a grammar."""
+"""What one sequence does to its logits before each token is sampled.
+
+Penalties, bias and a minimum length edit single logits. Allowed tokens, bad words, a grammar and a thinking budget
+make a mask.
+"""
+
+from collections import defaultdict
+from functools import reduce
 
 import numpy as np
 
 from baton_engine.running.grammars import Grammar, mask_words
 from baton_engine.running.staging import Array
 from baton_engine.scheduling.plan import Admission
-from baton_shared.messages.engine import Sampling
+from baton_shared.messages.engine import Sampling, ThinkingBudget
+
+NOTHING_LEFT = (
+    "No token is left to draw: the output constraint, allowed_token_ids, bad_words and min_tokens rule out every one."
+)
 
 
-def has_edits(sampling: Sampling) -> bool:
-    restricted = sampling.logit_bias or sampling.min_tokens or sampling.allowed_token_ids is not None
-    return bool(restricted or sampling.depends_on_history)
+def needs_processor(sampling: Sampling) -> bool:
+    has_mask = sampling.allowed_token_ids is not None or sampling.bad_words_token_ids
+    return bool(has_mask or sampling.logit_bias or sampling.min_tokens or sampling.depends_on_history)
+
+
+class BadWords:
+    """Bans a word's last token wherever the answer ends with its other tokens. The prompt does not count."""
+
+    def __init__(self, words: list[list[int]]) -> None:
+        self._banned_after: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
+        for *start, last in words:
+            self._banned_after[tuple(start)].append(last)
+        self._lengths = {len(start) for start in self._banned_after}
+
+    def banned(self, answer: list[int]) -> list[int]:
+        endings = (tuple(answer[len(answer) - length :]) for length in self._lengths if length <= len(answer))
+        return [token for ending in endings for token in self._banned_after.get(ending, ())]
+
+
+class ThinkingCounter:
+    """Counts the answer's tokens of reasoning, and once the budget is spent, says which token closes it."""
+
+    def __init__(self, budget: ThinkingBudget) -> None:
+        self._budget = budget
+        self._is_thinking = budget.is_open
+        self._num_tokens = 0
+
+    def record(self, answer: list[int]) -> None:
+        """`answer` has grown by one token."""
+        start, end = self._budget.start_token_ids, self._budget.end_token_ids
+        if self._is_thinking:
+            self._is_thinking = answer[-len(end) :] != end
+            self._num_tokens += 1
+        else:
+            self._is_thinking = bool(start) and answer[-len(start) :] == start
+
+    def forced_token(self, answer: list[int]) -> int | None:
+        """The next token of the end marker, which the answer may have begun."""
+        if not self._is_thinking or self._num_tokens < self._budget.max_tokens:
+            return None
+        end = self._budget.end_token_ids
+        written = next((count for count in range(len(end) - 1, 0, -1) if answer[-count:] == end[:count]), 0)
+        return end[written]
 
 
 class LogitsProcessor:
-    """Is rebuilt from the tokens at each admission, so a preempted or resumed sequence draws as it would have."""
+    """Is rebuilt from the tokens at each admission, so a preempted or resumed sequence samples as it would have."""
 
     def __init__(self, admission: Admission, vocab_size: int, grammar: Grammar | None) -> None:
         sampling = admission.sampling
-        prompt = admission.token_ids[: admission.prompt_length]
-        answer = admission.token_ids[admission.prompt_length :]
         self.sampling = sampling
-        self.grammar = grammar
+        self._vocab_size = vocab_size
+        self._grammar = grammar
         self._allowed = None if sampling.allowed_token_ids is None else _bits(sampling.allowed_token_ids, vocab_size)
+        self._bad_words = BadWords(sampling.bad_words_token_ids)
+        self._thinking = ThinkingCounter(sampling.thinking) if sampling.thinking else None
+        self._answer: list[int] = []
 
-        # A table with a column for each token that is edited, which grows as new tokens are drawn.
-        repeated = prompt if sampling.repetition_penalty != 1 else []
-        early = sampling.stop_token_ids if sampling.min_tokens else []
-        ids = [token for token in dict.fromkeys([*sampling.logit_bias, *early, *repeated]) if token < vocab_size]
+        # A table with a column for each token that is edited, which grows as new tokens are sampled.
+        penalized = admission.token_ids[: admission.prompt_length] if sampling.repetition_penalty != 1 else []
+        stops = sampling.stop_token_ids if sampling.min_tokens else []
+        ids = [token for token in dict.fromkeys([*sampling.logit_bias, *stops, *penalized]) if token < vocab_size]
         self._column_of = {token: column for column, token in enumerate(ids)}
         self._ids = np.array(ids, np.int32)
         self._bias = np.array([sampling.logit_bias.get(token, 0) for token in ids], np.float32)
-        self._in_prompt = np.isin(self._ids, repeated)
+        self._in_prompt = np.isin(self._ids, penalized)
         self._counts = np.zeros(len(ids), np.float32)
-        self._stop_columns = [self._column_of[token] for token in early if token < vocab_size]
-        for token in answer:
+        self._stop_columns = [self._column_of[token] for token in stops if token < vocab_size]
+        for token in admission.token_ids[admission.prompt_length :]:
             self.record(token)
 
     def record(self, token: int) -> None:
-        """Note a drawn token. Only a sampling that `depends_on_history` needs this."""
-        if self.grammar:
-            self.grammar.consume(token)
+        """Note a sampled token. Only a sampling that `depends_on_history` reads what this keeps."""
+        self._answer.append(token)
+        if self._grammar:
+            self._grammar.consume(token)
+        if self._thinking:
+            self._thinking.record(self._answer)
         if self.sampling.has_penalties:
             column = self._column_of.setdefault(token, len(self._column_of))
             if column == len(self._ids):
@@ -60,20 +116,29 @@ class LogitsProcessor:
         return self._ids[:used], penalties, offsets
 
     def mask(self) -> Array | None:
-        if self.grammar is None:
-            return self._allowed
-        return self.grammar.mask() if self._allowed is None else self.grammar.mask() & self._allowed
+        """A bit for each token that may come next, or None if any may."""
+        masks = [self._grammar.mask()] if self._grammar else []
+        if self._thinking and (forced := self._thinking.forced_token(self._answer)) is not None:
+            # Only a grammar can put the end of reasoning off, as it does in the middle of a character.
+            only_forced = _bits([forced], self._vocab_size)
+            if all((mask & only_forced).any() for mask in masks):
+                return only_forced
+        if self._allowed is not None:
+            masks.append(self._allowed)
+        if banned := self._bad_words.banned(self._answer):
+            masks.append(~_bits(banned, self._vocab_size))
+        return reduce(np.bitwise_and, masks) if masks else None
 
     def explain_dead_end(self, index: int) -> str | None:
-        """Why no token could be drawn, if these edits can be the reason."""
-        if self.grammar and (error := self.grammar.error):
+        """Why no token could be sampled, if this processor can be the reason."""
+        if self._grammar and (error := self._grammar.error):
             return f"The output constraint could not be followed: {error}"
         if (mask := self.mask()) is None:
             return None
         ids, _, offsets = self.edits(index)
-        if (mask & ~_bits(ids[np.isneginf(offsets)].tolist(), 32 * len(mask))).any():
-            return None
-        return "No token is left to draw: the output constraint, allowed_token_ids and min_tokens rule out every one."
+        allowed = np.unpackbits(mask.view(np.uint8), count=self._vocab_size, bitorder="little")
+        allowed[ids[np.isneginf(offsets)]] = 0
+        return None if allowed.any() else NOTHING_LEFT
 
 
 def _bits(token_ids: list[int], vocab_size: int) -> Array:

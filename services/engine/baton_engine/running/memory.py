@@ -1,12 +1,13 @@
 """Sizes the KV pool, and the context that fits in it. Starting and `baton check` share this."""
 
 import logging
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from baton_engine.scheduling.sequence import blocks_for
+from baton_engine.cache_groups import CacheKind, blocks_to_hold, longest_sequence, tokens_held
+from baton_engine.scheduling.plan import SchedulerConfig
 from baton_engine.sizes import spell_bytes
 from baton_shared.errors import StartupError
-from baton_shared.prefix import BLOCK_SIZE
 from baton_shared.settings.engine import EngineSettings
 
 log = logging.getLogger(__name__)
@@ -28,35 +29,37 @@ def host_budget(free: int, local_engines: int) -> MemoryBudget:
     return MemoryBudget(free, int(HOST_SHARE * free) // local_engines, HOST_MIN_TOKENS)
 
 
-def pool_blocks(settings: EngineSettings, budget: MemoryBudget, block_bytes: int, sequence_tokens: int) -> int:
-    """What --kv-cache-tokens says, or all that is allowed, up to what the longest sequence in every slot could use."""
+def pool_blocks(
+    settings: EngineSettings, budget: MemoryBudget, groups: Sequence[CacheKind], block_bytes: int, max_useful: int
+) -> int:
+    """What --kv-cache-tokens says, or else all that the budget allows, up to `max_useful` blocks for each slot."""
     if not settings.kv_cache_tokens:
-        usable = max(settings.max_num_seqs * blocks_for(sequence_tokens), blocks_for(budget.min_tokens))
-        return min(budget.allowed // block_bytes, usable)
-    num_blocks = blocks_for(settings.kv_cache_tokens)
+        useful = max(settings.max_num_seqs * max_useful, blocks_to_hold(groups, budget.min_tokens))
+        return min(budget.allowed // block_bytes, useful)
+    num_blocks = blocks_to_hold(groups, settings.kv_cache_tokens)
     if (needed := num_blocks * block_bytes) > budget.free:
         raise StartupError(
             f"--kv-cache-tokens {settings.kv_cache_tokens} needs {spell_bytes(needed)}, but {spell_bytes(budget.free)}"
-            f" is free. At most {budget.free // block_bytes * BLOCK_SIZE} tokens fit."
+            f" is free. At most {tokens_held(groups, budget.free // block_bytes)} tokens fit."
         )
     return num_blocks
 
 
-def context_length(wanted: int | None, max_positions: int, num_blocks: int) -> int:
-    """An unset --max-model-len shrinks to fit; a set one must fit."""
-    fits = num_blocks * BLOCK_SIZE
+def context_length(wanted: int | None, max_positions: int, config: SchedulerConfig) -> int:
+    """An unset --max-model-len shrinks to fit the pool; a set one must fit."""
+    groups, context = config.cache_groups, wanted or max_positions
+    fits = longest_sequence(groups, config.num_blocks, context, 0, config.max_step_tokens)
     if not fits:
         raise StartupError(
             "The weights leave no memory for the KV pool. Try a smaller model, --quantization int8, or on a GPU a"
             " higher --gpu-memory-utilization."
         )
-    if wanted is None:
-        if fits < max_positions:
-            log.warning("The KV pool holds %d tokens, so that is the context, not the model's %d", fits, max_positions)
-        return min(fits, max_positions)
-    if wanted > fits:
+    if fits < context and wanted:
         raise StartupError(
-            f"--max-model-len {wanted} does not fit in a KV pool of {fits} tokens. Pass --max-model-len {fits} or less,"
-            " or give the pool more memory (--kv-cache-tokens, or on a GPU --gpu-memory-utilization)."
+            f"--max-model-len {wanted} does not fit in a KV pool of {tokens_held(groups, config.num_blocks)} tokens."
+            f" Pass --max-model-len {fits} or less, or give the pool more memory (--kv-cache-tokens, or on a GPU"
+            " --gpu-memory-utilization)."
         )
-    return wanted
+    if fits < context:
+        log.warning("The KV pool holds %d tokens, so that is the context, not the model's %d", fits, max_positions)
+    return fits

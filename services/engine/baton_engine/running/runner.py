@@ -1,4 +1,4 @@
-"""The executor for one device: stage a plan, run the model, and draw."""
+"""The executor for one device: stage a plan, run the model, and sample."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
@@ -13,8 +13,7 @@ from baton_engine.kernels.interface import Kernels, LogprobsTensors
 from baton_engine.models.interface import Batch, Model
 from baton_engine.running.grammars import GrammarCache
 from baton_engine.running.inputs import BatchShape, InputBuffers
-from baton_engine.running.launched import LaunchedStep
-from baton_engine.running.sampler import Sampler
+from baton_engine.running.sampler import LaunchedStep, PromptLogprobs, Sampler
 from baton_engine.running.staging import HOST_COPIES, to_device
 from baton_engine.scheduling.plan import LAST_SAMPLED, OutOfMemory, PromptScoring, SequenceFailed, StepPlan
 from baton_shared.errors import RequestError
@@ -50,10 +49,14 @@ class ModelRunner:
         self._kernels = kernels
         self._grammars = grammars
         self._on_progress = on_progress
-        self._inputs = InputBuffers(capacity.max_rows, capacity.num_slots, capacity.max_model_len, device)
+        self._inputs = InputBuffers(
+            model.cache_groups, capacity.max_rows, capacity.num_slots, capacity.max_model_len, device
+        )
+        self._max_model_len = capacity.max_model_len
         self._sampler = Sampler(kernels, capacity.num_slots, logit_rows, model.vocab_size, grammars)
         self._sampled_hidden = torch.empty(logit_rows, model.hidden_size, dtype=kernels.activation_dtype, device=device)
         self.logits = torch.empty(logit_rows, model.vocab_size, dtype=torch.float32, device=device)
+        # Steps take turns with these, so that a step's tokens last until it has been read.
         self._token_ids = list(torch.zeros(HOST_COPIES, logit_rows, dtype=torch.int32, device=device))
         self._tower_outputs: dict[bytes, Tensor] = {}
         self._captured: dict[BatchShape, Callable[[], None]] = {}
@@ -75,7 +78,7 @@ class ModelRunner:
         return self.launch(plan)
 
     def prepare(self, plan: StepPlan) -> None:
-        """Do what must come before the layers."""
+        """Do what must come before the layers: take in new sequences, load their adapters and encode their media."""
         self._take_blocks(plan)
         with within_memory():
             self._admit_samplings(plan)
@@ -89,21 +92,21 @@ class ModelRunner:
         self._token_ids.append(self._token_ids.pop(0))
         return self._previous
 
-    def _sample(self, plan: StepPlan, prompt_scores: list[tuple[int, LogprobsTensors]]) -> LaunchedStep:
-        draws = self._sampler.draws(plan)
-        count = len(draws.slots)
-        token_ids, logits, scores = self._token_ids[0][:count], self.logits[:count], None
+    def _sample(self, plan: StepPlan, prompt_logprobs: PromptLogprobs) -> LaunchedStep:
+        rows = self._sampler.sampled_rows(plan)
+        count = len(rows.slots)
+        token_ids, logits, logprobs = self._token_ids[0][:count], self.logits[:count], []
         if count:
             # The device is busy with this step's layers while the last step's tokens arrive and masks are filled.
-            if self._previous and draws.depend_on_history:
+            if self._previous and rows.depend_on_history:
                 self._previous.result()
-            self._sampler.sample(token_ids, logits, draws)
-            if draws.top >= 0:
-                scores = self._score(logits, token_ids, draws.top)
-        return LaunchedStep(draws, token_ids, scores, prompt_scores)
+            self._sampler.sample(token_ids, logits, rows)
+            if rows.num_top_logprobs >= 0:
+                logprobs = self._sampler.logprobs(logits, token_ids, rows)
+        return LaunchedStep(rows, token_ids, logprobs, prompt_logprobs)
 
     def _take_blocks(self, plan: StepPlan) -> None:
-        self._inputs.admit(plan)
+        self._inputs.update(plan)
         for digest in plan.dropped_outputs:
             self._tower_outputs.pop(digest, None)
 
@@ -115,7 +118,7 @@ class ModelRunner:
     def _load_adapters(self, plan: StepPlan) -> None:
         for load in plan.adapter_loads:
             with _blaming(load.slot):
-                self._model.load_adapter(load.adapter_slot, load.path)
+                self._model.load_adapter(load.adapter_index, load.path)
             self._on_progress()
 
     def _encode(self, plan: StepPlan) -> None:
@@ -133,11 +136,12 @@ class ModelRunner:
         device = self._kernels.device
         for store in plan.cross_stores:
             states = self._tower_outputs[store.digest][store.offset : store.offset + store.count]
-            places = self._inputs.cross_table.cache_indices(store.slot, store.key_start + np.arange(len(states)))
-            adapter_slot = int(self._inputs.adapter_slots[store.slot])
-            self._model.store_cross(states, to_device(places.astype(np.int32), device), adapter_slot, self._on_progress)
+            indices = self._inputs.block_tables.cache_indices(store.slot, store.key_start + np.arange(len(states)))
+            cache_indices = to_device(np.ascontiguousarray(indices, np.int32), device)
+            adapter_index = int(self._inputs.adapter_indices[store.slot])
+            self._model.store_cross(states, cache_indices, adapter_index, self._on_progress)
 
-    def forward(self, plan: StepPlan) -> list[tuple[int, LogprobsTensors]]:
+    def forward(self, plan: StepPlan) -> PromptLogprobs:
         """Leave the sampled rows' logits in `logits`, and return the prompt logprobs."""
         if not plan.slots:
             return []
@@ -147,22 +151,22 @@ class ModelRunner:
         if LAST_SAMPLED in plan.token_ids:
             self._fill_last_sampled(plan)
         if bucket:
-            self._replay(shape._replace(max_keys=self._inputs.table.max_keys))
+            self._replay(shape._replace(max_keys=self._max_model_len))
             return []
         outputs = self._tower_outputs
         embeddings = [(x.row, outputs[x.digest][x.offset : x.offset + x.count]) for x in plan.embeddings]
         hidden = self._model.forward(replace(self._inputs.batch(shape), embeddings=embeddings), self._on_progress)
-        prompt_scores = [run for scoring in plan.scorings for run in self._score_prompt(hidden, scoring)]
+        prompt_logprobs = [run for scoring in plan.scorings for run in self._score_prompt(hidden, scoring)]
         if 0 < num_samples < shape.rows:
             sampled = self._sampled_hidden[:num_samples]
             self._kernels.gather_rows(sampled, hidden, self._inputs.sample_rows[:num_samples])
             hidden = sampled
         if num_samples:
             self._model.logits(self.logits[:num_samples], hidden)
-        return prompt_scores
+        return prompt_logprobs
 
     def _bucket(self, plan: StepPlan, num_samples: int) -> int | None:
-        """The padded size of a step that can be replayed: one that draws from every row."""
+        """The padded size of a step that can be replayed: one that samples from every row."""
         rows = len(plan.token_ids)
         if num_samples < rows or plan.embeddings or not self.buckets or rows > self.buckets[-1]:
             return None
@@ -181,9 +185,9 @@ class ModelRunner:
         self._model.logits(self.logits[:rows], self._model.forward(batch, self._on_progress))
 
     def _fill_last_sampled(self, plan: StepPlan) -> None:
-        """Copy the tokens that the last step is drawing into this one's input, without leaving the device."""
+        """Copy the tokens that the last step is sampling into this one's input, without leaving the device."""
         assert self._previous is not None
-        source_of = {slot: row for row, slot in enumerate(self._previous.draws.slots.tolist())}
+        source_of = {slot: row for row, slot in enumerate(self._previous.rows.slots.tolist())}
         rows = np.flatnonzero(np.array(plan.token_ids) == LAST_SAMPLED)
         sources = [source_of[slot] for slot in np.repeat(plan.slots, plan.counts)[rows].tolist()]
         targets, origins = to_device(np.stack([rows, np.array(sources)]), self._kernels.device)
@@ -196,16 +200,8 @@ class ModelRunner:
             logits, row = self.logits[: len(ids)], scoring.row + start
             self._model.logits(logits, hidden[row : row + len(ids)])
             # A media token may lie beyond the vocabulary.
-            yield scoring.slot, self._score(logits, ids.clamp(max=logits.shape[1] - 1), scoring.top)
+            yield scoring.slot, self._sampler.gather_logprobs(logits, ids.clamp(max=logits.shape[1] - 1), scoring.top)
             self._on_progress()
-
-    def _score(self, logits: Tensor, ids: Tensor, top: int) -> LogprobsTensors:
-        rows, top = len(ids), min(top, logits.shape[1])
-        scores = LogprobsTensors(
-            logits.new_empty(rows), ids.new_empty(rows), ids.new_empty(rows, top), logits.new_empty(rows, top)
-        )
-        self._kernels.gather_logprobs(scores, logits, ids)
-        return scores
 
 
 @contextmanager

@@ -1,17 +1,24 @@
-"""Sets up each step's draws from what it knows of every slot, and has the kernels make them."""
+"""Samples each step's tokens with the parameters of every slot, and brings them and their logprobs to the host."""
 
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from hashlib import blake2b
+from itertools import islice
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from baton_engine.kernels.interface import Kernels, SamplingMetadata
+from baton_engine.kernels.interface import Kernels, LogprobsTensors, SamplingMetadata
 from baton_engine.running.grammars import GrammarCache, mask_words
-from baton_engine.running.logits_processor import LogitsProcessor, has_edits
-from baton_engine.running.staging import Array, Staging, to_device
-from baton_engine.scheduling.plan import Admission, StepPlan
+from baton_engine.running.logits_processor import LogitsProcessor, needs_processor
+from baton_engine.running.staging import Array, Download, Staging, to_device
+from baton_engine.scheduling.plan import Admission, StepPlan, StepResult
+from baton_shared.messages.engine import Logprobs
+
+Value = TypeVar("Value")
+PromptLogprobs: TypeAlias = list[tuple[int, LogprobsTensors]]  # (slot, a run of its prompt's logprobs), in order
 
 GREEDY_BELOW = 1e-5  # dividing by a lower temperature could overflow, and would leave only the best token anyway
 FLOAT_FIELDS = ("temperature", "top_p", "min_p", "typical_p")
@@ -26,28 +33,66 @@ def noise_keys(streams: Array, indices: Array) -> Array:
     return keys
 
 
+@dataclass
 class SampledRows:
-    """The sampled rows of one step."""
+    """The rows of one step that tokens are sampled from."""
 
-    def __init__(self, slots: Array, indices: Array, edited: list[tuple[int, LogitsProcessor]], top: int) -> None:
-        self.slots = slots
-        self.indices = indices  # of each row's token in its answer
-        self.edited = edited  # (row, its edits)
-        self.top = top  # the most top logprobs that a row wants, or -1 if none wants logprobs
+    slots: Array
+    indices: Array  # of each row's token in its answer
+    processors: list[tuple[int, LogitsProcessor]]  # (row, its processor), for the rows that have one
+    num_top_logprobs: int  # the most that a row wants, or -1 if none wants logprobs
+    logprob_token_ids: list[tuple[int, list[int]]]  # (row, the tokens whose logprobs it wants in place of the best)
 
     @property
     def depend_on_history(self) -> bool:
-        return any(edits.sampling.depends_on_history for _, edits in self.edited)
+        return any(processor.sampling.depends_on_history for _, processor in self.processors)
 
     def record(self, token_ids: list[int]) -> dict[int, str]:
-        """Tell each sequence's edits what was drawn. Returns, by slot, why nothing was."""
+        """Tell each processor what was sampled. Returns, by slot, why nothing was."""
         errors = {}
-        for row, edits in self.edited:
+        for row, processor in self.processors:
             if token_ids[row] >= 0:
-                edits.record(token_ids[row])
-            elif reason := edits.explain_dead_end(self.indices[row]):
+                processor.record(token_ids[row])
+            elif reason := processor.explain_dead_end(self.indices[row]):
                 errors[int(self.slots[row])] = reason
         return errors
+
+
+class LaunchedStep:
+    """A step that the device has been given. `logprobs` is what `Sampler.logprobs` gave, if any row wants them."""
+
+    def __init__(
+        self, rows: SampledRows, token_ids: Tensor, logprobs: list[Tensor], prompt_logprobs: PromptLogprobs
+    ) -> None:
+        self.rows = rows
+        self.token_ids = token_ids  # on the device
+        self._prompt_slots = [slot for slot, _ in prompt_logprobs]
+        of_prompts = [tensor for _, run in prompt_logprobs for tensor in _columns(run)]
+        self._download = Download([token_ids, *of_prompts, *logprobs], token_ids.device)
+        self._result: StepResult | None = None
+
+    def result(self) -> StepResult:
+        if self._result is None:
+            self._result = self._read(iter(self._download.wait()))
+        return self._result
+
+    def _read(self, lists: Iterator[Any]) -> StepResult:
+        """Takes the lists in the order in which their tensors were downloaded."""
+        token_ids = next(lists)
+        result = StepResult(token_ids, errors=self.rows.record(token_ids))
+        for slot in self._prompt_slots:
+            result.prompt_logprobs.setdefault(slot, []).extend(map(Logprobs, *islice(lists, 4)))
+        if self.rows.num_top_logprobs >= 0:
+            result.logprobs = list(map(Logprobs, *islice(lists, 4)))
+        values = iter(next(lists, ()))
+        for row, ids in self.rows.logprob_token_ids:
+            result.logprobs[row].top_ids, result.logprobs[row].top_logprobs = ids, list(islice(values, len(ids)))
+        return result
+
+
+def _columns(logprobs: LogprobsTensors) -> list[Tensor]:
+    """In the order of the fields of `Logprobs`."""
+    return [logprobs.logprobs, logprobs.ranks, logprobs.top_ids, logprobs.top_logprobs]
 
 
 class Sampler:
@@ -60,10 +105,11 @@ class Sampler:
         # By slot.
         self._floats = np.zeros((len(FLOAT_FIELDS), num_slots), np.float32)
         self._top_k = np.zeros(num_slots, np.int32)
-        self._streams = np.zeros(num_slots, np.uint64)
+        self._noise_streams = np.zeros(num_slots, np.uint64)
         self._prompt_lengths = np.zeros(num_slots, np.int32)
         self._top_logprobs = np.zeros(num_slots, np.int32)
-        self._edits: dict[int, LogitsProcessor] = {}
+        self._processors: dict[int, LogitsProcessor] = {}
+        self._logprob_token_ids: dict[int, list[int]] = {}
         self._staging = Staging(
             {
                 "floats": ((len(FLOAT_FIELDS), max_rows), torch.float32),
@@ -77,7 +123,7 @@ class Sampler:
         self._no_ids = torch.zeros(1, dtype=torch.int32, device=kernels.device)
         self._no_floats = torch.zeros(1, dtype=torch.float32, device=kernels.device)
         self._no_masks = torch.zeros(1, mask_words(vocab_size), dtype=torch.int32, device=kernels.device)
-        self._views: dict[int, SamplingMetadata] = {}
+        self._plain_metadata: dict[int, SamplingMetadata] = {}  # by the number of rows
 
     def admit(self, admission: Admission) -> None:
         slot, sampling = admission.slot, admission.sampling
@@ -85,74 +131,107 @@ class Sampler:
         self._floats[:, slot] = temperature, sampling.top_p, sampling.min_p, sampling.typical_p
         self._top_k[slot] = sampling.top_k if 0 < sampling.top_k < self._vocab_size else 0
         stream = blake2b(f"{sampling.seed} {admission.choice}".encode(), digest_size=8).digest()
-        self._streams[slot] = int.from_bytes(stream, "little")
+        self._noise_streams[slot] = int.from_bytes(stream, "little")
         self._prompt_lengths[slot] = admission.prompt_length
         self._top_logprobs[slot] = -1 if sampling.logprobs is None else min(sampling.logprobs, self._vocab_size)
-        self._edits.pop(slot, None)
-        if has_edits(sampling):
+        self._logprob_token_ids.pop(slot, None)
+        if sampling.logprob_token_ids and sampling.logprobs is not None:
+            self._logprob_token_ids[slot] = sampling.logprob_token_ids
+        self._processors.pop(slot, None)
+        if needs_processor(sampling):
             grammar = None if sampling.grammar is None else self._grammars.start(sampling.grammar)
-            self._edits[slot] = LogitsProcessor(admission, self._vocab_size, grammar)
+            self._processors[slot] = LogitsProcessor(admission, self._vocab_size, grammar)
 
-    def draws(self, plan: StepPlan) -> SampledRows:
+    def sampled_rows(self, plan: StepPlan) -> SampledRows:
         slots, starts, counts, samples = np.array([plan.slots, plan.starts, plan.counts, plan.samples], np.int32)
-        after_last = starts + counts + 1 - self._prompt_lengths[slots]
+        answer_lengths = starts + counts + 1 - self._prompt_lengths[slots]  # once each entry's last row is sampled
         slots = slots.repeat(samples)
-        indices = np.arange(len(slots)) + (after_last - samples.cumsum()).repeat(samples)
-        edited = []
-        if self._edits:
-            edited = [(row, self._edits[slot]) for row, slot in enumerate(slots.tolist()) if slot in self._edits]
-        return SampledRows(slots, indices, edited, int(self._top_logprobs[slots].max(initial=-1)))
+        indices = np.arange(len(slots)) + (answer_lengths - samples.cumsum()).repeat(samples)
+        num_top = int(self._top_logprobs[slots].max(initial=-1))
+        return SampledRows(
+            slots, indices, _by_row(self._processors, slots), num_top, _by_row(self._logprob_token_ids, slots)
+        )
 
-    def sample(self, out: Tensor, logits: Tensor, draws: SampledRows) -> None:
-        host, slots, count = self._staging.host, draws.slots, len(draws.slots)
+    def sample(self, out: Tensor, logits: Tensor, rows: SampledRows) -> None:
+        host, slots, count = self._staging.host, rows.slots, len(rows.slots)
         host["floats"][:, :count] = self._floats[:, slots]
         host["top_k"][:count] = self._top_k[slots]
-        host["noise_keys"][:count] = noise_keys(self._streams[slots], draws.indices)
+        host["noise_keys"][:count] = noise_keys(self._noise_streams[slots], rows.indices)
         host["edit_starts"][: count + 1] = 0
         host["mask_rows"][:count] = -1
-        rows = self._views.get(count) or self._view(count)
-        if draws.edited:
-            rows = self._with_edits(rows, draws)
+        if count not in self._plain_metadata:
+            self._plain_metadata[count] = self._view(count)
+        metadata = self._plain_metadata[count]
+        if rows.processors:
+            metadata = self._with_processors(metadata, rows)
         self._staging.upload()
-        self._kernels.sample(out, logits, rows)
+        self._kernels.sample(out, logits, metadata)
 
-    def _with_edits(self, rows: SamplingMetadata, draws: SampledRows) -> SamplingMetadata:
+    def logprobs(self, logits: Tensor, token_ids: Tensor, rows: SampledRows) -> list[Tensor]:
+        """The sampled tokens' logprobs, column by column, and then those of all `logprob_token_ids`, end to end."""
+        sampled = self.gather_logprobs(logits, token_ids, rows.num_top_logprobs)
+        if not rows.logprob_token_ids:
+            return _columns(sampled)
+        pairs = np.array([(row, token) for row, ids in rows.logprob_token_ids for token in ids])
+        at, wanted = to_device(pairs, self._kernels.device).unbind(1)
+        # Two logprobs of a row differ as their logits do.
+        gaps = logits[at, wanted] - logits[at, token_ids[at].clamp(min=0)]
+        return [*_columns(sampled), sampled.logprobs[at] + gaps]
+
+    def gather_logprobs(self, logits: Tensor, token_ids: Tensor, num_top: int) -> LogprobsTensors:
+        count, num_top = len(token_ids), min(num_top, self._vocab_size)
+        out = LogprobsTensors(
+            logprobs=logits.new_empty(count),
+            ranks=token_ids.new_empty(count),
+            top_ids=token_ids.new_empty(count, num_top),
+            top_logprobs=logits.new_empty(count, num_top),
+        )
+        self._kernels.gather_logprobs(out, logits, token_ids)
+        return out
+
+    def _with_processors(self, metadata: SamplingMetadata, rows: SampledRows) -> SamplingMetadata:
         host, device = self._staging.host, self._kernels.device
-        starts = host["edit_starts"][: len(draws.slots) + 1]
-        parts: list[tuple[Array, Array, Array]] = []
+        starts = host["edit_starts"][: len(rows.slots) + 1]
+        edits: list[tuple[Array, Array, Array]] = []
         masks: list[Array] = []
-        for row, edits in draws.edited:
-            parts.append(edits.edits(draws.indices[row]))
-            starts[row + 1] = len(parts[-1][0])
-            if (mask := edits.mask()) is not None:
+        for row, processor in rows.processors:
+            edits.append(processor.edits(rows.indices[row]))
+            starts[row + 1] = len(edits[-1][0])
+            if (mask := processor.mask()) is not None:
                 host["mask_rows"][row] = len(masks)
                 masks.append(mask)
         starts[:] = starts.cumsum()
         if starts[-1]:
-            ids, penalties, offsets = (np.concatenate(column) for column in zip(*parts, strict=True))
-            rows = replace(
-                rows,
+            ids, penalties, offsets = (np.concatenate(column) for column in zip(*edits, strict=True))
+            metadata = replace(
+                metadata,
                 edit_ids=to_device(ids, device),
                 edit_penalties=to_device(penalties.astype(np.float32), device),
                 edit_offsets=to_device(offsets.astype(np.float32), device),
             )
-        return replace(rows, masks=to_device(np.stack(masks), device)) if masks else rows
+        return replace(metadata, masks=to_device(np.stack(masks), device)) if masks else metadata
 
     def _view(self, count: int) -> SamplingMetadata:
-        on = self._staging.device
-        temperature, top_p, min_p, typical_p = on["floats"][:, :count]
-        self._views[count] = SamplingMetadata(
+        """The device's buffers for so many rows, with no edits and no masks."""
+        device = self._staging.device
+        temperature, top_p, min_p, typical_p = device["floats"][:, :count]
+        return SamplingMetadata(
             temperature=temperature,
-            top_k=on["top_k"][:count],
+            top_k=device["top_k"][:count],
             top_p=top_p,
             min_p=min_p,
             typical_p=typical_p,
-            noise_keys=on["noise_keys"][:count],
-            edit_starts=on["edit_starts"][: count + 1],
+            noise_keys=device["noise_keys"][:count],
+            edit_starts=device["edit_starts"][: count + 1],
             edit_ids=self._no_ids,
             edit_penalties=self._no_floats,
             edit_offsets=self._no_floats,
-            mask_rows=on["mask_rows"][:count],
+            mask_rows=device["mask_rows"][:count],
             masks=self._no_masks,
         )
-        return self._views[count]
+
+
+def _by_row(by_slot: dict[int, Value], slots: Array) -> list[tuple[int, Value]]:
+    if not by_slot:
+        return []
+    return [(row, by_slot[slot]) for row, slot in enumerate(slots.tolist()) if slot in by_slot]

@@ -6,28 +6,35 @@ from random import Random
 
 import torch
 
+from baton_engine.cache_groups import blocks_for
 from baton_engine.kernels.interface import Kernels
 from baton_engine.kernels.reference import ReferenceKernels
 from baton_engine.kernels.self_check import NOT_CAPTURABLE, SelfCheck, explain, give_up
 from baton_engine.models.interface import Model
 from baton_engine.models.sharding import Communicator
 from baton_engine.running.runner import SCORED_ROWS, Capacity, ModelRunner
-from baton_engine.scheduling.plan import Admission, CrossSpan, OutOfMemory, PromptScoring, RanksDiverged, StepPlan
-from baton_engine.scheduling.sequence import FOR_EVER, blocks_for
+from baton_engine.scheduling.plan import (
+    NO_END,
+    Admission,
+    CrossSpan,
+    OutOfMemory,
+    PromptScoring,
+    RanksDiverged,
+    StepPlan,
+)
 from baton_shared.errors import StartupError
 from baton_shared.messages.engine import MAX_TOP_LOGPROBS, Sampling
 from baton_shared.prefix import BLOCK_SIZE
 
 # The new rows of each sequence in a prompt step, a mixed step and a decode step: one for each size of matrix tile.
 CHECKED_STEPS = ([260, 9, 5, 1], [36, 1, 1, 1], [1, 1, 1, 1])
-FIRST_SLOT_BLOCKS = 20
-FIRST_CROSS_BLOCK = FIRST_SLOT_BLOCKS + 3
+FIRST_SLOT_BLOCKS = 20  # of each cache group; every other checked sequence has one block
+# Enough for the checked sequences to have blocks of their own. Larger steps share blocks, as their results are unread.
+BLOCKS_PER_GROUP = FIRST_SLOT_BLOCKS + 3
 CROSS_KEYS = 72  # of made-up media, which all sequences share
 # Some rows see all of them and the rest a part, as in a conversation about two pictures.
-CROSS_SPANS = [CrossSpan(0, 2, 0, CROSS_KEYS, is_leading=True), CrossSpan(2, FOR_EVER, 7, CROSS_KEYS - 3)]
+CROSS_SPANS = [CrossSpan(0, 2, 0, CROSS_KEYS, is_leading=True), CrossSpan(2, NO_END, 7, CROSS_KEYS - 3)]
 TEXT_SLOT = 1  # has no media
-# Enough for the checked sequences to have blocks of their own. Larger steps share blocks, as their results are unread.
-WARM_UP_BLOCKS = FIRST_CROSS_BLOCK + blocks_for(CROSS_KEYS)
 # A replay splits attention differently, and rounding grows layer by layer. A stale input changes logits by their size.
 REPLAY_TOLERANCE = 0.1
 SAMPLINGS = [
@@ -54,28 +61,29 @@ class WarmUp:
         self._kernels = kernels
         self._capacity = capacity
         self._num_blocks = 0
-        self._cross_blocks: list[int] = []
         # A step with media runs more layers, and so has graphs of its own.
         self._with_and_without_media = (True, False) if model.cross_keys else (False,)
         self._random = Random(0)
         self._lengths: Counter[int] = Counter()
 
-    def allocate_pool(self, num_blocks: int) -> None:
+    def allocate_pool(self, num_blocks: int = 0) -> None:
+        """By default, the smallest that the made-up steps need."""
         self._runner.forget_captures()  # They hold the old pool's addresses.
-        self._model.allocate_cache(num_blocks)
-        self._num_blocks = num_blocks
+        # In a smaller pool the checked sequences would overwrite each other's keys, and seem to show a fault.
+        self._num_blocks = max(num_blocks, BLOCKS_PER_GROUP * len(self._model.cache_groups))
+        self._model.allocate_cache(self._num_blocks)
         self._lengths.clear()
 
     def check_kernels(self) -> None:
         """Compare each operation with the reference. This also compiles what requests will need."""
         assert isinstance(self._kernels, ReferenceKernels)
-        self.allocate_pool(WARM_UP_BLOCKS)
+        self.allocate_pool()
         check, buckets = SelfCheck(self._kernels), self._runner.buckets
         self._runner.buckets = []
         with check.watching():
             self._store_cross_keys()
             for counts in CHECKED_STEPS:
-                self._run(self._plan(counts, cross=bool(self._cross_blocks), scored=counts is CHECKED_STEPS[0]))
+                self._run(self._plan(counts, cross=self._model.cross_keys > 0, scored=counts is CHECKED_STEPS[0]))
         replaced = set().union(*self._comm.all_gather_object(check.replaced, set[str]))
         if buckets and (blocking := replaced & NOT_CAPTURABLE):
             give_up(self._kernels, "graphs", f"the fallback of {min(blocking)} cannot be captured", EAGER)
@@ -92,7 +100,7 @@ class WarmUp:
             for rows, cross in product(reversed(runner.buckets), self._with_and_without_media):
                 self._lengths.clear()
                 self._run(self._plan([1] * rows, cross))
-            # A fault skips no comparison, since the other ranks go on to the next.
+            # Every comparison is made even after a fault, since the other ranks go on to the next one.
             faults = [self._compare_a_replay(cross) for cross in self._with_and_without_media]
             fault = next(filter(None, faults), None)
         except (OutOfMemory, RanksDiverged, StartupError):
@@ -109,7 +117,7 @@ class WarmUp:
 
         Returns the bytes of the small pool that this takes.
         """
-        self.allocate_pool(WARM_UP_BLOCKS)
+        self.allocate_pool()
         self.capture_graphs()
         # Every row and every slot is in use, with one prompt as long as that allows, and its logprobs.
         capacity, counts = self._capacity, []
@@ -123,25 +131,28 @@ class WarmUp:
             tensors, options = tower.largest_unit(capacity.max_model_len)
             on_device = {name: tensor.to(self._kernels.device) for name, tensor in tensors.items()}
             self._model.encode(on_device, options, lambda: None)
-        return WARM_UP_BLOCKS * self._model.block_bytes
+        return self._num_blocks * self._model.block_bytes
 
     def _store_cross_keys(self) -> None:
         """Random numbers stand in for a tower's output, so that no rank needs the tower."""
         model, device = self._model, self._kernels.device
         if not model.cross_keys:
             return
-        self._cross_blocks = [block % self._num_blocks for block in range(FIRST_CROSS_BLOCK, WARM_UP_BLOCKS)]
-        places = [block * BLOCK_SIZE + offset for block in self._cross_blocks for offset in range(BLOCK_SIZE)]
+        keys = torch.arange(CROSS_KEYS)
+        blocks = torch.tensor([self._blocks(group, 0, CROSS_KEYS) for group in range(len(model.cache_groups))])
+        cache_indices = blocks[:, keys // BLOCK_SIZE] * BLOCK_SIZE + keys % BLOCK_SIZE
         states = torch.randn(CROSS_KEYS, model.hidden_size, generator=torch.Generator().manual_seed(0))
-        model.store_cross(
-            states.to(device, self._kernels.activation_dtype),
-            torch.tensor(places[:CROSS_KEYS], dtype=torch.int32, device=device),
-            -1,
-            lambda: None,
-        )
+        states = states.to(device, self._kernels.activation_dtype)
+        model.store_cross(states, cache_indices.to(device, torch.int32).contiguous(), -1, lambda: None)
+
+    def _blocks(self, group: int, slot: int, num_keys: int) -> list[int]:
+        first = group * BLOCKS_PER_GROUP
+        if slot > 0:
+            first += FIRST_SLOT_BLOCKS + slot - 1
+        return [(first + index) % self._num_blocks for index in range(blocks_for(num_keys))]
 
     def _compare_a_replay(self, cross: bool) -> str | None:
-        """On tokens, lengths and padding that no capture has seen."""
+        """Replay a step with tokens, lengths and padding that no capture has seen, and say what is wrong with it."""
         runner, buckets = self._runner, self._runner.buckets
         self._lengths.clear()
         self._run(self._plan([5, 3, 2], cross))
@@ -169,13 +180,13 @@ class WarmUp:
             start = min(self._lengths[slot], capacity.max_model_len - count)
             self._lengths[slot] = length = start + count
             token_ids = self._random.choices(range(self._model.vocab_size), k=count)
-            first_block = slot and FIRST_SLOT_BLOCKS + slot - 1
-            blocks = [(first_block + index) % self._num_blocks for index in range(blocks_for(length))]
             admission = Admission(slot, token_ids, length, SAMPLINGS[slot % len(SAMPLINGS)], choice=0)
             if cross and slot != TEXT_SLOT:
-                admission.cross_blocks, admission.cross_spans = self._cross_blocks, CROSS_SPANS
+                admission.cross_spans = CROSS_SPANS
             plan.admissions.append(admission)
-            plan.new_blocks.append((slot, 0, blocks))
+            for index, group in enumerate(self._model.cache_groups):
+                blocks = self._blocks(index, slot, length) if group.holds_tokens else self._blocks(index, 0, CROSS_KEYS)
+                plan.new_blocks.append((index, slot, 0, blocks))
             plan.slots.append(slot)
             plan.starts.append(start)
             plan.counts.append(count)

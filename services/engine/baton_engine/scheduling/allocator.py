@@ -1,84 +1,190 @@
-"""What a running sequence holds: a slot, KV blocks and an adapter."""
+"""Gives a running sequence what it holds, and takes it back: a slot, each cache group's blocks, and an adapter."""
 
-from baton_engine.scheduling.adapters import AdapterCache
+from collections import Counter, OrderedDict, abc
+from itertools import chain, zip_longest
+
+from baton_engine.cache_groups import Window
 from baton_engine.scheduling.block_pool import BlockPool
-from baton_engine.scheduling.plan import AdapterLoad
-from baton_engine.scheduling.sequence import Sequence, blocks_for
+from baton_engine.scheduling.plan import AdapterLoad, SchedulerConfig
+from baton_engine.scheduling.sequence import Sequence
 from baton_engine.scheduling.step import ScheduledStep
 from baton_shared.prefix import BLOCK_SIZE
 
+NO_BLOCK = -1  # in a block table, behind the window of a sequence that started from a prefix hit
+
+
+class AdapterCache:
+    """Decides which LoRA adapter the model holds at which index. An unused one stays until its index is needed."""
+
+    def __init__(self, max_loras: int) -> None:
+        self._unused_indices = list(reversed(range(max_loras)))
+        self._index_of: OrderedDict[str, int] = OrderedDict()  # by digest, least recently used first
+        self._ref_counts: Counter[str] = Counter()
+
+    def can_hold(self, digest: str) -> bool:
+        can_evict = len(self._ref_counts) < len(self._index_of)
+        return digest in self._index_of or bool(self._unused_indices) or can_evict
+
+    def acquire(self, digest: str) -> tuple[int, bool]:
+        """Returns the adapter's index, and whether it has yet to be loaded there."""
+        is_new = digest not in self._index_of
+        if is_new:
+            if not self._unused_indices:
+                self._evict(next(loaded for loaded in self._index_of if loaded not in self._ref_counts))
+            self._index_of[digest] = self._unused_indices.pop()
+        self._index_of.move_to_end(digest)
+        self._ref_counts[digest] += 1
+        return self._index_of[digest], is_new
+
+    def release(self, digest: str) -> None:
+        self._ref_counts[digest] -= 1
+        if not self._ref_counts[digest]:
+            del self._ref_counts[digest]
+
+    def invalidate(self, index: int) -> None:
+        """The load at this index may not have happened. No sequence may be using it."""
+        for digest in [digest for digest, taken in self._index_of.items() if taken == index]:
+            self._evict(digest)
+
+    def _evict(self, digest: str) -> None:
+        self._unused_indices.append(self._index_of.pop(digest))
+
 
 class Allocator:
-    """Steps run in order, so what is freed now may go to the next step even while an earlier one still uses it."""
+    """Steps run in order, so a block that is freed now may go to the next step while an earlier one still reads it."""
 
-    def __init__(self, pool: BlockPool, num_slots: int, num_adapter_slots: int, prefix_caching: bool) -> None:
-        self._pool = pool
-        self._num_slots = num_slots
-        self._free_slots = list(reversed(range(num_slots)))
-        self._adapters = AdapterCache(num_adapter_slots)
-        self._prefix_caching = prefix_caching
+    def __init__(self, config: SchedulerConfig) -> None:
+        self._config = config
+        self._groups = config.cache_groups
+        self._token_groups = [index for index, group in enumerate(self._groups) if group.holds_tokens]
+        self._windows = [(index, group) for index, group in enumerate(self._groups) if isinstance(group, Window)]
+        self._free_slots = list(reversed(range(config.max_num_seqs)))
+        self._prefilling: set[Sequence] = set()  # admitted, and yet to take blocks for some of their tokens
+        self.pool = BlockPool(config.num_blocks, len(self._token_groups))
+        self.adapters = AdapterCache(config.max_loras)
 
     def admit(self, step: ScheduledStep, sequence: Sequence) -> bool:
-        """Give the sequence blocks for all that it has so far, from the prefix cache where possible."""
-        pool, adapter = self._pool, sequence.request.adapter
-        if not self._free_slots or (adapter and not self._adapters.has_room_for(adapter.digest)):
+        """Give the sequence a slot and its cached blocks, if the pool will have blocks for all its other tokens."""
+        adapter = sequence.request.adapter
+        if not self._free_slots or (adapter and not self.adapters.can_hold(adapter.digest)):
             return False
-        cached = []
-        if self._prefix_caching:
-            cached = pool.find(sequence.chain.extend(sequence.token_ids)[: sequence.reusable_blocks])
-        num_new = blocks_for(len(sequence.token_ids)) - len(cached)
-        # A spare block for each running sequence keeps a newcomer from being preempted at once.
-        spare = self._num_slots - len(self._free_slots)
-        if num_new + sequence.num_cross_blocks + pool.count_free(cached) + spare > pool.num_free:
+        num_hit_blocks = self._longest_hit(sequence)
+        first_blocks = [group.first_block(num_hit_blocks * BLOCK_SIZE) for group in self._groups]
+        hits: list[list[int]] = [[] for _ in self._groups]
+        for group in self._token_groups:
+            digests = sequence.chain.digests[first_blocks[group] : num_hit_blocks]
+            hits[group] = [self.pool.cached[group][digest] for digest in digests]
+        needed = self._peak_blocks(sequence, first_blocks) - self.pool.count_used(chain(*hits))
+        if needed + self._num_promised_blocks() > self.pool.num_free:
             return False
-        pool.share(cached)
-        blocks = cached + pool.allocate(num_new)
-        sequence.enter(self._free_slots.pop(), blocks, len(cached), pool.allocate(sequence.num_cross_blocks))
-        adapter_slot = -1
+
+        self.pool.share(chain(*hits))
+        block_tables = [[NO_BLOCK] * first + blocks for first, blocks in zip(first_blocks, hits, strict=True)]
+        sequence.start_running(self._free_slots.pop(), block_tables, first_blocks, num_hit_blocks)
+        self._prefilling.add(sequence)
+        for group, blocks in enumerate(hits):
+            if blocks:
+                step.plan.new_blocks.append((group, sequence.slot, first_blocks[group], blocks))
+        adapter_index = -1
         if adapter:
-            adapter_slot, must_load = self._adapters.acquire(adapter.digest)
+            adapter_index, must_load = self.adapters.acquire(adapter.digest)
             if must_load:
-                step.plan.adapter_loads.append(AdapterLoad(sequence.slot, adapter_slot, adapter.path))
-        step.admit(sequence, adapter_slot)
+                step.plan.adapter_loads.append(AdapterLoad(sequence.slot, adapter_index, adapter.path))
+        step.admit(sequence, adapter_index)
         return True
 
-    def grow(self, step: ScheduledStep, sequence: Sequence, length: int) -> bool:
-        """Make room for `length` tokens."""
-        missing = blocks_for(length) - len(sequence.blocks)
-        if missing > self._pool.num_free:
+    def _longest_hit(self, sequence: Sequence) -> int:
+        """In blocks. Each group lowers the limit to where it can resume, until all can resume at the same block."""
+        if not self._config.prefix_caching:
+            return 0
+        digests, hit = sequence.chain.extend(sequence.token_ids), sequence.max_cached_blocks
+        while True:
+            limit = hit
+            for index, group in enumerate(self._groups):
+                hit = group.longest_hit(self.pool.cached[index], digests, hit)
+            if hit == limit:
+                return hit
+
+    def _peak_blocks(self, sequence: Sequence, first_blocks: list[int]) -> int:
+        """The most blocks that it holds at one time until it has computed its tokens."""
+        length, max_step_tokens = len(sequence.token_ids), self._config.max_step_tokens
+        return sum(
+            group.peak_blocks(length - first * BLOCK_SIZE, sequence.num_cross_keys, max_step_tokens)
+            for group, first in zip(self._groups, first_blocks, strict=True)
+        )
+
+    def _num_promised_blocks(self) -> int:
+        """What the running sequences are about to take. If a newcomer had these, it would be preempted at once."""
+        num_running = self._config.max_num_seqs - len(self._free_slots)
+        promised = num_running * len(self._token_groups)
+        for sequence in self._prefilling:
+            held = sum(map(len, sequence.block_tables)) - sum(sequence.first_blocks)
+            promised += max(0, self._peak_blocks(sequence, sequence.first_blocks) - held)
+        return promised
+
+    def allocate(self, step: ScheduledStep, sequence: Sequence, num_tokens: int) -> bool:
+        """Give the sequence blocks for its first `num_tokens` tokens: in all groups, or if they do not fit, in none."""
+        if num_tokens <= sequence.num_allocated_tokens:
+            return True
+        self.free_behind_windows(sequence, sequence.num_computed_tokens)
+        tables, num_cross_keys = sequence.block_tables, sequence.num_cross_keys
+        missing = [
+            group.num_blocks(num_tokens, num_cross_keys) - len(tables[i]) for i, group in enumerate(self._groups)
+        ]
+        if sum(missing) > self.pool.num_free:
             return False
-        if missing > 0:
-            blocks = self._pool.allocate(missing)
-            step.plan.new_blocks.append((sequence.slot, len(sequence.blocks), blocks))
-            sequence.blocks += blocks
+        for group, count in enumerate(missing):
+            if count:
+                blocks = self.pool.allocate(count)
+                step.plan.new_blocks.append((group, sequence.slot, len(tables[group]), blocks))
+                tables[group] += blocks
+        sequence.num_allocated_tokens = len(tables[self._token_groups[0]]) * BLOCK_SIZE
+        if num_tokens >= len(sequence.token_ids):
+            self._prefilling.discard(sequence)
         return True
 
-    def publish(self, sequence: Sequence) -> None:
-        """Offer the blocks that are full once the planned steps have run.
+    def free_behind_windows(self, sequence: Sequence, position: int) -> None:
+        """Free the blocks that no token from `position` on reads. They stay in the prefix cache until evicted."""
+        for index, group in self._windows:
+            start, stop = sequence.first_blocks[index], group.first_block(position)
+            if start < stop:
+                self.pool.free(sequence.block_tables[index][start:stop])
+                sequence.first_blocks[index] = stop
 
-        A later sequence of the same step may use them, as each layer writes all its KV before it attends.
+    def cache_full_blocks(self, sequence: Sequence) -> None:
+        """Enter into the prefix cache the blocks that are full once the scheduled steps have run.
+
+        A later sequence of the same step may use them, since each layer writes all its KV before it attends.
         """
         num_full = min(sequence.num_computed_tokens, len(sequence.token_ids)) // BLOCK_SIZE
-        if num_full > sequence.num_published and self._prefix_caching:
-            digests = sequence.chain.extend(sequence.token_ids)
-            for index in range(sequence.num_published, num_full):
-                self._pool.publish(sequence.blocks[index], digests[index])
-            sequence.num_published = num_full
+        if num_full <= sequence.num_cached_blocks or not self._config.prefix_caching:
+            return
+        digests = sequence.chain.extend(sequence.token_ids)
+        for group in self._token_groups:
+            # A short window may have freed a block before its last token was known.
+            for index in range(max(sequence.num_cached_blocks, sequence.first_blocks[group]), num_full):
+                self.pool.cache(sequence.block_tables[group][index], digests[index], group)
+        sequence.num_cached_blocks = num_full
 
-    def rewind(self, sequence: Sequence, num_computed_tokens: int) -> None:
-        """The KV from this token on was not written, or cannot be trusted."""
-        sequence.num_computed_tokens = num_computed_tokens
-        sequence.num_published = min(sequence.num_published, num_computed_tokens // BLOCK_SIZE)
-        self._pool.forget(sequence.blocks[num_computed_tokens // BLOCK_SIZE :])
+    def uncache(self, block_tables: abc.Sequence[list[int]], position: int) -> None:
+        """The KV from `position` on was not written, or cannot be trusted, so no other sequence may find it."""
+        for group in self._token_groups:
+            self.pool.evict(block_tables[group][position // BLOCK_SIZE :])
 
-    def release(self, sequence: Sequence) -> None:
-        self._pool.release(sequence.blocks + sequence.cross_blocks)
+    def rewind(self, sequence: Sequence, position: int) -> bool:
+        """Have the sequence compute its tokens from `position` on again. False if a window has freed what they read."""
+        sequence.num_computed_tokens = position
+        sequence.num_cached_blocks = min(sequence.num_cached_blocks, position // BLOCK_SIZE)
+        return all(sequence.first_blocks[index] <= group.first_block(position) for index, group in self._windows)
+
+    def free(self, sequence: Sequence) -> None:
+        tables = zip(sequence.block_tables, sequence.first_blocks, strict=True)
+        held = [[NO_BLOCK] * first + table[first:] for table, first in tables]
+        # In the order of their positions, so that eviction shortens the prefix in all groups together.
+        by_position = chain.from_iterable(zip_longest(*held, fillvalue=NO_BLOCK))
+        self.pool.free([block for block in by_position if block != NO_BLOCK])
         self._free_slots.append(sequence.slot)
+        self._prefilling.discard(sequence)
         if sequence.request.adapter:
-            self._adapters.release(sequence.request.adapter.digest)
-        sequence.leave()
-
-    def forget_loads(self, step: ScheduledStep) -> None:
-        """For a step that did not run, once the sequences that it admitted are released."""
-        for load in step.plan.adapter_loads:
-            self._adapters.forget(load.adapter_slot)
+            self.adapters.release(sequence.request.adapter.digest)
+        sequence.stop_running()

@@ -1,97 +1,106 @@
-"""Hands out the blocks of the paged KV pool, and keeps full ones findable by their prefix digest."""
+"""Hands out the blocks of the paged KV pool, and keeps the prefix cache: full blocks, by group and digest."""
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 
 
 class BlockPool:
-    """A block is in use, or free and cached, or free and blank. Cached ones are taken last, oldest first."""
+    """A block is in use, or free and cached, or free and empty. Cached ones are taken last, oldest first.
 
-    def __init__(self, num_blocks: int) -> None:
+    `num_groups` counts the cache groups whose blocks have digests. The APIs hear of a digest while all of them hold it.
+    """
+
+    def __init__(self, num_blocks: int, num_groups: int = 1) -> None:
         self.num_blocks = num_blocks
-        self._users: dict[int, int] = {}  # block -> how many sequences hold it
+        self.cached: defaultdict[int, dict[bytes, int]] = defaultdict(dict)  # group -> digest -> block
+        self._num_groups = num_groups
+        self._ref_counts: dict[int, int] = {}  # block -> how many sequences hold it
         self._cached_free: OrderedDict[int, None] = OrderedDict()
-        self._blank: list[int] = []  # these go before untouched ones, so that memory is touched only as it is needed
-        self._num_touched = 0
-        self._block_of: dict[bytes, int] = {}
-        self._digest_of: dict[int, bytes] = {}
+        # Blocks that were used before are taken ahead of new ones, so that host memory is touched only as needed.
+        self._empty: list[int] = []
+        self._num_ever_used = 0
+        self._key_of: dict[int, tuple[int, bytes]] = {}  # block -> (group, digest)
+        self._groups_holding: dict[bytes, int] = {}  # digest -> how many groups have a block for it
         self._stored: set[bytes] = set()
         self._evicted: set[bytes] = set()
 
     @property
     def num_used(self) -> int:
-        return len(self._users)
+        return len(self._ref_counts)
 
     @property
     def num_free(self) -> int:
-        return self.num_blocks - len(self._users)
+        return self.num_blocks - len(self._ref_counts)
 
-    def find(self, digests: Iterable[bytes]) -> list[int]:
-        """The cached blocks for the longest start of `digests`."""
-        blocks = []
-        for digest in digests:
-            if (block := self._block_of.get(digest)) is None:
-                break
-            blocks.append(block)
-        return blocks
-
-    def count_free(self, blocks: Iterable[int]) -> int:
-        return sum(block not in self._users for block in blocks)
+    def count_used(self, blocks: Iterable[int]) -> int:
+        return sum(block in self._ref_counts for block in blocks)
 
     def share(self, blocks: Iterable[int]) -> None:
-        """Take a hold on blocks that `find` gave."""
+        """Take a reference to each of these cached blocks."""
         for block in blocks:
             self._cached_free.pop(block, None)
-            self._users[block] = self._users.get(block, 0) + 1
+            self._ref_counts[block] = self._ref_counts.get(block, 0) + 1
 
     def allocate(self, count: int) -> list[int]:
         assert count <= self.num_free
-        blocks = [self._take() for _ in range(count)]
-        self._users.update(dict.fromkeys(blocks, 1))
-        return blocks
+        return [self._take() for _ in range(count)]
 
     def _take(self) -> int:
-        if not self._blank and self._num_touched < self.num_blocks:
-            self._num_touched += 1
-            return self._num_touched - 1
-        if not self._blank:
-            self.forget([next(iter(self._cached_free))])
-        return self._blank.pop()
+        if self._empty:
+            block = self._empty.pop()
+        elif self._num_ever_used < self.num_blocks:
+            block = self._num_ever_used
+            self._num_ever_used += 1
+        else:
+            self.evict([next(iter(self._cached_free))])
+            block = self._empty.pop()
+        self._ref_counts[block] = 1
+        return block
 
-    def release(self, blocks: list[int]) -> None:
-        # A prefix's end is evicted before its start, without which it could not be found.
+    def free(self, blocks: list[int]) -> None:
+        """Drop a reference to each. The last are evicted first, since a prefix's end is of no use without its start."""
         for block in reversed(blocks):
-            if self._users[block] > 1:
-                self._users[block] -= 1
+            if self._ref_counts[block] > 1:
+                self._ref_counts[block] -= 1
                 continue
-            del self._users[block]
-            if block in self._digest_of:
+            del self._ref_counts[block]
+            if block in self._key_of:
                 self._cached_free[block] = None
             else:
-                self._blank.append(block)
+                self._empty.append(block)
 
-    def publish(self, block: int, digest: bytes) -> None:
-        """Make a full block findable, unless another already holds the same."""
-        if digest not in self._block_of and block not in self._digest_of:
-            self._block_of[digest], self._digest_of[block] = block, digest
+    def cache(self, block: int, digest: bytes, group: int = 0) -> None:
+        """Enter a full block into the prefix cache, unless another block already holds the same."""
+        if digest in self.cached[group] or block in self._key_of:
+            return
+        self.cached[group][digest] = block
+        self._key_of[block] = group, digest
+        self._groups_holding[digest] = count = self._groups_holding.get(digest, 0) + 1
+        if count == self._num_groups:
             self._stored.add(digest)
 
-    def forget(self, blocks: Iterable[int]) -> None:
+    def evict(self, blocks: Iterable[int]) -> None:
+        """Take these blocks out of the prefix cache, if they are in it. Sequences that hold them keep them."""
         for block in blocks:
-            if (digest := self._digest_of.pop(block, None)) is None:
+            if block not in self._key_of:
                 continue
-            del self._block_of[digest]
-            self._stored.discard(digest)
-            self._evicted.add(digest)
+            group, digest = self._key_of.pop(block)
+            del self.cached[group][digest]
+            count = self._groups_holding.pop(digest)
+            if count > 1:
+                self._groups_holding[digest] = count - 1
+            if count == self._num_groups:
+                self._stored.discard(digest)
+                self._evicted.add(digest)
             if block in self._cached_free:
                 del self._cached_free[block]
-                self._blank.append(block)
+                self._empty.append(block)
 
     def digests(self) -> bytes:
-        return b"".join(self._block_of)
+        return b"".join(digest for digest, count in self._groups_holding.items() if count == self._num_groups)
 
     def take_changes(self) -> tuple[bytes, bytes]:
-        """The digests (stored, evicted) since the last call. One that is in both is there now."""
+        """The digests (stored, evicted) since the last call. One that is in both is cached."""
         changes = b"".join(self._stored), b"".join(self._evicted)
         self._stored, self._evicted = set(), set()
         return changes

@@ -1,22 +1,22 @@
-"""Guesses a sequence's next tokens by finding its last few earlier in its own text."""
+"""Proposes draft tokens by finding a sequence's last few tokens earlier in its own text."""
 
 NGRAM_SIZES = (3, 2)
 MIN_STREAK = 2
 
 
 class PromptLookup:
-    """Follows a passage for free, and spends rows on guesses only while the text keeps to that passage.
+    """Tracks which earlier passage the text is repeating, and proposes that passage's next tokens.
 
-    The guesses grow with the streak, so one miss ends them and the waste stays in proportion to the gain.
+    It proposes no more tokens than have matched in a row, so the rows wasted on a miss stay in proportion to the gain.
     """
 
     def __init__(self) -> None:
         self._after: dict[tuple[int, ...], int] = {}  # n-gram -> the index after its latest occurrence
         self._num_seen = 0
         self._source: int | None = None  # where the next token is expected to be copied from
-        self._streak = 0
+        self._streak = 0  # how many tokens in a row were copied from there
 
-    def guess(self, token_ids: list[int], limit: int) -> list[int]:
+    def propose(self, token_ids: list[int], limit: int) -> list[int]:
         for index in range(self._num_seen, len(token_ids)):
             self._follow(token_ids, index)
         self._num_seen = len(token_ids)

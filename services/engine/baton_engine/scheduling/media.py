@@ -4,8 +4,8 @@ from collections import OrderedDict
 
 from msgspec.structs import replace
 
-from baton_engine.scheduling.plan import CrossStore, Embedding, Encoding
-from baton_engine.scheduling.sequence import FOR_EVER, Sequence
+from baton_engine.scheduling.plan import NO_END, CrossStore, Embedding, Encoding
+from baton_engine.scheduling.sequence import Sequence
 from baton_engine.scheduling.step import ScheduledStep
 from baton_shared.messages.prompt import MediaUnit
 
@@ -17,36 +17,38 @@ class MediaPlanner:
         self._max_rows = max_rows
         self._rows_of: OrderedDict[bytes, int] = OrderedDict()  # least recently used first
         self._rows = 0
-        self._undone: list[bytes] = []
+        self._undone: list[bytes] = []  # outputs of steps that were taken back, which the executor may hold
 
     def plan(self, step: ScheduledStep, sequence: Sequence, count: int) -> int:
-        """Provide for the sequence's next `count` tokens, as the step's next rows. Returns how many can run."""
+        """Plan the media of the sequence's next `count` tokens, and return how many of them can run in this step."""
         start = sequence.num_computed_tokens
         stop = start + count
         needed = []
+        # The tokens before the first span attend to every unit, so they need them all at once.
         is_leading = any(span.is_leading and start < span.stop for span in sequence.cross_spans[:1])
         for index, unit in enumerate(sequence.request.prompt.media):
             first = start if is_leading else _first_use(unit, start)
             if first >= stop or index in sequence.stored_cross_units:
                 continue
-            if self._provide(step, sequence, unit):
+            if self._encode(step, sequence, unit):
                 needed.append((index, unit))
             else:
                 stop = first
         for index, unit in needed:
             step.with_media.add(sequence)
             if unit.cross_keys:
-                _store(step, sequence, index)
+                _store_cross_keys(step, sequence, index)
             else:
                 _embed(step, unit, start, stop)
         return stop - start
 
-    def _provide(self, step: ScheduledStep, sequence: Sequence, unit: MediaUnit) -> bool:
+    def _encode(self, step: ScheduledStep, sequence: Sequence, unit: MediaUnit) -> bool:
+        """Have the step encode the unit, unless its output is cached. False if the step has no budget left for it."""
         if unit.digest not in self._rows_of:
             # A unit cannot be split, so the first of a step runs whatever it costs.
-            if step.plan.encodings and unit.cost > step.encoder_tokens:
+            if step.plan.encodings and unit.cost > step.encoder_tokens_left:
                 return False
-            step.encoder_tokens -= unit.cost
+            step.encoder_tokens_left -= unit.cost
             tensors = {name: step.attach(sequence, ref) for name, ref in unit.tensors.items()}
             step.plan.encodings.append(Encoding(sequence.slot, replace(unit, tensors=tensors)))
             self._rows_of[unit.digest] = unit.rows
@@ -54,7 +56,7 @@ class MediaPlanner:
         self._rows_of.move_to_end(unit.digest)
         return True
 
-    def trim(self, step: ScheduledStep) -> None:
+    def evict(self, step: ScheduledStep) -> None:
         """Once a step is planned, have it drop the oldest outputs that it does not read."""
         plan = step.plan
         plan.dropped_outputs, self._undone = self._undone, []
@@ -78,10 +80,10 @@ class MediaPlanner:
 
 def _first_use(unit: MediaUnit, start: int) -> int:
     """The first token from `start` on that needs the unit."""
-    return next((max(start, first) for first, stop in unit.spans if stop > start or stop < 0), FOR_EVER)
+    return next((max(start, first) for first, stop in unit.spans if stop > start or stop < 0), NO_END)
 
 
-def _store(step: ScheduledStep, sequence: Sequence, index: int) -> None:
+def _store_cross_keys(step: ScheduledStep, sequence: Sequence, index: int) -> None:
     unit, (key_start, padding_start) = sequence.request.prompt.media[index], sequence.cross_starts[index]
     for offset, count, first in ((0, unit.cross_keys, key_start), (unit.cross_keys, unit.padding_keys, padding_start)):
         if count:

@@ -1,14 +1,37 @@
-"""What the scheduler asks of an executor for one step, and what comes back. Plain data, so it can cross processes."""
+"""The scheduler's terms with an executor: its limits, its plan for one step, and what comes back.
 
+A plan is plain data, so that it can cross processes. A slot is the row that a running sequence has in the executor's
+tables.
+"""
+
+from dataclasses import dataclass
 from typing import Protocol
 
 from msgspec import Struct
 
+from baton_engine.cache_groups import CacheKind, Full
 from baton_shared.errors import RequestError
 from baton_shared.messages.engine import Logprobs, Sampling
 from baton_shared.messages.prompt import MediaUnit, TensorRef
 
-LAST_SAMPLED = -1  # in place of a token that the step before is still drawing
+LAST_SAMPLED = -1  # in place of a token that the step before is still sampling
+NO_END = 2**31 - 1  # a position that no sequence reaches
+
+
+@dataclass(frozen=True)
+class SchedulerConfig:
+    num_blocks: int
+    max_num_seqs: int
+    max_step_tokens: int
+    interleaved_prefill_tokens: int  # the most prompt tokens in a step that decodes are waiting for
+    cache_groups: tuple[CacheKind, ...] = (Full(),)
+    prefix_caching: bool = True
+    max_loras: int = 1
+    async_scheduling: bool = False  # schedule a sequence's next token while its last is still being sampled
+    max_drafts: int = 0
+    max_drafting_seqs: int = 4  # with more running, a step has no idle arithmetic to spend on drafts
+    cached_media_rows: int = 16384
+    stages: int = 1  # of a pipeline: the decodes are dealt out to so many steps, so that each stage has one
 
 
 class CrossSpan(Struct, array_like=True):
@@ -29,9 +52,8 @@ class Admission(Struct):
     prompt_length: int
     sampling: Sampling
     choice: int
-    adapter_slot: int = -1
+    adapter_index: int = -1
     positions: TensorRef | None = None
-    cross_blocks: list[int] = []
     cross_spans: list[CrossSpan] = []
 
 
@@ -63,7 +85,7 @@ class CrossStore(Struct, array_like=True):
 
 class AdapterLoad(Struct, array_like=True):
     slot: int  # of the sequence that needs it
-    adapter_slot: int
+    adapter_index: int
     path: str
 
 
@@ -77,7 +99,7 @@ class PromptScoring(Struct, array_like=True):
 
 
 class StepPlan(Struct):
-    # One entry for each sequence: it computes `counts` tokens from index `starts` on, and draws from its last
+    # One entry for each sequence: it computes `counts` tokens from index `starts` on, and samples from its last
     # `samples` rows. That is more than one row only with draft tokens. A step that only runs a tower has no entry.
     slots: list[int] = []
     starts: list[int] = []
@@ -85,9 +107,9 @@ class StepPlan(Struct):
     samples: list[int] = []
     token_ids: list[int] = []  # one for each row
     admissions: list[Admission] = []
-    new_blocks: list[tuple[int, int, list[int]]] = []  # (slot, index in its block table, block ids)
+    new_blocks: list[tuple[int, int, int, list[int]]] = []  # (cache group, slot, index in its table, block ids)
     adapter_loads: list[AdapterLoad] = []
-    dropped_outputs: list[bytes] = []
+    dropped_outputs: list[bytes] = []  # the digests of tower outputs that the executor need not keep
     encodings: list[Encoding] = []
     embeddings: list[Embedding] = []
     cross_stores: list[CrossStore] = []
@@ -96,7 +118,7 @@ class StepPlan(Struct):
 
 
 class StepResult(Struct):
-    token_ids: list[int]  # one for each sampled row; -1 if nothing could be drawn
+    token_ids: list[int]  # one for each sampled row; -1 if no token could be sampled
     logprobs: list[Logprobs] = []  # one for each sampled row, if any of them asked
     prompt_logprobs: dict[int, list[Logprobs]] = {}  # by slot
     errors: dict[int, str] = {}  # by slot: why its row has -1, if that was not NaN
@@ -121,14 +143,14 @@ class SequenceFailed(Exception):
 
 class PendingStep(Protocol):
     def result(self) -> StepResult:
-        """Wait for the step. After `OutOfMemory`, neither it nor any step submitted since has drawn anything."""
+        """Wait for the step. After `OutOfMemory`, neither it nor any step submitted since has sampled anything."""
 
 
 class Executor(Protocol):
     """Runs steps in the order of their submission."""
 
     def submit(self, plan: StepPlan) -> PendingStep:
-        """After `OutOfMemory` or `SequenceFailed`, the plan's blocks and drops are applied and nothing is drawn."""
+        """After `OutOfMemory` or `SequenceFailed`, the plan's blocks and drops are applied and nothing is sampled."""
 
     def compile_grammar(self, sampling: Sampling) -> None:
         """Compile a request's grammar ahead of its admission. For another thread; may raise `RequestError`."""

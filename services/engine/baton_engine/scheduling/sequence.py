@@ -5,75 +5,80 @@ from collections import abc
 from itertools import accumulate
 
 from baton_engine.scheduling.lookup import PromptLookup
-from baton_engine.scheduling.plan import CrossSpan
+from baton_engine.scheduling.plan import NO_END, CrossSpan
 from baton_shared.messages.engine import FinishReason, Generate, Logprobs, Output, Started
 from baton_shared.messages.prompt import MediaUnit
 from baton_shared.prefix import BLOCK_SIZE, PrefixChain
 
-# A suspect stays isolated for this many new tokens, which covers those that its last engine drew but never sent.
+# A request that may have killed an engine stays a suspect for this many new tokens. That covers the tokens which
+# its last engine sampled but never sent.
 ISOLATED_TOKENS = 4
-FAILED_STEPS_BEFORE_ALONE = 3
-MAX_CROSS_KEYS = 1 << 17  # in one sequence
-FOR_EVER = 2**31 - 1
-
-
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_SIZE)
+FAILED_STEPS_BEFORE_SUSPECT = 3
 
 
 class Sequence:
     def __init__(self, request: Generate, max_model_len: int, frames: abc.Sequence[bytes] = (), session: bytes = b""):
         prompt, sampling = request.prompt, request.sampling
         self.request = request
-        self.frames = frames
-        self.session = session
+        self.frames = frames  # the request's tensors
+        self.session = session  # of the API that sent it
         self.token_ids = prompt.token_ids + request.output_ids
         self.prompt_length = len(prompt.token_ids)
         self.max_length = min(max_model_len, self.prompt_length + sampling.max_tokens)
         self.chain = PrefixChain(prompt.media, request.adapter.digest if request.adapter else "", request.cache_salt)
         self.cross_spans, self.cross_starts = _lay_out_cross_keys(prompt.media)
-        self.num_cross_blocks = blocks_for(count_cross_keys(prompt.media))
+        self.num_cross_keys = count_cross_keys(prompt.media)
         self.prompt_logprobs: list[Logprobs] | None = None if sampling.prompt_logprobs is None else []
         self.lookup: PromptLookup | None = None
-        self.failed_steps = 0  # in a row, for lack of memory
-        self.epoch = 0  # rises each time it leaves its slot, which makes its steps in flight stale
+        self.failed_steps = 0  # how many of its steps in a row have run out of memory
+        self.epoch = 0  # rises whenever it stops running, which tells that its steps in flight are stale
         self._isolated_until = len(self.token_ids) + ISOLATED_TOKENS if request.isolate else 0
         self._stop_ids = frozenset(sampling.stop_token_ids)
         self._arrival = time.monotonic()
         self._started: Started | None = None
-        self._has_answered = False
-        self._clear()
+        self._has_output = False
+        self._reset()
 
-    def _clear(self) -> None:
+    def _reset(self) -> None:
+        """Set what a sequence has only while it runs."""
         self.slot = -1
-        self.blocks: list[int] = []
-        self.cross_blocks: list[int] = []
+        # By cache group. It holds a table's blocks from the group's first block on; a window has freed those before.
+        self.block_tables: list[list[int]] = []
+        self.first_blocks: list[int] = []
         self.stored_cross_units: set[int] = set()
-        self.num_computed_tokens = 0  # tokens whose KV is there once the steps in flight have run
-        self.num_pending_tokens = 0  # tokens that those steps are drawing
-        self.num_published = 0  # blocks
+        self.num_allocated_tokens = 0  # that its block tables reach
+        self.num_computed_tokens = 0  # whose KV is there once the steps in flight have run
+        self.num_pending_tokens = 0  # that the steps in flight are sampling
+        self.num_cached_blocks = 0  # that have been offered to the prefix cache
 
-    def enter(self, slot: int, blocks: list[int], num_cached_blocks: int, cross_blocks: list[int]) -> None:
-        self.slot, self.blocks, self.cross_blocks = slot, blocks, cross_blocks
-        self.num_published = num_cached_blocks
-        self.num_computed_tokens = num_cached_blocks * BLOCK_SIZE
+    def start_running(self, slot: int, block_tables: list[list[int]], first_blocks: list[int], num_hit: int) -> None:
+        """`num_hit` counts the blocks that the prefix cache lets it skip."""
+        self.slot, self.block_tables, self.first_blocks = slot, block_tables, first_blocks
+        self.num_cached_blocks = num_hit
+        self.num_computed_tokens = self.num_allocated_tokens = num_hit * BLOCK_SIZE
         if self._started is None:
-            self._started = Started(min(self.num_computed_tokens, self.prompt_length), time.monotonic() - self._arrival)
+            cached_tokens = min(self.num_computed_tokens, self.prompt_length)
+            self._started = Started(cached_tokens, queue_seconds=time.monotonic() - self._arrival)
 
-    def leave(self) -> None:
+    def stop_running(self) -> None:
         self.epoch += 1
-        self._clear()
+        self._reset()
 
     @property
-    def is_new(self) -> bool:
-        return self._started is None
+    def is_running(self) -> bool:
+        return self.slot >= 0
 
     @property
-    def runs_alone(self) -> bool:
-        return len(self.token_ids) < self._isolated_until or self.failed_steps >= FAILED_STEPS_BEFORE_ALONE
+    def has_run(self) -> bool:
+        return self._started is not None
 
     @property
-    def reusable_blocks(self) -> int:
+    def is_suspect(self) -> bool:
+        """Whether it may be why an engine died or steps ran out of memory. It then runs in steps of its own."""
+        return len(self.token_ids) < self._isolated_until or self.failed_steps >= FAILED_STEPS_BEFORE_SUSPECT
+
+    @property
+    def max_cached_blocks(self) -> int:
         """How many blocks may come from the prefix cache."""
         # The last token is always recomputed: a full hit would leave no logits to sample from. So is every token
         # whose logits the prompt logprobs still need.
@@ -81,8 +86,8 @@ class Sequence:
             return len(self.prompt_logprobs) // BLOCK_SIZE
         return (len(self.token_ids) - 1) // BLOCK_SIZE
 
-    def extend(self, token_ids: list[int], logprobs: list[Logprobs] | None) -> Output:
-        """Take drawn tokens, up to the one that ends the sequence."""
+    def append(self, token_ids: list[int], logprobs: list[Logprobs] | None) -> Output:
+        """Take sampled tokens, up to the one that ends the sequence."""
         index = len(self.token_ids) - self.prompt_length
         reason: FinishReason | None = None
         for count, token in enumerate(token_ids, 1):
@@ -94,11 +99,13 @@ class Sequence:
             reason = "length"
         output = Output(self.request.id, index, token_ids, reason)
         if logprobs is not None:
-            top = self.request.sampling.logprobs
+            # A step gathers as many top logprobs as its most demanding row wants.
+            top = len(self.request.sampling.logprob_token_ids or ()) or self.request.sampling.logprobs
             kept = logprobs[: len(token_ids)]
             output.logprobs = [Logprobs(x.logprob, x.rank, x.top_ids[:top], x.top_logprobs[:top]) for x in kept]
-        if not self._has_answered and self._started:
-            self._has_answered, self._started.prompt_logprobs = True, self.prompt_logprobs
+        if not self._has_output and self._started:
+            self._has_output = True
+            self._started.prompt_logprobs = self.prompt_logprobs
             output.started = self._started
         return output
 
@@ -108,14 +115,14 @@ def count_cross_keys(media: abc.Sequence[MediaUnit]) -> int:
 
 
 def _lay_out_cross_keys(media: abc.Sequence[MediaUnit]) -> tuple[list[CrossSpan], list[tuple[int, int]]]:
-    """Gives who sees which keys, and where each unit's keys and its padding start.
+    """Returns which tokens attend to which keys, and where each unit's keys and its padding start.
 
-    The units' keys lie end to end, and all padding after them, so that what any token sees is one range.
+    The units' keys lie end to end, and all padding after them, so that any token attends to one range of keys.
     """
     starts = list(accumulate((unit.cross_keys for unit in media), initial=0))
     padding_starts = list(accumulate((unit.padding_keys for unit in media), initial=starts[-1]))
     spans = [
-        CrossSpan(start, FOR_EVER if stop < 0 else stop, key, key + unit.cross_keys)
+        CrossSpan(start, NO_END if stop < 0 else stop, key, key + unit.cross_keys)
         for unit, key in zip(media, starts, strict=False)
         for start, stop in unit.spans
         if unit.cross_keys

@@ -1,4 +1,4 @@
-"""A step while it is put together and in flight: its plan, and the sequences behind the plan's entries."""
+"""A step while it is scheduled and in flight: its plan, the sequences behind the plan's entries, and its budget."""
 
 from collections import abc
 
@@ -6,36 +6,55 @@ from baton_engine.scheduling.plan import LAST_SAMPLED, Admission, PromptScoring,
 from baton_engine.scheduling.sequence import Sequence
 from baton_shared.messages.prompt import TensorRef
 
+STEPS_BEFORE_GROWING = 16
+
+
+class TokenBudget:
+    """How many tokens a step may hold: fewer after one has run out of memory, and more again as steps succeed."""
+
+    def __init__(self, max_tokens: int) -> None:
+        self.tokens = self._max_tokens = max_tokens
+        self._successes = 0
+
+    def shrink(self, failed_tokens: int) -> None:
+        self.tokens, self._successes = max(1, failed_tokens // 2), 0
+
+    def note_success(self) -> None:
+        self._successes += 1
+        if self._successes % STEPS_BEFORE_GROWING == 0:
+            self.tokens = min(self._max_tokens, 2 * self.tokens)
+
+    def restore(self) -> None:
+        self.tokens = self._max_tokens
+
 
 class ScheduledStep:
-    def __init__(self, tokens: int, prefill_tokens: int, alone: Sequence | None) -> None:
+    def __init__(self, max_tokens: int, max_prefill_tokens: int, suspect: Sequence | None) -> None:
         self.plan = StepPlan()
+        self.suspect = suspect  # the sequence that has this step to itself
+        # For each entry of the plan: its sequence, and that sequence's epoch and block tables when it was scheduled.
         self.sequences: list[Sequence] = []
         self.epochs: list[int] = []
-        self.blocks: list[list[int]] = []  # each one's, even if it has left since
+        self.block_tables: list[list[list[int]]] = []
         self.admitted: list[Sequence] = []
-        self.with_media: set[Sequence] = set()  # those whose media it works on; they may have no rows in it
-        self.alone = alone  # the sequence that has this step to itself
-        # What is left of the budget.
-        self.tokens = tokens
-        self.prefill_tokens = prefill_tokens
-        self.encoder_tokens = min(tokens, prefill_tokens)
+        self.with_media: set[Sequence] = set()  # those whose media the step works on; they may have no rows in it
+        self.tokens_left = max_tokens
+        self.prefill_tokens_left = max_prefill_tokens
+        self.encoder_tokens_left = min(max_tokens, max_prefill_tokens)
 
-    def admit(self, sequence: Sequence, adapter_slot: int) -> None:
+    def admit(self, sequence: Sequence, adapter_index: int) -> None:
         request, positions = sequence.request, sequence.request.prompt.positions
         self.admitted.append(sequence)
-        self.plan.new_blocks.append((sequence.slot, 0, sequence.blocks.copy()))
         self.plan.admissions.append(
             Admission(
-                sequence.slot,
-                sequence.token_ids.copy(),
-                sequence.prompt_length,
-                request.sampling,
-                request.choice,
-                adapter_slot,
-                positions and self.attach(sequence, positions),
-                sequence.cross_blocks,
-                sequence.cross_spans,
+                slot=sequence.slot,
+                token_ids=sequence.token_ids.copy(),
+                prompt_length=sequence.prompt_length,
+                sampling=request.sampling,
+                choice=request.choice,
+                adapter_index=adapter_index,
+                positions=self.attach(sequence, positions) if positions else None,
+                cross_spans=sequence.cross_spans,
             )
         )
 
@@ -45,24 +64,30 @@ class ScheduledStep:
         return TensorRef(len(self.plan.frames) - 1, ref.dtype, ref.shape)
 
     def add(self, sequence: Sequence, count: int, drafts: abc.Sequence[int] = ()) -> None:
-        """Compute the sequence's next `count` tokens and then `drafts`, and draw if that catches up with it."""
-        plan, start, known = self.plan, sequence.num_computed_tokens, sequence.token_ids
+        """Compute the sequence's next `count` tokens and then `drafts`, and sample if that reaches its last token."""
+        plan, start, token_ids = self.plan, sequence.num_computed_tokens, sequence.token_ids
         stop = start + count
         if sequence.prompt_logprobs is not None and start < sequence.prompt_length - 1:
-            targets = known[start + 1 : min(stop + 1, sequence.prompt_length)]
+            targets = token_ids[start + 1 : min(stop + 1, sequence.prompt_length)]
             top = sequence.request.sampling.prompt_logprobs or 0
             plan.scorings.append(PromptScoring(sequence.slot, len(plan.token_ids), targets, top))
-        plan.token_ids += known[start:stop] if stop <= len(known) else (LAST_SAMPLED,)
-        plan.token_ids += drafts
-        draws = len(known) <= stop < sequence.max_length
-        count += len(drafts)
+        if stop <= len(token_ids):
+            plan.token_ids += token_ids[start:stop]
+        else:
+            plan.token_ids.append(LAST_SAMPLED)
+        if drafts:
+            plan.token_ids += drafts
+            count += len(drafts)
+        if len(token_ids) <= stop < sequence.max_length:
+            plan.samples.append(1 + len(drafts))
+            sequence.num_pending_tokens += 1
+        else:
+            plan.samples.append(0)
         plan.slots.append(sequence.slot)
         plan.starts.append(start)
         plan.counts.append(count)
-        plan.samples.append(1 + len(drafts) if draws else 0)
         self.sequences.append(sequence)
         self.epochs.append(sequence.epoch)
-        self.blocks.append(sequence.blocks)
-        sequence.num_computed_tokens = stop  # drafts count only once they are accepted
-        sequence.num_pending_tokens += draws
-        self.tokens -= count
+        self.block_tables.append(sequence.block_tables)
+        sequence.num_computed_tokens = stop  # Drafts count only once they are accepted.
+        self.tokens_left -= count

@@ -1,0 +1,178 @@
+"""Works out what a model is and what it needs, from its configs and headers alone, or refuses it.
+
+`inspect` is the one way in for start-up, for `baton check`, and for `baton serve` before it downloads weights.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
+
+import torch
+
+from baton_engine.cache_groups import CacheGroup, blocks_to_hold, blocks_to_run, tokens_held
+from baton_engine.device import DTYPES, check_device_for_ranks, choose_kernels
+from baton_engine.kernels.interface import storage_dtypes
+from baton_engine.loading.architecture import Architecture, CheckpointContents, match_tensors, read_architecture
+from baton_engine.loading.estimate import adapter_bytes, block_bytes, parameter_count, read_tensor_headers, weight_bytes
+from baton_engine.loading.files import FP8, main_dtype
+from baton_engine.loading.load import describe_files
+from baton_engine.models.sharding import Shard
+from baton_engine.running.device_memory import DeviceMemory
+from baton_engine.running.memory import TOWER_OUTPUT_BYTES, MemoryBudget, context_length, host_budget, pool_blocks
+from baton_engine.scheduling.plan import SchedulerConfig
+from baton_engine.sizes import ceil_div, spell_bytes
+from baton_shared.errors import StartupError
+from baton_shared.machine import free_memory
+from baton_shared.model.folder import ModelFolder
+from baton_shared.model.headers import TensorInfo
+from baton_shared.settings.adapters import AdapterSettings
+from baton_shared.settings.declare import read
+from baton_shared.settings.device import DeviceSettings
+from baton_shared.settings.engine import EngineSettings
+from baton_shared.settings.parallel import ParallelSettings
+
+Report: TypeAlias = Callable[[str, str], None]  # takes a topic and what was found
+
+RUNTIME_BYTES = 500_000_000  # Python, torch, the kernels and one step's activations
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """Every setting that an engine's size depends on. Those that are left out come from the environment."""
+
+    engine: EngineSettings = field(default_factory=lambda: read(EngineSettings))
+    devices: DeviceSettings = field(default_factory=lambda: read(DeviceSettings))
+    adapters: AdapterSettings = field(default_factory=lambda: read(AdapterSettings))
+    parallel: ParallelSettings = field(default_factory=lambda: read(ParallelSettings))
+
+
+@dataclass(frozen=True)
+class Inspection:
+    settings: EngineConfig
+    architecture: Architecture
+    context: int  # before the size of the KV pool has had its say
+    cache_groups: list[CacheGroup]
+    tensors: dict[str, TensorInfo]  # empty if the headers cannot be had without a download
+    contents: CheckpointContents | None
+    stored_dtype: torch.dtype  # of the weights that are not quantized; the config's word if there are no headers
+
+    def scheduler_config(self, device: torch.device, activation_dtype: torch.dtype) -> SchedulerConfig:
+        """Its pool has no blocks yet, since their number depends on the largest step that it allows."""
+        engine, stages = self.settings.engine, self.settings.parallel.pipeline_parallel_size
+        on_cpu = device.type == "cpu"
+        return SchedulerConfig(
+            num_blocks=0,
+            max_num_seqs=engine.max_num_seqs,
+            max_step_tokens=engine.max_num_batched_tokens or (512 if on_cpu else 8192),
+            interleaved_prefill_tokens=engine.interleaved_prefill_tokens or (128 if on_cpu else 2048),
+            cache_groups=tuple(group.spec.kind for group in self.cache_groups),
+            prefix_caching=engine.enable_prefix_caching,
+            max_loras=self.settings.adapters.max_loras,
+            # A CPU step is over when `submit` returns, and a draft or a pipeline's first stage needs the last token.
+            async_scheduling=not on_cpu and not engine.speculative_ngram and stages == 1,
+            stages=stages,
+            max_drafts=engine.speculative_ngram,
+            max_drafting_seqs=4 if on_cpu else 32,
+            cached_media_rows=TOWER_OUTPUT_BYTES // (self.architecture.spec.hidden_size * activation_dtype.itemsize),
+        )
+
+    def pool_blocks(self, budget: MemoryBudget, block_bytes: int) -> int:
+        groups, tower = [group.spec.kind for group in self.cache_groups], self.architecture.tower
+        full_context = blocks_to_hold(groups, self.context, 0 if tower is None else tower.cross_keys)
+        return pool_blocks(self.settings.engine, budget, groups, block_bytes, full_context)
+
+    def context_length(self, config: SchedulerConfig) -> int:
+        return context_length(self.settings.engine.max_model_len, self.architecture.spec.max_positions, config)
+
+    def estimate_memory(self, report: Report) -> None:
+        """Size the pool as start-up does, but with estimates in place of what it measures. Refuses what cannot fit."""
+        engine, parallel = self.settings.engine, self.settings.parallel
+        backend, target = choose_kernels(engine, self.settings.devices, lambda: self.stored_dtype)
+        device, (dtype, kv_dtype) = target.device, storage_dtypes(backend, target)
+        report("Device", f"{device}, with the {backend} back end")
+        local_ranks = ceil_div(parallel.world_size, parallel.nnodes)
+        if parallel.world_size > 1:
+            check_device_for_ranks(device, local_ranks)
+            report("Ranks", f"{parallel.world_size}; the figures below are those of the fullest one")
+
+        shards, config = _first_and_last_shards(parallel), self.scheduler_config(device, dtype)
+        weights = max(
+            weight_bytes(self.architecture, self.contents, self.tensors, dtype, engine.quantization, device, shard)
+            for shard in shards
+        )
+        block = max(block_bytes(self.architecture.spec, self.cache_groups, kv_dtype, shard) for shard in shards)
+        per_context = block * blocks_to_run(config.cache_groups, self.context, 0, config.max_step_tokens)
+        report(
+            "Memory", f"{spell_bytes(weights)} of weights, and {spell_bytes(per_context)} of KV for each full context"
+        )
+
+        needed, engines = weights + RUNTIME_BYTES, engine.local_engines * local_ranks
+        if device.type == "cpu":
+            needed, free = needed * engines, free_memory()
+            budget = host_budget(max(0, free - needed), engines)
+        else:
+            empty = self._device_budget(device, dtype, shards, engines)
+            free, budget = empty.free, MemoryBudget(max(0, empty.free - needed), max(0, empty.allowed - needed))
+        if (budget.free if engine.kv_cache_tokens else budget.allowed) < block:
+            advice = "Try a smaller model" if engine.quantization else "Try --quantization int8, or a smaller model"
+            if device.type != "cpu":
+                advice += ", a higher --gpu-memory-utilization, or more GPUs with --tensor-parallel-size"
+            raise StartupError(
+                f"It needs over {spell_bytes(needed)} to start, and {spell_bytes(free)} is free. {advice}."
+            )
+        config = replace(config, num_blocks=self.pool_blocks(budget, block))
+        tokens = tokens_held(config.cache_groups, config.num_blocks)
+        report("Free", f"{spell_bytes(free)}, so the KV pool will hold about {tokens:,} tokens")
+        self.context_length(config)
+
+    def _device_budget(
+        self, device: torch.device, dtype: torch.dtype, shards: list[Shard], engines: int
+    ) -> MemoryBudget:
+        """With no weights on the device yet."""
+        memory, adapters = DeviceMemory(device, self.settings.devices, engines), self.settings.adapters
+        spec = self.architecture.spec
+        memory.keep_for_adapters(adapters, max(adapter_bytes(spec, dtype, shard, adapters) for shard in shards))
+        if self.architecture.tower is not None:
+            memory.keep_for_tower_outputs()
+        return memory.left_for_pool(lambda: 0)
+
+
+def inspect(folder: ModelFolder, settings: EngineConfig, report: Report = lambda topic, finding: None) -> Inspection:
+    """Touches no device and downloads no weights. Each finding is reported as it is made, before any refusal."""
+    architecture = read_architecture(folder)
+    spec = architecture.spec
+    size = f"{parameter_count(spec) / 1e6:,.1f} million parameters in {len(spec.layers)} layers"
+    report("Family", f"{architecture.family.title}, {size} ({folder.config_file})")
+    if architecture.text_only_because:
+        report("Media", f"none: {architecture.text_only_because}")
+    context = architecture.context(settings.engine.max_model_len)
+    report("Context", f"{context:,} tokens")
+    _first_and_last_shards(settings.parallel)[0].check(spec)
+
+    tensors = read_tensor_headers(folder) or {}
+    contents = match_tensors(folder, architecture, tensors) if tensors else None
+    report("Weights", describe_files(folder, contents))
+    stated = DTYPES.get(str(folder.config.get("dtype") or folder.config.get("torch_dtype")), torch.float32)
+    stored_dtype = main_dtype(tensors) if tensors else stated
+    kind = str(stored_dtype).removeprefix("torch.")
+    if tensors:
+        report("Tensors", f"all {len(tensors)} accounted for, {kind}")
+    else:
+        report("Tensors", f"not checked, since their headers cannot be fetched alone; the config says {kind}")
+    report("Quantization", _describe_quantization(architecture, tensors, settings.engine))
+    return Inspection(settings, architecture, context, spec.cache_groups(context), tensors, contents, stored_dtype)
+
+
+def _describe_quantization(architecture: Architecture, tensors: dict[str, TensorInfo], engine: EngineSettings) -> str:
+    found = []
+    if count := sum(info.dtype == FP8 for info in tensors.values()):
+        found.append(f"FP8 in {count} matrices ({architecture.fp8.method or 'not named in the config'})")
+    if engine.quantization:
+        found.append(f"{engine.quantization} while loading")
+    return "; ".join(found) or "none"
+
+
+def _first_and_last_shards(parallel: ParallelSettings) -> list[Shard]:
+    """Of each stage. One of these is the fullest rank."""
+    tp_size, pp_size = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
+    return [Shard(tp_rank, tp_size, pp_rank, pp_size) for pp_rank in range(pp_size) for tp_rank in {0, tp_size - 1}]
