@@ -50,7 +50,7 @@ COMMANDS = {
     "check": Command(
         "Say what a model is and whether it will load here, without its weights.",
         "baton_cli.check",
-        (ModelSettings, *ENGINE, LogSettings),
+        (ModelSettings, *ENGINE, *PREPROCESS, LogSettings),
     ),
     "api": Command("Run one API replica.", "baton_api.main", (*EVERY_SERVICE, *API, WorkerAddresses)),
     "preprocess": Command(

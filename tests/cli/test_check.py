@@ -16,6 +16,7 @@ from baton_shared.settings.adapters import AdapterSettings
 from baton_shared.settings.model import ModelSettings
 from tests.support.engines import Engine
 from tests.support.hub import Hub
+from tests.support.media_checkpoints import tiny_media_checkpoint
 from tests.support.models import load
 from tests.support.rewrites import copy_of, edit_json, edit_tensors, make_fp8, make_native, shard
 from tests.support.stack import BATON
@@ -98,6 +99,16 @@ def test_model_that_does_not_fit_in_memory_is_refused(path, monkeypatch):
         check.run()
     monkeypatch.setattr(inspection, "RUNTIME_BYTES", 10**15)
     with pytest.raises(StartupError, match=r"is free\. Try --quantization int8"):
+        check.run()
+
+
+def test_a_missing_processor_file_is_named(tmp_path, monkeypatch):
+    """Preprocess starts through the same `inspect`, so `baton serve` says the same."""
+    path = tiny_media_checkpoint(tmp_path, "idefics3")
+    for file in path.glob("*processor_config.json"):
+        file.unlink()
+    monkeypatch.setenv("BATON_MODEL", str(path))
+    with pytest.raises(StartupError, match=r"has no preprocessor_config\.json, and the defaults do not fit"):
         check.run()
 
 

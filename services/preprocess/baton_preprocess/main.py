@@ -6,14 +6,13 @@ from hashlib import sha256
 
 import uvloop
 
+from baton_preprocess.inspection import PreprocessConfig, inspect
 from baton_preprocess.preparer import Preparer
 from baton_preprocess.threads import Threads
 from baton_shared.messages.preprocess import Prepare, ToPreprocess
 from baton_shared.messages.session import Cancel, Failure, Profile
 from baton_shared.model.folder import open_model
 from baton_shared.settings.declare import read
-from baton_shared.settings.markup import MarkupSettings
-from baton_shared.settings.media import MediaSettings
 from baton_shared.settings.model import ModelSettings
 from baton_shared.worker import Session, Worker
 
@@ -27,15 +26,15 @@ def run() -> None:
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
         service = PreprocessService(worker, runner.get_loop())
         with worker.serving(service):
-            markup, media = read(MarkupSettings), read(MediaSettings)
-            preparer = Preparer(folder, markup, media)
+            settings = PreprocessConfig()
+            preparer = inspect(folder, settings)
             worker.introduce(preparer.tokenizer_info)
             worker.introduce(
                 Profile.of(
                     chat_template=sha256((preparer.tokenizer_info.chat_template or "").encode()).hexdigest()[:16],
                     tokenizer_mode=folder.settings.tokenizer_mode,
-                    mm_processor_kwargs=media.mm_processor_kwargs,
-                    **vars(markup),
+                    mm_processor_kwargs=settings.media.mm_processor_kwargs,
+                    **vars(settings.markup),
                 )
             )
             runner.run(service.serve(preparer))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache, partial
 
 from baton_preprocess.answers.planner import AnswerPlanner
-from baton_preprocess.chat.interface import load_chat_encoder
+from baton_preprocess.chat.interface import ChatEncoder, load_chat_encoder
 from baton_preprocess.chat.template import TemplateEncoder
 from baton_preprocess.infill import InfillEncoder
 from baton_preprocess.limits import check_could_fit, check_length
@@ -75,6 +75,14 @@ class Preparer:
             from baton_preprocess.media.loader import MediaLoader  # A text model needs no decoders or HTTP client.
 
             self._media = MediaLoader(self._base.model, self._processor, media)
+
+    @property
+    def chats(self) -> ChatEncoder:
+        return self._base.chats
+
+    @property
+    def num_tokens(self) -> int:
+        return len(self._tokenizer.vocabulary.token_bytes)
 
     async def prepare(self, request: Prepare, run: RunStep) -> tuple[Prepared, list[bytes]]:
         """The answer and its raw frames. Whatever takes processor time goes through `run`."""

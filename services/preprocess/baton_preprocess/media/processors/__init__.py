@@ -3,6 +3,7 @@
 They use Pillow and numpy alone: transformers' own would bring torch into every preprocess worker.
 """
 
+import logging
 from collections.abc import Callable
 
 from baton_preprocess.media.processors.idefics3 import Idefics3Processor
@@ -12,6 +13,8 @@ from baton_preprocess.media.processors.qwen2_vl import Qwen2VlProcessor
 from baton_preprocess.media.processors.voxtral import VoxtralProcessor
 from baton_preprocess.media.processors.whisper import WhisperProcessor
 from baton_shared.errors import StartupError
+
+log = logging.getLogger(__name__)
 
 PROCESSORS: dict[str, Callable[[Model], Processor]] = {
     "idefics3": Idefics3Processor,
@@ -27,7 +30,21 @@ PROCESSORS: dict[str, Callable[[Model], Processor]] = {
 def load_processor(model: Model) -> Processor | None:
     """None for a model that reads only text."""
     if family := PROCESSORS.get(model.folder.config.get("model_type", "")):
-        return family(model)
+        return _build(family, model)
     if model.kwargs:
         raise StartupError(f"--mm-processor-kwargs is set, but {model.folder.name} takes no images or audio.")
     return None
+
+
+def _build(family: Callable[[Model], Processor], model: Model) -> Processor:
+    """A fine-tune is often saved without the file that says how pictures are cut. Its family's defaults may not fit."""
+    folder = model.folder
+    if "vision_config" not in folder.config or model.stored_options:
+        return family(model)
+    missing = f"{folder.name} has no preprocessor_config.json"
+    try:
+        processor = family(model)
+    except StartupError as error:
+        raise StartupError(f"{missing}, and the defaults do not fit. Copy it from the base model. {error}") from None
+    log.warning("%s, so pictures are cut by the family's defaults. Copy it from the base model.", missing)
+    return processor

@@ -32,6 +32,12 @@ class Model:
     chats: ChatEncoder
     kwargs: dict[str, Any] = field(default_factory=dict)  # --mm-processor-kwargs
 
+    @property
+    def stored_options(self) -> dict[str, Any]:
+        """What the checkpoint's processor files say."""
+        stored = read_json(self.folder.path / "preprocessor_config.json") or {}
+        return stored | ((read_json(self.folder.path / "processor_config.json") or {}).get("image_processor") or {})
+
     def options(self, kind: type[Options]) -> Options:
         """The fields of `kind`: from the checkpoint's processor files, and over those from `kwargs`."""
         known = kind.__struct_fields__
@@ -40,12 +46,13 @@ class Model:
                 f"--mm-processor-kwargs has {min(unknown)!r}, but this model's processor takes"
                 f" {', '.join(known) or 'none'}."
             )
-        stored = read_json(self.folder.path / "preprocessor_config.json") or {}
-        stored |= (read_json(self.folder.path / "processor_config.json") or {}).get("image_processor") or {}
+        stored = self.stored_options
         try:
             return msgspec.convert({key: it for key, it in (stored | self.kwargs).items() if it is not None}, kind)
         except msgspec.ValidationError as error:
-            source = "--mm-processor-kwargs, or " * bool(self.kwargs) + f"the processor config of {self.folder.name}"
+            source = f"the processor config of {self.folder.name}"
+            if self.kwargs:
+                source = f"--mm-processor-kwargs, or {source}"
             raise StartupError(f"There is a bad value in {source}: {error}.") from None
 
 

@@ -1,0 +1,38 @@
+"""Loads all that preprocess needs of a model, or refuses it. `inspect` is the one way in for start-up and `check`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from baton_preprocess.chat.interface import NoChat
+from baton_preprocess.chat.template import TemplateEncoder
+from baton_preprocess.preparer import Preparer
+from baton_shared.model.folder import ModelFolder
+from baton_shared.settings.declare import read
+from baton_shared.settings.markup import MarkupSettings
+from baton_shared.settings.media import MediaSettings
+from baton_shared.tokenizer.load import find_tokenizer
+
+
+@dataclass(frozen=True)
+class PreprocessConfig:
+    """Settings that are left out come from the environment."""
+
+    markup: MarkupSettings = field(default_factory=lambda: read(MarkupSettings))
+    media: MediaSettings = field(default_factory=lambda: read(MediaSettings))
+
+
+def inspect(
+    folder: ModelFolder, settings: PreprocessConfig, report: Callable[[str, str], None] = lambda topic, finding: None
+) -> Preparer:
+    """`report` is given each topic and what was found."""
+    preparer = Preparer(folder, settings.markup, settings.media)
+    file, is_mistral = find_tokenizer(folder)
+    reader = " through mistral-common" if is_mistral else ""
+    report("Tokenizer", f"{file.name}{reader}, {preparer.num_tokens:,} tokens; answers end at {folder.end_token_ids}")
+    if isinstance(preparer.chats, NoChat):
+        report("Template", "none, so it serves only completions; --chat-template adds one")
+    elif isinstance(preparer.chats, TemplateEncoder):
+        report("Template", "from --chat-template" if folder.settings.chat_template else "the model's own")
+    else:
+        report("Template", "mistral-common's chat encoding")
+    return preparer
