@@ -1,6 +1,7 @@
 """LoRA adapters through the real stack, and the folder that API replicas share."""
 
 import asyncio
+import os
 import shutil
 import subprocess
 from errno import ENOSPC
@@ -8,8 +9,10 @@ from errno import ENOSPC
 import pytest
 from safetensors.torch import load_file, save_file
 
+from baton_api.adapter_copies import AdapterCopies
 from baton_shared.errors import StartupError
 from baton_shared.messages.engine import CheckAdapter, Generate
+from baton_shared.model.adapter import open_adapter
 from baton_shared.settings.adapters import AdapterSettings
 from tests.api.stand_ins import stand_in_api, until
 from tests.support.adapters import peft_adapter
@@ -77,6 +80,33 @@ def test_an_adapter_is_loaded_replaced_and_unloaded_while_running(stack, folder)
     assert logprobs(stack, "new") == logprobs(stack, "b")
     assert [stack.request(UNLOAD, {"lora_name": name})[0] for name in ("new", "new", "a")] == [200, 404, 400]
     assert stack.request("/v1/completions", {"model": "new", "prompt": "x"})[0] == 404
+
+
+def test_a_name_keeps_its_weights_when_its_folder_is_overwritten_or_deleted(stack, folder, tmp_path):
+    """The engine reads an adapter's weights only at its first request, as it does after an eviction or a restart."""
+    for name, source in (("overwritten", "a"), ("deleted", "b")):
+        path = shutil.copytree(folder / source, tmp_path / name)
+        config = path / "adapter_config.json"
+        config.write_text(config.read_text().replace("{", '{"note": "gives it a digest of its own", ', 1))
+        assert stack.request(LOAD, {"lora_name": name, "lora_path": str(path)})[0] == 200
+    shutil.copytree(folder / "b", tmp_path / "overwritten", dirs_exist_ok=True)
+    shutil.rmtree(tmp_path / "deleted")
+    assert [logprobs(stack, name) for name in ("overwritten", "deleted")] == [logprobs(stack, name) for name in "ab"]
+    assert [stack.request(UNLOAD, {"lora_name": name})[0] for name in ("overwritten", "deleted")] == [200, 200]
+
+
+def test_a_copy_is_removed_only_once_it_has_had_no_name_for_a_while(folder, tmp_path):
+    copies = AdapterCopies(str(tmp_path))
+    copies.make_folder()
+    named, released = (copies.locate(open_adapter(str(folder / name))) for name in "ab")
+    for adapter in (named, released):
+        copies.keep(adapter)
+        os.utime(adapter.kept_copy, (0, 0))
+    copies.release(released)
+    copies.remove_unused({named.digest})
+    assert [open_adapter(each.kept_copy).digest for each in (named, released)] == [named.digest, released.digest]
+    copies.remove_unused(set())
+    assert [copy.name for copy in (tmp_path / "copies").iterdir()] == [released.digest]
 
 
 @pytest.mark.parametrize(("path", "words"), [("misnamed", "extra."), ("absent", "absent"), ("a\0", "")])
@@ -155,10 +185,10 @@ async def test_a_registry_recovers_from_a_full_disk_a_damaged_entry_and_a_lost_f
 
         with monkeypatch.context() as patch:
             patch.setattr("os.fsync", fail)
-            assert await load() == 500 and not any(registry.iterdir())
-        registry.rmdir()
+            assert await load() == 500 and not any(registry.glob("*.*"))
+        shutil.rmtree(registry)
         assert await load() == 200
-        [entry] = registry.iterdir()
+        [entry] = registry.glob("*.json")
         entry.write_bytes(b"")
         assert [(await api.complete(model="x"))[0] for _ in range(2)] == [404, 404]
         assert caplog.text.count(f"{entry} is damaged") == 1

@@ -111,7 +111,7 @@ class PaperExecutor:
         self.fault(plan)
         self.plans.append(plan)
         self.admissions.update((admission.slot, admission) for admission in plan.admissions)
-        self.adapters.update((load.adapter_index, load.path) for load in plan.adapter_loads)
+        self.adapters.update((load.adapter_index, load.adapter.path) for load in plan.adapter_loads)
         embeddings = self._take_media(plan)
         rows, sampled = enumerate(plan.token_ids), []
         for slot, start, count, samples in zip(plan.slots, plan.starts, plan.counts, plan.samples, strict=True):

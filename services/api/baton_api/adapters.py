@@ -2,12 +2,14 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
+from baton_api.adapter_copies import AdapterCopies
 from baton_api.adapter_registry import Entry, FolderRegistry, MemoryRegistry
 from baton_api.replicas.engines import EnginePool
 from baton_shared.errors import RequestError, StartupError
@@ -20,6 +22,7 @@ log = logging.getLogger(__name__)
 Value = TypeVar("Value")
 
 MAX_LOADED = 10_000  # at run time; /v1/models lists them all in one answer
+SWEEP_SECONDS = 60  # between searches for unused copies, each of which reads the whole registry
 
 
 class Adapters:
@@ -34,6 +37,8 @@ class Adapters:
         self._download_dir = download_dir
         self._changing = asyncio.Lock()
         self._loaded = FolderRegistry(Path(settings.lora_registry)) if settings.lora_registry else MemoryRegistry()
+        self._copies = AdapterCopies(settings.lora_registry)
+        self._next_sweep = 0.0
         self._given: dict[str, Adapter] = {}
         for entry in map(_parse_module, settings.lora_modules):
             if entry.name in self._given or entry.name in base_names:
@@ -46,13 +51,14 @@ class Adapters:
     async def check_given(self) -> None:
         for name, adapter in self._given.items():
             try:
-                await self._engines.check_adapter(adapter)
+                await self._check_and_keep(adapter)
             except RequestError as error:
                 raise StartupError(f"--lora-modules {name}: {error.message}") from None
         self.checked = True
 
     async def find(self, name: str) -> Adapter | None:
-        return self._given.get(name) or await _in_thread(self._loaded.find, name)
+        adapter = self._given.get(name) or await _in_thread(self._loaded.find, name)
+        return self._copies.locate(adapter) if adapter else None
 
     async def list_all(self) -> dict[str, Adapter]:
         """Those given at start, and then the others in the order of loading."""
@@ -66,22 +72,39 @@ class Adapters:
             f"The adapter {name} is already loaded. Unload it first, or send load_inplace.", param="lora_name"
         )
         async with self._changing:
-            is_new = await self.find(name) is None
-            if is_new and await _in_thread(self._loaded.count) >= MAX_LOADED:
+            previous = await self.find(name)
+            if previous is None and await _in_thread(self._loaded.count) >= MAX_LOADED:
                 raise RequestError(f"{MAX_LOADED} adapters are loaded, which is the most. Unload one first.")
-            if not (is_new or replace):
+            if previous and not replace:
                 raise taken
             adapter = await asyncio.to_thread(open_adapter, path, self._download_dir)
-            await self._engines.check_adapter(adapter)
+            await self._check_and_keep(adapter)
             if not await _in_thread(self._loaded.add, name, adapter, replace):  # Another API replica came first.
                 raise taken
+            if previous:
+                await self._release(previous)
         log.info("Loaded the adapter %s from %s", name, adapter.path)
 
     async def unload(self, name: str) -> None:
         self._require_changeable(name)
-        if not await _in_thread(self._loaded.remove, name):
+        adapter = await self.find(name)
+        if not (adapter and await _in_thread(self._loaded.remove, name)):
             raise RequestError(f"No adapter {name} is loaded.", param="lora_name", status=404, code="model_not_found")
+        await self._release(adapter)
         log.info("Unloaded the adapter %s", name)
+
+    async def _check_and_keep(self, adapter: Adapter) -> None:
+        await asyncio.to_thread(self._copies.make_folder)
+        if await self._engines.check_adapter(self._copies.locate(adapter)):
+            await asyncio.to_thread(self._copies.keep, adapter)
+
+    async def _release(self, adapter: Adapter) -> None:
+        """A name no longer stands for this adapter. The copies that have been nameless for a while are removed."""
+        await asyncio.to_thread(self._copies.release, adapter)
+        if time.monotonic() >= self._next_sweep:
+            self._next_sweep = time.monotonic() + SWEEP_SECONDS
+            in_use = {each.digest for each in (await self.list_all()).values()}
+            await asyncio.to_thread(self._copies.remove_unused, in_use)
 
     def _require_changeable(self, name: str) -> None:
         if not self._changeable:

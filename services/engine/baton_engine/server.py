@@ -9,6 +9,7 @@ from queue import Empty, SimpleQueue
 
 from baton_engine.core import EngineCore
 from baton_engine.intake import accept
+from baton_engine.running.adapters import read_adapter, sees_copies
 from baton_engine.scheduling.scheduler import Event
 from baton_engine.scheduling.sequence import Sequence
 from baton_shared.errors import RequestError
@@ -127,11 +128,14 @@ class EngineServer:
             self._core.scheduler.add(sequence)
 
     def _check_adapter(self, session: Session, check: CheckAdapter) -> None:
-        def answer(done: Future[None]) -> None:
-            error = done.exception()
-            self._worker.send(session, Failure.of(check.id, error) if error else AdapterFits(check.id))
+        def answer() -> None:
+            try:
+                read_adapter(check.adapter, self._core.executor.check_adapter)
+                self._worker.send(session, AdapterFits(check.id, sees_copies(check.adapter)))
+            except Exception as error:
+                self._worker.send(session, Failure.of(check.id, error))
 
-        self._background.submit(self._core.executor.check_adapter, check.adapter.path).add_done_callback(answer)
+        self._background.submit(answer)
 
     def _fail(self, session: Session, request_id: int, error: BaseException) -> None:
         self._cancel(session, [request_id])

@@ -67,6 +67,8 @@ class Adapter(Struct, frozen=True):
     path: str
     digest: str  # of its content
     chat_templates: ChatTemplates | None = None  # those that it was trained with, for preprocess
+    # Where the API keeps a copy. An engine that finds none there reads `path`, and holds it to `digest`.
+    kept_copy: str | None = None
 
 
 class Generate(Message):
@@ -91,6 +93,7 @@ class CheckAdapter(Message):
 
 class AdapterFits(Message):
     id: int
+    sees_copies: bool = False  # the engine can read the folder in which the API keeps copies
 
 
 class Logprobs(Struct, array_like=True, gc=False):

@@ -39,6 +39,14 @@ def adapter_files(folder: Path) -> AdapterFiles:
     raise StartupError(f"{folder} is not a LoRA adapter: it has none of {', '.join(FORMATS)}.")
 
 
+def adapter_digest(files: AdapterFiles) -> str:
+    """A --lora-registry stores these, so what goes into one must never change."""
+    with files.weights.open("rb") as weights:
+        digest = file_digest(weights, blake2b)
+    digest.update(repr(read_json(files.config)).encode())
+    return digest.hexdigest()[:32]
+
+
 def open_adapter(name: str, download_dir: str | None = None) -> Adapter:
     """Raises `RequestError`. It may download and reads every byte, so an event loop calls it in a thread.
 
@@ -53,10 +61,8 @@ def open_adapter(name: str, download_dir: str | None = None) -> Adapter:
         files = adapter_files(folder.absolute())
         if files.weights.suffix == ".safetensors":
             read_header(files.weights)
-        with files.weights.open("rb") as weights:
-            digest = file_digest(weights, blake2b)
-        digest.update(repr(read_json(files.config)).encode())
+        digest = adapter_digest(files)
         templates = find_adapter_templates(files.weights.parent)
     except (StartupError, OSError) as error:
         raise RequestError(str(error), param="lora_path") from None
-    return Adapter(str(files.weights.parent), digest.hexdigest()[:32], templates)
+    return Adapter(str(files.weights.parent), digest, templates)

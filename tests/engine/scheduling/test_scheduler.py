@@ -262,7 +262,7 @@ def test_an_adapter_that_does_not_load_fails_only_its_own_requests():
 
     def fault(plan):
         for load in plan.adapter_loads:
-            if load.path == "bad":
+            if load.adapter.path == "bad":
                 raise SequenceFailed(load.slot, RequestError("no such adapter"))
 
     rig.executor.fault = fault

@@ -60,15 +60,16 @@ class EnginePool(Pool):
         replica.send(message, frames)
         return replica
 
-    async def check_adapter(self, adapter: Adapter) -> None:
-        """Raises if it does not fit the model."""
+    async def check_adapter(self, adapter: Adapter) -> bool:
+        """Raises if it does not fit the model. Returns whether the engine could read a copy of it."""
 
         def message(call_id: int, isolate: bool) -> CheckAdapter:
             if isolate:  # A check cannot be isolated, and must not go on killing engines.
                 raise RequestError("Two engines died while this adapter was being checked.", status=500)
             return CheckAdapter(call_id, adapter)
 
-        await self.call(message)
+        answer, _ = await self.call(message)
+        return bool(answer.sees_copies)
 
     def kv_usage(self, replica: Replica) -> float:
         info = self.infos.get(replica)

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from baton_engine.kernels.interface import Kernels, LogprobsTensors
 from baton_engine.models.interface import Batch, Model
+from baton_engine.running.adapters import read_adapter
 from baton_engine.running.grammars import GrammarCache
 from baton_engine.running.inputs import BatchShape, InputBuffers
 from baton_engine.running.sampler import LaunchedStep, PromptLogprobs, Sampler
@@ -118,7 +120,7 @@ class ModelRunner:
     def _load_adapters(self, plan: StepPlan) -> None:
         for load in plan.adapter_loads:
             with _blaming(load.slot):
-                self._model.load_adapter(load.adapter_index, load.path)
+                read_adapter(load.adapter, partial(self._model.load_adapter, load.adapter_index))
             self._on_progress()
 
     def _encode(self, plan: StepPlan) -> None:

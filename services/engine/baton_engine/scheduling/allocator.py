@@ -89,7 +89,7 @@ class Allocator:
         if adapter:
             adapter_index, must_load = self.adapters.acquire(adapter.digest)
             if must_load:
-                step.plan.adapter_loads.append(AdapterLoad(sequence.slot, adapter_index, adapter.path))
+                step.plan.adapter_loads.append(AdapterLoad(sequence.slot, adapter_index, adapter))
         step.admit(sequence, adapter_index)
         return True
 

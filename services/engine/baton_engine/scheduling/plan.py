@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from baton_engine.cache_groups import CacheKind, Full
 from baton_shared.errors import RequestError
-from baton_shared.messages.engine import Logprobs, Sampling
+from baton_shared.messages.engine import Adapter, Logprobs, Sampling
 from baton_shared.messages.prompt import MediaUnit, TensorRef
 
 LAST_SAMPLED = -1  # in place of a token that the step before is still sampling
@@ -86,7 +86,7 @@ class CrossStore(Struct, array_like=True):
 class AdapterLoad(Struct, array_like=True):
     slot: int  # of the sequence that needs it
     adapter_index: int
-    path: str
+    adapter: Adapter
 
 
 class PromptScoring(Struct, array_like=True):
