@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from baton_shared.messages.engine import ThinkingBudget
 from tests.support.checkpoints import SMOL, tiny_checkpoint
 from tests.support.engines import Engine, ask
+from tests.support.families import FAMILY_CASES, case_params, write_case
 
 SAMPLINGS = {
     "greedy": {"temperature": 0},
@@ -21,20 +22,22 @@ SAMPLINGS = {
     },
 }
 WINDOWED = {"family": "mistral", "sliding_window": 36, "layer_types": ["sliding_attention", "full_attention"]}
+TINY = {"tiny": {}, "tiny-int8": {}, "tiny-windows": WINDOWED}
 
 
 def ids(seed, count):
     return random.Random(seed).choices(range(3, 300), k=count)
 
 
-@pytest.fixture(
-    scope="module", params=["tiny", "tiny-int8", "tiny-windows", pytest.param("real", marks=pytest.mark.full)]
-)
+@pytest.fixture(scope="module", params=case_params([*TINY, "real", *FAMILY_CASES], quick=[*TINY, "gemma4"]))
 def engine(request, tmp_path_factory):
+    path = tmp_path_factory.mktemp("same")
     if request.param == "real":
-        return Engine(SMOL, speculative_ngram=4)
-    family = WINDOWED if request.param == "tiny-windows" else {}
-    model = tiny_checkpoint(tmp_path_factory.mktemp("same"), dtype="bfloat16", **family)
+        model = SMOL
+    elif request.param in TINY:
+        model = tiny_checkpoint(path, dtype="bfloat16", **TINY[request.param])
+    else:
+        model = write_case(path, request.param)
     return Engine(model, speculative_ngram=4, quantization="int8" if request.param == "tiny-int8" else None)
 
 
@@ -66,8 +69,11 @@ def test_from_a_warm_prefix_cache(engine, requests, alone):
     assert answers == alone and all(answer.cached_tokens == 32 for answer in answers)
 
 
-def test_after_preemption(engine, requests, alone):
-    assert engine.restart(num_blocks=11 * len(engine.cache_groups), prefix_caching=False).run(*requests) == alone
+def test_after_preemption(engine):
+    """The prompts are short, since a sequence that has filled its window needs no more blocks."""
+    growing = [ask(ids(0, 14), max_tokens=26, logprobs=3, **sampling) for sampling in SAMPLINGS.values()]
+    undisturbed = engine.restart().run(*growing)
+    assert engine.restart(num_blocks=6 * len(engine.cache_groups), prefix_caching=False).run(*growing) == undisturbed
     assert engine.load.preemptions > 0
 
 
