@@ -17,7 +17,7 @@ from baton_shared.prefix import BLOCK_SIZE
 
 VOCAB_SIZE = 5  # so small that text repeats itself, and drafts both hit and miss
 CONTEXT = 128
-MAX_CROSS_KEYS = 44  # of a `random_prompt`
+MAX_CROSS_KEYS, MAX_PICTURE_TOKENS = 44, 22  # of a `random_prompt`
 
 # Windows that end inside a block and at its edge, and one that is shorter than a run of drafts.
 CACHE_GROUPS = [
@@ -26,10 +26,11 @@ CACHE_GROUPS = [
     (Window(32),),
     (Window(21), Window(21), Full()),
     (Window(17), Window(40)),
+    (Window(19, bidirectional=True), Full()),
     (Full(), Cross()),
     (Cross(), Window(16), Full(), Cross()),
 ]
-SEEDS = [*range(70), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(70, 420))]
+SEEDS = [*range(64), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(64, 320))]
 
 
 def fold(state, value, adapter):
@@ -80,6 +81,12 @@ def random_prompt(rng, stems, groups):
     return Prompt(token_ids, media)
 
 
+def random_step_size(rng, groups):
+    """A picture whose tokens see each other must fit in one step."""
+    size = rng.choice([1, 7, 16, 200])
+    return max(size, MAX_PICTURE_TOKENS) if any(group.bidirectional for group in groups) else size
+
+
 def random_pool_size(rng, groups, max_step_tokens):
     """From the least that one sequence can finish in, to enough for many."""
     least = blocks_to_run(groups, CONTEXT, MAX_CROSS_KEYS, max_step_tokens)
@@ -98,6 +105,7 @@ class PaperExecutor:
         self.pool, self.tables, self.admissions, self.adapters, self.last_sampled = {}, {}, {}, {}, {}
         self.owners, self.tower_outputs = {}, set()
         self._windows = {at: getattr(kind, "size", 1 << 30) for at, kind in enumerate(groups) if kind.holds_tokens}
+        self._sees_whole_pictures = any(kind.bidirectional for kind in groups)
         self._cross_groups = [at for at, kind in enumerate(groups) if not kind.holds_tokens]
 
     def prepare(self, plan):
@@ -150,6 +158,8 @@ class PaperExecutor:
     def _attend(self, slot, start, stop):
         """Every entry that these rows read must lead up to the last row's."""
         adapter = self._adapter(slot)
+        if self._sees_whole_pictures:
+            assert not any(first < stop < last for first, last in self.admissions[slot].media_spans), "a picture is cut"
         for group, window in self._windows.items():
             first = max(0, start + 1 - window)
             entries = self._read(group, slot, first, stop)

@@ -25,6 +25,7 @@ def blocks_for(num_tokens: int) -> int:
 class Full:
     """The keys and values of every token. The other kinds of cache answer the same questions."""
 
+    bidirectional: bool = False  # the tokens of a picture also attend to its later tokens
     holds_tokens: ClassVar[bool] = True  # so a full block has a prefix digest, and other sequences can reuse it
 
     def num_blocks(self, num_tokens: int, num_cross_keys: int) -> int:
@@ -49,6 +50,7 @@ class Window:
     """The keys and values of the last `size` tokens, the current one included."""
 
     size: int
+    bidirectional: bool = False
     holds_tokens: ClassVar[bool] = True
 
     def num_blocks(self, num_tokens: int, num_cross_keys: int) -> int:
@@ -75,6 +77,7 @@ class Window:
 class Cross:
     """The keys and values of a tower's output. Each sequence stores its own, so they never limit a prefix hit."""
 
+    bidirectional: ClassVar[bool] = False
     holds_tokens: ClassVar[bool] = False
 
     def num_blocks(self, num_tokens: int, num_cross_keys: int) -> int:
@@ -108,7 +111,7 @@ class CacheSpec:
     def within(self, context: int) -> "CacheSpec":
         """A window that no sequence can outgrow is full attention, and joins that group."""
         if isinstance(self.kind, Window) and self.kind.size >= context:
-            return replace(self, kind=Full())
+            return replace(self, kind=Full(self.kind.bidirectional))
         return self
 
 

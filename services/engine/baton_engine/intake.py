@@ -39,6 +39,8 @@ def accept(
     _check_sampling(sampling, info.vocab_size)
     _check_logprobs(sampling, len(prompt.token_ids), info.max_logprobs)
     _check_media(prompt, frames)
+    if config.has_bidirectional_pictures:
+        _check_pictures_fit_a_step(prompt, config.max_step_tokens)
     if len(request.output_ids) >= max(1, sampling.max_tokens) or sampling.max_tokens < 0:
         raise RequestError("The request has no tokens left to generate.", param="max_tokens")
 
@@ -114,6 +116,15 @@ def _check_media(prompt: Prompt, frames: list[bytes]) -> None:
         positions = detach(frames, prompt.positions)
         if positions.shape != (3, length) or not 0 <= positions.min() <= positions.max() < length:
             raise RequestError("The prompt's positions do not match its tokens.", param="prompt")
+
+
+def _check_pictures_fit_a_step(prompt: Prompt, max_step_tokens: int) -> None:
+    longest = max((stop - start for unit in prompt.media for start, stop in unit.spans), default=0)
+    if longest > max_step_tokens:
+        raise RequestError(
+            f"This model reads a picture in one step, and one has {longest} tokens, but a step holds {max_step_tokens}."
+            f" Start the server with --max-num-batched-tokens {longest} or more."
+        )
 
 
 def _lies_within(unit: MediaUnit, length: int) -> bool:

@@ -22,6 +22,7 @@ from tests.support.paper_executor import (
     expected_answer,
     random_pool_size,
     random_prompt,
+    random_step_size,
 )
 
 
@@ -101,7 +102,8 @@ def test_only_the_request_that_never_fits_fails():
 @pytest.mark.parametrize("seed", SEEDS)
 def test_any_mix_of_late_failures_aborts_and_preemptions_keeps_the_answers_and_frees_every_block(seed):
     rng = random.Random(seed)
-    groups, step = CACHE_GROUPS[seed % len(CACHE_GROUPS)], rng.choice([7, 16, 200])
+    groups = CACHE_GROUPS[seed % len(CACHE_GROUPS)]
+    step = random_step_size(rng, groups)
     sizes = rng.choice([2, 3, 4]), random_pool_size(rng, groups, step), step
     rig = Rig(*sizes, cache_groups=groups, max_drafts=rng.choice([0, 4]), max_loras=rng.choice([1, 2]))
 

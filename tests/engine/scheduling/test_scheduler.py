@@ -24,6 +24,7 @@ from tests.support.paper_executor import (
     expected_answer,
     random_pool_size,
     random_prompt,
+    random_step_size,
 )
 
 
@@ -85,7 +86,8 @@ def random_request(rng, number, prompt):
 def test_any_mix_of_limits_aborts_and_failed_steps_keeps_the_answers_and_frees_every_block(seed):
     rng = random.Random(seed)
     in_flight = rng.choice([1, 2, 3])
-    groups, step = CACHE_GROUPS[seed % len(CACHE_GROUPS)], rng.choice([1, 7, 16, 200])
+    groups = CACHE_GROUPS[seed % len(CACHE_GROUPS)]
+    step = random_step_size(rng, groups)
     rig = Rig(
         num_blocks=random_pool_size(rng, groups, step),
         cache_groups=groups,
@@ -314,6 +316,29 @@ def test_a_step_encodes_one_costly_tile_and_a_later_request_encodes_none_again()
     assert not any(plan.encodings for plan in rig.executor.plans)
     embedded = [(x.row, x.digest, x.offset, x.count) for x in rig.executor.plans[0].embeddings]
     assert embedded == [(0, b"1", 14, 4), (6, b"3", 0, 18), (26, b"2", 0, 18)]
+
+
+def test_a_picture_that_is_read_in_both_directions_overruns_the_share_for_prompts_and_holds_up_no_stream():
+    rig = Rig(interleaved=10, cache_groups=(Full(bidirectional=True),))
+    rig.add(ask(0, [1], max_tokens=50))
+    rig.step()
+    rig.add(ask(1, [2] * 30, media=tiles(b"1")))
+    rig.finish()
+    assert [plan.counts for plan in rig.executor.plans[1:4]] == [[1, 2], [1, 18], [1, 10]]
+
+
+def test_such_a_picture_fails_alone_if_it_never_fits():
+    rig = Rig(cache_groups=(Full(bidirectional=True),))
+
+    def fault(plan):
+        if len(plan.token_ids) > 12:
+            raise OutOfMemory
+
+    rig.executor.fault = fault
+    rig.add(ask(0, [2] * 30, media=tiles(b"1")))
+    rig.add(ask(1, [1] * 30))
+    rig.finish()
+    assert list(rig.errors) == [0] and list(rig.finished) == [1]
 
 
 def test_tower_outputs_are_dropped_oldest_first_beyond_their_limit():

@@ -76,10 +76,12 @@ class AttentionSpec:
     unbiased_keys: bool = False  # an exception to `qkv_bias`
     output_gate: bool = False  # the result is multiplied by the sigmoid of one more projection of the input
     kv_source: int | None = None  # the earlier layer whose cache it reads; it then has no k or v of its own
+    bidirectional_pictures: bool = False  # the tokens of a picture also attend to its later tokens
 
     @property
     def cache(self) -> CacheSpec:
-        return CacheSpec(Window(self.window) if self.window else Full(), self.kv_heads, self.head_size)
+        kind = Window(self.window, self.bidirectional_pictures) if self.window else Full(self.bidirectional_pictures)
+        return CacheSpec(kind, self.kv_heads, self.head_size)
 
     def weight_specs(self, hidden: int, norm: NormSpec, layer: int) -> list[WeightSpec]:
         q, kv = self.heads * self.head_size, self.kv_heads * self.head_size

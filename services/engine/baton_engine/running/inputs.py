@@ -77,12 +77,14 @@ class InputBuffers:
         self._cross_groups = [index for index, group in enumerate(groups) if not group.holds_tokens]
         self._window_groups = [index for index, group in enumerate(groups) if isinstance(group, Window)]
         self._window_sizes = np.array([[group.size] for group in groups if isinstance(group, Window)], np.int32)
+        self._bidirectional_groups = [index for index, group in enumerate(groups) if group.bidirectional]
         max_blocks = max(group.num_blocks(max_model_len, MAX_CROSS_KEYS) for group in groups)
         self.block_tables = BlockTables(len(groups), num_slots, max_blocks, device)
         # By slot.
         self.adapter_indices = np.full(num_slots, -1, np.int32)
         self._prompt_positions: dict[int, Array] = {}
         self._cross_spans: dict[int, list[CrossSpan]] = {}
+        self._pictures: dict[int, list[tuple[int, int]]] = {}  # only if some layers see them whole
 
     def update(self, plan: StepPlan) -> None:
         """Take in the plan's new blocks and sequences."""
@@ -92,6 +94,9 @@ class InputBuffers:
             self.adapter_indices[slot] = admission.adapter_index
             self._prompt_positions.pop(slot, None)
             self._cross_spans.pop(slot, None)
+            self._pictures.pop(slot, None)
+            if admission.media_spans and self._bidirectional_groups:
+                self._pictures[slot] = admission.media_spans
             if admission.positions:
                 self._prompt_positions[slot] = detach(plan.frames, admission.positions)
             if admission.cross_spans:
@@ -120,6 +125,8 @@ class InputBuffers:
         has_cross = not self._cross_spans.keys().isdisjoint(plan.slots)
         if has_cross:
             self._stage_cross_keys(plan, indices, padded_rows)
+        if self._pictures and plan.embeddings:
+            self._stage_pictures(plan)
         if self._prompt_positions:
             self._stage_positions(plan)
         if padding := padded_rows - rows:
@@ -136,6 +143,15 @@ class InputBuffers:
             has_adapters=bool(adapters.max() >= 0),
             has_cross=has_cross,
         )
+
+    def _stage_pictures(self, plan: StepPlan) -> None:
+        """A picture's rows attend up to its end. The scheduler has ended no chunk inside one."""
+        key_ends, row = self._staging.host["key_ends"], 0
+        for slot, start, count in zip(plan.slots, plan.starts, plan.counts, strict=True):
+            for first, stop in self._pictures.get(slot, ()):
+                if start < stop <= start + count:
+                    key_ends[self._bidirectional_groups, row + max(0, first - start) : row + stop - start] = stop
+            row += count
 
     def _stage_positions(self, plan: StepPlan) -> None:
         """M-RoPE: a prompt brings its own positions, and its answer counts on from the largest of them."""

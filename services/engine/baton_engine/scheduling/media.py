@@ -78,6 +78,18 @@ class MediaPlanner:
             sequence.stored_cross_units.clear()
 
 
+def keep_pictures_whole(step: ScheduledStep, sequence: Sequence, count: int) -> int:
+    """Resize a chunk of `count` tokens so that it does not end inside a picture. 0 means that it waits for a step."""
+    start = sequence.num_computed_tokens
+    for first, stop in sequence.media_spans:
+        if first < start + count < stop and count > 0:
+            if first > start:
+                return first - start
+            # The picture may overrun the step's share for prompts, and the whole budget if it has the step to itself.
+            return stop - start if stop - start <= step.tokens_left or not step.sequences else 0
+    return count
+
+
 def _first_use(unit: MediaUnit, start: int) -> int:
     """The first token from `start` on that needs the unit."""
     return next((max(start, first) for first, stop in unit.spans if stop > start or stop < 0), NO_END)

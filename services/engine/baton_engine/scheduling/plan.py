@@ -33,6 +33,11 @@ class SchedulerConfig:
     cached_media_rows: int = 16384
     stages: int = 1  # of a pipeline: the decodes are dealt out to so many steps, so that each stage has one
 
+    @property
+    def has_bidirectional_pictures(self) -> bool:
+        """All the tokens of a picture must then be in one step."""
+        return any(group.bidirectional for group in self.cache_groups)
+
 
 class CrossSpan(Struct, array_like=True):
     """The tokens from `start` to `stop` attend to the cross-attention keys from `key_start` to `key_stop`."""
@@ -55,6 +60,7 @@ class Admission(Struct):
     adapter_index: int = -1
     positions: TensorRef | None = None
     cross_spans: list[CrossSpan] = []
+    media_spans: list[tuple[int, int]] = []  # (start, stop) of each run of tokens that a tower's output replaces
 
 
 class Encoding(Struct):

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from baton_engine.scheduling.allocator import Allocator
 from baton_engine.scheduling.lookup import PromptLookup
-from baton_engine.scheduling.media import MediaPlanner
+from baton_engine.scheduling.media import MediaPlanner, keep_pictures_whole
 from baton_engine.scheduling.plan import OutOfMemory, SchedulerConfig, SequenceFailed, StepResult
 from baton_engine.scheduling.sequence import Sequence
 from baton_engine.scheduling.step import ScheduledStep, TokenBudget
@@ -115,7 +115,7 @@ class Scheduler:
         decode_quota = len(running) if self._suspects else ceil_div(len(running), self.config.stages)
         # A preemption takes sequences off the end of the list, so the loop never reaches them.
         for index, sequence in enumerate(running):
-            if not step.tokens_left:
+            if step.tokens_left <= 0:
                 break
             if self._suspects and not self._may_join(step, sequence):
                 continue
@@ -126,7 +126,7 @@ class Scheduler:
             self._schedule_tokens(step, sequence, len(running) - index - 1)
 
     def _schedule_waiting(self, step: ScheduledStep) -> None:
-        while self._waiting and step.tokens_left and step.prefill_tokens_left > 0:
+        while self._waiting and step.tokens_left > 0 and step.prefill_tokens_left > 0:
             sequence = next(iter(self._waiting))
             was_preempted = sequence.has_run
             if not (self._may_join(step, sequence) and self._allocator.admit(step, sequence)):
@@ -154,6 +154,8 @@ class Scheduler:
         is_prefill = count > 1
         if is_prefill:
             count = min(count, max(1, step.tokens_left - num_younger), step.prefill_tokens_left)
+            if sequence.media_spans and config.has_bidirectional_pictures:
+                count = keep_pictures_whole(step, sequence, count)
         if count <= 0:
             return
         if start + count > sequence.num_allocated_tokens and not self._allocate(step, sequence, start + count):
@@ -296,7 +298,8 @@ class Scheduler:
             return None
         if isinstance(cause, SequenceFailed):
             return next(sequence for sequence in self._running if sequence.slot == cause.slot), cause.error
-        if step.suspect and step.suspect.is_running and len(step.plan.token_ids) <= 1:
+        cannot_shrink = len(step.plan.token_ids) <= 1 or step.tokens_left < 0  # One picture overran the budget.
+        if step.suspect and step.suspect.is_running and cannot_shrink:
             self._budget.restore()
             return step.suspect, RequestError(TOO_LARGE, status=413, code="out_of_memory")
         self._budget.shrink(len(step.plan.token_ids))

@@ -27,6 +27,7 @@ class Sequence:
         self.max_length = min(max_model_len, self.prompt_length + sampling.max_tokens)
         self.chain = PrefixChain(prompt.media, request.adapter.digest if request.adapter else "", request.cache_salt)
         self.cross_spans, self.cross_starts = _lay_out_cross_keys(prompt.media)
+        self.media_spans = [span for unit in prompt.media if not unit.cross_keys for span in unit.spans]
         self.num_cross_keys = count_cross_keys(prompt.media)
         self.prompt_logprobs: list[Logprobs] | None = None if sampling.prompt_logprobs is None else []
         self.lookup: PromptLookup | None = None

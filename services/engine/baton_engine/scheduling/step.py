@@ -55,6 +55,7 @@ class ScheduledStep:
                 adapter_index=adapter_index,
                 positions=self.attach(sequence, positions) if positions else None,
                 cross_spans=sequence.cross_spans,
+                media_spans=sequence.media_spans,
             )
         )
 
