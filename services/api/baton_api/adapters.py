@@ -88,7 +88,8 @@ class Adapters:
     async def unload(self, name: str) -> None:
         self._require_changeable(name)
         adapter = await self.find(name)
-        if not (adapter and await _in_thread(self._loaded.remove, name)):
+        was_loaded = await _in_thread(self._loaded.remove, name)
+        if adapter is None or not was_loaded:
             raise RequestError(f"No adapter {name} is loaded.", param="lora_name", status=404, code="model_not_found")
         await self._release(adapter)
         log.info("Unloaded the adapter %s", name)

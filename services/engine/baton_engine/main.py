@@ -32,25 +32,28 @@ from baton_shared.worker import Worker
 
 def run() -> None:
     rank_info, folder = find_rank_info(read(ParallelSettings)), open_model(read(ModelSettings))
-    (_follow if rank_info.rank else _serve)(folder, rank_info)
+    if rank_info.rank == 0:
+        _serve(folder, rank_info)
+    else:
+        _follow(folder, rank_info)
 
 
 def _serve(folder: ModelFolder, rank_info: RankInfo) -> None:
+    """Rank 0 has the scheduler and the links to the APIs."""
     worker = Worker("engine", ToEngine, folder)
     server = EngineServer(worker)
-    leader = (
-        Leader(rank_info, shared_config(folder), read(LinkSettings), worker.advance)
-        if rank_info.world_size > 1
-        else None
-    )
+    leader = None
+    if rank_info.world_size > 1:
+        leader = Leader(rank_info, shared_config(folder), read(LinkSettings), worker.advance)
     with leader.lifetime() if leader else nullcontext(), worker.serving(server):
         server.run(*_start(folder, rank_info, leader, worker.advance))
 
 
 def _follow(folder: ModelFolder, rank_info: RankInfo) -> None:
+    """Every other rank runs the steps that rank 0 sends it."""
     logs = read(LogSettings)
     set_up_logs(f"engine rank {rank_info.rank}", logs)
-    if rank_info.local_rank and logs.log_level == "info":  # It would only repeat the host's first rank.
+    if rank_info.local_rank and logs.log_level == "info":  # Its lines would repeat those of the host's first rank.
         logging.getLogger("baton_engine").setLevel(logging.WARNING)
     follower = Follower(rank_info, shared_config(folder), read(LinkSettings))
     with follower.lifetime():
@@ -65,8 +68,8 @@ def _start(
     settings, devices = _share_the_host(rank_info)
     if member:
         member.join()
-    # torch takes seconds to import, and meanwhile the probes and the APIs already hear "loading". Collecting
-    # garbage would only slow that, and later would walk all those objects in the middle of a step.
+    # torch takes seconds to import, so that waits until the probes and the APIs can be told "loading". The garbage
+    # collector would slow the import, and would later walk all its objects in the middle of a step, so they are frozen.
     gc.disable()
     from baton_engine.startup import connect_ranks, start_engine
 
@@ -75,7 +78,7 @@ def _start(
     group = connect_ranks(member, settings, devices) if member else None
     started = start_engine(folder, settings, read(AdapterSettings), on_progress, devices, group)
     gc.freeze()
-    if "triton" in sys.modules:  # At exit it would report its frozen objects as leaks. Any tower imports it.
+    if "triton" in sys.modules:  # It would report its frozen objects as leaks at exit.
         atexit.register(gc.unfreeze)
     return started
 
@@ -83,7 +86,7 @@ def _start(
 def _share_the_host(rank_info: RankInfo) -> tuple[EngineSettings, DeviceSettings]:
     """Each rank counts as an engine when the host's cores, memory and GPUs are dealt out."""
     settings, devices = read(EngineSettings), read(DeviceSettings)
-    engines, number = settings.local_engines, devices.local_rank
+    engines, engine_index = settings.local_engines, devices.local_rank
     if rank_info.local_world_size > 1 and ":" in devices.device:
         raise StartupError(
             f"--device {devices.device} is one device, for {rank_info.local_world_size} ranks. "
@@ -92,10 +95,10 @@ def _share_the_host(rank_info: RankInfo) -> tuple[EngineSettings, DeviceSettings
     if devices.gpu_claims:
         if rank_info.under_torchrun and rank_info.local_world_size > 1:
             raise StartupError("--gpu-claims cannot be used under torchrun. Choose GPUs with CUDA_VISIBLE_DEVICES.")
-        if rank_info.local_rank == 0:  # The others inherit its claim.
+        if rank_info.local_rank == 0:  # The host's other ranks inherit its claim.
             claim_gpus(Path(devices.gpu_claims), rank_info.local_world_size)
-        engines, number = 1, 0  # What it now sees is all its own.
+        engines, engine_index = 1, 0  # It sees only the GPUs that it has claimed.
     return (
         replace(settings, local_engines=engines * rank_info.local_world_size),
-        replace(devices, local_rank=number * rank_info.local_world_size + rank_info.local_rank),
+        replace(devices, local_rank=engine_index * rank_info.local_world_size + rank_info.local_rank),
     )

@@ -25,8 +25,8 @@ class Client:
     """What the engine holds for one API replica."""
 
     sequences: dict[int, Sequence] = field(default_factory=dict)
-    outputs: list[Output] = field(default_factory=list)
-    last_id: int = -1
+    outputs: list[Output] = field(default_factory=list)  # not yet sent
+    last_id: int = -1  # of its latest request
 
 
 class EngineServer:
@@ -80,6 +80,7 @@ class EngineServer:
         self._background.shutdown(wait=False, cancel_futures=True)
 
     def _drain_inbox(self, wait: bool) -> bool:
+        """Do what the link thread has posted. False if it waited and nothing came."""
         if wait:
             try:
                 self._inbox.get(timeout=IDLE_SECONDS)()
@@ -107,7 +108,7 @@ class EngineServer:
         except Exception as error:
             self._fail(session, request.id, error)
             return
-        if isinstance(sequence, Output):
+        if isinstance(sequence, Output):  # It has already ended.
             client.outputs.append(sequence)
             return
         client.sequences[request.id] = sequence
@@ -119,6 +120,7 @@ class EngineServer:
             compiling.add_done_callback(lambda done: self._inbox.put(partial(self._compiled, sequence, done)))
 
     def _compiled(self, sequence: Sequence, done: Future[None]) -> None:
+        """Its grammar is ready, so it joins the queue, unless it has been cancelled meanwhile."""
         client = self._clients.get(sequence.session)
         if client is None or client.sequences.get(sequence.request.id) is not sequence:
             return
@@ -148,6 +150,7 @@ class EngineServer:
                 self._core.scheduler.remove(sequence)
 
     def _deliver(self, events: list[Event]) -> None:
+        """Send each API its own outputs, with the engine's load and the changes to its prefix cache."""
         for sequence, outcome in events:
             if isinstance(outcome, RequestError):
                 self._fail(sequence.session, sequence.request.id, outcome)

@@ -60,9 +60,10 @@ class ModelRunner:
         self.logits = torch.empty(logit_rows, model.vocab_size, dtype=torch.float32, device=device)
         # Steps take turns with these, so that a step's tokens last until it has been read.
         self._token_ids = list(torch.zeros(HOST_COPIES, logit_rows, dtype=torch.int32, device=device))
-        self._tower_outputs: dict[bytes, Tensor] = {}
+        self._tower_outputs: dict[bytes, Tensor] = {}  # by digest; the scheduler says when to drop one
         self._captured: dict[BatchShape, Callable[[], None]] = {}
         self._previous: LaunchedStep | None = None
+        # The row counts at which decode steps are captured. A step is padded to the next one.
         self.buckets = kernels.buckets(min(logit_rows, capacity.max_sample_rows)) if capture else []
 
     def compile_grammar(self, sampling: Sampling) -> None:
@@ -89,6 +90,7 @@ class ModelRunner:
             self._store_cross(plan)
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
+        """Give the device the layers and the sampling. A GPU is still working on them when this returns."""
         with within_memory():
             self._previous = self._sample(plan, self.forward(plan))
         self._token_ids.append(self._token_ids.pop(0))
@@ -208,6 +210,7 @@ class ModelRunner:
 
 @contextmanager
 def _blaming(slot: int) -> Iterator[None]:
+    """A `RequestError` in this block fails the sequence in this slot, and no other."""
     try:
         yield
     except RequestError as error:
@@ -216,6 +219,7 @@ def _blaming(slot: int) -> Iterator[None]:
 
 @contextmanager
 def within_memory() -> Iterator[None]:
+    """Turns every back end's way of running out of memory into `OutOfMemory`."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
