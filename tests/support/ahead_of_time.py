@@ -34,7 +34,6 @@ class Shape:
     heads: int
     kv_heads: int
     vocabulary: int
-    window: int = 0
     soft_cap: float = 0
     mpt: bool = False  # LayerNorm, ALiBi, clipped QKV and a plain GELU
 
@@ -45,7 +44,7 @@ class Shape:
 
 SHAPES = {
     "llama-2-7b": Shape(4096, 11008, 32, 32, 32000),
-    "mistral-7b": Shape(4096, 14336, 32, 8, 32000, window=4096),
+    "mistral-7b": Shape(4096, 14336, 32, 8, 32000),
     "mpt-30b": Shape(7168, 28672, 64, 64, 50432, mpt=True),
 }
 
@@ -85,7 +84,7 @@ def attend(kernels, shape, rows, sequences):
     kernels.rotate_and_store(q, k, v, cache, empty(rows), rotary, empty(3, rows))
     indices = (empty(sequences + 1), empty(sequences), empty(256, 512), empty(rows), empty(rows))
     view, slopes = AttentionMetadata(*indices, rows - sequences + 1, 8192), floats(shape.heads) if shape.mpt else None
-    kernels.attention(q.new_empty(q.shape), q, cache, view, AttentionOptions(0.1, slopes, shape.soft_cap, shape.window))
+    kernels.attention(q.new_empty(q.shape), q, cache, view, AttentionOptions(0.1, slopes, shape.soft_cap))
 
 
 def multiply(kernels, shape, rows, stored=None, group_size=0):

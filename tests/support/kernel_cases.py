@@ -170,10 +170,11 @@ class Pool:
     def indices(self, sequence, keys):
         return [int(self.table[sequence, j // BLOCK_SIZE]) * BLOCK_SIZE + j % BLOCK_SIZE for j in keys]
 
-    def view(self, ranges):
+    def view(self, ranges, window=0):
         """`ranges` maps each sequence of the step to the (start, end) of each of its rows."""
         ints, counts = self.rig.ints, [len(rows) for rows in ranges.values()]
         starts, ends = zip(*(row for rows in ranges.values() for row in rows), strict=True)
+        starts = [max(start, end - window) if window else start for start, end in zip(starts, ends, strict=True)]
         query_starts, table = ints([0, *accumulate(counts)]), ints(self.table)
         return AttentionMetadata(
             query_starts, ints(list(ranges)), table, ints(starts), ints(ends), max(counts), max(ends)
@@ -209,9 +210,9 @@ def attention(rig, heads, kv_heads, head_size, rotated=0, axes=1, window=0, alib
     store([at for s, (old, _) in enumerate(steps) for at in pool.indices(s, range(old))] + [-1])
     q = store([at for s, (old, new) in enumerate(steps) for at in pool.indices(s, range(old, old + new))] + [-1])
     ranges = {s: [(0, j + 1) for j in range(old, old + new)] for s, (old, new) in enumerate(steps)}
-    view, out = pool.view(ranges | {len(steps): [(0, 0)]}), rig.matrix(*q.shape)
+    view, out = pool.view(ranges | {len(steps): [(0, 0)]}, window), rig.matrix(*q.shape)
     slopes = rig.floats(2 ** -(8 * torch.arange(1, heads + 1) / heads)) if alibi else None
-    rig.kernels.attention(out, q, pool.cache, view, AttentionOptions(head_size**-0.5, slopes, cap, window))
+    rig.kernels.attention(out, q, pool.cache, view, AttentionOptions(head_size**-0.5, slopes, cap))
     return [out, q.clone()]
 
 

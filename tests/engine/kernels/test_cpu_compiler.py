@@ -2,15 +2,21 @@
 
 import os
 import platform
+import re
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from llvmlite import binding as llvm
+from llvmlite import ir
 
 from baton_engine.kernels.cpu import compiler
-from baton_engine.kernels.cpu.language.processor import PROCESSOR
+from baton_engine.kernels.cpu.language.processor import LANES, PROCESSOR, Processor, detect_processor
+from baton_engine.kernels.cpu.language.tile import Panels, Tile
+from baton_engine.kernels.cpu.language.values import BYTES, I64, Pointer, Value
 from baton_engine.kernels.cpu.operations import rowwise
 
 HERE = Path(__file__).parent
@@ -104,31 +110,86 @@ def test_results_hold_without_avx_fma_or_float16_instructions():
 def test_results_hold_with_the_tiles_of_avx512():
     """The IR is that for AVX-512, and LLVM turns it into instructions that this processor has."""
     script = as_processor(PROCESSOR.triple, "skylake-avx512", PROCESSOR.features + ",+avx512f")
-    script += "from baton_engine.kernels.cpu import compiler\n"
+    script += "from baton_engine.kernels.cpu import compiler\nfrom baton_engine.kernels.cpu.language import tile\n"
+    script += "tile.compiler_barrier = lambda vector: None\n"  # It names registers that this processor may lack.
     script += "compiler.PROCESSOR, compiler._version = host, lambda version=compiler._version(): version + '-as-host'\n"
     run_python(script + SUITE)
 
 
+X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+AVX2 = "+avx,+avx2,+fma,+f16c"
+AVX512 = AVX2 + ",+avx512f,+avx512bw,+avx512dq,+avx512vl"
+PROCESSORS = [
+    pytest.param(Processor(X86, "znver3", AVX2), id="zen3"),
+    pytest.param(Processor(X86, "znver5", AVX512 + ",+avx512vnni"), id="zen5"),
+    pytest.param(Processor(ARM, "neoverse-n1", "+neon"), id="neoverse"),
+    pytest.param(Processor(X86, "haswell", AVX2), id="haswell", marks=pytest.mark.full),
+    pytest.param(Processor(X86, "skylake-avx512", AVX512), id="skylake", marks=pytest.mark.full),
+    pytest.param(Processor(ARM, "apple-m1", "+neon"), id="apple", marks=pytest.mark.full),
+]
+
+
+def spills_per_product(assembly):
+    """The most vectors that a tile's loop moves to or from the stack, for each of its multiply-adds."""
+    ratios = []
+    for _, body in re.findall(r"^(\.LBB\w+):.*\n((?:[^.\n].*\n|\n)*?\s+[jb][\w.]*\s+\1\n)", assembly, re.MULTILINE):
+        products = len(re.findall(r"vfmadd|vpmaddwd|vpdpwssd|fmla", body))
+        spills = len(re.findall(r"mm\d.*\(%rsp\)|\(%rsp\).*mm\d|\bq\d+, \[(?:sp|x29)", body))
+        if products >= 48:  # the unrolled loop of a tile that fills the registers
+            ratios.append(spills / products)
+    return max(ratios)
+
+
+@pytest.mark.parametrize("processor", PROCESSORS)
+def test_the_largest_tile_keeps_its_sums_in_registers(processor, monkeypatch):
+    for name, value in vars(processor).items():
+        monkeypatch.setitem(vars(PROCESSOR), name, value)
+    module = ir.Module()
+    function = ir.Function(module, ir.FunctionType(ir.VoidType(), [BYTES, BYTES, I64, I64]), "tile")
+    builder = ir.IRBuilder(function.append_basic_block())
+    x, weights = Pointer(builder, function.args[0], "float32"), Pointer(builder, function.args[1], "bfloat16")
+    stride, depth = Value(builder, function.args[2]), Value(builder, function.args[3])
+    tile = Tile(processor.tile_vectors // 2, [depth.integer(0), depth.integer(1)])
+    tile.accumulate(x, stride, Panels(weights, depth * LANES, depth, weights + 512, depth.integer(64)))
+    tile.store(x, stride)
+    builder.ret_void()
+
+    machine, parsed = compiler.target_machine(processor), llvm.parse_assembly(str(module))
+    passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=3))
+    passes.getModulePassManager().run(parsed, passes)
+    assert spills_per_product(machine.emit_assembly(parsed)) == 0
+
+
 @pytest.mark.full
-@pytest.mark.parametrize(
-    ("triple", "name", "features"),
-    [
-        pytest.param(
-            PROCESSOR.triple, "skylake-avx512", "+avx,+avx2,+avx512f,+avx512bw,+fma,+f16c", marks=on_x86, id="avx512"
-        ),
-        pytest.param("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon", id="neon"),
-    ],
-)
-def test_tiles_and_threads_compile_for_another_processor(triple, name, features):
-    script = """
+@pytest.mark.parametrize("processor", PROCESSORS)
+def test_whole_kernels_compile_for_another_processor_and_keep_their_sums_in_registers(processor, tmp_path):
+    script = f"""
+from numba.core.codegen import JITCodeLibrary, JITCPUCodegen
 from baton_engine.kernels.cpu import compiler, thread_pool
 from baton_engine.kernels.cpu.operations import attention, kv_cache, linear
-kernels = [(attention.attention, "float16"), (kv_cache.rotate_and_store, "float16"), (linear.linear, "bfloat16")]
-if processor.PROCESSOR.is_x86:
-    kernels += [(linear.linear, "int8x2"), (linear.round_to_int16, "")]
+# Numba would make machine code too, and abort at an instruction that this processor lacks.
+JITCodeLibrary._finalize_specific = lambda self: None
+JITCodeLibrary.get_pointer_to_function = lambda self, name: self._ensure_finalized() or 1
+JITCPUCodegen.set_env = lambda self, name, environment: None
+target = processor.PROCESSOR
+kernels = [(attention.attention, "float16"), (linear.linear, "bfloat16"), (kv_cache.rotate_and_store, "float16")]
+kernels += [(linear.linear, "int8x2"), (linear.round_to_int16, "")] if target.is_x86 else [(linear.linear, "int8")]
 for kernel, stored in [*kernels, (thread_pool.run_program, "")]:
-    assert compiler.machine_code(kernel, stored, "kernel", processor.PROCESSOR)
+    assembly = compiler.target_machine(target).emit_assembly(compiler.llvm_module(kernel, stored, "kernel", target))
+    open(f"{tmp_path}/{{kernel.__name__}}-{{stored.removesuffix('x2')}}", "w").write(assembly)
 """
-    # Numba makes machine code too, and aborts at an instruction that its processor lacks.
-    for_numba = {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": features} if triple.startswith("x86_64") else {}
-    run_python(as_processor(triple, name, features) + script, **for_numba)
+    run_python(as_processor(processor.triple, processor.name, processor.features) + script)
+    assert spills_per_product((tmp_path / "attention-float16").read_text()) == 0
+    assert spills_per_product((tmp_path / "linear-bfloat16").read_text()) == 0
+    # Widening int8 takes registers of its own, so a few values do wait on the stack.
+    assert spills_per_product((tmp_path / "linear-int8").read_text()) < 0.35
+
+
+@pytest.mark.parametrize(
+    ("listed", "usable"),
+    [("+neon,+sve2,+sve2-aes,-sve", "+neon,-sve2,-sve2-aes,-sve"), ("+sve2", "-sve2"), ("+sve,+sve2", "+sve,+sve2")],
+)
+def test_sve2_is_not_used_where_sve_is_missing(listed, usable, monkeypatch):
+    monkeypatch.delenv("NUMBA_CPU_NAME", raising=False)
+    monkeypatch.setattr(llvm, "get_host_cpu_features", lambda: SimpleNamespace(flatten=lambda: listed))
+    assert detect_processor().features == usable

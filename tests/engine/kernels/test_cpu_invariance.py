@@ -76,13 +76,13 @@ def test_attention_is_the_same_however_a_prompt_is_chunked(heads, kv_heads, head
     rig, length = rig_with(2), 600
     pool, q = Pool(rig, [length], kv_heads, head_size), rig.random(length, heads * head_size)
     k, v = rig.random(2, length, kv_heads * head_size)
-    options = AttentionOptions(0.2, rig.random(heads).abs() / 50 if alibi else None, soft_cap, window)
+    options = AttentionOptions(0.2, rig.random(heads).abs() / 50 if alibi else None, soft_cap)
     rig.kernels.rotate_and_store(None, k, v, pool.cache, rig.ints(pool.indices(0, range(length))))
 
     def run(chunk):
         out = torch.empty_like(q)
         for start, stop in pairwise([*range(0, length, chunk), length]):
-            view = pool.view({0: [(0, j + 1) for j in range(start, stop)]})
+            view = pool.view({0: [(0, j + 1) for j in range(start, stop)]}, window)
             rig.kernels.attention(out[start:stop], q[start:stop], pool.cache, view, options)
         return out
 

@@ -124,7 +124,7 @@ def test_deterministic_attention_gives_a_row_the_same_bits_in_any_chunk_or_batch
     def last_row(ranges):
         out = rig.activations(sum(map(len, ranges.values())), 32)
         kernels.attention(
-            out, q[-len(out) :], pool.cache, pool.view(ranges), AttentionOptions(0.25, soft_cap=5, window=200)
+            out, q[-len(out) :], pool.cache, pool.view(ranges, window=200), AttentionOptions(0.25, soft_cap=5)
         )
         return out[-1]
 

@@ -73,7 +73,6 @@ class AttentionOptions:
     scale: float
     slopes: Tensor | None = None  # float32 [heads]: ALiBi adds slope * (j - the row's last key) to the score of key j
     soft_cap: float = 0.0  # unless this is 0, a score s becomes soft_cap * tanh(s / soft_cap)
-    window: int = 0  # unless this is 0, a row sees only so many of the last keys in its range
 
 
 @dataclass(frozen=True)

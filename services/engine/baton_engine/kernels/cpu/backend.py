@@ -124,7 +124,7 @@ class CpuKernels(Kernels):
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         captured = self._captured = []
         try:
-            with _RefuseTorchOperations():
+            with _RefuseTorchOperations():  # type: ignore[no-untyped-call]
                 step()
         finally:
             self._captured = None
@@ -357,7 +357,6 @@ class CpuKernels(Kernels):
             head_size=cache.head_size,
             scale=options.scale,
             soft_cap=options.soft_cap,
-            window=options.window,
             slopes=options.slopes,
             has_slopes=options.slopes is not None,
         )

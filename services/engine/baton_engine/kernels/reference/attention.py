@@ -47,8 +47,6 @@ def paged_attention(
     out: Tensor, q: Tensor, cache: PagedKV, metadata: AttentionMetadata, options: AttentionOptions
 ) -> None:
     key_starts, key_ends = metadata.key_starts.long(), metadata.key_ends.long()
-    if options.window:
-        key_starts = torch.maximum(key_starts, key_ends - options.window)
     heads, key_width, ends = q.shape[1] // cache.head_size, cache.keys[0, 0].numel(), key_ends.tolist()
     for sequences, rows in _batches(metadata.query_starts.tolist(), ends, heads, key_width):
         index = torch.tensor(rows, device=q.device)

@@ -46,7 +46,7 @@ def attention(
             _attend, (launch.tiles, kv_heads, splits), *common,
             q, q.stride(0), as_bytes(cache.keys), as_bytes(cache.values), view.block_table, view.block_table.stride(0),
             view.table_rows, view.key_starts, view.key_ends,
-            float(options.scale), options.window, options.slopes, float(options.soft_cap) or None,
+            float(options.scale), options.slopes, float(options.soft_cap) or None,
             **shape, KEYS=tile.keys, CONVERTS_FP8=chip.converts_fp8,
             num_warps=8 if tile.queries * tile.columns >= 128 * 128 else 4, num_stages=tile.stages,
         )  # fmt: skip
@@ -83,13 +83,13 @@ def _locate(query_starts, sequences, min_rows, ROWS: tl.constexpr, ONE_TILE: tl.
 @triton.jit(
     do_not_specialize=[
         "splits", "query_starts", "sequences", "min_rows", "block_table", "table_stride", "table_rows", "key_starts",
-        "key_ends", "window",
+        "key_ends",
     ]
 )  # fmt: skip
 def _attend(
     out, out_stride, means, masses, splits, query_starts, sequences, min_rows,
     queries, query_stride, keys, values, block_table, table_stride, table_rows, key_starts, key_ends,
-    scale, window, slopes, soft_cap,
+    scale, slopes, soft_cap,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_SIZE: tl.constexpr, ONE_TILE: tl.constexpr,
     QUERIES: tl.constexpr, COLUMNS: tl.constexpr, KEYS: tl.constexpr, CONVERTS_FP8: tl.constexpr,
 ):  # fmt: skip
@@ -102,7 +102,6 @@ def _attend(
     in_head, place = column < HEAD_SIZE, head[:, None] * HEAD_SIZE + column
     q = tl.load(queries + row[:, None] * query_stride + place, live[:, None] & in_head, other=0)
     starts, ends = tl.load(key_starts + row, live, other=0), tl.load(key_ends + row, live, other=0)
-    starts = tl.where(window > 0, tl.maximum(starts, ends - window), starts)
     table = block_table + tl.load(table_rows + sequence).to(tl.int64) * table_stride
     if slopes is not None:
         slope = tl.load(slopes + head)[:, None] * LOG2_E

@@ -56,7 +56,7 @@ def _usable(features: str) -> str:
     return ",".join(feature.replace("+", "-") if feature.startswith("+sve") else feature for feature in listed)
 
 
-def _detect() -> Processor:
+def detect_processor() -> Processor:
     if name := os.environ.get("NUMBA_CPU_NAME"):
         return Processor(llvm.get_process_triple(), name, os.environ.get("NUMBA_CPU_FEATURES", ""))
     try:
@@ -66,4 +66,4 @@ def _detect() -> Processor:
     return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), _usable(features))
 
 
-PROCESSOR = _detect()
+PROCESSOR = detect_processor()

@@ -187,11 +187,11 @@ def compiler_barrier(vector: Value) -> None:
 
     Left to itself it starts all of a loop's loads first, runs out of registers, and spills the sums to the stack.
     """
-    if PROCESSOR.is_x86:
-        step = PROCESSOR.register_lanes
+    if PROCESSOR.is_x86 or PROCESSOR.is_arm:
+        step, in_register = PROCESSOR.register_lanes, "v," if PROCESSOR.is_x86 else "w,"
         parts = [vector.shuffle(range(at, at + step)).raw for at in range(0, LANES, step)]
         signature = ir.FunctionType(ir.VoidType(), [part.type for part in parts])
-        vector.builder.asm(signature, "", "v," * len(parts) + "~{memory}", parts, side_effect=True)
+        vector.builder.asm(signature, "", in_register * len(parts) + "~{memory}", parts, side_effect=True)
 
 
 class Variable:

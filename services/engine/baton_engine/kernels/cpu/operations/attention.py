@@ -23,7 +23,6 @@ from baton_engine.kernels.cpu.language.values import I64, Pointer, Value, loop
 from baton_engine.kernels.cpu.language.vectors import (
     LOG2_E,
     arange,
-    as_ints,
     clamp_min,
     exp2,
     first_lanes,
@@ -64,7 +63,6 @@ class AttentionArgs(NamedTuple):
     head_size: int
     scale: float
     soft_cap: float
-    window: int
     slopes: Floats
     has_slopes: bool
 
@@ -77,7 +75,7 @@ def scratch_floats(group: int, head_size: int) -> int:
     """Each query has its scaled copy, its sums with a vector of padding, its scores and its state."""
     width = pad_to_lanes(head_size)
     per_query = width + (width + LANES) + SCORES_STRIDE + STATE_STRIDE
-    return rows_per_item(group) * (group * per_query + 1)  # and each row has its first key
+    return rows_per_item(group) * group * per_query
 
 
 @subroutine
@@ -199,12 +197,11 @@ def attention(args: AttentionArgs, item: int, scratch: Floats) -> None:
     sums = queries + count * width
     states = sums + count * sums_stride
     chunk_scores = states + count * STATE_STRIDE
-    starts, ends = as_ints(chunk_scores + count * SCORES_STRIDE), args.key_ends + first_row
+    starts, ends = args.key_starts + first_row, args.key_ends + first_row
 
     # Some row sees each end of [union_start, union_end), and every row sees all of [shared_start, shared_end).
     union_start, union_end, shared_start, shared_end = 1 << 31, 0, 0, 1 << 31
     for row in range(rows):
-        starts[row] = max(args.key_starts[first_row + row], ends[row] - args.window if args.window else 0)
         shared_start, shared_end = max(shared_start, starts[row]), min(shared_end, ends[row])
         if starts[row] < ends[row]:
             union_start, union_end = min(union_start, starts[row]), max(union_end, ends[row])
