@@ -162,7 +162,6 @@ VALUED: dict[str, Translator] = {
     "--tokenizer-config-path": _only(why="give its template to --chat-template, or its folder to --tokenizer"),
     "--task --runner": _only("auto", "generate", "transcription", why="only models that generate text are served"),
     "--convert": _only("auto", "none", why="only models that generate text are served"),
-    "--model-impl": _only("auto", "vllm", why="Baton has its own code for each model family"),
     "--response-role": _only("assistant", why="an answer's role is always assistant"),
     "--middleware --tool-parser-plugin --logits-processors": _only(why="Baton loads no plug-ins"),
     "--kv-transfer-config": _only(why="engines do not pass KV to each other"),

@@ -143,6 +143,9 @@ def inspect(folder: ModelFolder, settings: EngineConfig, report: Report = lambda
     spec = architecture.spec
     size = f"{parameter_count(spec) / 1e6:,.1f} million parameters in {len(spec.layers)} layers"
     report("Family", f"{architecture.family.title}, {size} ({folder.config_file})")
+    report("Code", "fallback: transformers' own, on Baton's kernels" if architecture.is_fallback else "native")
+    if architecture.is_fallback:
+        _check_fallback_settings(folder, settings)
     if architecture.text_only_because:
         report("Media", f"none: {architecture.text_only_because}")
     context = architecture.context(settings.engine.max_model_len)
@@ -161,6 +164,16 @@ def inspect(folder: ModelFolder, settings: EngineConfig, report: Report = lambda
         report("Tensors", f"not checked, since their headers cannot be fetched alone; the config says {kind}")
     report("Quantization", _describe_quantization(architecture, tensors, settings.engine))
     return Inspection(settings, architecture, context, spec.cache_groups(context), tensors, contents, stored_dtype)
+
+
+def _check_fallback_settings(folder: ModelFolder, settings: EngineConfig) -> None:
+    cause = f"{folder.name} would be served by the transformers fallback, which"
+    if settings.parallel.world_size > 1:
+        raise StartupError(
+            f"{cause} runs on one device. Leave out --tensor-parallel-size and --pipeline-parallel-size."
+        )
+    if settings.devices.deterministic:
+        raise StartupError(f"{cause} cannot promise the same answer in any batch. Leave out --deterministic.")
 
 
 def _describe_quantization(architecture: Architecture, tensors: dict[str, TensorInfo], engine: EngineSettings) -> str:

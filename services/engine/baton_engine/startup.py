@@ -73,7 +73,10 @@ def start_engine(
         model = load_model(folder, kernels, _load_options(settings, adapters, target.dtype, comm))
         capacity = _capacity(config, inspection.context)
         grammars = GrammarCache(partial(_grammar_tokenizer, folder, model.vocab_size), model.vocab_size)
-        capture = not devices.enforce_eager and not (group and target.device.type == "cpu")  # gloo cannot be captured
+        # Neither gloo nor the torch operations of the fallback can be captured.
+        capture = not (
+            devices.enforce_eager or inspection.architecture.is_fallback or (group and target.device.type == "cpu")
+        )
         make_runner = partial(RankRunner, group) if group else ModelRunner
         runner = make_runner(model, kernels, capacity, grammars, on_progress, capture)
 

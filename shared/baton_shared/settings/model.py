@@ -28,6 +28,10 @@ class ModelSettings:
     config_format: Literal["auto", "hf", "mistral"] = setting(
         "auto", "hf reads config.json, and mistral reads params.json."
     )
+    model_impl: Literal["auto", "vllm", "transformers"] = setting(
+        "auto",
+        "Whose code runs the model: vllm means Baton's own, and auto takes transformers' where Baton has none.",
+    )
     hf_overrides: dict[str, Any] | None = setting(  # noqa: RUF009 (it makes a field)
         None, "A JSON object whose keys replace those of the config."
     )

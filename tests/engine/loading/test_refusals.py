@@ -95,7 +95,7 @@ def test_torch_file_that_needs_code_is_not_run(path):
 @pytest.mark.parametrize(
     ("family", "config", "message"),
     [
-        ("llama", {"model_type": "no_such_type"}, "'no_such_type', and Baton implements only llama, "),
+        ("llama", {"model_type": "no_such_type"}, "'no_such_type', which is neither one of Baton's families nor"),
         ("llama", {"rope_scaling": {"type": "xpos", "factor": 2}}, 'rope_scaling.rope_type is "xpos"'),
         ("llama", {"rope_scaling": {"type": "linear"}}, "rope_scaling lacks its factor"),
         ("llama", {"rope_parameters": {"rope_type": "yarn", "llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
@@ -119,7 +119,6 @@ def test_torch_file_that_needs_code_is_not_run(path):
         ("granitemoehybrid", {"layer_types": ["mamba", "attention"]}, "layer_types.*mamba"),
         ("gemma2", {"embedding_multiplier": 12}, "embedding_multiplier is 12"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention is true"),
-        ("gemma4_text", {"enable_moe_block": True}, "enable_moe_block is true"),
         ("gemma4_text", {"use_bidirectional_attention": "all"}, "'all'.*use_bidirectional_attention"),
         ("gemma4_text", {"num_kv_shared_layers": 1}, "num_kv_shared_layers leaves a type of layer with no KV"),
         ("gemma4_text", {"per_layer_config": {"1": {"intermediate_size": 8}}}, "intermediate_size.*per_layer_config"),

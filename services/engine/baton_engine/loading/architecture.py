@@ -1,6 +1,6 @@
 """Works out what a checkpoint is from its config and headers alone. Loading and `baton check` share this."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -8,7 +8,8 @@ import torch
 from baton_engine.loading.accounting import TensorError, account_for
 from baton_engine.loading.fp8 import Fp8, read_quantization
 from baton_engine.models.config import ConfigError
-from baton_engine.models.families import family_of
+from baton_engine.models.fallback.spec import FallbackSpec
+from baton_engine.models.families import family_of, is_native
 from baton_engine.models.families.family import Family
 from baton_engine.models.layout import Layout, detect_layout
 from baton_engine.models.spec import DecoderSpec
@@ -35,6 +36,10 @@ class Architecture:
     text_only_because: str = ""  # why a checkpoint that has a tower is served without it
 
     @property
+    def is_fallback(self) -> bool:
+        return isinstance(self.spec, FallbackSpec)
+
+    @property
     def skipped_tensors(self) -> str | None:
         """A pattern for the names of the tensors that are left out on purpose."""
         return TOWER_TENSORS if self.text_only_because else None
@@ -58,15 +63,27 @@ class CheckpointContents:
 
 def read_architecture(folder: ModelFolder) -> Architecture:
     try:
-        fp8, family = read_quantization(folder.config), family_of(folder.config)
+        fp8, model_impl = read_quantization(folder.config), folder.settings.model_impl
+        has_tower = any(folder.config.get(key) is not None for key in ("vision_config", "audio_config"))
+        if model_impl == "transformers" or (model_impl == "auto" and not is_native(folder.config)):
+            return _fallback_architecture(folder, fp8, has_tower)
+        family = family_of(folder.config)
         text_model = Architecture(family, family.translate(folder.config), fp8)
         if family.tower is None:
-            has_tower = any(folder.config.get(key) is not None for key in ("vision_config", "audio_config"))
             return replace(text_model, text_only_because=f"Baton has no tower for {family.title}" if has_tower else "")
         tower = _tower_without_weights(family.tower(), folder, text_model.spec.hidden_size)
         return replace(text_model, spec=replace(text_model.spec, tower_weights=tower.weights()), tower=tower)
     except ConfigError as error:
         raise StartupError(f"{folder.name} cannot be loaded: in its {folder.config_file}, {error}.") from None
+
+
+def _fallback_architecture(folder: ModelFolder, fp8: Fp8, has_tower: bool) -> Architecture:
+    from baton_engine.models.fallback.trace import trace_model  # It imports transformers, which takes seconds.
+
+    spec = trace_model(folder.config, skipped=TOWER_TENSORS)
+    layout = Layout("Hugging Face", {weight.role: weight.role for weight in spec.weights})
+    family = Family(folder.config["model_type"], lambda config: spec, [layout])
+    return Architecture(family, spec, fp8, text_only_because="The fallback runs no tower" if has_tower else "")
 
 
 def _tower_without_weights(kind: type[Tower], folder: ModelFolder, hidden_size: int) -> Tower:
@@ -83,18 +100,29 @@ def _tower_without_weights(kind: type[Tower], folder: ModelFolder, hidden_size: 
 def match_tensors(
     folder: ModelFolder, architecture: Architecture, tensors: Mapping[str, TensorInfo]
 ) -> CheckpointContents:
-    spec = architecture.spec
-    module_names = {name.rpartition(".")[0] for name in tensors}
-    layout = detect_layout(architecture.family.layouts, spec.weight_specs(), module_names)
+    spec, fp8, layouts = architecture.spec, architecture.fp8, architecture.family.layouts
+    try:
+        if isinstance(spec, FallbackSpec):
+            from baton_engine.loading.converted import ConvertedNames
+
+            converted = ConvertedNames(spec, tensors, fp8)
+            contents = CheckpointContents(layouts[0], replace(spec, tied=converted.tied))
+            tensors, unused = converted.tensors, [*spec.name_rules.ignored, TOWER_TENSORS]
+        else:
+            contents = _detect_contents(spec, layouts, tensors)
+            unused = [pattern for pattern in (contents.layout.unused, architecture.skipped_tensors) if pattern]
+        account_for(tensors, contents.layout.checkpoint_tensors(contents.spec.weight_specs()), fp8, unused)
+    except TensorError as error:
+        raise StartupError(f"{folder.name} cannot be loaded: {error}.") from None
+    return contents
+
+
+def _detect_contents(spec: DecoderSpec, layouts: Sequence[Layout], tensors: Collection[str]) -> CheckpointContents:
+    layout = detect_layout(layouts, spec.weight_specs(), {name.rpartition(".")[0] for name in tensors})
     if f"{layout.names['head']}.weight" in tensors:
         if spec.tied and f"{layout.names['embed']}.weight" not in tensors:
             # safetensors keeps one name of a shared tensor, and it may be this one.
             layout = layout.with_names(embed=layout.names["head"])
         else:
             spec = replace(spec, tied=False)
-    unused = [pattern for pattern in (layout.unused, architecture.skipped_tensors) if pattern]
-    try:
-        account_for(tensors, layout.checkpoint_tensors(spec.weight_specs()), architecture.fp8, unused)
-    except TensorError as error:
-        raise StartupError(f"{folder.name} cannot be loaded: {error}.") from None
     return CheckpointContents(layout, spec)

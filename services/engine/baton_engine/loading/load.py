@@ -16,6 +16,7 @@ from baton_engine.loading.files import FLOATS, TensorFiles, main_dtype
 from baton_engine.loading.progress import progress
 from baton_engine.loading.weights import CheckpointWeights, Quantization
 from baton_engine.models.decoder import Decoder
+from baton_engine.models.fallback.spec import FallbackSpec
 from baton_engine.models.interface import Model
 from baton_engine.models.sharding import Communicator, Shard
 from baton_shared.model.folder import ModelFolder, fetch_weights
@@ -52,7 +53,11 @@ def load_model(folder: ModelFolder, kernels: Kernels, options: LoadOptions) -> M
     for notice in notices(architecture, kernels.activation_dtype):
         log.warning("%s", notice)
     spec = contents.spec
-    if architecture.spec.tied and not spec.tied:
+    if isinstance(spec, FallbackSpec):
+        from baton_engine.loading.converted import ConvertedFiles
+
+        files = ConvertedFiles(spec, files, architecture.fp8)
+    elif architecture.spec.tied and not spec.tied:
         spec = replace(spec, tied=_head_is_a_copy(files, contents, shard))
     if spec.rounds_embedding_scale:
         spec = replace(spec, embedding_scale=torch.tensor(spec.embedding_scale, dtype=options.dtype).item())
@@ -72,7 +77,12 @@ def load_model(folder: ModelFolder, kernels: Kernels, options: LoadOptions) -> M
             shard=shard,
             on_read=lambda weight_spec: on_progress(prod(weight_spec.shape)),
         )
-        model = Decoder(spec, kernels, source, adapters, context, architecture.tower, options.comm)
+        if isinstance(spec, FallbackSpec):
+            from baton_engine.models.fallback.model import FallbackModel
+
+            model: Model = FallbackModel(spec, kernels, source, adapters, context)
+        else:
+            model = Decoder(spec, kernels, source, adapters, context, architecture.tower, options.comm)
     source.warn_of_zeros()
     log.info("Loaded the weights in %.1f s", time.monotonic() - started)
     return model
@@ -80,6 +90,11 @@ def load_model(folder: ModelFolder, kernels: Kernels, options: LoadOptions) -> M
 
 def notices(architecture: Architecture, activation_dtype: torch.dtype) -> Iterator[str]:
     """What a user should know about a model that does load."""
+    if architecture.is_fallback:
+        yield (
+            f"{architecture.family.title} is served by the transformers fallback, which is slower than Baton's own "
+            "decoder, and whose answers may depend on what else is running."
+        )
     if architecture.text_only_because:
         yield f"{architecture.text_only_because}, so only the model's text part is served."
     if architecture.family.overflows_float16 and activation_dtype == torch.float16:

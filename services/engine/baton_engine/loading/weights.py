@@ -3,7 +3,7 @@
 import ctypes
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Literal, TypeAlias
 
@@ -95,6 +95,16 @@ class CheckpointWeights:
         self._on_read(weight_spec)
         values = weight.values.to(dtype, copy=True) if weight.scales is None else weight.dequantize(dtype)
         return values, None if weight.bias is None else weight.bias.to(dtype)
+
+    def experts(self, weight_spec: WeightSpec, transposed: bool) -> Iterator[Weight]:
+        return_freed_memory(0)
+        for values in self._read(self._stored[weight_spec]).values:
+            weight = Weight(values.T if transposed else values)
+            if self._quantization:
+                yield quantize_fp8(weight) if self._quantization == "fp8" else quantize_int8(weight)
+            else:
+                yield Weight(weight.values.to(self._dtype))
+        self._on_read(weight_spec)
 
     def warn_of_zeros(self) -> None:
         """A download that reserves its file's size first and is then interrupted leaves a valid file full of zeros."""

@@ -1,5 +1,6 @@
 """Turns a checkpoint's weights into the norms, linear layers and caches that sublayers are made of."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,7 +11,7 @@ from baton_engine.kernels.interface import Kernels, PackedWeight, Rotary
 from baton_engine.kernels.weight import Weight
 from baton_engine.models.buffers import Scratch
 from baton_engine.models.kv_pool import KVPool
-from baton_engine.models.linear import Linear, LoraDelta
+from baton_engine.models.linear import Linear
 from baton_engine.models.positions import QueryScaling, RotarySpec
 from baton_engine.models.sharding import Communicator
 from baton_engine.models.spec import DecoderSpec, NormSpec, WeightSpec
@@ -28,16 +29,8 @@ class WeightSource(Protocol):
     def plain(self, weight_spec: WeightSpec, dtype: torch.dtype) -> tuple[Tensor, Tensor | None] | None:
         """A copy of a weight and its bias, with any scales applied. None if the layout leaves it to be computed."""
 
-
-class AdapterSource(Protocol):
-    """Reads adapters for one model. Both methods raise `RequestError` for one that does not fit."""
-
-    slots: int
-    max_rank: int
-
-    def check(self, path: str) -> None: ...
-
-    def read(self, path: str) -> dict[WeightSpec, LoraDelta]: ...
+    def experts(self, weight_spec: WeightSpec, transposed: bool) -> Iterator[Weight]:
+        """Each matrix of a stack, which is [experts, outputs, inputs] unless it is `transposed`."""
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 
 from baton_engine.kernels.interface import Kernels
+from baton_engine.models.adapters import Adapters, AdapterSource
 from baton_engine.models.buffers import Buffers
-from baton_engine.models.builder import AdapterSource, LayerBuilder, WeightSource
+from baton_engine.models.builder import LayerBuilder, WeightSource
 from baton_engine.models.interface import Batch
 from baton_engine.models.layers import DecoderLayer, InputEmbedding, ResidualStream
 from baton_engine.models.sharding import Communicator
 from baton_engine.models.spec import DecoderSpec
 from baton_engine.models.sublayers import CrossAttention
 from baton_engine.models.towers.tower import Tower
-from baton_engine.sizes import spell_bytes
 from baton_shared.errors import RequestError
 
 TEXT_ONLY = "This model reads only text. Serve a vision or audio model to send it images or sound."
@@ -35,7 +35,7 @@ class Decoder:
         comm: Communicator | None = None,
     ) -> None:
         self.vocab_size, self.hidden_size, self.max_positions = spec.vocab_size, spec.hidden_size, spec.max_positions
-        self._spec, self._kernels, self._adapters = spec, kernels, adapters
+        self._spec, self._kernels = spec, kernels
         self._comm = comm or Communicator()
         self._shard = shard = self._comm.shard
         builder, outer = LayerBuilder(kernels, source, spec, context, self._comm), spec.outer_weights()
@@ -48,9 +48,10 @@ class Decoder:
             self._final_norm = builder.norm(outer["final_norm"])
         self._layers = [DecoderLayer(spec, index, builder) for index in shard.layers(len(spec.layers))]
         self._sublayers = [sublayer for layer in self._layers for sublayer in layer.sublayers]
-        self._linears, self._kv_pool = builder.linears, builder.kv_pool
+        self._kv_pool = builder.kv_pool
         self.cache_groups, self.block_bytes = self._kv_pool.groups, self._kv_pool.block_bytes
-        self.adapter_bytes = sum(linear.adapter_bytes(adapters.slots, adapters.max_rank) for linear in self._linears)
+        self._adapters = Adapters(adapters, builder.linears)
+        self.adapter_bytes = self._adapters.bytes
         self.cross_keys = 0 if tower is None else tower.cross_keys
         self.tower = tower if shard.has_tower else None
         if self.tower is not None:
@@ -121,15 +122,4 @@ class Decoder:
         self._adapters.check(path)
 
     def load_adapter(self, slot: int, path: str) -> None:
-        """An adapter that is refused leaves the slot as it was."""
-        changes = self._adapters.read(path)
-        try:
-            for linear in self._linears:
-                linear.reserve_adapters(self._adapters.slots, self._adapters.max_rank)
-        except torch.OutOfMemoryError:
-            raise RequestError(
-                f"Adapters need {spell_bytes(self.adapter_bytes)} of device memory, which is not free. "
-                "Start the server with a lower --max-loras, --max-lora-rank or --kv-cache-tokens."
-            ) from None
-        for linear in self._linears:
-            linear.set_adapter(slot, changes)
+        self._adapters.load(slot, path)

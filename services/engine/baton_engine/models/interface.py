@@ -27,7 +27,8 @@ class Batch:
 
 
 class Model(Protocol):
-    """`forward` and `logits` call only kernels, on buffers that never move, so that a step can be captured.
+    """In `Decoder`, `forward` and `logits` call only kernels, on buffers that never move, so that a step can be
+    captured. The fallback computes with torch too, and is never captured.
 
     A rank's shard of a model also calls collectives, which only a GPU can capture. Before the last stage of a
     pipeline, what the two give means nothing.
