@@ -10,12 +10,12 @@ from typing import TypeAlias
 import torch
 
 from baton_engine.cache_groups import CacheGroup, blocks_to_hold, blocks_to_run, tokens_held
-from baton_engine.device import DTYPES, check_device_for_ranks, choose_kernels
+from baton_engine.device import check_device_for_ranks, choose_kernels
 from baton_engine.kernels.interface import storage_dtypes
 from baton_engine.loading.architecture import Architecture, CheckpointContents, match_tensors, read_architecture
 from baton_engine.loading.estimate import adapter_bytes, block_bytes, parameter_count, read_tensor_headers, weight_bytes
 from baton_engine.loading.files import FP8, main_dtype
-from baton_engine.loading.load import describe_files
+from baton_engine.loading.load import describe_files, stated_dtype
 from baton_engine.models.sharding import Shard
 from baton_engine.running.device_memory import DeviceMemory
 from baton_engine.running.memory import TOWER_OUTPUT_BYTES, MemoryBudget, context_length, host_budget, pool_blocks
@@ -155,11 +155,12 @@ def inspect(folder: ModelFolder, settings: EngineConfig, report: Report = lambda
     tensors = read_tensor_headers(folder) or {}
     contents = match_tensors(folder, architecture, tensors) if tensors else None
     report("Weights", describe_files(folder, contents))
-    stated = DTYPES.get(str(folder.config.get("dtype") or folder.config.get("torch_dtype")), torch.float32)
-    stored_dtype = main_dtype(tensors) if tensors else stated
+    stored_dtype = main_dtype(tensors) if tensors else stated_dtype(folder)
     kind = str(stored_dtype).removeprefix("torch.")
     if tensors:
         report("Tensors", f"all {len(tensors)} accounted for, {kind}")
+    elif folder.has_random_weights:
+        report("Tensors", f"made as the config says, {kind}")
     else:
         report("Tensors", f"not checked, since their headers cannot be fetched alone; the config says {kind}")
     report("Quantization", _describe_quantization(architecture, tensors, settings.engine))

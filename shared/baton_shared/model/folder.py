@@ -54,8 +54,14 @@ class ModelFolder:
         except OSError as error:
             raise StartupError(f"{self.path} cannot be read: {error.strerror}.") from None
 
+    @property
+    def has_random_weights(self) -> bool:
+        return self.settings.load_format == "dummy"
+
     @cached_property
     def weight_files(self) -> list[str]:
+        if self.has_random_weights:
+            return []
         return choose_weight_files(self.name, self.path, self.files, self.settings.load_format)
 
     @cached_property
@@ -102,6 +108,8 @@ class ModelFolder:
 
         A Hub model's commit stands for its weights, which only the engine's host has.
         """
+        if self.has_random_weights:
+            return compute_fingerprint({"random weights": self.config}, tokenizer=self.tokenizer_path)
         if self.commit is None:
             return self._content_fingerprint()
         config = self._translate(self._read_config_file())
@@ -110,7 +118,7 @@ class ModelFolder:
     @cached_property
     def fingerprint_aliases(self) -> list[str]:
         """A Hub model whose weights are here also answers to the fingerprint of a plain folder with the same files."""
-        if self.commit and all(path.is_file() for path in self._weight_paths()):
+        if self.commit and not self.has_random_weights and all(path.is_file() for path in self._weight_paths()):
             return [self._content_fingerprint()]
         return []
 
@@ -148,7 +156,7 @@ def open_model(settings: ModelSettings) -> ModelFolder:
 
 def fetch_weights(folder: ModelFolder) -> list[Path]:
     """Download the weight files that will be loaded, and no others."""
-    if folder.snapshot:
+    if folder.snapshot and folder.weight_files:
         folder.snapshot.fetch_weights(folder.weight_files)
     return [folder.path / file for file in folder.weight_files]
 

@@ -22,8 +22,8 @@ class ModelSettings:
         "auto", "hf reads tokenizer.json, and mistral reads tekken.json or tokenizer.model.v*."
     )
     chat_template: str | None = setting(None, "A Jinja chat template, or the file that holds one.")
-    load_format: Literal["auto", "safetensors", "pt", "mistral"] = setting(
-        "auto", "Which weights to load from a folder that has several layouts."
+    load_format: Literal["auto", "safetensors", "pt", "mistral", "dummy"] = setting(
+        "auto", "Which weights to load from a folder that has several layouts; dummy makes random ones."
     )
     config_format: Literal["auto", "hf", "mistral"] = setting(
         "auto", "hf reads config.json, and mistral reads params.json."

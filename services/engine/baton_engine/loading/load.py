@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from math import prod
+from pathlib import Path
 
 import torch
 
@@ -14,6 +15,7 @@ from baton_engine.loading.architecture import Architecture, CheckpointContents, 
 from baton_engine.loading.base_checkpoint import BaseCheckpoint
 from baton_engine.loading.files import FLOATS, TensorFiles, main_dtype
 from baton_engine.loading.progress import progress
+from baton_engine.loading.random_files import RANDOM_NOTICE, RandomFiles
 from baton_engine.loading.weights import CheckpointWeights, Quantization
 from baton_engine.models.decoder import Decoder
 from baton_engine.models.fallback.spec import FallbackSpec
@@ -36,9 +38,16 @@ class LoadOptions:
     comm: Communicator = field(default_factory=Communicator)
 
 
+def stated_dtype(folder: ModelFolder) -> torch.dtype:
+    """The config's word, for when the tensors cannot be asked."""
+    stated = getattr(torch, str(folder.config.get("dtype") or folder.config.get("torch_dtype")), None)
+    return stated if stated in (torch.float16, torch.bfloat16) else torch.float32
+
+
 def checkpoint_dtype(folder: ModelFolder) -> torch.dtype:
-    """The type that the checkpoint's unquantized weights are stored in."""
-    read_architecture(folder)  # a model that is refused is not worth a download
+    """The type that the checkpoint's unquantized weights are stored in. It downloads them."""
+    if folder.has_random_weights:
+        return stated_dtype(folder)
     return main_dtype(TensorFiles(fetch_weights(folder)).tensors)
 
 
@@ -47,18 +56,14 @@ def load_model(folder: ModelFolder, kernels: Kernels, options: LoadOptions) -> M
     context, shard = architecture.context(options.max_model_len), options.comm.shard
     shard.check(architecture.spec)
     paths = fetch_weights(folder)
-    files, started = TensorFiles(paths), time.monotonic()
-    contents = match_tensors(folder, architecture, files.tensors)
+    started = time.monotonic()
+    files, contents = _open_checkpoint(folder, architecture, paths, shard)
     log.info("Loading %s as %s from %s", folder.name, architecture.family.title, describe_files(folder, contents))
+    if folder.has_random_weights:
+        log.warning(RANDOM_NOTICE)
     for notice in notices(architecture, kernels.activation_dtype):
         log.warning("%s", notice)
     spec = contents.spec
-    if isinstance(spec, FallbackSpec):
-        from baton_engine.loading.converted import ConvertedFiles
-
-        files = ConvertedFiles(spec, files, architecture.fp8)
-    elif architecture.spec.tied and not spec.tied:
-        spec = replace(spec, tied=_head_is_a_copy(files, contents, shard))
     if spec.rounds_embedding_scale:
         spec = replace(spec, embedding_scale=torch.tensor(spec.embedding_scale, dtype=options.dtype).item())
 
@@ -88,6 +93,24 @@ def load_model(folder: ModelFolder, kernels: Kernels, options: LoadOptions) -> M
     return model
 
 
+def _open_checkpoint(
+    folder: ModelFolder, architecture: Architecture, paths: list[Path], shard: Shard
+) -> tuple[TensorFiles, CheckpointContents]:
+    if folder.has_random_weights:
+        contents = CheckpointContents(architecture.family.layouts[0], architecture.spec)
+        tensors = contents.layout.checkpoint_tensors(contents.spec.weight_specs())
+        return RandomFiles(tensors, stated_dtype(folder)), contents
+    files = TensorFiles(paths)
+    contents = match_tensors(folder, architecture, files.tensors)
+    if isinstance(contents.spec, FallbackSpec):
+        from baton_engine.loading.converted import ConvertedFiles
+
+        return ConvertedFiles(contents.spec, files, architecture.fp8), contents
+    if architecture.spec.tied and not contents.spec.tied:
+        contents = replace(contents, spec=replace(contents.spec, tied=_head_is_a_copy(files, contents, shard)))
+    return files, contents
+
+
 def notices(architecture: Architecture, activation_dtype: torch.dtype) -> Iterator[str]:
     """What a user should know about a model that does load."""
     if architecture.is_fallback:
@@ -103,6 +126,8 @@ def notices(architecture: Architecture, activation_dtype: torch.dtype) -> Iterat
 
 def describe_files(folder: ModelFolder, contents: CheckpointContents | None) -> str:
     """Which weights were chosen, and how to get the others if the folder has more."""
+    if folder.has_random_weights:
+        return "random numbers (--load-format dummy)"
     first, *rest = folder.weight_files
     text = f"{first} and {len(rest)} more" if rest else first
     if contents:
