@@ -161,7 +161,7 @@ class Detok(StandIn):
     def _run(self, job):
         pieces = [detok.Piece(chr(token) if token >= 32 else "") for token in job.token_ids]
         for piece, token, top in zip(pieces, job.token_ids, job.top_ids, strict=False):
-            piece.spellings = [detok.Spelling(bytes([each]), each < 32) for each in (token, *top)]
+            piece.token_bytes = [detok.TokenBytes(bytes([each]), each < 32) for each in (token, *top)]
         return detok.Result(pieces or [detok.Piece("(held back)")], b"")
 
 

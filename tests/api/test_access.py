@@ -45,6 +45,13 @@ async def test_any_of_the_keys_is_taken_in_either_header():
     assert statuses == [200] * len(right) + [401] * len(wrong)
 
 
+async def test_a_requests_log_line_says_which_key_it_came_with(caplog):
+    caplog.set_level("INFO", "baton_api")
+    async with guarded(api_key=("one", "two")) as client:
+        await client.post("/v1/completions", json=PROMPT, headers={"x-api-key": "two"})
+    assert [record.fields["caller"] for record in caplog.records if "tokens in" in record.message] == ["key-2"]
+
+
 async def test_each_dialect_words_its_own_refusal():
     async with guarded(api_key=("key",)) as client:
         openai, anthropic, tgi = [await client.post(path) for path in ("/v1/responses", "/v1/messages", "/generate")]

@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from baton_detok.detokenizer import Detokenizer
-from baton_shared.messages.detok import Job, Spelling, TextOptions
+from baton_shared.messages.detok import Job, TextOptions, TokenBytes
 from tests.support.detok_jobs import detokenize, letters, random_cuts
 from tests.support.tokenizer_folders import (
     mistral_folder,
@@ -78,9 +78,9 @@ def test_any_ids_give_the_text_that_the_tokenizers_library_gives():
 
 def test_an_id_beyond_the_vocabulary_has_no_text(tokenizer, detok):
     beyond, end = len(tokenizer.vocabulary.token_bytes), tokenizer.named_tokens["eos_token"]
-    job = Job(TextOptions(spell_tokens=True), [beyond], top_ids=[[tokenizer.vocabulary.special_ids[end]]])
+    job = Job(TextOptions(return_token_bytes=True), [beyond], top_ids=[[tokenizer.vocabulary.special_ids[end]]])
     (piece,) = detok.run(job).pieces
-    assert (piece.text, piece.spellings) == ("", [Spelling(b"", False), Spelling(end.encode(), True)])
+    assert (piece.text, piece.token_bytes) == ("", [TokenBytes(b"", False), TokenBytes(end.encode(), True)])
 
 
 def stopped(tokens, cuts=(), **options):

@@ -22,11 +22,11 @@ class Budget:
 
 
 class Ticket:
-    """One request's share of each budget, held until its response has been sent."""
+    """Who sent one request, and how much of each budget it holds until its response has been sent."""
 
     def __init__(self, admission: "Admission", caller: Caller) -> None:
         self.caller = caller
-        self.shares: dict[Budget, int] = {}
+        self.amounts: dict[Budget, int] = {}
         self._admission = admission
 
     def hold_request(self) -> None:
@@ -43,10 +43,10 @@ class Ticket:
         self.hold_bytes(TOKEN_BYTES * count * (1 if logprobs is None else 2 + logprobs))
 
     def _take(self, budget: Budget, amount: int) -> None:
-        share = self.shares.get(budget, 0) + amount
-        if share > budget.limit:
+        total = self.amounts.get(budget, 0) + amount
+        if total > budget.limit:
             raise RequestError(
-                f"This request needs {share} {budget.unit} or more, and the server holds at most {budget.limit}"
+                f"This request needs {total} {budget.unit} or more, and the server holds at most {budget.limit}"
                 f" ({budget.flag}). Split it into smaller ones.",
                 code="request_too_large",
             )
@@ -58,7 +58,7 @@ class Ticket:
                 code="overloaded",
             )
         budget.used += amount
-        self.shares[budget] = share
+        self.amounts[budget] = total
 
 
 class Admission:
@@ -78,8 +78,8 @@ class Admission:
         try:
             yield ticket
         finally:
-            for budget, share in ticket.shares.items():
-                budget.used -= share
+            for budget, amount in ticket.amounts.items():
+                budget.used -= amount
             self._tickets -= 1
             if not self._tickets:
                 self.idle.set()

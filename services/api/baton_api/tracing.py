@@ -1,6 +1,6 @@
 """Exports a span for each request and for each of its stages. Only this file needs the `tracing` extra.
 
-The spans are written once a request has ended, from its record, so tracing adds nothing to a token's path.
+The spans are written once a request has ended, from its stats, so tracing adds nothing to a token's path.
 """
 
 import os
@@ -18,7 +18,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from opentelemetry.trace import SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from baton_api.generation.record import Record
+from baton_api.generation.stats import RequestStats
 from baton_api.http.exchange import Exchange
 from baton_shared.errors import StartupError
 
@@ -36,10 +36,10 @@ class Tracer:
     def __call__(self, exchange: Exchange) -> None:
         """No span holds a prompt, an answer or an error's message."""
         http, now = exchange.http, time.monotonic()
-        lead = time.time_ns() - int(now * 1e9)
+        clock_offset = time.time_ns() - int(now * 1e9)
 
         def epoch(moment: float) -> int:
-            return lead + int(moment * 1e9)
+            return clock_offset + int(moment * 1e9)
 
         headers = {name: http.headers[name] for name in ("traceparent", "tracestate") if name in http.headers}
         span = self._tracer.start_span(
@@ -53,26 +53,26 @@ class Tracer:
             span.set_attribute("error.type", str(exchange.failure.status))
             if exchange.failure.status >= 500:
                 span.set_status(StatusCode.ERROR)
-        if (record := exchange.record) and span.is_recording():
-            span.set_attributes(_attributes(record))
-            for stage, start, end in _stages(record, exchange.arrived_at, now):
+        if (stats := exchange.stats) and span.is_recording():
+            span.set_attributes(_attributes(stats))
+            for stage, start, end in _stages(stats, exchange.arrived_at, now):
                 self._tracer.start_span(stage, set_span_in_context(span), start_time=epoch(start)).end(epoch(end))
         span.end(epoch(now))
 
 
-def _attributes(record: Record) -> dict[str, int | list[str]]:
+def _attributes(stats: RequestStats) -> dict[str, int | list[str]]:
     return {
-        "gen_ai.usage.input_tokens": record.usage.prompt_tokens,
-        "gen_ai.usage.cache_read.input_tokens": record.usage.cached_tokens,
-        "gen_ai.usage.output_tokens": record.usage.completion_tokens,
-        "gen_ai.response.finish_reasons": [choice.end.reason if choice.end else "abort" for choice in record.choices],
-        "baton.resumes": sum(choice.sequence.resumes for choice in record.choices),
+        "gen_ai.usage.input_tokens": stats.usage.prompt_tokens,
+        "gen_ai.usage.cache_read.input_tokens": stats.usage.cached_tokens,
+        "gen_ai.usage.output_tokens": stats.usage.completion_tokens,
+        "gen_ai.response.finish_reasons": [choice.end.reason if choice.end else "abort" for choice in stats.choices],
+        "baton.resumes": sum(choice.sequence.resumes for choice in stats.choices),
     }
 
 
-def _stages(record: Record, arrived_at: float, ended_at: float) -> Iterator[tuple[str, float, float]]:
+def _stages(stats: RequestStats, arrived_at: float, ended_at: float) -> Iterator[tuple[str, float, float]]:
     """(name, start, end) for those that the request reached."""
-    seconds, sequences = record.stages, [choice.sequence for choice in record.choices]
+    seconds, sequences = stats.stages, [choice.sequence for choice in stats.choices]
     prepared = sequences[0].created_at if sequences else ended_at
     yield "preprocess", max(arrived_at, prepared - seconds.preprocess), prepared
     lengths = (seconds.queue, seconds.prefill, seconds.decode)

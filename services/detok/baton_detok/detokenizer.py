@@ -9,7 +9,7 @@ from msgspec import Struct
 from baton_shared.markup.cursor import Mode, ParserState
 from baton_shared.markup.formats import format_texts
 from baton_shared.markup.parser import Ending, parse
-from baton_shared.messages.detok import Job, Piece, Result, Spelling, TextOptions
+from baton_shared.messages.detok import Job, Piece, Result, TextOptions, TokenBytes
 from baton_shared.tokenizer.interface import Vocabulary
 
 
@@ -45,9 +45,11 @@ class Detokenizer:
             state.num_tokens += 1
             utf8 = b"" if silent else self._visible_bytes(token_id, options)
             piece, stop = self._decode(state, utf8, options, stops, ending if is_last else None)
-            if options.spell_tokens:
+            if options.return_token_bytes:
                 top_ids = job.top_ids[index - 1] if job.top_ids else []
-                piece.spellings = [Spelling(self._bytes(each), each in self._special) for each in (token_id, *top_ids)]
+                piece.token_bytes = [
+                    TokenBytes(self._bytes(each), each in self._special) for each in (token_id, *top_ids)
+                ]
             pieces.append(piece)
             if stop is not None:
                 break

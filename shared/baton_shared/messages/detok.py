@@ -31,7 +31,7 @@ class TextOptions(Struct, frozen=True, omit_defaults=True):
     include_stop: bool = False  # keep the stop string, or the stopping token's text
     min_tokens: int = 0  # a stop string that ends within this many tokens does not count
     skip_special_tokens: bool = True
-    spell_tokens: bool = False  # fill `Piece.spellings`
+    return_token_bytes: bool = False  # fill `Piece.token_bytes`
     markup: Markup | None = None  # from `Prepared`
 
 
@@ -44,10 +44,10 @@ class Job(Struct, array_like=True, omit_defaults=True, gc=False):
     context_ids: list[int] = []  # with no state yet: the last tokens of a prompt whose text the answer continues
     final: bool = False  # no token follows, so the last piece releases all that was held back
     ends_on_stop_token: bool = False  # the last token is a stop token
-    top_ids: list[list[int]] = []  # for each token, more ids to spell
+    top_ids: list[list[int]] = []  # for each token, the ids of its top logprobs, whose bytes are wanted too
 
 
-class Spelling(Struct, array_like=True, gc=False):
+class TokenBytes(Struct, array_like=True, gc=False):
     """One token by itself, for logprobs."""
 
     utf8: bytes  # exact, so possibly part of a character
@@ -66,14 +66,14 @@ class Piece(Struct, array_like=True, omit_defaults=True, gc=False):
     """What one token released. The pieces are the same however the tokens are split into jobs."""
 
     text: str
-    spellings: list[Spelling] = []  # the token, then its `top_ids`
+    token_bytes: list[TokenBytes] = []  # the token, then its `top_ids`
     reasoning: str = ""  # comes before `text`
     calls: list[CallDelta] = []  # come after it
     parsed: bool = False  # the token had text, even if all of it was markup or is held back by the parser
 
 
 class Result(Struct, array_like=True, omit_defaults=True, gc=False):
-    pieces: list[Piece]  # one a token, up to the one that completed a stop string; a final job of none may get one
+    pieces: list[Piece]  # one for each token, up to a stop string; a final job with no tokens may get one too
     state: bytes
     stop: str | None = None  # the stop string that matched
     error: str | None = None  # this job failed; the others of its call did not

@@ -12,7 +12,8 @@ from baton_shared.errors import RequestError
 from baton_shared.messages.detok import Job, Piece
 from baton_shared.messages.engine import Logprobs
 
-UNWATCHED_TOKENS = 64  # how many tokens may gather when neither a client nor a stop string needs them at once
+# Without a stream or a stop string, nothing needs the text at once, so this many tokens go to detok together.
+DETOK_BATCH_TOKENS = 64
 MAX_SILENT_TOKENS = 256
 
 
@@ -20,98 +21,98 @@ class Choice:
     def __init__(self, index: int, sequence: Sequence, detok: DetokPool) -> None:
         self.index = index
         self.sequence = sequence
-        self.tokens = 0  # yielded so far; the engine may have made more before it heard of a stop string
+        self.num_tokens = 0  # yielded so far; the engine may have made more before it heard of a stop string
         self.end: End | None = None
         self._detok = detok
-        self._request = sequence.ready.request
-        self._options = replace(self._request.text_options, markup=sequence.ready.markup)
+        self._request = sequence.processed.request
+        self._options = replace(self._request.text_options, markup=sequence.processed.markup)
         self._state = b""
-        self._called = False
+        self._has_tool_calls = False
         self._silent_tokens = 0
-        # Text that is held back as the possible start of a stop string is not silence.
+        # Tokens also have no text while it is held back as the possible start of a stop string.
         self._max_silent_tokens = MAX_SILENT_TOKENS + max(map(len, self._options.stop), default=0)
 
     async def events(self) -> AsyncGenerator[list[Event]]:
         """Each `await` here retries on other workers, so a death shows only as a pause."""
         sequence = self.sequence
-        stride = 1 if self._request.stream or self._options.stop else UNWATCHED_TOKENS
+        batch_size = 1 if self._request.stream or self._options.stop else DETOK_BATCH_TOKENS
         try:
-            await sequence.until(stride)
-            events: list[Event] = [await self._start()]
+            await sequence.wait_for_tokens(batch_size)
+            events: list[Event] = [await self._start_event()]
             while True:
                 job, logprobs = self._next_job()
                 stop = None
                 if job.token_ids:
                     result = await self._detok.run(job)
                     self._state, stop = result.state, result.stop
-                    events += self._accept(to_tokens(self.index, job.token_ids, result.pieces, logprobs), result.pieces)
+                    events += self._count(to_tokens(self.index, job.token_ids, result.pieces, logprobs), result.pieces)
                 if self._silent_tokens >= self._max_silent_tokens:
                     sequence.cancel()
                     yield events
-                    raise _silence_error()
+                    raise _no_text_error()
                 if stop is not None or job.final:
                     sequence.cancel()
-                    self.end = self._ending(job, stop)
-                    if self.tokens and not job.token_ids:
+                    self.end = self._end_event(job, stop)
+                    if self.num_tokens and not job.token_ids:  # No token is left to release what detok holds back.
                         self.end.text = "".join(piece.text for piece in (await self._detok.run(job)).pieces)
                     yield [*events, self.end]
                     return
                 yield events
                 events = []
-                await sequence.until(self.tokens + stride)
+                await sequence.wait_for_tokens(self.num_tokens + batch_size)
         finally:
             sequence.cancel()
 
-    async def _start(self) -> Start:
-        ready, started = self.sequence.ready, self.sequence.started
+    async def _start_event(self) -> Start:
+        processed, started = self.sequence.processed, self.sequence.started
         assert started is not None
         echo = None
         if self._request.echo or started.prompt_logprobs is not None:
             logprobs = None if started.prompt_logprobs is None else [None, *started.prompt_logprobs]
             started.prompt_logprobs = None
-            tokens = await detokenize(self._detok, self.index, ready.prompt.token_ids, logprobs)
-            echo = Echo("".join(token.text for token in tokens) if ready.text is None else ready.text, tokens)
-        return Start(self.index, ready.prompt.token_ids, started.cached_tokens, self.sequence.sampling.seed, echo)
+            tokens = await detokenize(self._detok, self.index, processed.prompt.token_ids, logprobs)
+            echo = Echo("".join(token.text for token in tokens) if processed.text is None else processed.text, tokens)
+        return Start(self.index, processed.prompt.token_ids, started.cached_tokens, self.sequence.sampling.seed, echo)
 
     def _next_job(self) -> tuple[Job, list[Logprobs] | None]:
-        sequence, first = self.sequence, self.tokens
+        sequence, first = self.sequence, self.num_tokens
         job = Job(self._options, sequence.token_ids[first : first + MAX_JOB_TOKENS], self._state)
         last = first + len(job.token_ids)
         if not first:
-            job.context_ids = sequence.ready.context_ids
+            job.context_ids = sequence.processed.context_ids
         if sequence.finish_reason and last == len(sequence.token_ids):
             job.final = True
             if sequence.finish_reason == "stop" and job.token_ids:
                 job.ends_on_stop_token = job.token_ids[-1] in sequence.sampling.stop_token_ids
-        if not self._options.spell_tokens:
+        if not self._options.return_token_bytes:
             return job, None
         logprobs = [sequence.logprobs.pop(position) for position in range(first, last)]
         job.top_ids = [each.top_ids for each in logprobs]
         return job, logprobs
 
-    def _accept(self, tokens: list[Token], pieces: list[Piece]) -> list[Token]:
-        """Count the tokens, up to the one that makes the silence too long."""
+    def _count(self, tokens: list[Token], pieces: list[Piece]) -> list[Token]:
+        """Count the tokens and return them, less any that follow too long a run of tokens with no text."""
         if not self._request.sampling.ignore_eos:
             for count, piece in enumerate(pieces, 1):
                 self._silent_tokens = 0 if piece.text or piece.parsed else self._silent_tokens + 1
                 if self._silent_tokens >= self._max_silent_tokens:
                     tokens = tokens[:count]
                     break
-        self.tokens += len(tokens)
-        if self._options.markup and not self._called:
-            self._called = any(token.calls for token in tokens)
+        self.num_tokens += len(tokens)
+        if self._options.markup and not self._has_tool_calls:
+            self._has_tool_calls = any(token.calls for token in tokens)
         return tokens
 
-    def _ending(self, job: Job, stop: str | None) -> End:
+    def _end_event(self, job: Job, stop: str | None) -> End:
         if stop is not None:
             return End(self.index, "stop", stop)
         if job.ends_on_stop_token and job.token_ids[-1] in self._request.sampling.stop_token_ids:
             return End(self.index, "stop", job.token_ids[-1])
         reason = self.sequence.finish_reason or "length"
-        return End(self.index, reason, called=self._called and reason == "stop")
+        return End(self.index, reason, called=self._has_tool_calls and reason == "stop")
 
 
-def _silence_error() -> RequestError:
+def _no_text_error() -> RequestError:
     return RequestError(
         f"The model generated {MAX_SILENT_TOKENS} tokens in a row with no text, so it was stopped. Its weights,"
         " tokenizer and chat template may not belong together; skip_special_tokens=false shows what it generates.",

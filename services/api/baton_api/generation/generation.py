@@ -11,11 +11,11 @@ from baton_api.admission import ID_BYTES, Ticket
 from baton_api.generation.choice import Choice
 from baton_api.generation.deployment import ServedModel
 from baton_api.generation.events import Answer, Event, fold
-from baton_api.generation.prompts import ReadyPrompt, prepare
-from baton_api.generation.record import Record
+from baton_api.generation.prompts import ProcessedPrompt, prepare
 from baton_api.generation.request import PreparedInput, Request
 from baton_api.generation.sampling import check_option_ids
 from baton_api.generation.sequence import Sequence
+from baton_api.generation.stats import RequestStats
 from baton_shared.errors import RequestError
 from baton_shared.messages.engine import EngineInfo
 
@@ -27,7 +27,7 @@ class Generation:
         ticket.hold_sequences(len(request.inputs) * request.n)
         self.model = model
         self.request = request
-        self.record = Record(request_id, request)
+        self.stats = RequestStats(request_id, request, ticket.caller)
         self._preparing = False
         self._deployment = model.deployment
         self._ticket = ticket
@@ -38,17 +38,17 @@ class Generation:
         return self._preparing and bool(self._deployment.fleet.preprocess.ready)
 
     async def events(self) -> AsyncGenerator[list[Event]]:
-        """The events that are ready, in batches. Whatever can be known to be wrong is raised before the first."""
+        """The events that are ready, in batches. A request that is to be refused raises before the first batch."""
         outcome = "abort"
         metrics = self._deployment.metrics
         if self.model.adapter:
             metrics.count_adapter_users(self.model.name, 1)
         try:
-            choices = self.record.choices = await self._plan()
+            choices = self.stats.choices = await self._create_choices()
             streams = [choice.events() for choice in choices]
             async with aclosing(streams[0] if len(streams) == 1 else _merge(streams)) as stream:
                 events = await anext(stream)
-                self.record.count_first_token(metrics)
+                self.stats.count_first_token(metrics)
                 yield events
                 async for events in stream:
                     yield events
@@ -57,11 +57,12 @@ class Generation:
             outcome = f"error {error.status if isinstance(error, RequestError) else 500}"
             raise
         finally:
-            for choice in self.record.choices:  # Merged streams end a moment later, when the ticket may be gone.
+            # The merged streams would cancel their sequences only later, after the ticket has been released.
+            for choice in self.stats.choices:
                 choice.sequence.cancel()
             if self.model.adapter:
                 metrics.count_adapter_users(self.model.name, -1)
-            self.record.close(outcome, metrics, log_it=not self._deployment.settings.disable_log_requests)
+            self.stats.close(outcome, metrics, write_log=not self._deployment.settings.disable_log_requests)
 
     async def answers(self) -> list[Answer]:
         answers: dict[int, Answer] = {}
@@ -71,7 +72,7 @@ class Generation:
                 fold(answers, events)
         return [answers[index] for index in sorted(answers)]
 
-    async def _plan(self) -> list[Choice]:
+    async def _create_choices(self) -> list[Choice]:
         deployment, request = self._deployment, self.request
         limits = await self.model.limits()
         check_option_ids(request.sampling, limits)
@@ -81,19 +82,19 @@ class Generation:
             prompts = await self._prepare_all(limits)
         finally:
             self._preparing = False
-            self.record.preprocess_seconds = time.monotonic() - since
+            self.stats.preprocess_seconds = time.monotonic() - since
         choices: list[Choice] = []
-        for ready in prompts:
+        for processed in prompts:
             sampling = deployment.sampling_defaults.apply(
-                request, len(ready.prompt.token_ids), ready.end_token_ids, limits
+                request, len(processed.prompt.token_ids), processed.end_token_ids, limits
             )
-            sampling = replace(sampling, grammar=ready.grammar)
+            sampling = replace(sampling, grammar=processed.grammar)
             for number in range(request.n):
-                sequence = Sequence(self._ticket, ready, sampling, number)
+                sequence = Sequence(self._ticket, processed, sampling, number)
                 choices.append(Choice(len(choices), sequence, deployment.fleet.detok))
         return choices
 
-    async def _prepare_all(self, limits: EngineInfo) -> list[ReadyPrompt]:
+    async def _prepare_all(self, limits: EngineInfo) -> list[ProcessedPrompt]:
         if len(self.request.inputs) == 1:
             return [await self._prepare(0, limits)]
         tasks = [asyncio.create_task(self._prepare(index, limits)) for index in range(len(self.request.inputs))]
@@ -103,22 +104,22 @@ class Generation:
             for task in tasks:
                 task.cancel()
 
-    async def _prepare(self, index: int, limits: EngineInfo) -> ReadyPrompt:
+    async def _prepare(self, index: int, limits: EngineInfo) -> ProcessedPrompt:
         request = self.request
-        ready = await prepare(self.model, request, index, limits)
-        tokens = len(ready.prompt.token_ids)
-        media = 0 if isinstance(request.inputs[index], PreparedInput) else request.n * sum(map(len, ready.frames))
+        processed = await prepare(self.model, request, index, limits)
+        tokens = len(processed.prompt.token_ids)
+        media = 0 if isinstance(request.inputs[index], PreparedInput) else request.n * sum(map(len, processed.frames))
         # An engine gets a copy of these for each choice, and a bias may name the whole vocabulary.
         option_ids = 2 * len(request.sampling.logit_bias) + len(request.sampling.allowed_token_ids or ())
-        options = request.n * (ID_BYTES * option_ids + len(ready.grammar or ""))
+        options = request.n * (ID_BYTES * option_ids + len(processed.grammar or ""))
         self._ticket.hold_bytes(ID_BYTES * tokens + media + options)
         if request.echo or request.sampling.prompt_logprobs is not None:
             self._ticket.hold_tokens(request.n * tokens, request.sampling.prompt_logprobs)
-        return ready
+        return processed
 
 
 async def _merge(streams: list[AsyncGenerator[list[Event]]]) -> AsyncGenerator[list[Event]]:
-    """Run the streams side by side, none far ahead of the reader. The first error ends them all."""
+    """Run the streams concurrently, with none far ahead of the reader. The first error ends them all."""
     queue: asyncio.Queue[list[Event] | Exception | None] = asyncio.Queue(len(streams))
 
     async def pump(stream: AsyncGenerator[list[Event]]) -> None:

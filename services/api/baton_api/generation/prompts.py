@@ -15,8 +15,8 @@ from baton_shared.prefix import PrefixChain
 
 
 @dataclass
-class ReadyPrompt:
-    """Shared by a prompt's choices and kept until they end, as a URL may serve other bytes next time."""
+class ProcessedPrompt:
+    """A prompt's choices share it, and resume from it: preparing it again might fetch other bytes from a URL."""
 
     model: ServedModel
     request: Request
@@ -39,7 +39,7 @@ class ReadyPrompt:
         return chain.extend(self.prompt.token_ids)
 
 
-async def prepare(model: ServedModel, request: Request, index: int, limits: EngineInfo) -> ReadyPrompt:
+async def prepare(model: ServedModel, request: Request, index: int, limits: EngineInfo) -> ProcessedPrompt:
     """The prompt for one of the inputs. If there are several, an error says which one is at fault."""
     try:
         return await _prepare(model, request, request.inputs[index], limits)
@@ -50,9 +50,11 @@ async def prepare(model: ServedModel, request: Request, index: int, limits: Engi
         raise RequestError(f"{param}: {error.message}", param=param, status=error.status, code=error.code) from None
 
 
-async def _prepare(model: ServedModel, request: Request, given: Input, limits: EngineInfo) -> ReadyPrompt:
+async def _prepare(model: ServedModel, request: Request, given: Input, limits: EngineInfo) -> ProcessedPrompt:
     if isinstance(given, PreparedInput):
-        ready = ReadyPrompt(model, request, given.prompt, given.frames, None, continued=False, grammar=given.grammar)
+        processed = ProcessedPrompt(
+            model, request, given.prompt, given.frames, None, continued=False, grammar=given.grammar
+        )
     elif "generate" not in await model.tasks():
         raise RequestError(
             "This model only writes down speech. Send a recording to /v1/audio/transcriptions.",
@@ -60,35 +62,39 @@ async def _prepare(model: ServedModel, request: Request, given: Input, limits: E
         )
     elif isinstance(given, list):
         check_token_ids(given, limits, request.input_param)
-        ready = ReadyPrompt(model, request, Prompt(given), [], None, continued=True)
+        processed = ProcessedPrompt(model, request, Prompt(given), [], None, continued=True)
         if request.constraint:  # Only its grammar is needed.
             prepared, _ = await model.preprocess(Text(""), constraint=request.constraint)
-            ready.grammar, ready.markup = prepared.grammar, prepared.markup
+            processed.grammar, processed.markup = prepared.grammar, prepared.markup
     else:
         context = limits.max_model_len if request.truncate_prompt_tokens is None else None
         prepared, frames = await model.preprocess(given, constraint=request.constraint, context=context)
         if isinstance(given, Text):
-            ready = ReadyPrompt(model, request, prepared.prompt, frames, given.text, continued=True)
+            processed = ProcessedPrompt(model, request, prepared.prompt, frames, given.text, continued=True)
         else:
-            ready = ReadyPrompt(model, request, prepared.prompt, frames, None, given.continue_final_message)
-        ready.grammar, ready.markup, ready.end_token_ids = prepared.grammar, prepared.markup, prepared.end_token_ids
-    _fit(ready, limits.max_model_len, model.deployment.settings.max_input_tokens or limits.max_model_len)
-    return ready
+            processed = ProcessedPrompt(model, request, prepared.prompt, frames, None, given.continue_final_message)
+        processed.grammar, processed.markup, processed.end_token_ids = (
+            prepared.grammar,
+            prepared.markup,
+            prepared.end_token_ids,
+        )
+    _fit_to_context(processed, limits.max_model_len, model.deployment.settings.max_input_tokens or limits.max_model_len)
+    return processed
 
 
-def _fit(ready: ReadyPrompt, context: int, max_input: int) -> None:
-    request, token_ids = ready.request, ready.prompt.token_ids
+def _fit_to_context(processed: ProcessedPrompt, context: int, max_input: int) -> None:
+    request, token_ids = processed.request, processed.prompt.token_ids
     param = request.input_param
-    room = context if request.sampling.max_tokens == 0 else context - 1
+    max_length = context if request.sampling.max_tokens == 0 else context - 1
     if not token_ids:
         raise RequestError(f"{param} is empty: the model needs at least one token to go on from.", param=param)
-    keep = min(room, max_input) if request.truncate_prompt_tokens == -1 else request.truncate_prompt_tokens
+    keep = min(max_length, max_input) if request.truncate_prompt_tokens == -1 else request.truncate_prompt_tokens
     if keep is not None and keep < len(token_ids):
-        if ready.prompt.media:
+        if processed.prompt.media:
             raise RequestError("A prompt with images or audio cannot be truncated.", param="truncate_prompt_tokens")
         token_ids = token_ids[-keep:] if request.truncation_side == "left" else token_ids[:keep]
-        ready.prompt, ready.text = Prompt(token_ids), None
-    if len(token_ids) > room:
+        processed.prompt, processed.text = Prompt(token_ids), None
+    if len(token_ids) > max_length:
         raise RequestError(
             f"This model's maximum context length is {context} tokens. However, your {param} resulted in"
             f" {len(token_ids)} tokens, which leaves no room for an answer. Please reduce the length of the {param}.",

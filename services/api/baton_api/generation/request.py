@@ -104,7 +104,7 @@ class Request:
             include_stop=self.include_stop,
             min_tokens=self.sampling.min_tokens,
             skip_special_tokens=self.skip_special_tokens,
-            spell_tokens=self.logprobs is not None,
+            return_token_bytes=self.logprobs is not None,
         )
 
 

@@ -6,21 +6,21 @@ import time
 import msgspec
 
 from baton_api.admission import Ticket
-from baton_api.generation.prompts import ReadyPrompt
+from baton_api.generation.prompts import ProcessedPrompt
 from baton_api.replicas.replica import Replica
 from baton_api.replicas.retries import RetryState, WorkerLost
 from baton_shared.errors import RequestError
 from baton_shared.messages.engine import FinishReason, Generate, Logprobs, Output, Sampling, Started
 from baton_shared.messages.session import Profile
 
-FREE_LOGPROBS = 64  # tokens by which a reader may lag before their logprobs count against --max-held-bytes
+UNCOUNTED_LOGPROBS = 64  # A reader may lag by this many tokens before their logprobs count against --max-held-bytes.
 
 
 class Sequence:
     """It takes outputs whether or not anyone reads them, so a slow client holds up no engine."""
 
-    def __init__(self, ticket: Ticket, ready: ReadyPrompt, sampling: Sampling, choice: int) -> None:
-        self.ready = ready
+    def __init__(self, ticket: Ticket, processed: ProcessedPrompt, sampling: Sampling, choice: int) -> None:
+        self.processed = processed
         self.sampling = sampling
         self.token_ids: list[int] = []
         self.logprobs: dict[int, Logprobs] = {}  # by position; the reader takes them out
@@ -28,20 +28,20 @@ class Sequence:
         self.finish_reason: FinishReason | None = None
         self.resumes = 0
         self.created_at = self.first_token_at = self.last_token_at = time.monotonic()
-        self._engines = ready.model.deployment.fleet.engines
-        self._observe_gap = ready.model.deployment.metrics.inter_token_latency.observe
+        self._engines = processed.model.deployment.fleet.engines
+        self._observe_gap = processed.model.deployment.metrics.inter_token_latency.observe
         self._ticket = ticket
-        self._room_for_logprobs = FREE_LOGPROBS
+        self._admitted_logprobs = UNCOUNTED_LOGPROBS
         self._choice = choice
         self._retries = RetryState()
-        self._placement: tuple[Replica, int] | None = None
+        self._assignment: tuple[Replica, int] | None = None  # its engine, and the id of its `Generate` there
         self._profile: Profile | None = None  # of the engine that began the answer
         self._error: WorkerLost | RequestError | None = None
-        self._wanted = 0
+        self._wake_at_count = 0
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None
 
-    async def until(self, count: int) -> None:
+    async def wait_for_tokens(self, count: int) -> None:
         """Wait until there are `count` tokens, or no more will come."""
         while len(self.token_ids) < count and not self.finish_reason:
             if error := self._error:
@@ -50,21 +50,21 @@ class Sequence:
                 self._error = None
                 self._engines.note_loss(self._retries, error)
                 self.resumes += 1
-            if self._placement is None:
+            if self._assignment is None:
                 await self._engines.until_ready(self._retries)
                 candidates = self._candidates()
                 if not candidates:  # Only engines with a shorter context are left, and it is full.
                     self.finish_reason = "length"
                     return
                 self._submit(candidates)
-            self._wanted, self._waiter = count, self._loop.create_future()
+            self._wake_at_count, self._waiter = count, self._loop.create_future()
             await self._waiter
 
     def cancel(self) -> None:
-        if self._placement:
-            replica, generate_id = self._placement
+        if self._assignment:
+            replica, generate_id = self._assignment
             replica.cancel(generate_id)
-            self._placement = None
+            self._assignment = None
 
     def deliver(self, output: Output, frames: list[bytes]) -> None:
         if output.index != len(self.token_ids):
@@ -74,8 +74,8 @@ class Sequence:
         now = time.monotonic()
         if self.started is None:
             self.started, self.first_token_at = output.started, now
-            if not self._choice:
-                self._engines.prompt_tokens += len(self.ready.prompt.token_ids)
+            if self._choice == 0:
+                self._engines.prompt_tokens += len(self.processed.prompt.token_ids)
         else:
             self._observe_gap(now - self.last_token_at)
         self.last_token_at = now
@@ -84,44 +84,44 @@ class Sequence:
             self.token_ids += output.token_ids
         if output.logprobs:
             self.logprobs.update(enumerate(output.logprobs, output.index))
-            if len(self.logprobs) > self._room_for_logprobs:
+            if len(self.logprobs) > self._admitted_logprobs:
                 self._admit_logprobs()
         self.finish_reason = output.finish_reason
-        if output.finish_reason or len(self.token_ids) >= self._wanted:
+        if output.finish_reason or len(self.token_ids) >= self._wake_at_count:
             self._wake()
 
     def fail(self, error: WorkerLost | RequestError) -> None:
-        self._placement, self._error = None, error
+        self._assignment, self._error = None, error
         self._wake()
 
     def _admit_logprobs(self) -> None:
         """If there is no room for them, the reader gets the tokens so far and then the refusal."""
         try:
-            self._ticket.hold_tokens(len(self.logprobs) - self._room_for_logprobs, self.sampling.logprobs)
+            self._ticket.hold_tokens(len(self.logprobs) - self._admitted_logprobs, self.sampling.logprobs)
         except RequestError as error:
             self.cancel()
             self.fail(error)
-        self._room_for_logprobs = len(self.logprobs)
+        self._admitted_logprobs = len(self.logprobs)
 
     def _candidates(self) -> list[Replica]:
         if not self.token_ids:
             return self._engines.ready
-        return self._engines.able_to_resume(len(self.ready.prompt.token_ids) + len(self.token_ids), self._profile)
+        return self._engines.able_to_resume(len(self.processed.prompt.token_ids) + len(self.token_ids), self._profile)
 
     def _submit(self, candidates: list[Replica]) -> None:
-        ready = self.ready
+        processed = self.processed
         message = Generate(
             id=-1,
-            prompt=ready.prompt,
+            prompt=processed.prompt,
             sampling=msgspec.structs.replace(self.sampling, prompt_logprobs=None) if self.started else self.sampling,
             choice=self._choice,
             output_ids=self.token_ids,
-            adapter=ready.model.adapter,
-            cache_salt=ready.request.cache_salt,
+            adapter=processed.model.adapter,
+            cache_salt=processed.request.cache_salt,
             isolate=self._retries.isolate,
         )
-        replica = self._engines.submit(candidates, self, message, ready.frames, lambda: ready.digests)
-        self._placement = (replica, message.id)
+        replica = self._engines.submit(candidates, self, message, processed.frames, lambda: processed.digests)
+        self._assignment = (replica, message.id)
         if not self.token_ids:
             self._profile = replica.profile
 

@@ -14,7 +14,7 @@ async def detokenize(
     detok: DetokPool, choice: int, token_ids: list[int], logprobs: Sequence[Logprobs | None] | None = None
 ) -> list[Token]:
     """The text of tokens that are all known already, special ones included."""
-    options = TextOptions(skip_special_tokens=False, spell_tokens=logprobs is not None)
+    options = TextOptions(skip_special_tokens=False, return_token_bytes=logprobs is not None)
     tokens: list[Token] = []
     state = b""
     for first in range(0, len(token_ids), MAX_JOB_TOKENS):
@@ -44,9 +44,9 @@ def to_tokens(
 
 
 def _scores(token_id: int, piece: Piece, logprobs: Logprobs | None) -> Scores:
-    own, *others = piece.spellings
+    chosen, *others = piece.token_bytes
     if logprobs is None:
-        return Scores(Candidate(token_id, own.utf8, own.special, None, None), [])
+        return Scores(Candidate(token_id, chosen.utf8, chosen.special, None, None), [])
     ranked = enumerate(zip(logprobs.top_ids, others, logprobs.top_logprobs, strict=True), 1)
-    top = [Candidate(top_id, spelt.utf8, spelt.special, logprob, rank) for rank, (top_id, spelt, logprob) in ranked]
-    return Scores(Candidate(token_id, own.utf8, own.special, logprobs.logprob, logprobs.rank), top)
+    top = [Candidate(top_id, raw.utf8, raw.special, logprob, rank) for rank, (top_id, raw, logprob) in ranked]
+    return Scores(Candidate(token_id, chosen.utf8, chosen.special, logprobs.logprob, logprobs.rank), top)

@@ -63,7 +63,7 @@ class App:
                     dialect, route = other_dialect, other_route
             response = await route.handler(exchange)
         except Exception as error:
-            response = _error_response(dialect, exchange.explain(error))
+            response = _error_response(dialect, exchange.note_failure(error))
         finally:
             if self._trace and route.method == "POST":  # Probes and scrapes would drown the rest.
                 self._trace(exchange)

@@ -16,8 +16,8 @@ from baton_api.access import Level
 from baton_api.admission import Ticket
 from baton_api.generation.deployment import ServedModel
 from baton_api.generation.generation import Generation
-from baton_api.generation.record import Record
 from baton_api.generation.request import Request
+from baton_api.generation.stats import RequestStats
 from baton_api.http.body import parse_json
 from baton_api.http.fields import IGNORED_FIELDS_HEADER, Body, parse_fields, report_ignored
 from baton_api.scrape import load_report
@@ -42,13 +42,13 @@ class Exchange:
         self.adopt_id(None)
         self.headers: dict[str, str] = {}  # for the response, whether it is whole, streamed or an error
         self.arrived_at = time.monotonic()
-        self.record: Record | None = None  # of its generation
+        self.stats: RequestStats | None = None  # of its generation
         self.failure: RequestError | None = None
         self._deployment = server.default_deployment  # whose metrics count a failure
         self._fields: dict[str, Any] | None = None
 
     def adopt_id(self, from_body: str | None) -> None:
-        """Go by the client's own id. As in vLLM, the header's wins over the body's."""
+        """Use the client's own request id, if it sent one. As in vLLM, the header wins over the body."""
         if REQUEST_ID.fullmatch(given := self.http.headers.get("X-Request-Id") or from_body or ""):
             self.id = given
 
@@ -68,7 +68,7 @@ class Exchange:
         return body
 
     async def peek(self) -> dict[str, Any]:
-        """The body's fields, which are kept for `read`."""
+        """The body's fields, without using them up: `read` still gets them."""
         if self._fields is None:
             self._fields = parse_json(await self.read_bytes())
         return self._fields
@@ -94,11 +94,11 @@ class Exchange:
 
     def generate(self, model: ServedModel, request: Request) -> Generation:
         generation = Generation(model, request, self.id, self.ticket)
-        self.record = generation.record
+        self.stats = generation.stats
         return generation
 
-    def explain(self, error: Exception) -> RequestError:
-        """Count and log a failure, and give what the client is to be told."""
+    def note_failure(self, error: Exception) -> RequestError:
+        """Count and log a failure, and return the error that the client is to get."""
         if not isinstance(error, RequestError):
             log.error("Request %s met a fault in the server", self.id, exc_info=error)
             error = RequestError(f"The server met a fault of its own; its log has it under {self.id}.", status=500)
@@ -124,7 +124,7 @@ class Route:
     path: str
     handler: Callable[[Exchange], Awaitable[web.StreamResponse]]  # its docstring describes the route
     body: type[msgspec.Struct] | None = None  # what the handler reads
-    marker: str | None = None  # It shares its path with an earlier route, and takes the bodies that have this field.
+    marker: str | None = None  # If an earlier route has the same path, this one takes the bodies with this field.
     level: Level = Level.USER
 
 

@@ -86,7 +86,7 @@ class EventStream:
         except Exception as error:
             if not self._begun or isinstance(error, ConnectionError):
                 raise
-            return self._encoder.fail(self._exchange.explain(error))
+            return self._encoder.fail(self._exchange.note_failure(error))
 
     async def _write(self, data: bytes) -> None:
         if not self._begun:

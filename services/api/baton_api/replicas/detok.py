@@ -9,7 +9,7 @@ from baton_shared.errors import RequestError
 from baton_shared.messages.detok import Detokenize, Detokenized, FromDetok, Job, Result
 
 
-class Batch:
+class JobBatch:
     """The jobs of one call, each with the future that its choice waits on."""
 
     def __init__(self) -> None:
@@ -30,7 +30,7 @@ class DetokPool(Pool):
     service = "detok"
     inbound = FromDetok
 
-    _gathering: Batch | None = None
+    _open_batch: JobBatch | None = None
 
     @cached_property
     def _loop(self) -> asyncio.AbstractEventLoop:
@@ -51,20 +51,20 @@ class DetokPool(Pool):
             return result
 
     def _submit(self, job: Job, isolate: bool) -> asyncio.Future[Result]:
-        batch = None if isolate else self._gathering
+        batch = None if isolate else self._open_batch
         if batch is None:
             # Every choice that one message woke runs before this callback does, and so joins the batch.
-            batch = Batch()
+            batch = JobBatch()
             self._loop.call_soon(self._send, batch, isolate)
             if not isolate:
-                self._gathering = batch
+                self._open_batch = batch
         future = self._loop.create_future()
         batch.waiting.append((job, future))
         return future
 
-    def _send(self, batch: Batch, isolate: bool) -> None:
-        if batch is self._gathering:
-            self._gathering = None
+    def _send(self, batch: JobBatch, isolate: bool) -> None:
+        if batch is self._open_batch:
+            self._open_batch = None
         batch.waiting = [entry for entry in batch.waiting if not entry[1].cancelled()]
         if not self.ready:
             batch.fail(WorkerLost(died=False))

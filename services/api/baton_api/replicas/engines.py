@@ -1,4 +1,4 @@
-"""The engines: what each has said of itself, which one gets a sequence, and whose output is whose."""
+"""The pool of engines: their limits and loads, which one gets a sequence, and which sequence gets each output."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -52,7 +52,7 @@ class Pool:
         for address in addresses:
             tcp_host_and_port(address)
         find_cluster_key(links)
-        self._listed: dict[str, set[str]] = {address: set() for address in addresses}  # what DNS last gave
+        self._resolved: dict[str, set[str]] = {address: set() for address in addresses}  # what DNS last gave
         self._failover_timeout = failover_timeout
         self._available = asyncio.Event()  # set while some replica is ready, and once closed
         self._closed: RequestError | None = None
@@ -63,7 +63,7 @@ class Pool:
 
     async def watch(self, resolver: Resolver = resolve) -> None:
         """Find replicas as they come and go, and give up the ones that stall, until cancelled."""
-        finders = (follow(address, resolver, partial(self._on_found, address)) for address in self._listed)
+        finders = (follow(address, resolver, partial(self._on_found, address)) for address in self._resolved)
         await asyncio.gather(*finders, self._check_progress())
 
     def close(self, error: RequestError) -> None:
@@ -175,14 +175,14 @@ class Pool:
     def _on_found(self, address: str, found: set[str]) -> None:
         if self._closed:
             return
-        self._listed[address] = found
+        self._resolved[address] = found
         for new in sorted(found - self.replicas.keys()):
-            name = new.removeprefix("tcp://") if new.startswith("tcp://") else str(list(self._listed).index(address))
+            name = new.removeprefix("tcp://") if new.startswith("tcp://") else str(list(self._resolved).index(address))
             self.replicas[new] = Replica(self, new, name)
         # A replica that DNS no longer lists is used for as long as its session lives.
-        for unlisted in self.replicas.keys() - set().union(*self._listed.values()):
-            if self.replicas[unlisted].state == "down":
-                self._forget(self.replicas.pop(unlisted))
+        for gone in self.replicas.keys() - set().union(*self._resolved.values()):
+            if self.replicas[gone].state == "down":
+                self._forget(self.replicas.pop(gone))
 
     def _forget(self, replica: Replica) -> None:
         replica.close()

@@ -104,7 +104,7 @@ class Replica:
             each.fail(WorkerLost(died=False))
 
     def check_progress(self, seconds: float) -> None:
-        """Time is counted in the caller's ticks, not by the clock, so a pause of this process blames no worker."""
+        """Add `seconds` to the time without progress. The clock would also count a pause of this process itself."""
         if self.state not in ("ready", "draining"):
             return
         self._stalled_seconds += seconds

@@ -17,20 +17,20 @@ WAITING_COST = 256  # a sequence that waits shows that the engine has no room
 # Queued work is done once wherever this request goes. A miss is extra work that holds up a whole batch.
 MISS_COST = 16
 
-# A conversation leaves the cache at a new block each turn. A prefix that many prompts leave at the same block is
-# hot: a second copy soon pays for itself, so having it is worth only a small lead in load.
+# A prefix is hot if many prompts' cache hits end at its last block; a conversation's hits end further on each turn.
+# A second copy of a hot prefix soon pays for itself, so an engine that has it wins only while its load is little more.
 HOT_AFTER_USES = 3
 HOT_LEAD_SEQUENCES = 1.5
-HOT_LEAD_SHARE = 0.25  # of the least loaded engine's load
+HOT_LEAD_FRACTION = 0.25  # of the least loaded engine's load
 REMEMBERED_PREFIXES = 4096
 
 # What other API replicas have just sent shows only after an engine's next step. In a large fleet they would all pile
-# onto the one cheapest engine meanwhile, so this share of the engines, from the cheapest up, counts as tied.
-TIED_SHARE = 0.25
+# onto the one cheapest engine meanwhile, so this fraction of the engines, from the cheapest up, counts as tied.
+TIED_FRACTION = 0.25
 
 
 @dataclass
-class _Engine:
+class _EngineView:
     load: EngineLoad = field(default_factory=EngineLoad)
     blocks: set[bytes] = field(default_factory=set)
     uncounted: deque[tuple[int, int]] = field(default_factory=deque)  # (id, cost) of what `load` does not show yet
@@ -50,11 +50,11 @@ class Router:
     """An engine's name must be the same at every API replica, since it breaks ties."""
 
     def __init__(self) -> None:
-        self._engines: dict[str, _Engine] = {}
+        self._engines: dict[str, _EngineView] = {}
         self._uses: OrderedDict[bytes, int] = OrderedDict()  # by the last cached block of recent prompts
 
     def add(self, name: str) -> None:
-        self._engines[name] = _Engine()
+        self._engines[name] = _EngineView()
 
     def remove(self, name: str) -> None:
         self._engines.pop(name, None)
@@ -73,18 +73,18 @@ class Router:
         """Which of `names` should read a prompt that has `tokens` tokens and these `PrefixChain` digests."""
         if len(names) == 1:
             return names[0]
-        work = {name: self._engines[name].cost for name in names}
+        queued = {name: self._engines[name].cost for name in names}
         cached = {name: self._engines[name].cached_blocks(digests) for name in names}
         most_cached = max(cached.values())
         max_miss_cost = float("inf")
         if most_cached and self._count_use(digests[most_cached - 1]) >= HOT_AFTER_USES:
-            max_miss_cost = HOT_LEAD_SEQUENCES * SEQUENCE_COST + HOT_LEAD_SHARE * min(work.values())
+            max_miss_cost = HOT_LEAD_SEQUENCES * SEQUENCE_COST + HOT_LEAD_FRACTION * min(queued.values())
         costs = {
-            name: work[name] + min(MISS_COST * BLOCK_SIZE * (most_cached - cached[name]), max_miss_cost)
+            name: queued[name] + min(MISS_COST * BLOCK_SIZE * (most_cached - cached[name]), max_miss_cost)
             for name in names
         }
         ranked = sorted(names, key=lambda name: (costs[name], -cached[name]))
-        max_tied_cost = costs[ranked[max(0, int(TIED_SHARE * len(names)) - 1)]]
+        max_tied_cost = costs[ranked[max(0, int(TIED_FRACTION * len(names)) - 1)]]
         # Hashing the prompt with the name sends like prompts to one engine, and unlike ones to different engines.
         key = digests[-1] if digests else tokens.to_bytes(8, "little")
         tied = (name for name in names if costs[name] <= max_tied_cost and cached[name] >= cached[ranked[0]])

@@ -9,7 +9,7 @@ from baton_api.dialects.fields import GenerationBody, StreamOptions
 from baton_api.dialects.openai.errors import error_body
 from baton_api.generation.events import Answer, End, Event, Start, Token
 from baton_api.generation.generation import Generation
-from baton_api.generation.record import Usage
+from baton_api.generation.stats import Usage
 from baton_api.http.exchange import Exchange, Json, json_response
 from baton_api.http.streaming import EventStream, SseEncoder, frame
 from baton_shared.errors import RequestError
@@ -67,7 +67,7 @@ class ChoicesReply(SseEncoder):
         if self.body.stream:
             return await EventStream(self._exchange, self._generation, self).send()
         fields = self.whole(await self._generation.answers())
-        usage = _usage(self._generation.record.usage)
+        usage = _usage(self._generation.stats.usage)
         return json_response(self._head | fields | {"usage": usage, "service_tier": None, "kv_transfer_params": None})
 
     def encode(self, events: list[Event]) -> bytes:
@@ -89,7 +89,7 @@ class ChoicesReply(SseEncoder):
     def finish(self) -> bytes:
         if not self._usage_at_end:
             return DONE
-        return frame(self._head | {"choices": [], "usage": _usage(self._generation.record.usage)}) + DONE
+        return frame(self._head | {"choices": [], "usage": _usage(self._generation.stats.usage)}) + DONE
 
     def fail(self, error: RequestError) -> bytes:
         return frame(error_body(error)) + DONE

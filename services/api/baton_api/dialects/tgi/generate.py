@@ -9,7 +9,7 @@ from baton_api.dialects.openai.logprobs import finite_logprob
 from baton_api.dialects.tgi.parameters import GenerateBody, Parameters, to_request
 from baton_api.generation.events import Answer, Candidate, End, Event, Start, Token
 from baton_api.generation.generation import Generation
-from baton_api.generation.record import Record
+from baton_api.generation.stats import RequestStats
 from baton_api.http.exchange import Exchange, Json, json_response
 from baton_api.http.streaming import EventStream, SseEncoder, frame
 from baton_shared.errors import RequestError
@@ -74,7 +74,7 @@ async def _answer(exchange: Exchange, body: GenerateBody, in_array: bool) -> web
                 for other in others
             ]
     response = json_response([result] if in_array else result)
-    response.headers.update(_compute_headers(body) | _timing_headers(exchange, generation.record, len(best.tokens)))
+    response.headers.update(_compute_headers(body) | _timing_headers(exchange, generation.stats, len(best.tokens)))
     return response
 
 
@@ -86,7 +86,7 @@ async def _stream(exchange: Exchange, body: GenerateBody) -> web.StreamResponse:
         return await stream.send()
     except RequestError as error:
         headers = SseEncoder.headers | _compute_headers(body)
-        return web.Response(body=frame(error_body(exchange.explain(error))), headers=headers)
+        return web.Response(body=frame(error_body(exchange.note_failure(error))), headers=headers)
 
 
 class TokenEvents(SseEncoder):
@@ -172,8 +172,8 @@ def _compute_headers(body: GenerateBody) -> dict[str, str]:
     return {"x-compute-type": "baton", "x-compute-characters": str(len(body.inputs))}
 
 
-def _timing_headers(exchange: Exchange, record: Record, tokens: int) -> dict[str, str]:
-    total, stages = time.monotonic() - exchange.arrived_at, record.stages
+def _timing_headers(exchange: Exchange, stats: RequestStats, tokens: int) -> dict[str, str]:
+    total, stages = time.monotonic() - exchange.arrived_at, stats.stages
     inference = stages.prefill + stages.decode
     seconds = {
         "x-total-time": total,
@@ -184,6 +184,6 @@ def _timing_headers(exchange: Exchange, record: Record, tokens: int) -> dict[str
     }
     return {name: str(int(value * 1000)) for name, value in seconds.items()} | {
         "x-compute-time": f"{total:.6f}",
-        "x-prompt-tokens": str(record.usage.prompt_tokens),
+        "x-prompt-tokens": str(stats.usage.prompt_tokens),
         "x-generated-tokens": str(tokens),
     }

@@ -4,13 +4,14 @@ import logging
 import time
 from dataclasses import asdict, dataclass
 
+from baton_api.access import Caller
 from baton_api.generation.choice import Choice
 from baton_api.generation.request import Request
 from baton_api.metrics import RequestMetrics
 
 log = logging.getLogger(__name__)
 
-LINE = (
+LOG_LINE = (
     "Request %(request_id)s %(outcome)s: %(prompt_tokens)d tokens in (%(cached_tokens)d cached),"
     " %(completion_tokens)d out; preprocess %(preprocess_seconds).3f s, queue %(queue_seconds).3f s,"
     " prefill %(prefill_seconds).3f s, decode %(decode_seconds).3f s; %(resumes)d resumes"
@@ -27,8 +28,8 @@ class Usage:
 
 
 @dataclass(frozen=True)
-class Stages:
-    """Seconds. The engine's stages run from the first choice's first token to the last choice's last."""
+class StageSeconds:
+    """The engine's stages run from the first choice's first token to the last choice's last."""
 
     preprocess: float
     queue: float = 0.0
@@ -36,57 +37,60 @@ class Stages:
     decode: float = 0.0
 
 
-class Record:
-    def __init__(self, request_id: str, request: Request) -> None:
+class RequestStats:
+    def __init__(self, request_id: str, request: Request, caller: Caller) -> None:
         self.id = request_id
         self.choices: list[Choice] = []
         self.preprocess_seconds = 0.0
         self._request = request
+        self._caller = caller
         self._arrived_at = time.monotonic()
 
     @property
     def usage(self) -> Usage:
-        firsts = [choice.sequence for choice in self.choices[:: self._request.n]]
+        one_for_each_prompt = [choice.sequence for choice in self.choices[:: self._request.n]]
         return Usage(
-            prompt_tokens=sum(len(sequence.ready.prompt.token_ids) for sequence in firsts),
-            cached_tokens=sum(sequence.started.cached_tokens for sequence in firsts if sequence.started),
-            completion_tokens=sum(choice.tokens for choice in self.choices),
+            prompt_tokens=sum(len(sequence.processed.prompt.token_ids) for sequence in one_for_each_prompt),
+            cached_tokens=sum(sequence.started.cached_tokens for sequence in one_for_each_prompt if sequence.started),
+            completion_tokens=sum(choice.num_tokens for choice in self.choices),
         )
 
     @property
-    def stages(self) -> Stages:
+    def stages(self) -> StageSeconds:
         sequences = [choice.sequence for choice in self.choices]
         first = min((each for each in sequences if each.started), key=lambda each: each.first_token_at, default=None)
         if first is None or first.started is None:
-            return Stages(self.preprocess_seconds, time.monotonic() - sequences[0].created_at if sequences else 0.0)
+            return StageSeconds(
+                self.preprocess_seconds, time.monotonic() - sequences[0].created_at if sequences else 0.0
+            )
         queue = first.started.queue_seconds
         prefill = max(0.0, first.first_token_at - first.created_at - queue)
         decode = max(each.last_token_at for each in sequences) - first.first_token_at
-        return Stages(self.preprocess_seconds, queue, prefill, decode)
+        return StageSeconds(self.preprocess_seconds, queue, prefill, decode)
 
     def count_first_token(self, metrics: RequestMetrics) -> None:
-        """As it comes, so that the figure does not lag behind by the length of an answer."""
+        """Call this at once and not at the answer's end, or the metric would lag by the length of an answer."""
         first = min(choice.sequence.first_token_at for choice in self.choices if choice.sequence.started)
         metrics.time_to_first_token.observe(first - self._arrived_at)
 
-    def close(self, outcome: str, metrics: RequestMetrics, log_it: bool) -> None:
+    def close(self, outcome: str, metrics: RequestMetrics, write_log: bool) -> None:
         """`outcome` is "done", "abort" or "error STATUS"."""
         usage, stages = self.usage, self.stages
         self._count(outcome.split()[0], usage, stages, metrics)
-        if log_it:
+        if write_log:
             if outcome == "done":
                 outcome = "/".join(sorted({choice.end.reason for choice in self.choices if choice.end}))
-            fields = {"request_id": self.id, "outcome": outcome, **asdict(usage)}
+            fields = {"request_id": self.id, "caller": self._caller.name, "outcome": outcome, **asdict(usage)}
             fields |= {f"{stage}_seconds": seconds for stage, seconds in asdict(stages).items()}
             fields["resumes"] = sum(choice.sequence.resumes for choice in self.choices)
-            log.info(LINE, fields, extra={"fields": fields})
+            log.info(LOG_LINE, fields, extra={"fields": fields})
 
-    def _count(self, outcome: str, usage: Usage, stages: Stages, metrics: RequestMetrics) -> None:
+    def _count(self, outcome: str, usage: Usage, stages: StageSeconds, metrics: RequestMetrics) -> None:
         for choice in self.choices:
             metrics.count_finished(choice.end.reason if choice.end else outcome)
         if outcome != "done":
             return
-        longest = max(choice.tokens for choice in self.choices)
+        longest = max(choice.num_tokens for choice in self.choices)
         metrics.e2e_latency.observe(time.monotonic() - self._arrived_at)
         metrics.preprocess_time.observe(stages.preprocess)
         metrics.queue_time.observe(stages.queue)
