@@ -24,7 +24,7 @@ from baton_api.replicas.fleet import Fleet
 from baton_api.server import Server
 from baton_shared.messages import detok, engine, preprocess
 from baton_shared.messages.prompt import Prompt
-from baton_shared.messages.session import Cancel, GiveUp, Profile
+from baton_shared.messages.session import Cancel, GiveUp, Profile, WeightsVersion
 from baton_shared.model.folder import ModelFolder
 from baton_shared.settings.access import AccessSettings
 from baton_shared.settings.adapters import AdapterSettings
@@ -171,6 +171,7 @@ class Engine(StandIn):
     context = CONTEXT
 
     def on_session_start(self, session):
+        self.worker.send(session, WeightsVersion([self.model.fingerprint]))
         self.worker.send(session, engine.EngineInfo("stand-in", [], self.context, 256, 1000, 256))
 
     def step(self):

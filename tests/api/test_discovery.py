@@ -4,7 +4,9 @@ import asyncio
 import logging
 import socket
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from baton_api.replicas import discovery, replica
 from baton_shared.messages.engine import Generate
@@ -64,9 +66,23 @@ async def test_a_stranger_is_refused_with_one_log_line(stranger, tmp_path, caplo
         api.workers.append(worker.start())
         await until(lambda: len(sessions) >= 3)
         [line] = [record.message for record in caplog.records if record.levelno >= logging.WARNING]
-        assert {"model": model.fingerprint, "service": "detok worker", "protocol": "speaks protocol"}[stranger] in line
+        assert {"model": "config or vocabulary", "service": "detok worker", "protocol": "speaks protocol"}[
+            stranger
+        ] in line
         [entry] = await api.replicas("engine")
         assert entry["state"] == "down" and entry["problem"] in line
+
+
+async def test_only_an_engine_needs_the_same_weights_as_the_api(tmp_path, caplog):
+    async with stand_in_api(start=False) as api:
+        tuned = stand_in_model(tmp_path)
+        save_file({"weight": np.ones(4)}, tmp_path / "model.safetensors")
+        for worker in api.workers:
+            worker.model = tuned
+            worker.start()
+        await until(lambda: api.fleet.missing == ["engine"] and "Refusing engine" in caplog.text)
+        [entry] = await api.replicas("engine")
+        assert f"its weights ({tuned.fingerprint})" in entry["problem"] and not api.engine.heard
 
 
 async def test_an_engine_that_joins_takes_work_at_once():

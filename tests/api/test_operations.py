@@ -71,6 +71,7 @@ def test_status_lists_every_process(stack):
     assert {(each["state"], each["host"]) for each in replicas} == {("ready", socket.gethostname())}
     assert all(psutil.pid_exists(each["pid"]) for each in replicas)
     assert replicas[2]["backend"] and replicas[2]["fallbacks"] == []
+    assert replicas[2]["settings"].items() >= {"--dtype": "auto", "--backend": replicas[2]["backend"]}.items()
 
 
 def test_the_tokenizer_and_the_template_in_use_are_described(stack):

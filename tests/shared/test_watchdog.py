@@ -14,7 +14,7 @@ from baton_shared.messages.detok import ToDetok
 from baton_shared.worker import Worker, watchdog
 
 watchdog.FROZEN_MARGIN_SECONDS = 1
-worker = Worker("detok", ToDetok, types.SimpleNamespace(name="model", fingerprint="0"))
+worker = Worker("detok", ToDetok, types.SimpleNamespace(name="model", config_fingerprint="0"))
 with worker.serving(types.SimpleNamespace(pending=1)):
     threading.Thread(target=time.sleep, args=[3600]).start()
     worker.ready()

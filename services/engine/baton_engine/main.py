@@ -18,6 +18,7 @@ from baton_engine.server import EngineServer
 from baton_shared.errors import StartupError
 from baton_shared.logs import set_up_logs
 from baton_shared.messages.engine import EngineInfo, ToEngine
+from baton_shared.messages.session import Profile, WeightsVersion
 from baton_shared.model.folder import ModelFolder, open_model
 from baton_shared.settings.adapters import AdapterSettings
 from baton_shared.settings.declare import read
@@ -46,7 +47,23 @@ def _serve(folder: ModelFolder, rank_info: RankInfo) -> None:
     if rank_info.world_size > 1:
         leader = Leader(rank_info, shared_config(folder), read(LinkSettings), worker.advance)
     with leader.lifetime() if leader else nullcontext(), worker.serving(server):
-        server.run(*_start(folder, rank_info, leader, worker.advance))
+        core, info = _start(folder, rank_info, leader, worker.advance)
+        worker.introduce(WeightsVersion([folder.fingerprint, *folder.fingerprint_aliases]))
+        worker.introduce(_profile(rank_info, info))
+        server.run(core, info)
+
+
+def _profile(rank_info: RankInfo, info: EngineInfo) -> Profile:
+    """The settings that change how the logits are rounded."""
+    settings, devices = read(EngineSettings), read(DeviceSettings)
+    return Profile.of(
+        backend=info.backend,
+        dtype=settings.dtype,
+        quantization=settings.quantization,
+        kv_cache_dtype=devices.kv_cache_dtype,
+        deterministic=devices.deterministic,
+        tensor_parallel_size=rank_info.tp_size,
+    )
 
 
 def _follow(folder: ModelFolder, rank_info: RankInfo) -> None:

@@ -34,7 +34,7 @@ class Hello(Message):
     service: str
     boot_id: str
     model: str
-    fingerprint: str
+    fingerprint: str  # of the model's config and vocabulary
     state: str
     host: str
     pid: int
@@ -50,6 +50,12 @@ class Profile(Message):
     def of(cls, **settings: object) -> "Profile":
         """From settings by their names. Those that are unset are left out."""
         return cls({f"--{name}".replace("_", "-"): str(value) for name, value in settings.items() if value is not None})
+
+
+class WeightsVersion(Message):
+    """Which weights an engine has loaded. It precedes "ready", and no other worker sends it."""
+
+    fingerprints: list[str]  # Each stands for the same files: as a Hub commit, or as a folder.
 
 
 class Report(Message):
@@ -105,4 +111,4 @@ class Failure(Message):
 
 
 AlwaysToWorker: TypeAlias = Connect | GiveUp | IsolatingAck | Cancel
-AlwaysFromWorker: TypeAlias = Hello | Profile | Report | Isolating | Goodbye | Failure
+AlwaysFromWorker: TypeAlias = Hello | Profile | WeightsVersion | Report | Isolating | Goodbye | Failure

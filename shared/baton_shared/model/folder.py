@@ -122,6 +122,11 @@ class ModelFolder:
             return [self._content_fingerprint()]
         return []
 
+    @cached_property
+    def config_fingerprint(self) -> str:
+        """Of the config and the vocabulary, which every service must agree on. Only an engine needs the weights."""
+        return compute_fingerprint(self.config, tokenizer=self.tokenizer_path)
+
     def _content_fingerprint(self) -> str:
         config = self._translate(self._read_config_file())
         return compute_fingerprint(config, tokenizer=self.tokenizer_path, weights=self._weight_paths())

@@ -83,7 +83,7 @@ class Worker:
             service=service,
             boot_id=uuid.uuid4().hex,
             model=model.name,
-            fingerprint=model.fingerprint,
+            fingerprint=model.config_fingerprint,
             state=self.state,
             host=socket.gethostname(),
             pid=os.getpid(),

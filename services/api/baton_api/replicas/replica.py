@@ -23,6 +23,7 @@ from baton_shared.messages.session import (
     Report,
     Service,
     State,
+    WeightsVersion,
 )
 from baton_shared.model.folder import ModelFolder
 from baton_shared.settings.links import LinkSettings
@@ -138,6 +139,8 @@ class Replica:
             self._on_hello(message)
         elif isinstance(message, Profile):
             self.profile = message
+        elif isinstance(message, WeightsVersion):
+            self._check_weights(message.fingerprints)
         elif isinstance(message, Isolating):
             self._isolating = message.id
         elif isinstance(message, Failure):
@@ -163,9 +166,16 @@ class Replica:
             return f"it speaks protocol {hello.protocol}, and this API speaks {PROTOCOL_VERSION}"
         if hello.service != self._owner.service:
             return f"it is a {hello.service} worker"
-        if hello.fingerprint != model.fingerprint:
-            return f"it serves {hello.model} ({hello.fingerprint}), and this API {model.name} ({model.fingerprint})"
+        if hello.fingerprint != model.config_fingerprint:
+            return f"it serves {hello.model}, whose config or vocabulary is not that of this API's {model.name}"
         return None
+
+    def _check_weights(self, fingerprints: list[str]) -> None:
+        model = self._owner.model
+        if model.fingerprint not in fingerprints and set(model.fingerprint_aliases).isdisjoint(fingerprints):
+            self._refuse(
+                f"its weights ({fingerprints[0]}) are not those of this API's {model.name} ({model.fingerprint})"
+            )
 
     def _refuse(self, reason: str) -> None:
         self._connection.close()
