@@ -118,6 +118,7 @@ VALUED: dict[str, Translator] = {
     "-p": _sets("port"),
     "-q": _sets("quantization"),
     "-dp": _sets("engines"),
+    "--root-path --uds": _no_effect("it is a setting of the API"),
     "--validation-workers --tokenizer-pool-size": _sets("preprocessors", lambda value: max(1, int(value))),
     "--max-batch-size": _sets("max_num_seqs"),
     "--graceful-termination-timeout -g --shutdown-timeout": _sets("shutdown_grace"),

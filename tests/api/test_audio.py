@@ -61,7 +61,7 @@ async def test_the_detected_language_goes_into_each_window_with_its_own_frames()
 
 
 async def test_a_window_that_loops_to_its_limit_is_tried_again_with_seeded_noise(monkeypatch):
-    monkeypatch.setattr("tests.api.stand_ins.CONTEXT", 8)
+    monkeypatch.setattr("tests.api.stand_ins.Engine.context", 8)
     async with stand_in_api() as api:
         plan_two_windows(api, first_timestamp_id=200)
         await api.client.audio.transcriptions.create(model="stand-in", file=FILE)
