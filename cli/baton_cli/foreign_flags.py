@@ -62,10 +62,6 @@ def _speculation(value: str) -> Translation:
     return Translation(no_effect=NO_DRAFT_MODELS)
 
 
-def _no_media(value: str) -> Translation:
-    return Translation({"limit_mm_per_prompt": {"image": 0, "audio": 0}} if _is_on(value) else {})
-
-
 def _hub_token(value: str) -> Translation:
     if value.lower() == "true":
         return Translation(no_effect="the token of `hf auth login` is always used")
@@ -86,7 +82,6 @@ OFF = ("false", "0", "no", "off")
 SWITCHES: dict[str, Translator] = {
     "--enable-log-requests": _sets("disable_log_requests", lambda value: not _is_on(value)),
     "--json-output": _sets("log_format", lambda value: "json" if _is_on(value) else "text"),
-    "--language-model-only": _no_media,
     "--disable-sliding-window": _no_effect("a model's window always applies; --max-model-len caps the context"),
     "--enable-auto-tool-choice": _no_effect("tool calls are always parsed, in the format of the chat template"),
     "--enable-reasoning": _no_effect("reasoning is always parsed, unless --reasoning-parser is none"),

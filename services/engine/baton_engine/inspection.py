@@ -11,7 +11,7 @@ import torch
 
 from baton_engine.cache_groups import CacheGroup, blocks_to_hold, blocks_to_run, tokens_held
 from baton_engine.device import check_device_for_ranks, choose_kernels
-from baton_engine.kernels.interface import storage_dtypes
+from baton_engine.kernels.interface import Target, storage_dtypes
 from baton_engine.loading.architecture import Architecture, CheckpointContents, match_tensors, read_architecture
 from baton_engine.loading.estimate import adapter_bytes, block_bytes, parameter_count, read_tensor_headers, weight_bytes
 from baton_engine.loading.files import FP8, main_dtype
@@ -56,6 +56,13 @@ class Inspection:
     contents: CheckpointContents | None
     stored_dtype: torch.dtype  # of the weights that are not quantized; the config's word if there are no headers
 
+    def choose_kernels(self, stored_dtype: Callable[[], torch.dtype]) -> tuple[str, Target]:
+        backend, target = choose_kernels(self.settings.engine, self.settings.devices, stored_dtype)
+        # Only on a CPU: a GPU has rounded the keys to the model's type before they reach the pool.
+        if self.architecture.family.needs_float32_keys and target.device.type == "cpu":
+            target = replace(target, kv_dtype=target.kv_dtype or torch.float32)
+        return backend, target
+
     def scheduler_config(self, device: torch.device, activation_dtype: torch.dtype) -> SchedulerConfig:
         """Its pool has no blocks yet, since their number depends on the largest step that it allows."""
         engine, stages = self.settings.engine, self.settings.parallel.pipeline_parallel_size
@@ -87,7 +94,7 @@ class Inspection:
     def estimate_memory(self, report: Report) -> None:
         """Size the pool as start-up does, but with estimates in place of what it measures. Refuses what cannot fit."""
         engine, parallel = self.settings.engine, self.settings.parallel
-        backend, target = choose_kernels(engine, self.settings.devices, lambda: self.stored_dtype)
+        backend, target = self.choose_kernels(lambda: self.stored_dtype)
         device, (dtype, kv_dtype) = target.device, storage_dtypes(backend, target)
         report("Device", f"{device}, with the {backend} back end")
         local_ranks = ceil_div(parallel.world_size, parallel.nnodes)

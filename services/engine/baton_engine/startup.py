@@ -12,7 +12,7 @@ import torch
 
 from baton_engine.cache_groups import tokens_held
 from baton_engine.core import EngineCore
-from baton_engine.device import choose_device, choose_kernels
+from baton_engine.device import choose_device
 from baton_engine.inspection import EngineConfig, inspect
 from baton_engine.kernels import create_kernels
 from baton_engine.loading import LoadOptions, checkpoint_dtype, load_model
@@ -64,7 +64,7 @@ def start_engine(
     adapters, devices = adapters or AdapterSettings(), devices or read(DeviceSettings)
     parallel = ParallelSettings(tensor_parallel_size=comm.shard.tp_size, pipeline_parallel_size=comm.shard.pp_size)
     inspection = inspect(folder, EngineConfig(settings, devices, adapters, parallel))
-    backend, target = choose_kernels(settings, devices, partial(checkpoint_dtype, folder))
+    backend, target = inspection.choose_kernels(partial(checkpoint_dtype, folder))
     torch.set_num_threads(target.threads)
     kernels = create_kernels(backend, target)
     config = inspection.scheduler_config(target.device, kernels.activation_dtype)

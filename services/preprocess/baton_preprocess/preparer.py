@@ -8,7 +8,7 @@ from baton_preprocess.chat.interface import ChatEncoder, load_chat_encoder
 from baton_preprocess.chat.template import TemplateEncoder
 from baton_preprocess.infill import InfillEncoder
 from baton_preprocess.limits import check_could_fit, check_length
-from baton_preprocess.media.processors import load_processor
+from baton_preprocess.media.processors import explain_missing_tower, load_processor
 from baton_preprocess.media.processors.interface import Cut, Model
 from baton_preprocess.media.tool_results import fit_tool_media
 from baton_preprocess.threads import RunStep
@@ -61,7 +61,7 @@ class ChatFormat:
 
 class Preparer:
     def __init__(self, folder: ModelFolder, markup: MarkupSettings, media: MediaSettings | None = None) -> None:
-        self._model_name = folder.name
+        self._folder = folder
         self._tokenizer = load_tokenizer(folder)
         self._tokenizer.encode("", False)  # A broken file should end start-up, not a request.
         self._infill = InfillEncoder(self._tokenizer, folder.name)
@@ -105,7 +105,8 @@ class Preparer:
     def _check_kind(self, kind: str, where: str) -> None:
         if not self._processor or self._processor.kind != kind:
             others = f"text and {self._processor.kind} input" if self._processor else "text"
-            raise RequestError(f"{where}: {self._model_name} takes no {kind} input, only {others}.", param=where)
+            refusal = f"{where}: {self._folder.name} takes no {kind} input, only {others}."
+            raise RequestError(refusal + explain_missing_tower(self._folder, kind), param=where)
 
     def _build(self, request: Prepare, source: Chat | Text, cuts: Sequence[Cut] = ()) -> tuple[Prepared, list[bytes]]:
         frames: list[bytes] = []

@@ -89,6 +89,12 @@ class ModelFolder:
             stated = complete_params(stated, self.path / "params.json")
         return self._translate(stated)
 
+    @property
+    def tower_kinds(self) -> set[str]:
+        """The kinds of media that the config describes a tower for, whether or not Baton runs it."""
+        sections = {"image": "vision_config", "audio": "audio_config"}
+        return {kind for kind, section in sections.items() if self.config.get(section) is not None}
+
     @cached_property
     def generation_config(self) -> dict[str, Any]:
         return read_json(self.path / "generation_config.json") or {}

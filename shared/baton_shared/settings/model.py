@@ -35,3 +35,4 @@ class ModelSettings:
     hf_overrides: dict[str, Any] | None = setting(  # noqa: RUF009 (it makes a field)
         None, "A JSON object whose keys replace those of the config."
     )
+    language_model_only: bool = setting(False, "Serve only text, and load no vision or audio tower.")

@@ -140,6 +140,18 @@ def test_native_voxtral_may_keep_its_text_embedding_outside_the_audio_prefix(ori
     assert torch.equal(load(path).logits(random_ids(9)), expected)
 
 
+@pytest.mark.parametrize("family", [family for family in MEDIA_FAMILIES if family != "whisper"])
+def test_language_model_only_loads_no_tower_and_changes_no_logit(original, family, caplog):
+    text_only = load(original(family), language_model_only=True)
+    assert text_only.model.tower is None and "--language-model-only is set, so only" in caplog.text
+    assert torch.equal(text_only.logits(random_ids(9)), load(original(family)).logits(random_ids(9)))
+
+
+def test_whisper_cannot_do_without_its_tower(original):
+    with pytest.raises(StartupError, match="Leave out --language-model-only"):
+        load(original("whisper"), language_model_only=True)
+
+
 def test_a_model_whose_tower_baton_lacks_says_that_it_serves_only_text(tmp_path, caplog):
     assert load(write_case(tmp_path, "muse_glimmer")).model.tower is None
     assert "Baton has no tower for Muse Glimmer, so only the model's text part is served." in caplog.text

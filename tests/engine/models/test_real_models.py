@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from baton_engine.loading import LoadOptions, checkpoint_dtype
+from baton_engine.loading import LoadOptions
 from baton_shared.model.folder import fetch_weights, open_model
 from baton_shared.settings.model import ModelSettings
 from tests.support.checkpoints import SMOL
+from tests.support.engines import Engine, ask
 from tests.support.families import REAL_MODELS
 from tests.support.models import MATCH, load, logits_of, transformers_model
 from tests.support.rewrites import copy_of, make_fp8, make_native
@@ -44,11 +45,13 @@ def smol():
 
 
 @pytest.mark.parametrize("name", [REAL_MODELS[model_type] for model_type in ("gpt2", "gpt_neox", "olmo2")])
-def test_published_weights_match_transformers(name):
+def test_published_weights_match_transformers_with_default_settings(name):
     path, ids = fetched(name)
-    expected = logits_of(transformers_model(path), ids)
-    as_stored = LoadOptions(checkpoint_dtype(open_model(ModelSettings(name))))
-    assert_prompt_logprobs_match(load(path, "cpu", as_stored).logits(ids, 64), expected, ids)
+    chosen = torch.tensor(ids[1:])[:, None]
+    expected = logits_of(transformers_model(path), ids)[:-1].log_softmax(-1).gather(1, chosen).flatten()
+    (answer,) = Engine(name).restart(max_step_tokens=64).run(ask(ids, max_tokens=0, prompt_logprobs=0))
+    assert expected.mean() > -5  # a model that has lost its way would agree with anything that is just as lost
+    assert [row.logprob for row in answer.prompt_logprobs] == pytest.approx(expected.tolist(), abs=MATCH)
 
 
 def test_smol_matches_transformers_and_its_native_rewrite_gives_the_same_bits(smol, tmp_path):

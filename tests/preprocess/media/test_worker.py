@@ -6,10 +6,15 @@ import threading
 import psutil
 import pytest
 
+from baton_preprocess.preparer import Preparer
 from baton_preprocess.threads import LARGE, MEDIA_THREADS, Threads
-from baton_shared.messages.preprocess import Chat, MediaPart, Prepare, Prepared, Text, Turn
+from baton_shared.errors import RequestError
+from baton_shared.messages.preprocess import Chat, MediaPart, Prepare, Prepared, Text, TextPart, Turn
 from baton_shared.messages.session import Cancel, Report
 from baton_shared.messages.transcription import Recording
+from baton_shared.model.folder import open_model
+from baton_shared.settings.markup import MarkupSettings
+from baton_shared.settings.model import ModelSettings
 from tests.support.lone_worker import lone_worker
 from tests.support.media_files import compressed_silence, data_url, png_that_claims, recorded, square, tone
 from tests.support.media_servers import NO_PROXIES, Origin
@@ -80,6 +85,26 @@ async def test_pictures_past_a_limit_are_refused_under_a_memory_cap(picture_mode
         assert "takes no audio input" in (await worker.ask(Prepare(3, Recording(b"", "transcribe")))).message
         first, second = (await worker.ask(showing(4, red, f"{origin.url}/a.png"))).prompt.media
         assert first.digest == second.digest
+
+
+async def test_a_picture_for_a_tower_that_is_not_run_is_refused_with_the_reason(picture_model):
+    async def run(step, size, media=False):
+        return step()
+
+    def preparer(**settings):
+        return Preparer(open_model(ModelSettings(str(picture_model), **settings)), MarkupSettings())
+
+    tower = {"vision_config": {}}
+    hello = Prepare(0, Chat([Turn("user", [TextPart("Hello")])]))
+    expected, _ = await preparer().prepare(hello, run)
+    for settings, reason in (
+        ({"language_model_only": True, "hf_overrides": tower}, "started with --language-model-only"),
+        ({"hf_overrides": tower | {"model_type": "muse_glimmer"}}, "which Baton does not implement"),
+    ):
+        text_only = preparer(**settings)
+        assert (await text_only.prepare(hello, run))[0].prompt.token_ids == expected.prompt.token_ids
+        with pytest.raises(RequestError, match=f"part0: .* takes no image input, only text.*{reason}"):
+            await text_only.prepare(showing(1, data_url(square("red"))), run)
 
 
 async def test_hours_of_silence_are_refused_under_a_memory_cap():

@@ -64,13 +64,17 @@ class CheckpointContents:
 def read_architecture(folder: ModelFolder) -> Architecture:
     try:
         fp8, model_impl = read_quantization(folder.config), folder.settings.model_impl
-        has_tower = any(folder.config.get(key) is not None for key in ("vision_config", "audio_config"))
+        has_tower = bool(folder.tower_kinds)
         if model_impl == "transformers" or (model_impl == "auto" and not is_native(folder.config)):
             return _fallback_architecture(folder, fp8, has_tower)
         family = family_of(folder.config)
         text_model = Architecture(family, family.translate(folder.config), fp8)
         if family.tower is None:
             return replace(text_model, text_only_because=f"Baton has no tower for {family.title}" if has_tower else "")
+        if folder.settings.language_model_only:
+            if family.tower().is_essential:
+                raise StartupError(f"{family.title} cannot run without its tower. Leave out --language-model-only.")
+            return replace(text_model, text_only_because="--language-model-only is set")
         tower = _tower_without_weights(family.tower(), folder, text_model.spec.hidden_size)
         return replace(text_model, spec=replace(text_model.spec, tower_weights=tower.weights()), tower=tower)
     except ConfigError as error:

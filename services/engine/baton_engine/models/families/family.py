@@ -15,4 +15,5 @@ class Family:
     translate: Callable[[dict[str, Any]], DecoderSpec]
     layouts: Sequence[Layout]
     tower: Callable[[], type[Tower]] | None = None  # a function, so that only such a model imports transformers
+    needs_float32_keys: bool = False  # its scores are so large that rounding the keys to 16 bits changes answers
     overflows_float16: bool = False  # its activations are known to pass 65,504

@@ -55,4 +55,4 @@ def translate(config: dict[str, Any]) -> DecoderSpec:
     return keys.decoder(attentions, norm=norm, parallel_sublayers=keys.use_parallel_residual)
 
 
-GPT_NEOX = Family("GPT-NeoX, Pythia", translate, [LAYOUT, LAYOUT.with_names(head="lm_head")])
+GPT_NEOX = Family("GPT-NeoX, Pythia", translate, [LAYOUT, LAYOUT.with_names(head="lm_head")], needs_float32_keys=True)

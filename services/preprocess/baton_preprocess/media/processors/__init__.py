@@ -13,6 +13,7 @@ from baton_preprocess.media.processors.qwen2_vl import Qwen2VlProcessor
 from baton_preprocess.media.processors.voxtral import VoxtralProcessor
 from baton_preprocess.media.processors.whisper import WhisperProcessor
 from baton_shared.errors import StartupError
+from baton_shared.model.folder import ModelFolder
 
 log = logging.getLogger(__name__)
 
@@ -29,11 +30,28 @@ PROCESSORS: dict[str, Callable[[Model], Processor]] = {
 
 def load_processor(model: Model) -> Processor | None:
     """None for a model that reads only text."""
+    if _flag_that_leaves_out_towers(model.folder):
+        return None
     if family := PROCESSORS.get(model.folder.config.get("model_type", "")):
         return _build(family, model)
     if model.kwargs:
         raise StartupError(f"--mm-processor-kwargs is set, but {model.folder.name} takes no images or audio.")
     return None
+
+
+def explain_missing_tower(folder: ModelFolder, kind: str) -> str:
+    """A sentence, with a space before it, for a model whose tower for that kind of media is not run; else nothing."""
+    if kind not in folder.tower_kinds:
+        return ""
+    if flag := _flag_that_leaves_out_towers(folder):
+        return f" The server was started with {flag}."
+    return f" The checkpoint has a tower for {kind} input, which Baton does not implement."
+
+
+def _flag_that_leaves_out_towers(folder: ModelFolder) -> str | None:
+    if folder.settings.language_model_only:
+        return "--language-model-only"
+    return "--model-impl transformers" if folder.settings.model_impl == "transformers" else None
 
 
 def _build(family: Callable[[Model], Processor], model: Model) -> Processor:
