@@ -31,6 +31,7 @@ TOWER_MODULES = r".*(vision|visual|projector|audio).*"
 TABLES = r"embed_(tokens|in)|wte|wpe|lm_head"
 # Between them these have every building block.
 VARIED = ["llama", "mpt", "gemma4", "gemma4_text", "muse_glimmer", "ministral3", "olmo3", "gpt_neox"]
+QUICK = [case for case in CASES if case in FAMILY_CASES or case.startswith(("rotary", "mpt"))]
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +56,7 @@ def test_the_docs_table_of_families_is_up_to_date():
 
 
 @pytest.mark.parametrize("backend", case_params(["cpu", "reference"], quick=["cpu"]))
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", case_params(CASES, quick=QUICK))
 def test_logits_match_whole_chunked_from_the_cache_and_in_a_mixed_batch(built, case, backend):
     path, expected = built(case)
     model = load(path, backend)

@@ -4,7 +4,8 @@ from typing import Any
 
 from baton_engine.models.config import ConfigError
 from baton_engine.models.families.family import Family
-from baton_engine.models.families.gemma import GEMMA2, GEMMA3
+from baton_engine.models.families.gemma2 import GEMMA2
+from baton_engine.models.families.gemma3 import GEMMA3
 from baton_engine.models.families.gemma4 import GEMMA4, GEMMA4_UNIFIED
 from baton_engine.models.families.glm import GLM4
 from baton_engine.models.families.gpt2 import GPT2
