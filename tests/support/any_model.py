@@ -82,6 +82,7 @@ def save_weights(path, config):
         elif tensor.is_floating_point():
             tensor.add_(torch.randn_like(tensor) * 0.2)
     model.save_pretrained(path)
+    config.save_pretrained(path)  # The model may have kept only the text part of it.
 
 
 def any_checkpoint(path, kind, **keys):

@@ -150,7 +150,7 @@ def inspect(folder: ModelFolder, settings: EngineConfig, report: Report = lambda
     spec = architecture.spec
     size = f"{parameter_count(spec) / 1e6:,.1f} million parameters in {len(spec.layers)} layers"
     report("Family", f"{architecture.family.title}, {size} ({folder.config_file})")
-    report("Code", "fallback: transformers' own, on Baton's kernels" if architecture.is_fallback else "native")
+    report("Decoder", "fallback, through transformers" if architecture.is_fallback else "native")
     if architecture.is_fallback:
         _check_fallback_settings(folder, settings)
     if architecture.text_only_because:

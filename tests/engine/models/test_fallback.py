@@ -1,5 +1,7 @@
 """A decoder that Baton has no family for is served rightly through transformers, or refused with the cause."""
 
+import os
+import signal
 import subprocess
 import sys
 
@@ -7,7 +9,8 @@ import pytest
 import torch
 
 from baton_engine.inspection import EngineConfig, inspect
-from baton_engine.loading import LoadOptions
+from baton_engine.kernels import create_kernels
+from baton_engine.loading import LoadOptions, load_model
 from baton_engine.models.fallback import trace
 from baton_engine.models.fallback.model import FallbackModel
 from baton_shared.errors import StartupError
@@ -17,9 +20,12 @@ from baton_shared.settings.model import ModelSettings
 from baton_shared.settings.parallel import ParallelSettings
 from tests.support.adapters import peft_adapter
 from tests.support.any_model import any_checkpoint, save_tiny_config
+from tests.support.checkpoints import SMOL
 from tests.support.engines import Engine, ask
-from tests.support.models import Sequence, distance, load, logits_of, random_ids, transformers_model
+from tests.support.faulty_stack import FaultyStack
+from tests.support.models import Driver, Sequence, distance, load, logits_of, random_ids, transformers_model
 from tests.support.rewrites import copy_of, edit_json, edit_tensors, make_fp8, save_tensors, tensors_of
+from tests.support.streams import Streams, chat
 
 IDS = random_ids(40)
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 64}
@@ -77,6 +83,20 @@ def test_over_a_hundred_model_types_match_transformers_and_none_is_served_wrongl
     assert len([line for line in result.stdout.splitlines() if line.split()[1] in ("native", "fallback")]) >= 100
 
 
+@pytest.mark.full
+def test_a_published_checkpoint_gives_the_logits_of_transformers():
+    driver, ids = load(SMOL, "cpu", LoadOptions(torch.bfloat16), model_impl="transformers"), list(range(1000, 1060))
+    driver.assert_close(driver.logits(ids, chunk=13), logits_of(transformers_model(SMOL), ids))
+
+
+def test_activations_may_have_16_bits_as_on_a_gpu(tmp_path):
+    path = any_checkpoint(tmp_path, "glm4_moe", num_hidden_layers=2, num_experts_per_tok=8, n_group=1)
+    kernels = create_kernels("reference")
+    kernels.activation_dtype = kernels.kv_dtype = torch.bfloat16
+    model = load_model(open_model(ModelSettings(str(path))), kernels, LoadOptions(torch.bfloat16))
+    assert distance(Driver(model, kernels).logits(IDS, chunk=13), logits_of(transformers_model(path), IDS)) < 0.3
+
+
 def test_an_engine_batches_reuses_prefixes_preempts_and_resumes(mixtral):
     engine = Engine(mixtral, threads=1)
     requests = [ask(random_ids(37, seed=seed), max_tokens=12, temperature=0) for seed in range(3)]
@@ -86,6 +106,28 @@ def test_an_engine_batches_reuses_prefixes_preempts_and_resumes(mixtral):
     assert [answer.token_ids for answer in engine.restart(num_blocks=6).run(*requests)] == alone
     resumed = ask(requests[0].prompt.token_ids, max_tokens=12, temperature=0, output_ids=alone[0][:5])
     assert engine.restart().run(resumed)[0].token_ids == alone[0]
+
+
+@pytest.mark.full
+async def test_the_streams_of_a_server_outlive_its_engine(mixtral):
+    requests = [chat(f"Count to {n}.", 60, seed=n, temperature=0) for n in range(4)]
+    with FaultyStack(mixtral) as stack:
+        undisturbed = await Streams(stack, requests)
+        with stack.slowed():
+            streams = Streams(stack, requests)
+            await streams.flow()
+            os.kill(stack.replicas("engine")[0]["pid"], signal.SIGKILL)
+        assert await streams == undisturbed
+        assert stack.resumes > 0 and all(stream.usage[1] == 60 for stream in undisturbed)
+
+
+@pytest.mark.full
+def test_the_triton_back_end_gives_the_same_tokens_and_passes_its_self_check(mixtral):
+    pytest.importorskip("triton")
+    request = ask(IDS[:25], max_tokens=3, temperature=0)
+    engine = Engine(mixtral, backend="triton", max_num_seqs=2, max_num_batched_tokens=32)
+    assert engine.info.fallbacks == []
+    assert engine.run(request) == Engine(mixtral, backend="reference").run(request)
 
 
 @pytest.mark.parametrize("quantization", ["int8", "fp8"])
@@ -112,6 +154,21 @@ def test_an_adapter_changes_only_its_own_rows_as_in_peft(mixtral, expected, tmp_
     driver.assert_close(with_adapter, adapted)
     driver.assert_close(without, expected)
     assert distance(adapted, expected) > 0.1
+
+
+def test_a_linear_layer_of_the_models_own_class_takes_an_adapter_too(tmp_path):
+    base = any_checkpoint(tmp_path / "base", "falcon", num_hidden_layers=1)
+    adapted = logits_of(peft_adapter(base, tmp_path / "adapter"), IDS)
+    driver = load(base)
+    driver.model.load_adapter(0, str(tmp_path / "adapter"))
+    driver.assert_close(driver.logits(IDS, adapter_index=0), adapted)
+
+
+def test_what_training_left_in_the_config_changes_nothing(mixtral, expected, tmp_path):
+    left = {"output_router_logits": True, "output_attentions": True, "return_dict": False, "router_jitter_noise": 0.5}
+    edit_json(copy_of(mixtral, tmp_path / "copy") / "config.json", attention_dropout=0.5, **left)
+    driver = load(tmp_path / "copy")
+    driver.assert_close(driver.logits(IDS), expected)
 
 
 def test_a_head_that_differs_from_the_embedding_it_is_tied_to_is_used(tmp_path):
@@ -148,6 +205,7 @@ def refusal_of(path, kind, **keys):
         ("lfm2", {}, "recurrent state"),
         ("deepseek_v32", {}, "indexer"),
         ("llama4_text", {}, "within chunks"),
+        ("dory", {}, "logits do not come from one linear layer"),
         ("gpt_oss", {}, "takes s_aux"),
         ("xglm", {}, "applies the mask in code of its own"),
         ("roberta", {}, "differs from the one under the model's own attention"),
@@ -190,8 +248,8 @@ def test_code_that_a_checkpoint_brings_or_names_is_never_run(mixtral, tmp_path, 
 
 
 def test_inspection_says_whose_code_runs_the_model_and_refuses_what_the_fallback_lacks(mixtral, tmp_path):
-    assert findings(mixtral)["Code"].startswith("fallback")
-    assert findings(any_checkpoint(tmp_path, "llama"))["Code"] == "native"
+    assert findings(mixtral)["Decoder"].startswith("fallback")
+    assert findings(any_checkpoint(tmp_path, "llama"))["Decoder"] == "native"
     with pytest.raises(StartupError, match="'mixtral', and Baton implements only"):
         findings(mixtral, model_impl="vllm")
     with pytest.raises(StartupError, match="runs on one device"):

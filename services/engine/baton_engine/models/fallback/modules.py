@@ -4,8 +4,10 @@ Each row of a step is given to the model as a sequence of its own, one token lon
 see more than one token, and no request can affect another through code that Baton does not know.
 """
 
+import copy
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +29,7 @@ from baton_engine.models.spec import AttentionSpec
 IMPLEMENTATION = "baton_paged"  # the name under which transformers knows Baton's attention and masks
 # Routers are not quantized, since a small error flips their choice. A lone expert sees only some of a step's rows.
 LEFT_TO_TORCH = re.compile(r"(^|\.)(gate|router|experts)(\.|$)")
+TRAINING_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits", "return_dict")
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,8 +48,10 @@ AttentionMaskInterface.register(IMPLEMENTATION, lambda mask_function, **_: Mask(
 
 
 def read_config(config: Mapping[str, Any]) -> Any:
-    """transformers spells infinity in its own way. Decoding that also makes the copy that `from_dict` may change."""
-    return CONFIG_MAPPING[config["model_type"]].from_dict(PreTrainedConfig._decode_special_floats(dict(config)))
+    """Leaves out what a fine-tune's config still asks the model to return for training."""
+    keys = {key: value for key, value in config.items() if key not in TRAINING_OUTPUTS}
+    # transformers spells infinity in its own way. Decoding that also makes the copy that `from_dict` may change.
+    return CONFIG_MAPPING[config["model_type"]].from_dict(PreTrainedConfig._decode_special_floats(keys))
 
 
 def build_without_weights(config: Any, dtype: torch.dtype) -> Any:
@@ -97,7 +102,24 @@ def matrix_names(module: nn.Module) -> list[str]:
 
 
 def is_linear(path: str, module: nn.Module) -> bool:
-    return type(module).forward in (nn.Linear.forward, Conv1D.forward) and not LEFT_TO_TORCH.search(path)
+    if LEFT_TO_TORCH.search(path):
+        return False
+    if type(module).forward in (nn.Linear.forward, Conv1D.forward):
+        return True
+    return isinstance(module, nn.Linear) and _computes_a_plain_product(module)
+
+
+def _computes_a_plain_product(module: nn.Linear) -> bool:
+    """Some subclasses only spell the product differently, as Falcon's does. A small copy of the module shows it."""
+    if any(name not in ("weight", "bias") for name in module.state_dict()):
+        return False
+    x, weight = torch.linspace(-1000, 1000, 12).view(3, 4), torch.linspace(-1, 2, 8).view(2, 4)
+    bias = None if module.bias is None else torch.tensor([100.0, -200.0])
+    small = copy.copy(module)
+    small._parameters = {"weight": weight, "bias": bias}  # type: ignore[dict-item]
+    with suppress(RuntimeError, TypeError):
+        return torch.allclose(type(module).forward(small, x), functional.linear(x, weight, bias), rtol=1e-4)
+    return False
 
 
 def is_plain_embedding(module: nn.Module) -> bool:

@@ -89,7 +89,7 @@ def _trace(config: Mapping[str, Any], skipped: str | None) -> FallbackSpec:
     model = modules.build_without_weights(parsed, torch.float32)
     paths = {module: path for path, module in model.named_modules()}
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    if head is None or type(head).forward is not nn.Linear.forward:
+    if head is None or not modules.is_linear(paths[head], head):
         raise Unservable("its logits do not come from one linear layer")
     weights = {weight.role: weight for weight in _weight_specs(model, embedding, head)}
     rules = _name_rules(model)
@@ -104,7 +104,7 @@ def _trace(config: Mapping[str, Any], skipped: str | None) -> FallbackSpec:
         raise Unservable("it has no attention function that can be replaced")
     served = stand_ins.take_inputs()
     if [path for path, _ in served].count(paths[head]) != 1:
-        raise Unservable("its logits do not come from one linear layer")
+        raise Unservable("it does not call its head exactly once")
     modules.set_attention(model, None)
     model(input_ids=token_ids[None], use_cache=False)
     _compare(served, stand_ins.take_inputs())
