@@ -111,7 +111,7 @@ async def test_a_wrong_model_route_or_method_is_explained():
     async with stand_in_api() as api:
         status, error = await error_of(api.post(model="gpt-4"))
         assert (status, error["code"]) == (404, "model_not_found") and "stand-in" in error["message"]
-        assert (await error_of(api.post("/chat/completions")))[0] == 404
+        assert (await error_of(api.post("/v1/nothing")))[0] == 404
         status, error = await error_of(api.http.get(CHAT))
         assert status == 405 and "POST" in error["message"]
 
@@ -135,3 +135,14 @@ async def test_media_and_tool_calls_reach_preprocess_in_its_own_terms():
         MediaPart("audio", "data:;base64,QQ==", "messages[0].content[3]"),
     ]
     assert (called.parts, called.tool_calls) == ([], [ToolCall("c1", "paint", "{}")])
+
+
+async def test_what_each_prompt_of_a_batch_copies_counts_against_the_bytes_held():
+    long = "a" * 2000
+    async with stand_in_api(max_held_bytes=100_000) as api:
+        for path, fields in (
+            (COMPLETIONS, {"prompt": ["a"] * 100, "suffix": long}),
+            (f"{CHAT}/batch", {"messages": [[USER]] * 100, "chat_template_kwargs": {"a": long}}),
+        ):
+            status, error = await error_of(api.post(path, max_tokens=1, **fields))
+            assert (status, error["code"]) == (400, "request_too_large")

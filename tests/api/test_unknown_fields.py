@@ -160,6 +160,8 @@ async def test_every_servers_way_to_ask_for_reasoning_or_a_grammar_reaches_prepr
         ({"reasoning": {"effort": "none"}}, off | {"reasoning_effort": "none"}),
         ({"reasoning": {"enabled": True}}, on),
         ({"thinking": {"type": "enabled"}}, on),
+        ({"thinking": True}, on),
+        ({"reasoning": False}, off),
         ({"think": True, "chat_template_kwargs": off}, off),
     ]
     async with stand_in_api() as api:

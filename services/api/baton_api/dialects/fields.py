@@ -145,31 +145,41 @@ class ConversationBody(GenerationBody, kw_only=True):
 
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: ReasoningEffort | None = None
-    reasoning: ReasoningConfig | None = None
-    thinking: ThinkingConfig | None = None
+    reasoning: ReasoningConfig | bool | None = None
+    thinking: ThinkingConfig | bool | None = None
     think: bool | ReasoningEffort | None = None  # Ollama's
     include_reasoning: bool = True
 
     @property
+    def reasoning_config(self) -> ReasoningConfig:
+        if isinstance(self.reasoning, ReasoningConfig):
+            return self.reasoning
+        return ReasoningConfig(enabled=self.reasoning)
+
+    @property
+    def thinking_config(self) -> ThinkingConfig | None:
+        if isinstance(self.thinking, bool):
+            return ThinkingConfig("enabled" if self.thinking else "disabled")
+        return self.thinking
+
+    @property
     def effort(self) -> ReasoningEffort | None:
-        if isinstance(self.think, str):
-            return self.think
-        return self.reasoning_effort or (self.reasoning.effort if self.reasoning else None)
+        return self.think if isinstance(self.think, str) else self.reasoning_effort or self.reasoning_config.effort
 
     @property
     def wants_thinking(self) -> bool | None:
         """None leaves it to the template."""
-        if self.thinking:
-            return self.thinking.type != "disabled"
+        if self.thinking_config:
+            return self.thinking_config.type != "disabled"
         if isinstance(self.think, bool):
             return self.think
-        if self.reasoning and self.reasoning.enabled is not None:
-            return self.reasoning.enabled
+        if self.reasoning_config.enabled is not None:
+            return self.reasoning_config.enabled
         return self.effort != "none" if self.effort else None
 
     @property
     def shows_reasoning(self) -> bool:
-        return self.include_reasoning and not (self.reasoning and self.reasoning.exclude)
+        return self.include_reasoning and not self.reasoning_config.exclude
 
     def template_kwargs(self) -> dict[str, Any]:
         """Templates know the switch for thinking by two names. What the client set in `chat_template_kwargs` wins."""

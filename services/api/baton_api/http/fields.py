@@ -14,7 +14,7 @@ import logging
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache, partial
 from typing import Any, TypeAlias, TypeVar, get_args
 from urllib.parse import quote
 
@@ -97,7 +97,8 @@ class _Rules:
         self.types = {field.encode_name: field.type for field in declared}
         names = self.types.keys() | ({config.tag_field} if config.tag_field else set())
         self.accepted = (names | no_effect) - self.unsupported.keys()
-        self.significant = sorted((names | self.aliases.keys() | self.unsupported.keys()) - no_effect)
+        significant = sorted((names | self.aliases.keys() | self.unsupported.keys()) - no_effect)
+        self.intended_name = lru_cache(MAX_IGNORED_NAMES)(partial(intended_name, names=significant))
         # For each field that holds structs: those structs by their `type`, or under None if there is only one.
         self.nested = {name: structs for name, each in self.types.items() if (structs := dict(_structs_in(each)))}
 
@@ -118,6 +119,7 @@ class _Checker:
     def __init__(self, strict: bool) -> None:
         self.ignored: dict[str, str] = {}  # Names have no indexes, as in `messages[].weight`.
         self._strict = strict
+        self._unknown: set[tuple[_Rules, str]] = set()
 
     def check_object(self, fields: dict[str, Any], rules: _Rules, path: Path) -> None:
         for name, value in list(fields.items()):
@@ -150,15 +152,17 @@ class _Checker:
         fields[name] = fields.pop(alias)
 
     def _check_unknown(self, name: str, rules: _Rules, path: Path) -> None:
-        param = _spell((*path, name[: MAX_NAME_LENGTH + 1]))
-        if (general := INDEX.sub("[]", param)) in self.ignored:
+        name = name[: MAX_NAME_LENGTH + 1]
+        if (rules, name) in self._unknown:  # Every message of a long conversation may have it.
             return
-        intended = None if name in LOOKALIKES else intended_name(name, rules.significant)
+        self._unknown.add((rules, name))
+        param = _spell((*path, name))
+        intended = None if name in LOOKALIKES else rules.intended_name(name)
         if intended or self._strict:
             advice = f"Did you mean {intended}?" if intended else "Leave it out: this server has --strict-fields."
             problem = f"{param} is not a field of this request. {advice}"
             raise RequestError(problem, param=param, code="unsupported_parameter")
-        self.ignored[general] = "Baton does not know it"
+        self.ignored[INDEX.sub("[]", param)] = "Baton does not know it"
 
 
 def _require_neutral(value: Any, neutral_values: list[Any], path: Path) -> None:

@@ -3,7 +3,6 @@
 import re
 
 from baton_api.dialects.anthropic.fields import (
-    REQUIRED_BY_BLOCK_TYPE,
     BlockSource,
     ContentBlock,
     CountBody,
@@ -16,11 +15,11 @@ from baton_api.http.fields import log_skipped
 from baton_api.validation import shorten
 from baton_shared.errors import RequestError
 from baton_shared.messages.preprocess import Chat, MediaPart, TextPart, Tool, ToolCall, Turn, unreadable
-from baton_shared.misspelling import intended_name
 
 # Claude Code opens its system prompt with this line. It differs in each request, so it would defeat the prefix cache.
 BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n?", re.MULTILINE)
 ROLE_BY_BLOCK_TYPE = {"tool_result": "user", "tool_use": "assistant"}
+CONTENT_TYPES = {"text", "image", "document", "search_result", "compaction", "tool_reference"}
 
 
 def to_chat(body: CountBody) -> Chat:
@@ -40,7 +39,7 @@ def to_chat(body: CountBody) -> Chat:
     )
     if body.tool_choice:
         _apply_tool_policy(chat, body.tool_choice)
-    if body.thinking and body.thinking.budget_tokens:
+    if body.thinking_config and body.thinking_config.budget_tokens:
         log_skipped("thinking.budget_tokens", "only max_tokens limits thinking")
     if body.context_management:
         log_skipped("context_management", "the model sees the whole conversation")
@@ -74,7 +73,7 @@ def _turns(message: InputMessage, where: str) -> list[Turn]:
 
 def _is_anthropics_own(block: ContentBlock, role: str) -> bool:
     """Whether it is a trace that Anthropic's servers left in the history, such as a web search, and not content."""
-    if block.type == "compaction" or intended_name(block.type, REQUIRED_BY_BLOCK_TYPE):
+    if block.type in CONTENT_TYPES or block.text is not None:
         return False
     return role != "user" or block.type == "redacted_thinking" or block.type.endswith(("_tool_use", "_tool_result"))
 

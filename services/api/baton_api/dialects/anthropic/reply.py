@@ -44,7 +44,7 @@ class MessageReply(ItemReply):
 
     def __init__(self, exchange: Exchange, generation: Generation, body: MessagesBody) -> None:
         super().__init__(exchange, generation, body)
-        self._omits_thinking = body.thinking is not None and body.thinking.display == "omitted"
+        self._omits_thinking = body.thinking_config is not None and body.thinking_config.display == "omitted"
 
     def whole(self) -> Json:
         return {

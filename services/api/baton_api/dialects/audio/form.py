@@ -35,7 +35,7 @@ def _split(content_type: str, body: bytes) -> list[tuple[str, bytes]]:
     if kind.lower() != b"multipart/form-data" or not (boundary := options.get(b"boundary")):
         raise RequestError("The body must be multipart/form-data, with the recording as the field `file`.", status=415)
     # Counting first bounds the parser's work, which is slow for each boundary.
-    if body.count(b"\n--" + boundary) > MAX_FIELDS or b"--" + boundary + b"--" not in body:
+    if body.count(b"\n--" + boundary) > MAX_FIELDS or b"\n--" + boundary + b"--" not in body:
         raise RequestError(f"The form is cut short, or has more than {MAX_FIELDS} fields.")
     parts: list[Field | File] = []
     config = {"MAX_MEMORY_FILE_SIZE": len(body)}

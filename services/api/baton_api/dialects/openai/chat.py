@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar
 from aiohttp import web
 from msgspec import Meta
 
+from baton_api.dialects.conversation import json_text
 from baton_api.dialects.fields import ConversationBody
 from baton_api.dialects.openai.logprobs import chat_logprobs, prompt_logprobs
 from baton_api.dialects.openai.messages import Messages, to_chat
@@ -64,6 +65,8 @@ async def create(exchange: Exchange) -> web.StreamResponse:
 async def create_batch(exchange: Exchange) -> web.StreamResponse:
     """Answer several conversations, with the choices in their order."""
     body = await exchange.read(ChatBatchBody)
+    # Each conversation goes to preprocess with a copy of these.
+    exchange.ticket.hold_bytes(len(body.messages) * len(json_text([body.tools, body.chat_template_kwargs])))
     chats = [body.conversation(messages, f"messages[{index}]") for index, messages in enumerate(body.messages)]
     return await _answer(exchange, body, chats)
 
@@ -97,6 +100,7 @@ class ChatReply(ChoicesReply):
     def __init__(self, exchange: Exchange, generation: Generation, body: ChatOptions, chats: list[Chat]) -> None:
         super().__init__(exchange, generation, body)
         self._chats = chats
+        self._shows_reasoning = body.shows_reasoning
 
     def whole(self, answers: list[Answer]) -> Json:
         choices = [
@@ -116,7 +120,7 @@ class ChatReply(ChoicesReply):
         if isinstance(event, End):
             return self._choice(event.choice, "delta", {"content": event.text}, [])
         delta: Json = {}
-        if event.reasoning and self.body.shows_reasoning:
+        if event.reasoning and self._shows_reasoning:
             delta |= _reasoning(event.reasoning)
         if event.calls:
             delta["tool_calls"] = [call_delta(call) for call in event.calls]
@@ -129,7 +133,7 @@ class ChatReply(ChoicesReply):
 
     def _message(self, answer: Answer) -> Json:
         content = self._echo(answer.start.choice) + answer.text
-        reasoning = answer.reasoning if self.body.shows_reasoning else ""
+        reasoning = answer.reasoning if self._shows_reasoning else ""
         message: Json = {"role": "assistant", "content": content} | _reasoning(reasoning or None)
         if answer.tool_calls:
             message |= {"content": content or None, "tool_calls": list(map(whole_call, answer.tool_calls))}

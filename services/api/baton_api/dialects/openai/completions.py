@@ -37,6 +37,7 @@ async def create(exchange: Exchange) -> web.StreamResponse:
     if body.echo and body.prompt_logprobs is None:
         options.prompt_logprobs = body.logprobs
     request = options.to_request(_inputs(body), logprobs=body.logprobs, echo=body.echo)
+    exchange.ticket.hold_bytes(len(request.inputs) * len(body.suffix))  # Each prompt takes a copy to preprocess.
     return await CompletionReply(exchange, exchange.generate(model, request), body).send()
 
 

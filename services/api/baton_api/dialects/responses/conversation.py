@@ -20,7 +20,7 @@ def to_chat(body: ResponsesBody, toolbox: Toolbox) -> Chat:
             raise RequestError(f"{name} is not supported. {STATELESS}.", param=name, code="unsupported_parameter")
     if body.text and body.text.verbosity:
         log_skipped("text.verbosity", "no model here has such a control")
-    if body.reasoning and body.reasoning.summary:
+    if body.reasoning_config.summary:
         log_skipped("reasoning.summary", "reasoning is given in full")
     turns = [Turn("system", [TextPart(body.instructions)])] if body.instructions else []
     items = [InputItem(role="user", content=body.input)] if isinstance(body.input, str) else body.input
