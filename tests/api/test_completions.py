@@ -138,3 +138,20 @@ def test_an_empty_prompt_is_refused(complete):
         with pytest.raises(BadRequestError) as refusal:
             complete(prompt)
         assert refusal.value.param == "prompt"
+
+
+def test_a_bad_word_is_banned_with_or_without_its_space_in_text_and_after_ids(complete, smol_stack):
+    ids = smol_stack.request("/tokenize", {"prompt": COUNT})[1]["tokens"]
+    for prompt in (COUNT, ids):
+        assert "five" not in complete(prompt, extra={"bad_words": ["five"]}).choices[0].text
+    text = complete(extra={"bad_words": ["five, six"]}).choices[0].text
+    assert text.startswith(" five,") and not text.startswith(" five, six")
+
+
+def test_the_logprobs_of_chosen_tokens_are_those_that_they_have_among_the_best(complete, smol_stack):
+    as_ids = {"return_tokens_as_token_ids": True}
+    [best] = complete(max_tokens=1, logprobs=5, extra=as_ids).choices[0].logprobs.top_logprobs
+    first, *_, fifth = best
+    chosen = as_ids | {"logprob_token_ids": [int(fifth.removeprefix("token_id:"))]}
+    [top] = complete(max_tokens=1, logprobs=3, extra=chosen).choices[0].logprobs.top_logprobs
+    assert top == {first: best[first], fifth: best[fifth]}

@@ -5,7 +5,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from baton_shared.messages.engine import ThinkingBudget
+from baton_shared.messages.prompt import ThinkingBudget
 from tests.support.checkpoints import SMOL, tiny_checkpoint
 from tests.support.engines import Engine, ask
 from tests.support.families import FAMILY_CASES, case_params, write_case

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, NoBadWordsLogitsProcessor, RepetitionPenaltyLogitsProcessor
 
 from baton_shared.errors import RequestError
-from baton_shared.messages.engine import ThinkingBudget
+from baton_shared.messages.prompt import ThinkingBudget
 from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.engines import Engine, ask
 

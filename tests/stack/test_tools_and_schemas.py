@@ -191,3 +191,19 @@ def test_sampled_answers_all_validate(stack, ask, schema):
     for choice in ask(response_format=as_schema(schema), n=10, max_tokens=3000, logit_bias=closers).choices:
         assert choice.finish_reason == "stop"
         Validator(schema, format_checker=Validator.FORMAT_CHECKER).validate(json.loads(choice.message.content))
+
+
+def test_a_thinking_budget_ends_the_reasoning_in_every_dialect(stack, ask):
+    def reasoning(**fields):
+        message = ask(max_tokens=30, think=True, ignore_eos=True, **fields).choices[0].message
+        return message.reasoning, bool(message.content)
+
+    (short, has_content), (unlimited, _) = reasoning(thinking_token_budget=5), reasoning(thinking_token_budget=-1)
+    assert has_content and unlimited.startswith(short) and 0 < len(short) < len(unlimited) / 2
+    assert reasoning(reasoning={"max_tokens": 5}) == (short, True)
+    body = {"messages": ASK, "max_tokens": 30, "seed": 1, "thinking": {"type": "enabled", "budget_tokens": 5}}
+    assert stack.request("/v1/messages", body)[1]["content"][0]["thinking"] == short
+    ids = stack.request("/tokenize", {"prompt": "<think>"})[1]["tokens"]
+    for prompt in ("<think>", ids):
+        body = {"prompt": prompt, "thinking_token_budget": 0, "skip_special_tokens": False}
+        assert stack.request("/v1/completions", body)[1]["choices"][0]["text"].startswith("</think>")

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from baton_preprocess.answers.token_rules import encode_mid_text
 from baton_shared.errors import RequestError
 from baton_shared.messages.preprocess import Text
 from baton_shared.tokenizer.interface import Tokenizer
@@ -34,7 +35,6 @@ FORMATS = (
 )
 # A model ends the middle as it ended a file in training, which is often not with the token that ends a chat turn.
 END_TOKENS = ("<|endoftext|>", "<|file_sep|>", "<|file_separator|>", "<file_sep>", "<|fim_pad|>", "▁<EOT>")
-ANCHOR = "☺"  # SentencePiece never joins it to the text after it.
 
 
 class InfillEncoder:
@@ -45,7 +45,7 @@ class InfillEncoder:
     def encode(self, text: Text) -> list[int]:
         layout, ids, encode = self._format, self._token_ids, self._tokenizer.encode
         prefix = [ids[layout.prefix], *encode(text.text, False)]
-        suffix = [ids[layout.suffix], *self._encode_suffix(text.suffix)]
+        suffix = [ids[layout.suffix], *encode_mid_text(self._tokenizer, text.suffix)]
         middle = [ids[layout.middle]] if layout.middle else []
         halves = suffix + prefix if layout.suffix_first else prefix + suffix
         return encode("", text.add_special_tokens) + halves + middle
@@ -53,13 +53,6 @@ class InfillEncoder:
     @property
     def end_token_ids(self) -> list[int]:
         return [self._token_ids[name] for name in (*END_TOKENS, *self._format.tokens) if name in self._token_ids]
-
-    def _encode_suffix(self, suffix: str) -> list[int]:
-        """SentencePiece puts a space before a text. The models were trained without one before the suffix."""
-        encode = self._tokenizer.encode
-        if not self._tokenizer.vocabulary.drops_first_space:
-            return encode(suffix, False)
-        return encode(ANCHOR + suffix, False)[len(encode(ANCHOR, False)) :]
 
     @cached_property
     def _format(self) -> InfillFormat:

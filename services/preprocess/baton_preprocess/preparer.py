@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache, partial
 
 from baton_preprocess.answers.planner import AnswerPlanner
+from baton_preprocess.answers.token_rules import add_token_rules
 from baton_preprocess.chat.interface import ChatEncoder, load_chat_encoder
 from baton_preprocess.chat.template import TemplateEncoder
 from baton_preprocess.infill import InfillEncoder
@@ -94,6 +95,7 @@ class Preparer:
         if isinstance(source, Chat):
             source = fit_tool_media(source, {self._processor.kind: self._media.max_parts} if self._processor else {})
         size = _size(source) + (GRAMMAR_COST * len(request.constraint.text) if request.constraint else 0)
+        size += sum(TURN_SIZE + 2 * len(word) for word in request.bad_words)
         if not (parts := _media_parts(source)):
             return await run(lambda: self._build(request, source), size)
         for part in parts:
@@ -122,6 +124,7 @@ class Preparer:
             prompt, frames = chat_format.prompt(source, cuts)
         prepared, ids = Prepared(request.id, prompt), prompt.token_ids
         chat_format.planner.plan(request, prepared)
+        add_token_rules(request, prepared, self._tokenizer, chat_format.planner.formats.reasoning)
         if isinstance(source, Text) and source.suffix:
             prepared.end_token_ids = self._infill.end_token_ids
         if request.describe_tokens:

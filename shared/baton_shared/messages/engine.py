@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 from baton_shared.messages.preprocess import ChatTemplates
-from baton_shared.messages.prompt import Prompt
+from baton_shared.messages.prompt import Prompt, ThinkingBudget
 from baton_shared.messages.session import AlwaysFromWorker, AlwaysToWorker, Message
 
 MAX_TOP_LOGPROBS = 20  # unless --max-logprobs says otherwise
@@ -15,15 +15,6 @@ MAX_BAD_WORD_TOKENS = 64
 
 FinishReason: TypeAlias = Literal["stop", "length"]
 Task: TypeAlias = Literal["generate", "vision", "transcribe"]
-
-
-class ThinkingBudget(Struct, frozen=True):
-    """Once the answer has `max_tokens` tokens of reasoning in all, the engine writes the marker that ends it."""
-
-    max_tokens: int
-    start_token_ids: list[int]
-    end_token_ids: list[int]
-    is_open: bool = False  # the prompt has already started the reasoning
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):

@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeAlias
 from msgspec import Struct
 
 from baton_shared.messages.detok import Markup
-from baton_shared.messages.prompt import Prompt
+from baton_shared.messages.prompt import Prompt, ThinkingBudget
 from baton_shared.messages.session import AlwaysFromWorker, AlwaysToWorker, Message
 from baton_shared.messages.transcription import Recording, Transcription
 
@@ -94,6 +94,8 @@ class Prepare(Message):
     isolate: bool = False  # work on it alone, and announce that with `Isolating`
     constraint: Constraint | None = None
     context: int | None = None  # a huge prompt that surely has more tokens is refused without being encoded whole
+    bad_words: list[str] = []
+    thinking_budget: int | None = None  # tokens
     adapter_templates: ChatTemplates | None = None  # they take the place of the model's own
 
 
@@ -105,6 +107,8 @@ class Prepared(Message):
     token_strings: list[str] | None = None  # as the vocabulary spells them
     offsets: list[tuple[int, int]] | None = None  # each token's characters in a `Text`
     grammar: str | None = None  # for `Sampling`
+    bad_words_token_ids: list[list[int]] = []  # for `Sampling`
+    thinking: ThinkingBudget | None = None  # for `Sampling`
     markup: Markup | None = None  # for `TextOptions`
     end_token_ids: list[int] = []  # tokens that end a chat's turn or a filled-in middle, besides the model's own
     transcription: Transcription | None = None  # for a `Recording`, in place of the prompt

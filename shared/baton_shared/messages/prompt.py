@@ -39,3 +39,12 @@ class Prompt(Struct, omit_defaults=True):
     media: list[MediaUnit] = []  # in the order of their first token
     # int32 [3, tokens] for M-RoPE; the answer counts on from the largest. None means 0, 1, 2 and so on.
     positions: TensorRef | None = None
+
+
+class ThinkingBudget(Struct, frozen=True):
+    """Once the answer has `max_tokens` tokens of reasoning in all, the engine writes the marker that ends it."""
+
+    max_tokens: int
+    start_token_ids: list[int]
+    end_token_ids: list[int]
+    is_open: bool = False  # the prompt has already started the reasoning

@@ -11,6 +11,7 @@ from baton_shared.settings.api import ApiSettings
 TokenLimit: TypeAlias = Annotated[int, Meta(ge=-1)]  # -1 sets no limit
 ReasoningEffort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
+MAX_THINKING_BUDGET = 2**31  # beyond any context, yet small enough for a message
 # The ways of decoding that vLLM, llama.cpp or transformers have and Baton lacks, with the values that turn them off.
 MISSING_SAMPLERS: dict[str, list[Any]] = {
     "use_beam_search": [False],
@@ -51,6 +52,9 @@ class GenerationBody(ConstraintFields, kw_only=True):
         "repeat_penalty": "repetition_penalty",
         "random_seed": "seed",
         "stop_sequences": "stop",
+        "thinking_budget": "thinking_token_budget",
+        "thinking_budget_tokens": "thinking_token_budget",
+        "reasoning_budget": "thinking_token_budget",
     }
     UNSUPPORTED: ClassVar[dict[str, list[Any]]] = MISSING_SAMPLERS | {
         "best_of": [1],
@@ -65,9 +69,6 @@ class GenerationBody(ConstraintFields, kw_only=True):
         "kv_transfer_params": [{}],
         "guided_whitespace_pattern": [],
         "moderation": [],
-        "bad_words": [[]],
-        "logprob_token_ids": [],
-        "thinking_token_budget": [-1],
     }
     NO_EFFECT: ClassVar[set[str]] = {
         "user",
@@ -86,6 +87,7 @@ class GenerationBody(ConstraintFields, kw_only=True):
     stream: bool = False
     stream_options: StreamOptions | None = None
     max_tokens: TokenLimit | None = None
+    thinking_token_budget: TokenLimit | None = None
     stop: str | list[str] = []
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
@@ -102,7 +104,13 @@ class GenerationBody(ConstraintFields, kw_only=True):
             return settings.return_tokens_as_token_ids
         return self.return_tokens_as_token_ids
 
+    def thinking_budgets(self) -> list[int | None]:
+        return [self.thinking_token_budget]
+
     def to_request(self, inputs: list[Input], **more: Any) -> Request:
+        budgets = [
+            min(budget, MAX_THINKING_BUDGET) for budget in self.thinking_budgets() if budget is not None and budget >= 0
+        ]
         return Request(
             inputs=inputs,
             sampling=self,
@@ -114,6 +122,7 @@ class GenerationBody(ConstraintFields, kw_only=True):
             truncation_side=self.truncation_side,
             cache_salt=self.cache_salt,
             constraint=self.constraint(),
+            thinking_budget=min(budgets, default=None),
             stream=self.stream,
             **more,
         )
@@ -180,6 +189,10 @@ class ConversationBody(GenerationBody, kw_only=True):
     @property
     def shows_reasoning(self) -> bool:
         return self.include_reasoning and not self.reasoning_config.exclude
+
+    def thinking_budgets(self) -> list[int | None]:
+        budget_tokens = self.thinking_config.budget_tokens if self.thinking_config else None
+        return [self.thinking_token_budget, budget_tokens, self.reasoning_config.max_tokens]
 
     def template_kwargs(self) -> dict[str, Any]:
         """Templates know the switch for thinking by two names. What the client set in `chat_template_kwargs` wins."""

@@ -25,7 +25,7 @@ class Choice:
         self.end: End | None = None
         self._detok = detok
         self._request = sequence.processed.request
-        self._options = replace(self._request.text_options, markup=sequence.processed.markup)
+        self._options = replace(self._request.text_options, markup=sequence.processed.prepared.markup)
         self._state = b""
         self._has_tool_calls = False
         self._silent_tokens = 0

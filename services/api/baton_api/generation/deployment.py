@@ -1,6 +1,7 @@
 """One checkpoint as the API serves it: its files, workers, defaults, adapters and metrics."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from baton_api.adapters import Adapters
@@ -72,6 +73,8 @@ class ServedModel:
         describe_tokens: bool = False,
         constraint: Constraint | None = None,
         context: int | None = None,
+        bad_words: Sequence[str] = (),
+        thinking_budget: int | None = None,
     ) -> tuple[Prepared, list[bytes]]:
         """Apply the chat template, tokenize and load media. The tensors of the media come back as raw frames."""
         return await self.deployment.fleet.preprocess.call(
@@ -82,6 +85,8 @@ class ServedModel:
                 isolate=isolate,
                 constraint=constraint,
                 context=context,
+                bad_words=list(bad_words),
+                thinking_budget=thinking_budget,
                 adapter_templates=self.adapter.chat_templates if self.adapter else None,
             )
         )

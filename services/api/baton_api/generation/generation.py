@@ -5,15 +5,13 @@ import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from msgspec.structs import replace
-
 from baton_api.admission import ID_BYTES, Ticket
 from baton_api.generation.choice import Choice
 from baton_api.generation.deployment import ServedModel
 from baton_api.generation.events import Answer, Event, fold
 from baton_api.generation.prompts import ProcessedPrompt, prepare
 from baton_api.generation.request import PreparedInput, Request
-from baton_api.generation.sampling import check_option_ids
+from baton_api.generation.sampling import check_against_limits
 from baton_api.generation.sequence import Sequence
 from baton_api.generation.stats import RequestStats
 from baton_shared.errors import RequestError
@@ -75,7 +73,7 @@ class Generation:
     async def _create_choices(self) -> list[Choice]:
         deployment, request = self._deployment, self.request
         limits = await self.model.limits()
-        check_option_ids(request.sampling, limits)
+        check_against_limits(request, limits)
         since = time.monotonic()
         self._preparing = True
         try:
@@ -85,10 +83,7 @@ class Generation:
             self.stats.preprocess_seconds = time.monotonic() - since
         choices: list[Choice] = []
         for processed in prompts:
-            sampling = deployment.sampling_defaults.apply(
-                request, len(processed.prompt.token_ids), processed.end_token_ids, limits
-            )
-            sampling = replace(sampling, grammar=processed.grammar)
+            sampling = deployment.sampling_defaults.apply(request, processed.prepared, limits)
             for number in range(request.n):
                 sequence = Sequence(self._ticket, processed, sampling, number)
                 choices.append(Choice(len(choices), sequence, deployment.fleet.detok))
@@ -111,7 +106,8 @@ class Generation:
         media = 0 if isinstance(request.inputs[index], PreparedInput) else request.n * sum(map(len, processed.frames))
         # An engine gets a copy of these for each choice, and a bias may name the whole vocabulary.
         option_ids = 2 * len(request.sampling.logit_bias) + len(request.sampling.allowed_token_ids or ())
-        options = request.n * (ID_BYTES * option_ids + len(processed.grammar or ""))
+        option_ids += sum(map(len, processed.prepared.bad_words_token_ids))
+        options = request.n * (ID_BYTES * option_ids + len(processed.prepared.grammar or ""))
         self._ticket.hold_bytes(ID_BYTES * tokens + media + options)
         if request.echo or request.sampling.prompt_logprobs is not None:
             self._ticket.hold_tokens(request.n * tokens, request.sampling.prompt_logprobs)

@@ -1,15 +1,15 @@
 """Turns one of a request's inputs into a prompt that fits the model."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 from baton_api.generation.deployment import ServedModel
 from baton_api.generation.request import Input, PreparedInput, Request
 from baton_api.generation.sampling import check_token_ids
 from baton_shared.errors import RequestError
-from baton_shared.messages.detok import CONTEXT_TOKENS, Markup
+from baton_shared.messages.detok import CONTEXT_TOKENS
 from baton_shared.messages.engine import EngineInfo
-from baton_shared.messages.preprocess import Text
+from baton_shared.messages.preprocess import Chat, Prepared, Text
 from baton_shared.messages.prompt import Prompt
 from baton_shared.prefix import PrefixChain
 
@@ -20,13 +20,14 @@ class ProcessedPrompt:
 
     model: ServedModel
     request: Request
-    prompt: Prompt
+    prepared: Prepared  # the prompt, and what preprocess planned for its answer
     frames: list[bytes]
     text: str | None  # as the client sent it, if the prompt is just that
     continued: bool  # whether the answer goes on from the prompt's text, rather than start a new turn
-    grammar: str | None = None
-    markup: Markup | None = None
-    end_token_ids: list[int] = field(default_factory=list)  # besides the model's own
+
+    @property
+    def prompt(self) -> Prompt:
+        return self.prepared.prompt
 
     @property
     def context_ids(self) -> list[int]:
@@ -52,9 +53,8 @@ async def prepare(model: ServedModel, request: Request, index: int, limits: Engi
 
 async def _prepare(model: ServedModel, request: Request, given: Input, limits: EngineInfo) -> ProcessedPrompt:
     if isinstance(given, PreparedInput):
-        processed = ProcessedPrompt(
-            model, request, given.prompt, given.frames, None, continued=False, grammar=given.grammar
-        )
+        prepared = Prepared(0, given.prompt, grammar=given.grammar)
+        processed = ProcessedPrompt(model, request, prepared, given.frames, text=None, continued=False)
     elif "generate" not in await model.tasks():
         raise RequestError(
             "This model only writes down speech. Send a recording to /v1/audio/transcriptions.",
@@ -62,24 +62,40 @@ async def _prepare(model: ServedModel, request: Request, given: Input, limits: E
         )
     elif isinstance(given, list):
         check_token_ids(given, limits, request.input_param)
-        processed = ProcessedPrompt(model, request, Prompt(given), [], None, continued=True)
-        if request.constraint:  # Only its grammar is needed.
-            prepared, _ = await model.preprocess(Text(""), constraint=request.constraint)
-            processed.grammar, processed.markup = prepared.grammar, prepared.markup
+        prepared = await _plan_for_ids(model, request, given)
+        processed = ProcessedPrompt(model, request, prepared, [], text=None, continued=True)
     else:
         context = limits.max_model_len if request.truncate_prompt_tokens is None else None
-        prepared, frames = await model.preprocess(given, constraint=request.constraint, context=context)
+        prepared, frames = await _preprocess(model, request, given, context)
         if isinstance(given, Text):
-            processed = ProcessedPrompt(model, request, prepared.prompt, frames, given.text, continued=True)
+            processed = ProcessedPrompt(model, request, prepared, frames, given.text, continued=True)
         else:
-            processed = ProcessedPrompt(model, request, prepared.prompt, frames, None, given.continue_final_message)
-        processed.grammar, processed.markup, processed.end_token_ids = (
-            prepared.grammar,
-            prepared.markup,
-            prepared.end_token_ids,
-        )
+            processed = ProcessedPrompt(model, request, prepared, frames, None, continued=given.continue_final_message)
     _fit_to_context(processed, limits.max_model_len, model.deployment.settings.max_input_tokens or limits.max_model_len)
     return processed
+
+
+async def _plan_for_ids(model: ServedModel, request: Request, token_ids: list[int]) -> Prepared:
+    """A prompt of ids goes to preprocess only if its answer has rules. A budget must know if reasoning has begun."""
+    has_budget = request.thinking_budget is not None
+    if not (request.constraint or request.sampling.bad_words or has_budget):
+        return Prepared(0, Prompt(token_ids))
+    text = "".join(token.text for token in await model.detokenize(token_ids)) if has_budget else ""
+    prepared, _ = await _preprocess(model, request, Text(text), context=None)
+    prepared.prompt = Prompt(token_ids)
+    return prepared
+
+
+async def _preprocess(
+    model: ServedModel, request: Request, given: Chat | Text, context: int | None
+) -> tuple[Prepared, list[bytes]]:
+    return await model.preprocess(
+        given,
+        constraint=request.constraint,
+        context=context,
+        bad_words=request.sampling.bad_words,
+        thinking_budget=request.thinking_budget,
+    )
 
 
 def _fit_to_context(processed: ProcessedPrompt, context: int, max_input: int) -> None:
@@ -93,7 +109,7 @@ def _fit_to_context(processed: ProcessedPrompt, context: int, max_input: int) ->
         if processed.prompt.media:
             raise RequestError("A prompt with images or audio cannot be truncated.", param="truncate_prompt_tokens")
         token_ids = token_ids[-keep:] if request.truncation_side == "left" else token_ids[:keep]
-        processed.prompt, processed.text = Prompt(token_ids), None
+        processed.prepared.prompt, processed.text = Prompt(token_ids), None
     if len(token_ids) > max_length:
         raise RequestError(
             f"This model's maximum context length is {context} tokens. However, your {param} resulted in"

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from baton_api.validation import convert
 from baton_shared.errors import RequestError
 from baton_shared.messages.detok import TextOptions
-from baton_shared.messages.engine import MAX_TOP_LOGPROBS
+from baton_shared.messages.engine import MAX_BAD_WORDS, MAX_LOGPROB_TOKEN_IDS
 from baton_shared.messages.preprocess import Chat, Constraint, Text
 from baton_shared.messages.prompt import Prompt
 
@@ -19,6 +19,7 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024  # characters
 MAX_STOP_TOKENS = 1024
 MAX_SALT_LENGTH = 1024
+MAX_BAD_WORD_LENGTH = 256  # characters
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,8 @@ class PreparedInput:
 
 Input: TypeAlias = Chat | Text | list[int] | PreparedInput
 TokenId: TypeAlias = Annotated[int, Meta(ge=0, lt=2**31)]
-TopCount: TypeAlias = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+TopCount: TypeAlias = Annotated[int, Meta(ge=0)]  # Its limit is the engine's --max-logprobs.
+BadWord: TypeAlias = Annotated[str, Meta(min_length=1, max_length=MAX_BAD_WORD_LENGTH)]
 Probability: TypeAlias = Annotated[float, Meta(ge=0, le=1)]
 Penalty: TypeAlias = Annotated[float, Meta(ge=-2, le=2)]
 
@@ -54,8 +56,10 @@ class SamplingOptions(Struct, kw_only=True):
     logit_bias: dict[TokenId, Annotated[float, Meta(ge=-100, le=100)]] = {}
     stop_token_ids: Annotated[list[TokenId], Meta(max_length=MAX_STOP_TOKENS)] = []
     allowed_token_ids: Annotated[list[TokenId], Meta(min_length=1)] | None = None
+    bad_words: Annotated[list[BadWord], Meta(max_length=MAX_BAD_WORDS // 2)] = []  # Each has two spellings.
     ignore_eos: bool = False
     prompt_logprobs: TopCount | None = None
+    logprob_token_ids: Annotated[list[TokenId], Meta(min_length=1, max_length=MAX_LOGPROB_TOKEN_IDS)] | None = None
 
 
 @dataclass(kw_only=True)
@@ -75,8 +79,10 @@ class Request:
     truncation_side: Literal["left", "right"] = "left"  # the end of the prompt that is cut off
     cache_salt: str = ""
     constraint: Constraint | None = None
+    thinking_budget: int | None = None  # the most tokens of reasoning
     stream: bool = False  # whether anyone reads the tokens as they come
     input_param: str = "prompt"  # the client's name for `inputs`, for errors
+    logprobs_param: str = "top_logprobs"  # and for `logprobs`
 
     def __post_init__(self) -> None:
         # msgspec checks limits only when it converts, so options that a dialect built by hand go through that too.
@@ -89,7 +95,9 @@ class Request:
         _require(len(self.stop) <= MAX_STOP_STRINGS, "stop", f"may hold at most {MAX_STOP_STRINGS} strings")
         longest_stop = max(map(len, self.stop), default=0)
         _require(longest_stop <= MAX_STOP_LENGTH, "stop", f"strings may have at most {MAX_STOP_LENGTH} characters")
-        _require(0 <= (self.logprobs or 0) <= MAX_TOP_LOGPROBS, "logprobs", f"must be from 0 to {MAX_TOP_LOGPROBS}")
+        if sampling.logprob_token_ids:  # They are reported in place of the best tokens.
+            _require(self.logprobs is not None, "logprob_token_ids", "needs logprobs")
+            self.logprobs = len(sampling.logprob_token_ids)
         _require(-(2**63) <= (sampling.seed or 0) < 2**64, "seed", "must fit in 64 bits")
         reachable = sampling.max_tokens is None or sampling.min_tokens <= sampling.max_tokens
         _require(reachable, "min_tokens", "must not be more than max_tokens")

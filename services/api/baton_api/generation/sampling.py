@@ -10,6 +10,7 @@ from baton_api.generation.request import Request, SamplingOptions
 from baton_api.validation import convert
 from baton_shared.errors import RequestError, StartupError
 from baton_shared.messages.engine import EngineInfo, Sampling
+from baton_shared.messages.preprocess import Prepared
 from baton_shared.model.end_tokens import stated_end_tokens
 from baton_shared.model.folder import ModelFolder
 from baton_shared.model.text import read_json
@@ -45,21 +46,20 @@ class SamplingDefaults:
         given = {name: value for name in CONFIG_KEYS.values() if (value := getattr(options, name)) is not None}
         return self._values | given
 
-    def apply(
-        self, request: Request, prompt_tokens: int, more_end_token_ids: list[int], limits: EngineInfo
-    ) -> Sampling:
+    def apply(self, request: Request, prepared: Prepared, limits: EngineInfo) -> Sampling:
         """For one prompt: with no seed given, each prompt of a batch draws its own."""
         options = request.sampling
         values = self.fill(options)
-        room = limits.max_model_len - prompt_tokens
+        room = limits.max_model_len - len(prepared.prompt.token_ids)
         max_tokens = min(max(values.pop("max_tokens", room), options.min_tokens), room)
         top_k = values.pop("top_k", 0)
-        end_token_ids = [] if options.ignore_eos else [*self._end_token_ids, *more_end_token_ids]
+        end_token_ids = [] if options.ignore_eos else [*self._end_token_ids, *prepared.end_token_ids]
         stop_token_ids = {*options.stop_token_ids, *end_token_ids}
         if options.min_tokens and options.allowed_token_ids and stop_token_ids.issuperset(options.allowed_token_ids):
             raise RequestError(
                 "allowed_token_ids holds only stop tokens, which min_tokens forbids.", param="allowed_token_ids"
             )
+        thinking = prepared.thinking  # A budget turns drafts off, so one that cannot be reached is left out.
         return Sampling(
             seed=secrets.randbits(64) if options.seed is None or options.seed == -1 else options.seed % 2**64,
             max_tokens=max_tokens,
@@ -70,7 +70,11 @@ class SamplingDefaults:
             logit_bias=options.logit_bias,
             stop_token_ids=sorted(token for token in stop_token_ids if token < limits.vocab_size),
             allowed_token_ids=options.allowed_token_ids,
-            logprobs=request.logprobs,
+            bad_words_token_ids=prepared.bad_words_token_ids,
+            thinking=thinking if thinking and thinking.max_tokens < max_tokens else None,
+            grammar=prepared.grammar,
+            logprobs=0 if options.logprob_token_ids else request.logprobs,
+            logprob_token_ids=options.logprob_token_ids,
             prompt_logprobs=options.prompt_logprobs,
             **values,
         )
@@ -85,9 +89,14 @@ def _chosen_generation_config(model: ModelFolder, source: str) -> dict[str, Any]
     return config
 
 
-def check_option_ids(options: SamplingOptions, limits: EngineInfo) -> None:
-    for param in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
+def check_against_limits(request: Request, limits: EngineInfo) -> None:
+    options = request.sampling
+    for param in ("logit_bias", "stop_token_ids", "allowed_token_ids", "logprob_token_ids"):
         check_token_ids(getattr(options, param) or (), limits, param)
+    best_tokens = None if options.logprob_token_ids else request.logprobs
+    for param, count in ((request.logprobs_param, best_tokens), ("prompt_logprobs", options.prompt_logprobs)):
+        if count is not None and count > limits.max_logprobs:
+            raise RequestError(f"{param} may be at most {limits.max_logprobs} (--max-logprobs).", param=param)
 
 
 def check_token_ids(token_ids: Iterable[int], limits: EngineInfo, param: str) -> None:

@@ -97,7 +97,7 @@ class Sequence:
     def _admit_logprobs(self) -> None:
         """If there is no room for them, the reader gets the tokens so far and then the refusal."""
         try:
-            self._ticket.hold_tokens(len(self.logprobs) - self._admitted_logprobs, self.sampling.logprobs)
+            self._ticket.hold_tokens(len(self.logprobs) - self._admitted_logprobs, self.processed.request.logprobs)
         except RequestError as error:
             self.cancel()
             self.fail(error)

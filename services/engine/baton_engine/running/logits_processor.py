@@ -12,7 +12,8 @@ import numpy as np
 from baton_engine.running.grammars import Grammar, mask_words
 from baton_engine.running.staging import Array
 from baton_engine.scheduling.plan import Admission
-from baton_shared.messages.engine import Sampling, ThinkingBudget
+from baton_shared.messages.engine import Sampling
+from baton_shared.messages.prompt import ThinkingBudget
 
 NOTHING_LEFT = (
     "No token is left to draw: the output constraint, allowed_token_ids, bad_words and min_tokens rule out every one."

@@ -39,8 +39,6 @@ def to_chat(body: CountBody) -> Chat:
     )
     if body.tool_choice:
         _apply_tool_policy(chat, body.tool_choice)
-    if body.thinking_config and body.thinking_config.budget_tokens:
-        log_skipped("thinking.budget_tokens", "only max_tokens limits thinking")
     if body.context_management:
         log_skipped("context_management", "the model sees the whole conversation")
     return chat

@@ -64,7 +64,7 @@ class Transcriber:
         """Each window's answer, and the temperature that gave it."""
         options = replace(self._sampling, logit_bias=plan.logit_bias, min_tokens=1)
         if plan.no_speech_id is not None:
-            options.prompt_logprobs = MAX_TOP_LOGPROBS
+            options.prompt_logprobs = min(MAX_TOP_LOGPROBS, (await self._model.limits()).max_logprobs)
         results = [(answer, options.temperature or 0.0) for answer in await self._answers(inputs, options, logprobs=0)]
         may_retry = plan.first_timestamp_id is not None and not options.temperature and options.max_tokens is None
         for temperature in RETRY_TEMPERATURES if may_retry else ():

@@ -36,7 +36,7 @@ async def create(exchange: Exchange) -> web.StreamResponse:
         options.max_tokens = max(DEFAULT_MAX_TOKENS, body.min_tokens)
     if body.echo and body.prompt_logprobs is None:
         options.prompt_logprobs = body.logprobs
-    request = options.to_request(_inputs(body), logprobs=body.logprobs, echo=body.echo)
+    request = options.to_request(_inputs(body), logprobs=body.logprobs, logprobs_param="logprobs", echo=body.echo)
     exchange.ticket.hold_bytes(len(request.inputs) * len(body.suffix))  # Each prompt takes a copy to preprocess.
     return await CompletionReply(exchange, exchange.generate(model, request), body).send()
 

@@ -11,7 +11,6 @@ from baton_api.dialects.fields import MISSING_SAMPLERS
 from baton_api.generation.deployment import ServedModel
 from baton_api.generation.request import MAX_CHOICES, Request, SamplingOptions
 from baton_shared.errors import RequestError
-from baton_shared.messages.engine import MAX_TOP_LOGPROBS
 from baton_shared.messages.preprocess import Chat, Constraint, MediaPart, Text, TextPart, Turn
 
 IMAGE = re.compile(r"!\[\]\(([^()]*+)\)")
@@ -37,6 +36,7 @@ class Parameters(Struct):
         "logit_bias": [{}],
         "min_new_tokens": [0],
         "ignore_eos": [False],
+        "bad_words": [[]],
         "bad_words_ids": [[]],
         "num_return_sequences": [1],
     }
@@ -107,6 +107,7 @@ async def to_request(model: ServedModel, body: GenerateBody, stream: bool) -> Re
         constraint=_constraint(given.grammar) if given.grammar else None,
         stream=stream,
         input_param="inputs",
+        logprobs_param="top_n_tokens",
     )
 
 
@@ -122,10 +123,7 @@ def _check(body: GenerateBody, stream: bool) -> None:
             for name, value in _set(given, "top_p", "typical_p")
         ),
         ((given.seed or 0) < 0, "`seed` must not be negative"),
-        (
-            not 0 <= (given.top_n_tokens or 0) <= MAX_TOP_LOGPROBS,
-            f"`top_n_tokens` must be from 0 to {MAX_TOP_LOGPROBS}",
-        ),
+        ((given.top_n_tokens or 0) < 0, "`top_n_tokens` must not be negative"),
         ((given.best_of or 1) > MAX_CHOICES, f"`best_of` must be at most {MAX_CHOICES}"),
         (several and stream, "`best_of` must be 1 in a stream"),
         (several and not given.samples, "`best_of` above 1 needs sampling"),
