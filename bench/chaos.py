@@ -41,7 +41,8 @@ def make_requests(rng, count):
     for seed in range(count):
         topic = rng.choice(["tides", "breakfast", "🦊 foxes"])
         question = f"Guest {seed} asks about {topic}. " * rng.choice([1, 1, 12])
-        messages = [{"role": "system", "content": SYSTEM}] * (seed % 2) + [{"role": "user", "content": question}]
+        system = [{"role": "system", "content": SYSTEM}] if seed % 2 else []
+        messages = [*system, {"role": "user", "content": question}]
         yield {"messages": messages, "seed": seed, "max_tokens": rng.choice([8, 40, 120])} | KINDS[seed % len(KINDS)]
 
 
@@ -51,25 +52,25 @@ async def answer(http, request, stream):
     async with http.post("/v1/chat/completions", json=body) as response:
         response.raise_for_status()
         chunks = [chunk async for chunk in read_events(response)] if stream else [await response.json()]
-    choices = defaultdict(lambda: ["", [], None])
+    choices = defaultdict(lambda: {"text": "", "logprobs": [], "finish_reason": None})
     for choice in (choice for chunk in chunks for choice in chunk["choices"]):
-        own = choices[choice["index"]]
-        own[0] += choice["delta" if stream else "message"].get("content") or ""
-        own[1] += [entry["logprob"] for entry in (choice.get("logprobs") or {}).get("content", [])]
-        own[2] = choice["finish_reason"] or own[2]
+        merged = choices[choice["index"]]
+        merged["text"] += choice["delta" if stream else "message"].get("content") or ""
+        merged["logprobs"] += [entry["logprob"] for entry in (choice.get("logprobs") or {}).get("content", [])]
+        merged["finish_reason"] = choice["finish_reason"] or merged["finish_reason"]
     return dict(choices), chunks[-1]["usage"]["prompt_tokens"], chunks[-1]["usage"]["completion_tokens"]
 
 
 async def client(http, rng, expected, deadline, counts, pause):
     while time.monotonic() < deadline:
-        request, right = rng.choice(expected)
-        patience = rng.uniform(0, 1) if rng.random() < 0.15 else None
+        request, calm_answer = rng.choice(expected)
+        timeout = rng.uniform(0, 1) if rng.random() < 0.15 else None
         try:
-            got = await asyncio.wait_for(answer(http, request, stream=rng.random() < 0.7), patience)
-            counts["finished" if got == right else "altered"] += 1
+            got = await asyncio.wait_for(answer(http, request, stream=rng.random() < 0.7), timeout)
+            counts["finished" if got == calm_answer else "altered"] += 1
             counts["tokens"] += got[2]
         except (TimeoutError, aiohttp.ClientError, LookupError) as error:
-            counts["disconnected" if patience is not None and isinstance(error, TimeoutError) else "lost"] += 1
+            counts["disconnected" if timeout is not None and isinstance(error, TimeoutError) else "lost"] += 1
         await asyncio.sleep(rng.uniform(0, 2 * pause))
 
 

@@ -17,8 +17,7 @@ from pathlib import Path
 
 import aiohttp
 
-from baton_cli.bench.load import SAMPLING
-from baton_cli.bench.workloads import WORKLOADS
+from baton_cli.bench.load import SAMPLING, WORKLOADS
 from baton_cli.client import read_events
 from baton_shared.model.folder import open_model
 from baton_shared.settings.model import ModelSettings
@@ -57,12 +56,12 @@ def inventing(seed):
 
 
 async def tokens_per_second(url, clients, bodies):
-    turns = asyncio.Semaphore(clients)
+    semaphore = asyncio.Semaphore(clients)
     fixed = {"stream": True, "stream_options": {"include_usage": True}}
 
     async def one(http, body):
         salt = {"cache_salt": str(random.random())}  # the same prompts come again, and must not hit the cache
-        async with turns, http.post("/v1/completions", json=body | fixed | salt, raise_for_status=True) as response:
+        async with semaphore, http.post("/v1/completions", json=body | fixed | salt, raise_for_status=True) as response:
             last = [chunk async for chunk in read_events(response)][-1]
         return last["usage"]["completion_tokens"]
 
@@ -75,7 +74,7 @@ def compare(name, runs, plain, featured):
     """Each side is (a stack, a function from a seed to its load)."""
     ratios = []
     for run in range(runs):
-        sides = [plain, featured][:: 1 if run % 2 else -1]
+        sides = [plain, featured] if run % 2 else [featured, plain]
         rates = {side: asyncio.run(tokens_per_second(side[0].url, *side[1](1000 * run))) for side in sides}
         ratios.append(round(rates[featured] / rates[plain], 3))
     print(json.dumps({"load": name, "ratio": statistics.median(ratios), "runs": ratios}), flush=True)
@@ -99,11 +98,11 @@ def schema(runs):
 
 
 def lookup(runs):
-    with Stack(SMOL, *QUIET) as plain, Stack(SMOL, *QUIET, "--speculative-ngram") as guessing:
+    with Stack(SMOL, *QUIET) as plain, Stack(SMOL, *QUIET, "--speculative-ngram") as speculating:
         loads = {"editing a passage": copying, "writing new text": inventing}
         loads |= {name: partial(workload, name) for name in ("solo", "chat")}
         for name, load in loads.items():
-            compare(f"{name}, prompt lookup", runs, (plain, load), (guessing, load))
+            compare(f"{name}, prompt lookup", runs, (plain, load), (speculating, load))
 
 
 FEATURES = {"adapters": adapters, "schema": schema, "lookup": lookup}

@@ -9,7 +9,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from baton_cli.bench.workloads import WORKLOADS
+from baton_cli.bench.load import WORKLOADS
 from tests.support.checkpoints import SMOL
 from tests.support.stack import BATON, Stack
 

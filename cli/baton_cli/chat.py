@@ -102,11 +102,11 @@ class Conversation:
         """A stopped answer is kept as far as it came. A question that got none is forgotten."""
         attached, self._attached = self._attached, []
         question = {"role": "user", "content": [*attached, {"type": "text", "text": text}] if attached else text}
-        answer, times, ending, has_reasoned = "", [time.monotonic()], None, False
+        answer, times, finish_reason, has_reasoned = "", [time.monotonic()], None, False
         try:
             async for choice in self._stream([*self._messages, question]):
                 delta = choice["delta"]
-                ending = choice["finish_reason"]
+                finish_reason = choice["finish_reason"]
                 if "role" not in delta:  # Each of the others is one token.
                     times.append(time.monotonic())
                 if reasoning := delta.get("reasoning"):
@@ -122,7 +122,7 @@ class Conversation:
                 print(flush=True)
                 self._messages += [question, {"role": "assistant", "content": answer}]
         if self._notes.is_terminal and len(times) > 2:
-            self.note(_speed(times) + (" · reached the token limit" if ending == "length" else ""))
+            self.note(_speed(times) + (" · reached the token limit" if finish_reason == "length" else ""))
 
     async def _first_model(self) -> str:
         async with open_session(self._keys) as http:

@@ -17,7 +17,7 @@ from baton_shared.settings.model import ModelSettings
 log = logging.getLogger(__name__)
 
 INTERRUPTED_EXIT_CODE = 130
-UNREAD_EXIT_CODE = 141  # as if by SIGPIPE, which Python ignores
+BROKEN_PIPE_EXIT_CODE = 141  # as if by SIGPIPE, which Python ignores
 
 
 def main() -> None:
@@ -34,7 +34,7 @@ def main() -> None:
         sys.exit(INTERRUPTED_EXIT_CODE)
     except BrokenPipeError:  # as in `baton status --json | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the exit would flush and fail again
-        sys.exit(UNREAD_EXIT_CODE)
+        sys.exit(BROKEN_PIPE_EXIT_CODE)
 
 
 def _run(arguments: list[str]) -> None:

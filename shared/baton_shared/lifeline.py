@@ -14,14 +14,17 @@ _line: socket.socket | None = None
 
 
 def hold() -> None:
+    """Start watching the socket, if a supervisor has passed one."""
     global _line
     if descriptor := os.environ.pop(DESCRIPTOR, None):
         _line = socket.socket(fileno=int(descriptor))
         _line.set_inheritable(False)
-        threading.Thread(target=_follow, args=(_line, os.environ.pop(FOLDER)), name="lifeline", daemon=True).start()
+        threading.Thread(
+            target=_exit_when_closed, args=(_line, os.environ.pop(FOLDER)), name="lifeline", daemon=True
+        ).start()
 
 
-def _follow(line: socket.socket, folder: str) -> None:
+def _exit_when_closed(line: socket.socket, folder: str) -> None:
     with suppress(OSError):
         line.recv(1)
     shutil.rmtree(folder, ignore_errors=True)
@@ -39,7 +42,7 @@ def tell_refusal(reason: str) -> bool:
     return _line is not None
 
 
-def _tell(words: bytes) -> None:
+def _tell(message: bytes) -> None:
     if _line is not None:
         with suppress(OSError):
-            _line.sendall(words)
+            _line.sendall(message)

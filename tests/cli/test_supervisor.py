@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+import subprocess
 
 import psutil
 import pytest
@@ -16,6 +17,7 @@ from baton_shared.settings.engine import EngineSettings
 from baton_shared.settings.model import ModelSettings
 from tests.support.hub import Hub
 from tests.support.ports import free_port
+from tests.support.stack import BATON, PATIENCE, have_ended, wait_for
 
 
 @pytest.fixture
@@ -60,3 +62,15 @@ async def test_a_model_that_cannot_be_fetched_raises_the_reason(hub):
     async with Supervisor() as supervisor:
         with pytest.raises(StartupError, match="Check the spelling"):
             await supervisor.start(ServerSettings(ModelSettings("owner/tinny")))
+
+
+def test_ctrl_c_ends_a_download(hub):
+    hub.errors = [("/revision/", 429, {"Retry-After": 3600})]
+    with subprocess.Popen([*BATON, "serve", "owner/tiny"]) as serve:
+        try:
+            wait_for(lambda: hub.requests, "the download to start")
+            children = psutil.Process(serve.pid).children()
+            serve.send_signal(signal.SIGINT)
+            assert serve.wait(PATIENCE) == 0 and children and have_ended(children)
+        finally:
+            serve.kill()

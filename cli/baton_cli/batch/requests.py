@@ -19,10 +19,11 @@ from baton_shared.model.text import open_text
 
 ID_PREFIX = "batch_req_"
 ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
-PADDING = " \t\n\u00a0\ufeff\u200b\x00\x1a"  # Joined files have a BOM in the middle, and DOS ends a file with ^Z.
+# A line's id, which outputs store, is a digest of the line without these. Joined files have a BOM in the middle.
+PADDING = " \t\n\u00a0\ufeff\u200b\x00\x1a"
 HEAD_LENGTH = 4096
 
-# What a whole file may be instead, told by its start. Reading on would only give an error for every line.
+# Other formats, recognised by the start of the file. Reading on would only give an error for every line.
 OTHER_FORMATS = {
     r"\x1f.\x08|PK\x03\x04": "is compressed. Unpack it first",
     r"\s*\[\s*\{": "is a JSON array, and a batch file has one request a line. Convert it with `jq -c '.[]'`",

@@ -13,8 +13,7 @@ from rich.progress import Progress
 from rich.table import Table
 from rich.text import Text
 
-from baton_cli.bench.load import Figures, measure, over_runs
-from baton_cli.bench.workloads import WARM_UP, Workload, chosen_workloads
+from baton_cli.bench.load import WARM_UP, Figures, Workload, chosen_workloads, measure, over_runs
 from baton_cli.client import base_url, first_model, open_session
 from baton_shared.errors import StartupError
 from baton_shared.settings.client import BenchSettings
