@@ -11,7 +11,7 @@ class EngineSettings:
     """Engine"""
 
     backend: Literal["auto", "reference", "cpu", "triton"] = setting(
-        "auto", "The kernels; auto takes the fastest for the device."
+        "auto", "Which kernels run the model; auto takes the fastest for the device."
     )
     dtype: Literal["auto", "float32", "float16", "bfloat16", "half", "float"] = setting(
         "auto", "The type that weights are held in; auto keeps the checkpoint's."
@@ -31,18 +31,22 @@ class EngineSettings:
     )
     interleaved_prefill_tokens: int | None = setting(
         None,
-        "The most prompt tokens in a step that streams wait for; by default 128 on a CPU and 2048 elsewhere.",
+        "The most prompt tokens in a step that also decodes; by default 128 on a CPU and 2048 elsewhere.",
         minimum=1,
     )
     kv_cache_tokens: int | None = setting(
         None,
-        "The size of the KV pool; by default it follows free memory.",
+        "How many tokens the KV cache holds; by default it follows free memory.",
         minimum=16,
         flags=("--max-batch-total-tokens",),
     )
-    enable_prefix_caching: bool = setting(True, "Reuse the KV of prompts that start alike.")
+    enable_prefix_caching: bool = setting(True, "Reuse the KV cache across prompts that start with the same tokens.")
     speculative_ngram: int = setting(
-        0, "Guess up to this many tokens a step by looking them up in the text so far.", minimum=0, maximum=16, bare="8"
+        0,
+        "Speculate up to this many tokens a step, by looking up n-grams in the text so far.",
+        minimum=0,
+        maximum=16,
+        bare="8",
     )
     max_logprobs: int = setting(
         20,
