@@ -19,20 +19,20 @@ class ModelSettings:
     tokenizer: str | None = setting(None, "A Hub name or a folder to take the tokenizer from; by default, the model.")
     tokenizer_revision: str | None = setting(None, "The Hub branch, tag or commit to take the tokenizer from.")
     tokenizer_mode: Literal["auto", "hf", "mistral"] = setting(
-        "auto", "hf reads tokenizer.json, and mistral reads tekken.json or tokenizer.model.v*."
+        "auto", "Which tokenizer files to read: hf is tokenizer.json, and mistral is tekken.json or tokenizer.model.v*."
     )
     chat_template: str | None = setting(None, "A Jinja chat template, or the file that holds one.")
     load_format: Literal["auto", "safetensors", "pt", "mistral", "dummy"] = setting(
         "auto", "Which weights to load from a folder that has several layouts; dummy makes random ones."
     )
     config_format: Literal["auto", "hf", "mistral"] = setting(
-        "auto", "hf reads config.json, and mistral reads params.json."
+        "auto", "Which config file to read: hf is config.json, and mistral is params.json."
     )
     model_impl: Literal["auto", "vllm", "transformers"] = setting(
         "auto",
         "Whose code runs the model: vllm means Baton's own, and auto takes transformers' where Baton has none.",
     )
     hf_overrides: dict[str, Any] | None = setting(  # noqa: RUF009 (it makes a field)
-        None, "A JSON object whose keys replace those of the config."
+        None, "A JSON object whose keys replace those of the model's config."
     )
     language_model_only: bool = setting(False, "Serve only text, and load no vision or audio tower.")
