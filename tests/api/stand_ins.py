@@ -168,11 +168,12 @@ class Detok(StandIn):
 class Engine(StandIn):
     service, inbound = "engine", engine.ToEngine
     step_seconds = 0.002
-    context = CONTEXT
+    context, vocab_size, max_logprobs = CONTEXT, 256, 20
 
     def on_session_start(self, session):
         self.worker.send(session, WeightsVersion([self.model.fingerprint]))
-        self.worker.send(session, engine.EngineInfo("stand-in", [], self.context, 256, 1000, 256))
+        limits = self.context, self.vocab_size, 1000, 256
+        self.worker.send(session, engine.EngineInfo("stand-in", [], *limits, max_logprobs=self.max_logprobs))
 
     def step(self):
         time.sleep(self.step_seconds)

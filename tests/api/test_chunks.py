@@ -1,6 +1,6 @@
 """The shape of chat's and completions' answers and chunks, which vLLM's clients rely on. The workers are stand-ins."""
 
-from tests.api.stand_ins import read_events, stand_in_api
+from tests.api.stand_ins import Engine, read_events, stand_in_api
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 ASK = {"messages": [{"role": "user", "content": "hi"}]}
@@ -62,3 +62,12 @@ async def test_responses_and_messages_fill_a_silence_with_real_events():
                         api.engine.working.set()
             assert names[:3] == first and names[-1] in ("response.incomplete", "message_stop")
             assert names.count("response.created") + names.count("message_start") == 1
+
+
+async def test_the_engine_says_how_many_top_logprobs_a_request_may_have(monkeypatch):
+    monkeypatch.setattr(Engine, "max_logprobs", 25)
+    async with stand_in_api() as api:
+        _, body = await api.complete(logprobs=25, max_tokens=1, allowed_token_ids=list(range(65, 90)))
+        assert len(body["choices"][0]["logprobs"]["top_logprobs"][0]) == 25
+        status, body = await api.complete(prompt_logprobs=26)
+        assert (status, body["error"]["message"]) == (400, "prompt_logprobs may be at most 25 (--max-logprobs).")

@@ -22,18 +22,16 @@ from tests.api.stand_ins import Engine
 from tests.support.media_files import square
 from tests.support.ports import free_port
 from tests.support.processor_folders import SMOLVLM
-from tests.support.prompts import TOOL_TEMPLATES
 from tests.support.side_venv import ROOT
 from tests.support.stack import BATON, PATIENCE, clean_environment, wait_for
 from tests.support.tokenizer_folders import open_folder, smollm_folder
+from tests.support.tool_templates import TOOL_TEMPLATES
 
 pytestmark = [pytest.mark.full, pytest.mark.skipif(not shutil.which("npm"), reason="the agents come from npm")]
 
 PACKAGES = ["@anthropic-ai/claude-code@2.1.358", "@openai/codex@0.177.3"]
-CONTEXT = 65536
 SERVICES = ("preprocess", "engine", "detok")
 THOUGHT, ANSWER = "The file will tell.", "I have looked at it."
-TEXT_TEMPLATE = TOOL_TEMPLATES["hermes"].replace("{{ m.content }}", "{{ m.reasoning_content }}{{ m.content }}")
 
 
 class ScriptedEngine(Engine):
@@ -42,11 +40,8 @@ class ScriptedEngine(Engine):
     def __init__(self, address, model):
         super().__init__(address, model)
         self.tokenizer, self.call = load_tokenizer(model), None
+        self.context, self.vocab_size = 65536, len(self.tokenizer.vocabulary.token_bytes)
         self.prompts = []  # (text, media)
-
-    def on_session_start(self, session):
-        vocab_size = len(self.tokenizer.vocabulary.token_bytes)
-        self.worker.send(session, engine.EngineInfo("script", [], CONTEXT, vocab_size, 10_000, 256))
 
     def _advance(self, session, message):
         spellings = self.tokenizer.vocabulary.token_bytes
@@ -77,7 +72,7 @@ def baton(request):
         folder = Path(stack.enter_context(TemporaryDirectory(dir="/tmp")))
         model = SMOLVLM
         if request.param == "text":
-            model = smollm_folder(folder / "model", chat_template=TEXT_TEMPLATE)
+            model = smollm_folder(folder / "model", chat_template=TOOL_TEMPLATES["hermes"])
             (model / "generation_config.json").write_text('{"eos_token_id": 2}')
         scripted = ScriptedEngine(f"ipc://{folder}/engine", open_folder(model)).start()
         stack.callback(scripted.stop)
