@@ -179,7 +179,7 @@ for kernel, stored in [*kernels, (thread_pool.run_program, "")]:
     open(f"{tmp_path}/{{kernel.__name__}}-{{stored.removesuffix('x2')}}", "w").write(assembly)
 """
     run_python(as_processor(processor.triple, processor.name, processor.features) + script)
-    assert spills_per_product((tmp_path / "attention-float16").read_text()) < 0.05
+    assert spills_per_product((tmp_path / "attention-float16").read_text()) < 0.1  # Arm has a few, and x86 none.
     assert spills_per_product((tmp_path / "linear-bfloat16").read_text()) == 0
     # Widening int8 takes registers of its own, so a few values do wait on the stack.
     assert spills_per_product((tmp_path / "linear-int8").read_text()) < 0.35

@@ -11,12 +11,13 @@ from baton_shared.errors import StartupError
 from baton_shared.settings.device import DeviceSettings
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.engines import Engine, ask
+from tests.support.family_checkpoints import family_checkpoint
 from tests.support.media_checkpoints import tiny_media_checkpoint
 
 pytest.importorskip("triton")
 
 REQUESTS = [ask(range(5, 25), logprobs=2, temperature=0), ask([9], seed=3, top_p=0.9), ask([7, 8], seed=4)]
-UNUSED = ("add", "soft_cap", "rotate")
+GEMMA_OPERATIONS = ("add", "soft_cap", "rotate")
 
 
 class Accelerated(ReferenceKernels):
@@ -28,7 +29,7 @@ class Accelerated(ReferenceKernels):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """It uses every operation but those of UNUSED."""
+    """It uses every operation but GEMMA_OPERATIONS."""
     options = {"logit_scale": 0.7, "attn_config": {"alibi": True, "clip_qkv": 1}}
     return tiny_checkpoint(tmp_path_factory.mktemp("checked"), "mpt", **options)
 
@@ -75,7 +76,7 @@ def test_right_kernels_are_kept_and_every_bucket_is_captured_before_ready(start,
     assert tokens_of(engine) == right_tokens and len(captures) == 2
 
 
-@pytest.mark.parametrize("name", [name for name in WRITES if name not in UNUSED])
+@pytest.mark.parametrize("name", [name for name in WRITES if name not in GEMMA_OPERATIONS])
 def test_a_wrong_kernel_is_replaced(start, right_tokens, name, caplog):
     engine = start(**{name: one_value_off(name)})
     keeps_graphs = name not in ("attention", "rotate_and_store", "add_lora")
@@ -83,6 +84,13 @@ def test_a_wrong_kernel_is_replaced(start, right_tokens, name, caplog):
     assert f"SELF-CHECK FAILED for {name}" in caplog.text
     assert bool(engine.core.executor.buckets) == keeps_graphs
     assert tokens_of(engine) == right_tokens
+
+
+def test_the_wrong_kernels_of_a_model_that_shares_keys_and_caps_logits_are_replaced(start, tmp_path):
+    gemma = family_checkpoint(tmp_path, "gemma4")
+    engine = start(model=gemma, **{name: one_value_off(name) for name in GEMMA_OPERATIONS})
+    assert sorted(names_of(engine)) == sorted(GEMMA_OPERATIONS)
+    assert tokens_of(engine) == tokens_of(Engine(gemma, backend="reference", threads=1))
 
 
 def test_a_kernel_that_does_not_compile_is_replaced_and_the_cause_is_listed(start, right_tokens):
