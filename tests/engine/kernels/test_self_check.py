@@ -88,9 +88,10 @@ def test_a_wrong_kernel_is_replaced(start, right_tokens, name, caplog):
 
 def test_the_wrong_kernels_of_a_model_that_shares_keys_and_caps_logits_are_replaced(start, tmp_path):
     gemma = family_checkpoint(tmp_path, "gemma4")
+    right_tokens = tokens_of(Engine(gemma, backend="reference", threads=1))
     engine = start(model=gemma, **{name: one_value_off(name) for name in GEMMA_OPERATIONS})
     assert sorted(names_of(engine)) == sorted(GEMMA_OPERATIONS)
-    assert tokens_of(engine) == tokens_of(Engine(gemma, backend="reference", threads=1))
+    assert tokens_of(engine) == right_tokens
 
 
 def test_a_kernel_that_does_not_compile_is_replaced_and_the_cause_is_listed(start, right_tokens):
