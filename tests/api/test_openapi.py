@@ -49,6 +49,8 @@ def before_call(context, case, kwargs):
         draw = random.Random(repr(case.body))
         share, needed = draw.choice([0.1, 0.3, 1]), ("prompt", "messages", "input", "inputs", "max_tokens")
         case.body = {k: v for k, v in case.body.items() if k in needed or (k != "model" and draw.random() < share)}
+        if case.body.keys() & {"allowed_token_ids", "logit_bias"}:
+            case.body["ignore_eos"] = True  # Otherwise forcing a token that has no text rightly gets the no_text error.
 """
 
 
