@@ -175,6 +175,6 @@ def test_a_history_with_anthropics_own_blocks_or_a_tools_pdf_is_accepted():
         Turn("tool", [unreadable("a PDF"), *map(TextPart, ("A", "a.example", "Red."))], tool_call_id="t"),
         Turn("user", [unreadable("a PDF")]),
     ]
-    for role, block in (("user", pdf), ("user", {"type": "video"}), ("assistant", {"type": "txet", "text": "Hi"})):
+    for role, block in (("user", pdf), ("user", {"type": "video"})):
         with pytest.raises(RequestError, match=r"messages\[0\]\.content\[0\]: .* not supported"):
             chat_of(messages=[{"role": role, "content": [block]}])

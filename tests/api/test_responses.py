@@ -140,6 +140,8 @@ def test_codexs_messages_between_agents_are_shown_and_hosted_items_are_skipped()
             "content": [{"type": "input_text", "text": "Go."}],
         },
         {"type": "mcp_call", "name": "search", "arguments": "{}", "output": "Found."},
+        {"type": "mcp_list_tools", "tools": [{"name": "search"}]},
+        {"type": "code_interpreter_call", "outputs": [], "summary": 5},
         {"type": "computer_call_output", "call_id": "c", "output": {"type": "computer_screenshot"}},
         {"type": "function_call_output", "call_id": "a", "output": [{"type": "input_file", "file_data": "AAAA"}]},
     ]

@@ -120,6 +120,8 @@ async def test_a_near_misspelling_is_refused_with_the_name_that_was_meant():
         text = await refusal(api, CHAT, stream_options={"include_usgae": True})
         assert json.loads(text)["error"]["param"] == "stream_options.include_usgae"
         assert "Did you mean max_new_tokens?" in await refusal(api, "/generate", parameters={"max_new_token": 1})
+        said = {"role": "assistant", "content": [{"type": "txet", "text": "Hi"}]}
+        assert "Did you mean text?" in await refusal(api, MESSAGES, messages=[said])
         assert not api.engine.heard
 
 

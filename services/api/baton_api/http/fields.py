@@ -8,6 +8,9 @@ A struct at any depth may describe such fields in three class variables:
 - `NO_EFFECT` has the fields that cannot change the answer. They are accepted without a word.
 
 Any other field is ignored and reported, unless it is a misspelling of one that matters. A null field counts as absent.
+
+A struct that stands for objects of many types lists those that Baton reads in `READ_TYPES`. An object of another type,
+such as a hosted tool's, may have any fields, and all but `type` are dropped unread.
 """
 
 import logging
@@ -93,6 +96,7 @@ class _Rules:
         declared, config = msgspec.structs.fields(kind), kind.__struct_config__
         self.aliases: dict[str, str] = getattr(kind, "ALIASES", {})
         self.unsupported: dict[str, list[Any]] = getattr(kind, "UNSUPPORTED", {})
+        self.read_types: set[str] = getattr(kind, "READ_TYPES", set())
         no_effect: set[str] = getattr(kind, "NO_EFFECT", set())
         self.types = {field.encode_name: field.type for field in declared}
         names = self.types.keys() | ({config.tag_field} if config.tag_field else set())
@@ -120,8 +124,13 @@ class _Checker:
         self.ignored: dict[str, str] = {}  # Names have no indexes, as in `messages[].weight`.
         self._strict = strict
         self._unknown: set[tuple[_Rules, str]] = set()
+        self._unread_types: set[str] = set()
 
     def check_object(self, fields: dict[str, Any], rules: _Rules, path: Path) -> None:
+        if rules.read_types and isinstance(kind := fields.get("type"), str) and kind not in rules.read_types:
+            self._check_unread_type(kind, rules, path)
+            fields.clear()
+            fields["type"] = kind
         for name, value in list(fields.items()):
             if value is None:
                 if fields[name] is None:  # An alias may have filled it.
@@ -150,6 +159,14 @@ class _Checker:
         if fields.get(name) not in (None, fields[alias]):
             self.ignored[INDEX.sub("[]", _spell((*path, name)))] = f"{alias} overrides it"
         fields[name] = fields.pop(alias)
+
+    def _check_unread_type(self, kind: str, rules: _Rules, path: Path) -> None:
+        if kind in self._unread_types or len(self._unread_types) >= MAX_IGNORED_NAMES:
+            return
+        self._unread_types.add(kind)
+        if intended := intended_name(kind, rules.read_types):
+            param = _spell((*path, "type"))
+            raise RequestError(f"{param} cannot be {kind}. Did you mean {intended}?", param=param)
 
     def _check_unknown(self, name: str, rules: _Rules, path: Path) -> None:
         name = name[: MAX_NAME_LENGTH + 1]

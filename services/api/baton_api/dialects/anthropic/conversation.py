@@ -19,7 +19,6 @@ from baton_shared.messages.preprocess import Chat, MediaPart, TextPart, Tool, To
 # Claude Code opens its system prompt with this line. It differs in each request, so it would defeat the prefix cache.
 BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n?", re.MULTILINE)
 ROLE_BY_BLOCK_TYPE = {"tool_result": "user", "tool_use": "assistant"}
-CONTENT_TYPES = {"text", "image", "document", "search_result", "compaction", "tool_reference"}
 
 
 def to_chat(body: CountBody) -> Chat:
@@ -71,7 +70,7 @@ def _turns(message: InputMessage, where: str) -> list[Turn]:
 
 def _is_anthropics_own(block: ContentBlock, role: str) -> bool:
     """Whether it is a trace that Anthropic's servers left in the history, such as a web search, and not content."""
-    if block.type in CONTENT_TYPES or block.text is not None:
+    if block.type in ContentBlock.READ_TYPES:
         return False
     return role != "user" or block.type == "redacted_thinking" or block.type.endswith(("_tool_use", "_tool_result"))
 
@@ -99,9 +98,9 @@ def _parts(block: ContentBlock, where: str, from_tool: bool) -> list[TextPart | 
     raise RequestError(f"{where}: {problem}.", param=where)
 
 
-def _nested_parts(content: object, where: str, from_tool: bool) -> list[TextPart | MediaPart]:
-    if not isinstance(content, list):
-        return [TextPart(json_text(content))]
+def _nested_parts(content: str | list[ContentBlock], where: str, from_tool: bool) -> list[TextPart | MediaPart]:
+    if isinstance(content, str):
+        return [TextPart(content)]
     return [part for index, block in enumerate(content) for part in _parts(block, f"{where}[{index}]", from_tool)]
 
 

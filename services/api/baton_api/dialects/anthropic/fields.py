@@ -9,7 +9,7 @@ from baton_api.dialects.conversation import MAX_MESSAGES, json_text
 from baton_api.dialects.fields import NEEDS_CHOICES, ConversationBody, ReasoningEffort, TokenLimit
 from baton_shared.messages.preprocess import Constraint
 
-REQUIRED_BY_BLOCK_TYPE = {
+REQUIRED_BY_BLOCK_TYPE: dict[str, tuple[str, ...]] = {
     "text": ("text",),
     "image": ("source",),
     "document": ("source",),
@@ -17,6 +17,8 @@ REQUIRED_BY_BLOCK_TYPE = {
     "tool_use": ("id", "name", "input"),
     "tool_result": ("tool_use_id",),
     "tool_reference": ("tool_name",),
+    "search_result": (),
+    "compaction": (),
 }
 
 
@@ -32,6 +34,7 @@ class BlockSource(Struct):
 class ContentBlock(Struct):
     """Blocks of every type in one struct, since a history may hold types that only Anthropic's servers know."""
 
+    READ_TYPES: ClassVar[set[str]] = set(REQUIRED_BY_BLOCK_TYPE)
     NO_EFFECT: ClassVar[set[str]] = {"cache_control", "citations", "caller"}
 
     type: str
@@ -45,7 +48,7 @@ class ContentBlock(Struct):
     name: str | None = None
     input: dict[str, Any] | None = None
     tool_use_id: str | None = None
-    content: "str | list[ContentBlock] | dict[str, Any]" = []  # Only the results of Anthropic's own tools are objects.
+    content: "str | list[ContentBlock]" = []
     is_error: bool = False
     tool_name: str | None = None
 
@@ -67,6 +70,7 @@ class InputMessage(Struct):
 
 
 class ToolDefinition(Struct):
+    READ_TYPES: ClassVar[set[str]] = {"custom"}
     NO_EFFECT: ClassVar[set[str]] = {"cache_control", "eager_input_streaming"}
 
     name: str = ""
@@ -95,7 +99,9 @@ class OutputConfig(Struct):
 
 class CountBody(ConversationBody, kw_only=True):
     UNSUPPORTED: ClassVar[dict[str, list[Any]]] = (
-        ConversationBody.UNSUPPORTED | NEEDS_CHOICES | {"logprobs": [False], "container": [], "mcp_servers": [[]]}
+        ConversationBody.UNSUPPORTED
+        | NEEDS_CHOICES
+        | {"logprobs": [False], "container": [], "mcp_servers": [[]], "thread": [], "compaction": []}
     )
     NO_EFFECT: ClassVar[set[str]] = ConversationBody.NO_EFFECT | {
         "cache_control",

@@ -7,11 +7,9 @@ from baton_api.http.fields import log_skipped
 from baton_api.validation import shorten
 from baton_shared.errors import RequestError
 from baton_shared.messages.preprocess import Chat, MediaPart, TextPart, ToolCall, Turn, unreadable
-from baton_shared.misspelling import intended_name
 
 STATELESS = "Baton stores no responses or files, so send the whole conversation as input"
 TEXT_TYPES = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
-COMMON_ITEM_TYPES = ("message", "reasoning", "function_call", "function_call_output", "item_reference")
 
 
 def to_chat(body: ResponsesBody, toolbox: Toolbox) -> Chat:
@@ -52,12 +50,11 @@ def _turn(item: InputItem, where: str) -> Turn | None:
             call = ToolCall(item.call_id, flat_name(item.name, item.namespace), arguments)
             return Turn("assistant", [], tool_calls=[call])
         case "function_call_output" | "custom_tool_call_output":
-            output = item.output if isinstance(item.output, list) else json_text(item.output)
-            return Turn("tool", _parts(output, f"{where}.output", from_tool=True), tool_call_id=item.call_id)
+            return Turn("tool", _parts(item.output, f"{where}.output", from_tool=True), tool_call_id=item.call_id)
         case "additional_tools" | "tool_search_output":  # The toolbox takes their tools.
             return None
-    if intended_name(item.type, COMMON_ITEM_TYPES):  # a reference to a stored item, or a misspelt type
-        raise RequestError(f"{where}: items of the type {item.type} are not supported. {STATELESS}.", param=where)
+        case "item_reference":
+            raise RequestError(f"{where}: an item_reference is not supported. {STATELESS}.", param=where)
     log_skipped(f"{item.type} items", "only OpenAI's servers can read them")
     return None
 

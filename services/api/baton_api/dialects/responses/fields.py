@@ -20,7 +20,9 @@ class CustomFormat(Struct, omit_defaults=True):
 
 
 class ToolEntry(Struct, omit_defaults=True):
-    type: str  # function, custom or namespace; any other type is a tool that OpenAI defines or runs
+    READ_TYPES: ClassVar[set[str]] = {"function", "custom", "namespace"}  # OpenAI defines or runs the other tools.
+
+    type: str
     name: str | None = None
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -50,6 +52,10 @@ class InputPart(Struct):
 class InputItem(Struct):
     """Items of every type in one struct, since a message may leave its type out."""
 
+    READ_TYPES: ClassVar[set[str]] = {
+        *("message", "agent_message", "reasoning", "additional_tools", "tool_search_output", "item_reference"),
+        *("function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output"),
+    }
     NO_EFFECT: ClassVar[set[str]] = {"id", "status", "phase", "parsed_arguments"}
 
     type: str = "message"
@@ -62,7 +68,7 @@ class InputItem(Struct):
     namespace: str | None = None
     arguments: str | dict[str, Any] | None = None
     input: str = ""
-    output: str | list[InputPart] | dict[str, Any] = ""  # Only the output of OpenAI's own tools is an object.
+    output: str | list[InputPart] = ""
     tools: list[ToolEntry] = []
     author: str | None = None  # of a message from another of Codex's agents
 

@@ -15,7 +15,6 @@ from baton_api.http.fields import log_skipped
 from baton_shared.errors import RequestError
 from baton_shared.messages.preprocess import Chat, Tool
 
-OWN_TYPES = ("function", "custom", "namespace")
 FUNCTION_FIELDS = ("type", "name", "description", "parameters", "strict")
 
 
@@ -62,7 +61,7 @@ class Toolbox:
         return [
             {name: getattr(tool, name) for name in FUNCTION_FIELDS} if tool.type == "function" else tool
             for tool in self._body.tools
-            if tool.type in OWN_TYPES
+            if tool.type in ToolEntry.READ_TYPES
         ]
 
     def add_to(self, chat: Chat) -> None:
@@ -83,7 +82,7 @@ class Toolbox:
     def _add(self, entries: Iterable[ToolEntry], namespace: ToolEntry | None, may_repeat: bool = False) -> None:
         about = namespace.description if namespace else None  # It is shown once, with the namespace's first tool.
         for entry in entries:
-            if entry.type not in OWN_TYPES:
+            if entry.type not in ToolEntry.READ_TYPES:
                 log_skipped(f"the hosted tool {entry.type}", "OpenAI defines or runs it")
             elif not entry.name:
                 raise RequestError(f"tools: a tool of the type {entry.type} needs a name.", param="tools")
