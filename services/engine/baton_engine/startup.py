@@ -34,7 +34,7 @@ from baton_engine.scheduling.sequence import Sequence
 from baton_engine.sizes import spell_bytes
 from baton_shared.errors import StartupError
 from baton_shared.machine import free_memory
-from baton_shared.messages.engine import EngineInfo, Generate, Sampling
+from baton_shared.messages.engine import TEXT_TASKS, EngineInfo, Generate, Sampling
 from baton_shared.messages.prompt import Prompt
 from baton_shared.model.folder import ModelFolder
 from baton_shared.settings.adapters import AdapterSettings
@@ -109,7 +109,7 @@ def start_engine(
         vocab_size=model.vocab_size,
         num_blocks=config.num_blocks,
         max_num_seqs=config.max_num_seqs,
-        needs_audio=model.tower is not None and model.tower.is_essential,
+        tasks=model.tower.tasks if model.tower else TEXT_TASKS,
         max_logprobs=settings.max_logprobs if 0 <= settings.max_logprobs < MOST_LOGPROBS else MOST_LOGPROBS,
     )
     return EngineCore(Scheduler(config), executor, 2 if config.async_scheduling else config.stages), info

@@ -14,7 +14,8 @@ MAX_BAD_WORDS = 2048
 MAX_BAD_WORD_TOKENS = 64
 
 FinishReason: TypeAlias = Literal["stop", "length"]
-Task: TypeAlias = Literal["generate", "vision", "transcribe"]
+Task: TypeAlias = Literal["generate", "transcribe"]
+TEXT_TASKS: frozenset[Task] = frozenset(["generate"])
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
@@ -151,7 +152,7 @@ class EngineInfo(Message):
     vocab_size: int
     num_blocks: int
     max_num_seqs: int
-    needs_audio: bool = False  # whether every prompt must have a recording, as Whisper's must
+    tasks: frozenset[Task] = TEXT_TASKS
     max_logprobs: int = MAX_TOP_LOGPROBS
 
 

@@ -61,10 +61,10 @@ class ServedModel:
     async def limits(self) -> EngineInfo:
         return await self.deployment.fleet.engines.wait_for_limits()
 
-    async def tasks(self) -> frozenset[Task]:
-        if (await self.limits()).needs_audio:
-            return frozenset(["transcribe"])
-        return frozenset(["generate", "vision"] if "vision_config" in self.deployment.folder.config else ["generate"])
+    @property
+    def was_trained_on_pictures(self) -> bool:
+        """It is so even if no tower is loaded. A picture is then to be refused, and not to be read as text."""
+        return "vision_config" in self.deployment.folder.config
 
     async def preprocess(
         self,

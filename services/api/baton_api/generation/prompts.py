@@ -55,7 +55,7 @@ async def _prepare(model: ServedModel, request: Request, given: Input, limits: E
     if isinstance(given, PreparedInput):
         prepared = Prepared(0, given.prompt, grammar=given.grammar)
         processed = ProcessedPrompt(model, request, prepared, given.frames, text=None, continued=False)
-    elif "generate" not in await model.tasks():
+    elif "generate" not in limits.tasks:
         raise RequestError(
             "This model only writes down speech. Send a recording to /v1/audio/transcriptions.",
             code="transcription_only",

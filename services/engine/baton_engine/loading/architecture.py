@@ -72,7 +72,7 @@ def read_architecture(folder: ModelFolder) -> Architecture:
         if family.tower is None:
             return replace(text_model, text_only_because=f"Baton has no tower for {family.title}" if has_tower else "")
         if folder.settings.language_model_only:
-            if family.tower().is_essential:
+            if "generate" not in family.tower().tasks:
                 raise StartupError(f"{family.title} cannot run without its tower. Leave out --language-model-only.")
             return replace(text_model, text_only_because="--language-model-only is set")
         tower = _tower_without_weights(family.tower(), folder, text_model.spec.hidden_size)

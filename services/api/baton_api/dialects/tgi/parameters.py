@@ -82,7 +82,7 @@ async def to_request(model: ServedModel, body: GenerateBody, stream: bool) -> Re
     given = body.parameters
     _check(body, stream)
     choices = given.best_of or 1
-    has_images = bool(IMAGE.search(body.inputs)) and "vision" in await model.tasks()
+    has_images = bool(IMAGE.search(body.inputs)) and model.was_trained_on_pictures
     return Request(
         inputs=[_prompt(body.inputs, takes_images=has_images)],
         # Every option is set, as TGI takes none from the model's generation config.

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from baton_engine.models.builder import WeightSource
 from baton_engine.models.spec import WeightSpec
+from baton_shared.messages.engine import TEXT_TASKS
 
 Unit: TypeAlias = tuple[dict[str, Tensor], dict[str, Any]]  # a `MediaUnit`'s tensors and options
 
@@ -31,7 +32,7 @@ class Tower(nn.Module, ABC):
     """It is built on the meta device, where it takes no memory. Its modules are named as Hugging Face stores them."""
 
     cross_keys = 0  # the rows that one unit gives, if they are read through cross-attention
-    is_essential = False  # whether the decoder was never trained to run without it
+    tasks = TEXT_TASKS  # what the whole model can be asked for
     float32_paths: tuple[str, ...] = ()  # of the weights that 16 bits would spoil
     dtype = torch.float32
 

@@ -19,6 +19,8 @@ POSITIONS = "audio_tower.embed_positions"
 
 
 class VoxtralTower(Tower):
+    tasks = frozenset(["generate", "transcribe"])
+
     float32_paths = (POSITIONS,)
 
     def __init__(self, config: dict[str, Any], hidden_size: int) -> None:

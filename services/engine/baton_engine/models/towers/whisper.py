@@ -13,7 +13,7 @@ from baton_engine.models.towers.units import read_features
 
 
 class WhisperTower(Tower):
-    is_essential = True
+    tasks = frozenset(["transcribe"])  # The decoder was never trained to run without a recording.
 
     def __init__(self, config: dict[str, Any], hidden_size: int) -> None:
         super().__init__(config, hidden_size)
