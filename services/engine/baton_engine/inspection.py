@@ -14,7 +14,8 @@ from baton_engine.device import check_device_for_ranks, choose_kernels
 from baton_engine.kernels.interface import Target, storage_dtypes
 from baton_engine.loading.architecture import Architecture, CheckpointContents, match_tensors, read_architecture
 from baton_engine.loading.estimate import adapter_bytes, block_bytes, parameter_count, read_tensor_headers, weight_bytes
-from baton_engine.loading.files import FP8, main_dtype
+from baton_engine.loading.files import main_dtype
+from baton_engine.loading.formats.interface import format_of
 from baton_engine.loading.load import describe_files, stated_dtype
 from baton_engine.models.sharding import Shard
 from baton_engine.running.device_memory import DeviceMemory
@@ -170,7 +171,7 @@ def inspect(folder: ModelFolder, settings: EngineConfig, report: Report = lambda
         report("Tensors", f"made as the config says, {kind}")
     else:
         report("Tensors", f"not checked, since their headers cannot be fetched alone; the config says {kind}")
-    report("Quantization", _describe_quantization(architecture, tensors, settings.engine))
+    report("Quantization", _describe_quantization(architecture, contents, tensors, settings.engine))
     return Inspection(settings, architecture, context, spec.cache_groups(context), tensors, contents, stored_dtype)
 
 
@@ -184,10 +185,17 @@ def _check_fallback_settings(folder: ModelFolder, settings: EngineConfig) -> Non
         raise StartupError(f"{cause} cannot promise the same answer in any batch. Leave out --deterministic.")
 
 
-def _describe_quantization(architecture: Architecture, tensors: dict[str, TensorInfo], engine: EngineSettings) -> str:
-    found = []
-    if count := sum(info.dtype == FP8 for info in tensors.values()):
-        found.append(f"FP8 in {count} matrices ({architecture.fp8.method or 'not named in the config'})")
+def _describe_quantization(
+    architecture: Architecture,
+    contents: CheckpointContents | None,
+    tensors: dict[str, TensorInfo],
+    engine: EngineSettings,
+) -> str:
+    found, formats = [], architecture.formats
+    expected = contents.layout.checkpoint_tensors(contents.spec.weight_specs()) if contents else []
+    for each in formats:
+        if held := [stored for stored in expected if format_of(formats, stored, tensors) is each]:
+            found.append(each.describe(held, tensors))
     if engine.quantization:
         found.append(f"{engine.quantization} while loading")
     return "; ".join(found) or "none"

@@ -10,7 +10,7 @@ from baton_api.generation.sampling import SamplingDefaults
 from baton_api.generation.tokens import detokenize
 from baton_api.metrics import RequestMetrics
 from baton_api.replicas.fleet import Fleet
-from baton_shared.messages.engine import Adapter, EngineInfo, Task
+from baton_shared.messages.engine import Adapter, EngineInfo
 from baton_shared.messages.preprocess import Chat, Constraint, Prepare, Prepared, Text
 from baton_shared.messages.transcription import Recording
 from baton_shared.model.folder import ModelFolder

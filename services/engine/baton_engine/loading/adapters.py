@@ -12,9 +12,10 @@ from msgspec import Meta, Struct
 from torch import Tensor
 
 from baton_engine.kernels.weight import Weight
-from baton_engine.loading.accounting import TensorError, abbreviate
+from baton_engine.loading.accounting import abbreviate
 from baton_engine.loading.base_checkpoint import BaseCheckpoint
 from baton_engine.loading.files import FLOATS, TensorFiles
+from baton_engine.loading.formats.interface import TensorError
 from baton_engine.models.config import ConfigError, Count, read_keys, refuse
 from baton_engine.models.layout import CheckpointTensor, Layout, detect_layout
 from baton_engine.models.linear import LoraDelta

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from baton_engine.loading.accounting import TensorError, account_for
-from baton_engine.loading.fp8 import Fp8, read_quantization
+from baton_engine.loading.accounting import account_for
+from baton_engine.loading.formats import read_formats
+from baton_engine.loading.formats.interface import TensorError, WeightFormat
 from baton_engine.models.config import ConfigError
 from baton_engine.models.fallback.spec import FallbackSpec
 from baton_engine.models.families import family_of, is_native
@@ -31,7 +32,7 @@ class Architecture:
 
     family: Family
     spec: DecoderSpec
-    fp8: Fp8
+    formats: Sequence[WeightFormat]
     tower: Tower | None = None  # with no weights yet
     text_only_because: str = ""  # why a checkpoint that has a tower is served without it
 
@@ -63,12 +64,12 @@ class CheckpointContents:
 
 def read_architecture(folder: ModelFolder) -> Architecture:
     try:
-        fp8, model_impl = read_quantization(folder.config), folder.settings.model_impl
+        formats, model_impl = read_formats(folder.config), folder.settings.model_impl
         has_tower = bool(folder.tower_kinds)
         if model_impl == "transformers" or (model_impl == "auto" and not is_native(folder.config)):
-            return _fallback_architecture(folder, fp8, has_tower)
+            return _fallback_architecture(folder, formats, has_tower)
         family = family_of(folder.config)
-        text_model = Architecture(family, family.translate(folder.config), fp8)
+        text_model = Architecture(family, family.translate(folder.config), formats)
         if family.tower is None:
             return replace(text_model, text_only_because=f"Baton has no tower for {family.title}" if has_tower else "")
         if folder.settings.language_model_only:
@@ -81,13 +82,13 @@ def read_architecture(folder: ModelFolder) -> Architecture:
         raise StartupError(f"{folder.name} cannot be loaded: in its {folder.config_file}, {error}.") from None
 
 
-def _fallback_architecture(folder: ModelFolder, fp8: Fp8, has_tower: bool) -> Architecture:
+def _fallback_architecture(folder: ModelFolder, formats: Sequence[WeightFormat], has_tower: bool) -> Architecture:
     from baton_engine.models.fallback.trace import trace_model  # It imports transformers, which takes seconds.
 
     spec = trace_model(folder.config, skipped=TOWER_TENSORS)
     layout = Layout("Hugging Face", {weight.role: weight.role for weight in spec.weights})
     family = Family(folder.config["model_type"], lambda config: spec, [layout])
-    return Architecture(family, spec, fp8, text_only_because="The fallback runs no tower" if has_tower else "")
+    return Architecture(family, spec, formats, text_only_because="The fallback runs no tower" if has_tower else "")
 
 
 def _tower_without_weights(kind: type[Tower], folder: ModelFolder, hidden_size: int) -> Tower:
@@ -104,18 +105,18 @@ def _tower_without_weights(kind: type[Tower], folder: ModelFolder, hidden_size: 
 def match_tensors(
     folder: ModelFolder, architecture: Architecture, tensors: Mapping[str, TensorInfo]
 ) -> CheckpointContents:
-    spec, fp8, layouts = architecture.spec, architecture.fp8, architecture.family.layouts
+    spec, formats, layouts = architecture.spec, architecture.formats, architecture.family.layouts
     try:
         if isinstance(spec, FallbackSpec):
             from baton_engine.loading.converted import ConvertedNames
 
-            converted = ConvertedNames(spec, tensors, fp8)
+            converted = ConvertedNames(spec, tensors, formats)
             contents = CheckpointContents(layouts[0], replace(spec, tied=converted.tied))
             tensors, unused = converted.tensors, [*spec.name_rules.ignored, TOWER_TENSORS]
         else:
             contents = _detect_contents(spec, layouts, tensors)
             unused = [pattern for pattern in (contents.layout.unused, architecture.skipped_tensors) if pattern]
-        account_for(tensors, contents.layout.checkpoint_tensors(contents.spec.weight_specs()), fp8, unused)
+        account_for(tensors, contents.layout.checkpoint_tensors(contents.spec.weight_specs()), formats, unused)
     except TensorError as error:
         raise StartupError(f"{folder.name} cannot be loaded: {error}.") from None
     return contents

@@ -5,7 +5,7 @@ a tensor only when it is read.
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
-from baton_engine.loading.accounting import TensorError
+from baton_engine.loading.accounting import ACTIVATION_SCALES
 from baton_engine.loading.files import FLOATS, FP8, TensorFiles
-from baton_engine.loading.fp8 import ACTIVATION_SCALES, SCALE_SUFFIXES, Fp8
+from baton_engine.loading.formats.fp8 import SCALE_SUFFIXES, Fp8
+from baton_engine.loading.formats.interface import TensorError, WeightFormat
 from baton_engine.models.fallback.spec import FallbackSpec
 from baton_engine.models.spec import WeightSpec
 from baton_shared.model.headers import TensorInfo
@@ -42,8 +43,8 @@ class Conversion:
 class ConvertedNames:
     """`tensors` is the converted table. What cannot be converted keeps its name, for the accounting to refuse."""
 
-    def __init__(self, spec: FallbackSpec, stored: Mapping[str, TensorInfo], fp8: Fp8) -> None:
-        self._rules, self._stored, self._fp8 = spec.name_rules, stored, fp8
+    def __init__(self, spec: FallbackSpec, stored: Mapping[str, TensorInfo], formats: Sequence[WeightFormat]) -> None:
+        self._rules, self._stored, self._fp8 = spec.name_rules, stored, _fp8_among(formats)
         self.tensors: dict[str, TensorInfo] = {}
         self.origins: dict[str, str | Conversion] = {}
         wanted = {name: True for weight in spec.weights for name in _tensor_names(weight)}
@@ -114,10 +115,10 @@ class ConvertedNames:
 
 
 class ConvertedFiles(TensorFiles):
-    def __init__(self, spec: FallbackSpec, files: TensorFiles, fp8: Fp8) -> None:
-        names = ConvertedNames(spec, files.tensors, fp8)
+    def __init__(self, spec: FallbackSpec, files: TensorFiles, formats: Sequence[WeightFormat]) -> None:
+        names = ConvertedNames(spec, files.tensors, formats)
         self.tensors, self._origins = names.tensors, names.origins
-        self._stored, self._rules, self._fp8 = files, spec.name_rules, fp8
+        self._stored, self._rules, self._fp8 = files, spec.name_rules, _fp8_among(formats)
 
     def read(self, name: str) -> Tensor:
         origin = self._origins[name]
@@ -137,6 +138,11 @@ class ConvertedFiles(TensorFiles):
 def scale_of(name: str, tensors: Mapping[str, TensorInfo]) -> str | None:
     module = name.removesuffix(".weight")
     return next((module + suffix for suffix in SCALE_SUFFIXES if module != name and module + suffix in tensors), None)
+
+
+def _fp8_among(formats: Sequence[WeightFormat]) -> Fp8:
+    """FP8 is the one format whose tensors can be renamed, joined or split here."""
+    return next((each for each in formats if isinstance(each, Fp8)), Fp8())
 
 
 def _tensor_names(weight: WeightSpec) -> list[str]:

@@ -10,7 +10,8 @@ import torch
 from baton_engine.cache_groups import CacheGroup
 from baton_engine.kernels.quantize import GROUP_SIZE
 from baton_engine.loading.architecture import Architecture, CheckpointContents
-from baton_engine.loading.files import FP8, TensorFiles, merge_headers
+from baton_engine.loading.files import TensorFiles, merge_headers
+from baton_engine.loading.formats.interface import format_of
 from baton_engine.loading.weights import Quantization, quantization_of
 from baton_engine.models.kv_pool import lay_out
 from baton_engine.models.sharding import Shard
@@ -61,15 +62,13 @@ def weight_bytes(
     layout = contents.layout if contents else architecture.family.layouts[0]
     total = 0.0
     for stored in layout.checkpoint_tensors(shard.weight_specs(architecture.spec)):
-        info = tensors.get(stored.weight_name)
         size = sum(prod(part.shape) * shard.fraction(part) for part in stored.parts)
         if stored.parts[0].in_tower:
             total += size * tower_dtype(device, dtype).itemsize
         elif len(stored.shape) == 1:
             total += 4 * stored.shape[0]
-        elif info and info.dtype == FP8:
-            group_size = min([stored.shape[1], *(columns for _, columns in architecture.fp8.blocks)])
-            total += size * (1 + SCALE_BYTES / group_size)
+        elif weight_format := format_of(architecture.formats, stored, tensors):
+            total += size * weight_format.bytes_per_weight(stored, tensors)
         elif kind := quantization_of(stored.parts[0], quantization):
             total += size * (1 + SCALE_BYTES / (GROUP_SIZE if kind == "int8" else stored.shape[1]))
         else:

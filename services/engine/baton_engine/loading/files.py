@@ -103,6 +103,16 @@ class TensorFiles:
         """A float32 copy that keeps no file mapped."""
         return self.read(name).to(torch.float32, copy=True)
 
+    def read_finite(self, name: str) -> Tensor:
+        """`read_floats` for a small tensor. Checking those is enough to catch a training run that diverged."""
+        values = self.read_floats(name)
+        if not values.isfinite().all():
+            raise StartupError(
+                f"{name} in {self.tensors[name].file} holds NaN or infinity. "
+                "The file is damaged, or the training run that saved it had diverged."
+            )
+        return values
+
 
 def merge_headers(headers: Iterable[Mapping[str, TensorInfo]]) -> dict[str, TensorInfo]:
     tensors: dict[str, TensorInfo] = {}

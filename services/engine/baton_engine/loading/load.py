@@ -76,7 +76,7 @@ def load_model(folder: ModelFolder, kernels: Kernels, options: LoadOptions) -> M
         source = CheckpointWeights(
             files,
             tensors,
-            architecture.fp8,
+            architecture.formats,
             dtype=options.dtype,
             quantization=options.quantization,
             shard=shard,
@@ -105,7 +105,7 @@ def _open_checkpoint(
     if isinstance(contents.spec, FallbackSpec):
         from baton_engine.loading.converted import ConvertedFiles
 
-        return ConvertedFiles(contents.spec, files, architecture.fp8), contents
+        return ConvertedFiles(contents.spec, files, architecture.formats), contents
     if architecture.spec.tied and not contents.spec.tied:
         contents = replace(contents, spec=replace(contents.spec, tied=_head_is_a_copy(files, contents, shard)))
     return files, contents

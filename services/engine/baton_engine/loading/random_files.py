@@ -22,8 +22,7 @@ class RandomFiles(TensorFiles):
         spelling = next(name for name, each in FLOATS.items() if each == dtype)
         self.tensors = {}
         for stored in tensors:
-            shape = stored.shape[::-1] if stored.transposed else stored.shape
-            self.tensors[stored.weight_name] = TensorInfo("", spelling, shape)
+            self.tensors[stored.weight_name] = TensorInfo("", spelling, stored.file_shape)
             if stored.bias:
                 self.tensors[f"{stored.name}.bias"] = TensorInfo("", spelling, stored.shape[:1])
 

@@ -12,14 +12,14 @@ from torch import Tensor
 
 from baton_engine.kernels.quantize import GROUP_SIZE, quantize_int8
 from baton_engine.kernels.weight import Weight
-from baton_engine.loading.accounting import abbreviate, scale_name
+from baton_engine.loading.accounting import abbreviate
 from baton_engine.loading.files import TensorFiles
-from baton_engine.loading.fp8 import Fp8, quantize_fp8
+from baton_engine.loading.formats.fp8 import quantize_fp8
+from baton_engine.loading.formats.interface import WeightFormat, format_of
 from baton_engine.models.layout import CheckpointTensor
 from baton_engine.models.sharding import Shard
 from baton_engine.models.spec import WeightSpec
 from baton_engine.sizes import ceil_div
-from baton_shared.errors import StartupError
 
 log = logging.getLogger(__name__)
 
@@ -47,14 +47,14 @@ class CheckpointWeights:
         self,
         files: TensorFiles,
         tensors: Sequence[CheckpointTensor],
-        fp8: Fp8,
+        formats: Sequence[WeightFormat],
         *,
         dtype: torch.dtype,
         quantization: Quantization,
         shard: Shard,
         on_read: Callable[[WeightSpec], None],
     ) -> None:
-        self._files, self._fp8, self._dtype, self._quantization = files, fp8, dtype, quantization
+        self._files, self._formats, self._dtype, self._quantization = files, formats, dtype, quantization
         self._shard, self._on_read = shard, on_read
         self._stored = {part: stored for stored in tensors for part in stored.parts}
         self._stacked: dict[str, Weight] = {}  # read once, and held until its last part has been taken
@@ -86,7 +86,7 @@ class CheckpointWeights:
     def vector(self, weight_spec: WeightSpec) -> tuple[Tensor, Tensor | None]:
         stored = self._stored[weight_spec]
         self._on_read(weight_spec)
-        return self._finite(stored.weight_name), self._bias(stored)
+        return self._files.read_finite(stored.weight_name), self._bias(stored)
 
     def plain(self, weight_spec: WeightSpec, dtype: torch.dtype) -> tuple[Tensor, Tensor | None] | None:
         if weight_spec not in self._stored:
@@ -116,23 +116,22 @@ class CheckpointWeights:
             )
 
     def _read(self, stored: CheckpointTensor) -> Weight:
-        values = self._files.read(stored.weight_name)
-        # A sound matrix shows it in its first rows, so only those are read.
-        if values.dim() == 2 and not any(rows.float().any() for rows in values.split(ROWS_CHECKED_AT_ONCE)):
-            self._all_zero[self._files.tensors[stored.weight_name].file].append(stored.weight_name)
-        if scale := scale_name(stored, self._files.tensors):
-            return self._fp8.weight(values, self._bias(stored), self._finite(scale))
-        return Weight(values.T if stored.transposed else values, self._bias(stored))
+        files = self._files
+        if weight_format := format_of(self._formats, stored, files.tensors):
+            weight = weight_format.read(stored, files, self._bias(stored))
+            name = next(iter(weight_format.shapes(stored, files.tensors)))
+        else:
+            values, name = files.read(stored.weight_name), stored.weight_name
+            weight = Weight(values.T if stored.transposed else values, self._bias(stored))
+        if len(stored.shape) == 2 and _is_all_zero(weight):
+            self._all_zero[files.tensors[name].file].append(name)
+        return weight
 
     def _bias(self, stored: CheckpointTensor) -> Tensor | None:
-        return self._finite(f"{stored.name}.bias") if stored.bias else None
+        return self._files.read_finite(f"{stored.name}.bias") if stored.bias else None
 
-    def _finite(self, name: str) -> Tensor:
-        """Only small tensors are checked, which is enough to catch a training run that diverged."""
-        values = self._files.read_floats(name)
-        if not values.isfinite().all():
-            raise StartupError(
-                f"{name} in {self._files.tensors[name].file} holds NaN or infinity. "
-                "The file is damaged, or the training run that saved it had diverged."
-            )
-        return values
+
+def _is_all_zero(weight: Weight) -> bool:
+    """A sound matrix shows it in its first rows, so only those are read."""
+    starts = range(0, weight.outputs, ROWS_CHECKED_AT_ONCE)
+    return not any(weight.take_rows(slice(at, at + ROWS_CHECKED_AT_ONCE)).dequantize().any() for at in starts)

@@ -24,6 +24,10 @@ class CheckpointTensor:
         return (sum(part.shape[0] for part in self.parts), *self.parts[0].shape[1:])
 
     @property
+    def file_shape(self) -> tuple[int, ...]:
+        return self.shape[::-1] if self.transposed else self.shape
+
+    @property
     def transposed(self) -> bool:
         return self.layout.transposed and self.parts[0].is_projection
 
