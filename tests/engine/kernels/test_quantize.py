@@ -34,12 +34,12 @@ def test_weight_that_is_already_8_bit_is_not_rounded_again():
 
 
 def test_the_reference_never_widens_a_large_weight_whole(monkeypatch):
-    generator, widened, widen = torch.Generator().manual_seed(0), [], Weight.widen
+    generator, widened, widen = torch.Generator().manual_seed(0), [], Weight.dequantize
     values, bias, x = (torch.randn(shape, generator=generator) for shape in ((21, 300), (21,), (3, 300)))
     weight, out = quantize_int8(Weight(values, bias)), torch.empty(3, 21)
     expected = x @ weight.dequantize().T + bias
     monkeypatch.setattr("baton_engine.kernels.reference.backend.MAX_WIDENED", 8 * 300)
-    monkeypatch.setattr(Weight, "widen", lambda part, dtype: widened.append(part.outputs) or widen(part, dtype))
+    monkeypatch.setattr(Weight, "dequantize", lambda part, dtype: widened.append(part.outputs) or widen(part, dtype))
     create_kernels("reference").linear(out, x, weight)
     torch.testing.assert_close(out, expected, atol=1e-4, rtol=0)
     assert widened == [8, 8, 5]

@@ -140,7 +140,7 @@ class Kernels(ABC):
     def pack(self, weight: Weight) -> PackedWeight:
         """Copy a weight from host memory to the device, in the layout that `linear` and `embed` read.
 
-        An 8-bit weight stays 8-bit, and the result holds no reference to `weight`.
+        A quantized weight stays quantized, and the result holds no reference to `weight`.
         """
 
     @abstractmethod

@@ -132,6 +132,8 @@ class CpuKernels(Kernels):
         return CapturedStep(self._threads, program, [arguments for _, arguments in captured])
 
     def pack(self, weight: Weight) -> PanelWeight:
+        if weight.encoding:
+            weight = Weight(weight.dequantize(), weight.bias)
         element, outputs, inputs = _element(weight.values.dtype), weight.outputs, weight.inputs
         groups = 1 if weight.scales is None else weight.scales.shape[1]
         source, group_size = weight.values, inputs if groups == 1 else weight.group_size

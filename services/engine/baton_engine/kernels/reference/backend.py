@@ -1,6 +1,7 @@
 """Each operation of the kernel interface as a few lines of torch."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -24,7 +25,7 @@ from baton_engine.kernels.reference.attention import PagedKV, paged_attention, r
 from baton_engine.kernels.weight import Weight
 from baton_shared.prefix import BLOCK_SIZE
 
-# Elements of an 8-bit weight. Each takes 12 bytes while it is dequantized, so a whole head would take gigabytes.
+# Elements of a quantized weight. Each takes 12 bytes while it is dequantized, so a whole head would take gigabytes.
 MAX_DEQUANTIZED = 1 << 24
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
@@ -44,10 +45,8 @@ class ReferenceKernels(Kernels):
         self.activation_dtype, self.kv_dtype = storage_dtypes("reference", target)
 
     def pack(self, weight: Weight) -> Weight:
-        dtype = self.activation_dtype if weight.scales is None else weight.values.dtype
-        values = weight.values.to(self.device, dtype, copy=True).contiguous()
-        bias, scales = (None if x is None else x.to(self.device, copy=True) for x in (weight.bias, weight.scales))
-        return Weight(values, bias, scales, weight.group_size)
+        packed = weight.map(lambda tensor: tensor.to(self.device, copy=True).contiguous())
+        return packed if weight.scales is not None else replace(packed, values=packed.values.to(self.activation_dtype))
 
     def new_cache(self, num_blocks: int, kv_heads: int, head_size: int) -> PagedKV:
         return PagedKV.empty(num_blocks, kv_heads, head_size, self.kv_dtype, self.device)

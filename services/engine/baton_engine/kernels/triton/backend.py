@@ -46,9 +46,7 @@ class TritonKernels(ReferenceKernels):
             torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
 
     def pack(self, weight: Weight) -> Weight:
-        packed = super().pack(weight)
-        bias, scales = (None if each is None else each.contiguous() for each in (packed.bias, packed.scales))
-        return Weight(packed.values, bias, scales, packed.group_size)
+        return super().pack(Weight(weight.dequantize(), weight.bias) if weight.encoding else weight)
 
     def embed(self, out: Tensor, table: Weight, ids: Tensor, first_id: int = 0, add: bool = False) -> None:
         elementwise.embed(self.chip, out, table, ids, first_id, add)
