@@ -2,11 +2,12 @@
 
 import json
 import random
+import re
 
 import pytest
 
 from baton_shared.errors import RequestError
-from baton_shared.messages.preprocess import Chat, Constraint, Text, Tool, ToolCall
+from baton_shared.messages.preprocess import Chat, Constraint, Tool, ToolCall
 from tests.support.answers import MARKER_KINDS, Model, marker_folder
 from tests.support.prompts import say
 from tests.support.schemas import FLAG, TEXT, record
@@ -15,6 +16,7 @@ from tests.support.tool_templates import TOOL_TEMPLATES
 ASK = [say("user", "Go")]
 TOOLS = [Tool("set", "Sets.", json.dumps(record(on=FLAG))), Tool("set_all")]
 STRICT = [Tool("set", None, TOOLS[0].parameters, strict=True), Tool("any", None, '{"not": {}}')]
+UNENFORCEABLE = json.dumps(record(a={"type": "string", "pattern": r"(a)\1", "not": {"const": "a"}, "required": True}))
 YES_OR_NO = Constraint("choice", '["yes", "no"]', "guided_choice")
 
 
@@ -77,6 +79,17 @@ def test_reasoning_may_precede_a_constrained_answer_as_the_template_says(folder,
     assert not any(model.answer(prepared, text) for text in refused)
 
 
+@pytest.mark.parametrize("style", ["hermes", "qwen xml", "gemma4"])
+def test_a_tool_that_is_not_strict_is_held_to_as_much_of_its_schema_as_can_be_enforced(plain, style):
+    email = json.dumps(record(a=TEXT | {"pattern": r"^(?!\.)[a-z.]+@[a-z]+$"}))
+    tools = [Tool("odd", None, UNENFORCEABLE), Tool("mail", None, email), Tool("mail_again", None, email, strict=True)]
+    model, rng = Model(plain, chat_template=TOOL_TEMPLATES[style]), random.Random(0)
+    prepared = model.prepare(Chat(ASK, tools=tools, tool_choice="required"))
+    calls = [(name, json.loads(text)["a"]) for _ in range(12) for name, text in model.random_answer(prepared, rng)[2]]
+    assert {name for name, _ in calls} == {"odd", "mail", "mail_again"}
+    assert all(re.fullmatch("(?s).*" if name == "odd" else "[a-z][a-z.]*@[a-z]+", value) for name, value in calls)
+
+
 def test_with_tools_and_a_constraint_the_answer_is_one_or_the_other(plain):
     model, rng = Model(plain), random.Random(0)
     prepared = model.prepare(Chat(ASK, tools=TOOLS), constraint=YES_OR_NO)
@@ -84,45 +97,12 @@ def test_with_tools_and_a_constraint_the_answer_is_one_or_the_other(plain):
     assert {(content, bool(calls)) for _, content, calls in answers} == {("yes", False), ("no", False), ("", True)}
 
 
-def test_a_schemas_size_is_counted_in_its_own_characters(plain):
-    schema = json.dumps(FLAG | {"description": "模" * 200_000}, ensure_ascii=False)
-    assert Model(plain).prepare(Text("a"), constraint=Constraint("json_schema", schema, "field")).grammar
-
-
-CHAIN = {"$ref": "#/$defs/0", "$defs": {str(n): {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(3000)}}
-BAD_CONSTRAINTS = [
-    ("json_schema", '{"type": "array", "uniqueItems": true, "x-guidance": {"lenient": true}}', "uniqueItems"),
-    ("json_schema", '{"type": "string", "format": "colour"}', "format"),
-    ("json_schema", '{"$ref": "other.json"}', r"\$ref"),
-    ("json_schema", '{"minimum": 2, "maximum": 1, "type": "integer"}', "minimum"),
-    ("json_schema", "{", "not JSON"),
-    ("json_schema", "[]", "must be an object"),
-    ("json_schema", '{"items": ' * 100 + "{}" + "}" * 100, "nested"),
-    ("json_schema", "[" * 100_000, "nested"),
-    ("json_schema", json.dumps(CHAIN), "too many"),
-    ("regex", "(?=a)", "look-around"),
-    ("regex", "a" * 300_000, "at most"),
-    ("choice", "[]", "at least one"),
-    ("grammar", "root := 1", "neither Lark"),
-    ("grammar", "start: missing", "missing"),
-    ("grammar", "start: <|nothing|>", "nothing"),
-    ("grammar", "start: r0\n" + "".join(f'r{n}: "a" r{n + 1}\n' for n in range(9000)), "at most"),
-]
-
-
-@pytest.mark.parametrize(("kind", "text", "reason"), BAD_CONSTRAINTS, ids=[row[2] for row in BAD_CONSTRAINTS])
-def test_a_bad_constraint_is_refused_with_its_reason(plain, kind, text, reason):
-    with pytest.raises(RequestError, match=reason) as refusal:
-        Model(plain).prepare(Text("a"), constraint=Constraint(kind, text, "field"))
-    assert (refusal.value.status, refusal.value.param) == (400, "field")
-
-
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
         ({"tools": [Tool('a"b')]}, "tools[0]"),
         ({"tools": [Tool("a"), Tool("a")]}, "tools[1]"),
-        ({"tools": STRICT, "tool_choice": "required"}, "tools[1]"),
+        ({"tools": [TOOLS[0], Tool("any", None, UNENFORCEABLE, strict=True)]}, "tools[1]"),
         ({"tools": [Tool(f"t{n}") for n in range(513)]}, "tools"),
         ({"tools": [Tool(f"t{n}", None, "{}" + " " * 99_999, strict=True) for n in range(11)]}, "tools"),
         ({"tools": TOOLS, "named_tool": "other"}, "tool_choice"),

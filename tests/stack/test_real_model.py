@@ -1,9 +1,13 @@
 """The real SmolLM2, through all four services and the official client, against transformers in float32."""
 
+import json
+
+import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.checkpoints import SMOL
+from tests.support.schemas import TEXT, WHOLE
 
 PARAGRAPH = (
     "The ferry left at {hour} in the morning, with {count} crates of pears and a piano on board. Nobody on the island"
@@ -31,3 +35,28 @@ def test_a_chats_prompt_ids_equal_the_templates(smol_stack):
     assert smol_stack.request("/tokenize", {"messages": messages})[1]["tokens"] == expected
     answer = smol_stack.client().chat.completions.create(model=SMOL, messages=messages, max_tokens=1)
     assert answer.usage.prompt_tokens == len(expected)
+
+
+LINES = {"path": "a.py", "start_line": 10, "end_line": 20}
+
+
+@pytest.mark.parametrize(
+    ("question", "schema", "expected"),
+    [
+        (
+            "How many legs has a cat? Answer in JSON.",
+            {"properties": {"legs": WHOLE}, "required": ["legs"]},
+            {"legs": 4},
+        ),
+        (
+            f"Repeat exactly: {json.dumps(LINES)}",
+            {"properties": {"end_line": WHOLE, "path": TEXT, "start_line": WHOLE}, "required": ["path"]},
+            LINES,
+        ),
+    ],
+    ids=["no invented keys", "no lost keys"],
+)
+def test_a_schema_leaves_the_model_the_answer_that_it_means(smol_stack, question, schema, expected):
+    body = {"messages": [{"role": "user", "content": question}], "temperature": 0, "max_tokens": 60}
+    answer = smol_stack.request("/v1/chat/completions", body | {"guided_json": schema | {"type": "object"}})[1]
+    assert json.loads(answer["choices"][0]["message"]["content"]) == expected

@@ -11,7 +11,7 @@ from jsonschema import Draft202012Validator as Validator
 from pydantic import BaseModel
 
 from tests.support.checkpoints import CHAT_TEMPLATE, tiny_checkpoint
-from tests.support.schemas import SCHEMAS
+from tests.support.schemas import FLAG, SCHEMAS, record
 from tests.support.stack import Stack
 
 ASK = [{"role": "user", "content": "Paint it."}]
@@ -19,6 +19,10 @@ COLOUR = {"type": "object", "properties": {"colour": {"enum": ["red", "blue"]}},
 PAINT = {"type": "function", "function": {"name": "paint", "description": "Paints.", "parameters": COLOUR}}
 WAIT = {"type": "function", "function": {"name": "wait"}}
 THINKING = "<think>{% if not enable_thinking %}</think>{% endif %}"
+FLAG_IN_TAGS = {
+    "type": "structural_tag",
+    "format": {"type": "tag", "begin": "<a>", "content": {"type": "json_schema", "json_schema": FLAG}, "end": "</a>"},
+}
 
 
 class Paint(BaseModel):
@@ -134,7 +138,7 @@ def test_white_space_in_json_is_bounded(stack, ask, blank):
     [
         ({"response_format": as_schema({"type": "string", "pattern": "(["})}, "pattern"),
         ({"response_format": as_schema({"$ref": "#/nothing"})}, "$ref"),
-        ({"response_format": as_schema({"not": {}})}, '"not"'),
+        ({"response_format": as_schema({"not": {"const": 1}})}, '"not"'),
         ({"response_format": {"type": "json_schema"}}, "json_schema"),
         ({"guided_regex": "a", "guided_choice": ["a"]}, "not both"),
         ({"structured_outputs": {"structural_tag": "{}"}}, "structural_tag"),
@@ -155,6 +159,9 @@ def test_what_cannot_be_enforced_is_refused_by_name_before_any_event(stack, fiel
         ({"guided_grammar": 'root ::= "a" [bc] [bc]?'}, "a[bc]{1,2}"),
         ({"structured_outputs": {"grammar": 'start: "(" start ")" | "x"'}}, r"\(*x\)*"),
         ({"guided_json": '{"const": [1]}'}, r"\[\s*1\s*\]"),
+        ({"structured_outputs": {"json": record(a=FLAG), "disable_any_whitespace": True}}, '{"a":(true|false)}'),
+        ({"response_format": FLAG_IN_TAGS}, "<a>(true|false)</a>"),
+        ({"structured_outputs": {"structural_tag": json.dumps(FLAG_IN_TAGS)}}, "<a>(true|false)</a>"),
     ],
 )
 def test_each_kind_of_constraint_holds_for_chat_text_and_ids(stack, ask, fields, pattern):
@@ -171,7 +178,7 @@ def test_reasoning_that_the_template_opened_comes_back_apart_from_the_content(st
     deltas = [chunk.choices[0].delta for chunk in ask(stream=True, **fields)]
     assert "".join(getattr(delta, "reasoning", "") for delta in deltas) == "aaaaa"
     assert ask(**fields | {"reasoning_effort": "none"}).choices[0].message.content == "aaaaa"
-    assert not hasattr(ask(include_reasoning=False, **fields).choices[0].message, "reasoning")
+    assert ask(include_reasoning=False, **fields).choices[0].message.reasoning is None
 
 
 def test_a_greedy_answer_under_a_schema_is_the_same_beside_a_sampled_one(ask):

@@ -72,9 +72,10 @@ class Text(Struct, tag=True, omit_defaults=True):
 class Constraint(Struct, frozen=True):
     """The form that an answer's content must have."""
 
-    kind: Literal["json_schema", "regex", "choice", "grammar"]
-    text: str  # a schema or the list of choices as JSON, a regular expression, or a Lark or GBNF grammar
+    kind: Literal["json_schema", "regex", "choice", "grammar", "structural_tag"]
+    text: str  # a schema, the choices or a structural tag as JSON; a regular expression; a Lark or GBNF grammar
     where: str  # the request's field, for errors
+    any_whitespace: bool = True  # if not, JSON has none outside its strings
 
 
 class ChatTemplates(Struct, frozen=True, omit_defaults=True):

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, ClassVar, Literal, TypeAlias
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from baton_api.dialects.conversation import json_text
 from baton_api.generation.request import SamplingOptions
@@ -22,14 +23,21 @@ class NamedSchema(Struct):
 
 
 class ResponseFormat(Struct):
-    type: Literal["text", "json_object", "json_schema", "json", "regex"]  # The last two are TGI's.
+    type: Literal["text", "json_object", "json_schema", "structural_tag", "json", "regex"]  # The last two are TGI's.
     json_schema: NamedSchema | None = None
     schema: dict[str, Any] | None = None  # where llama.cpp's clients put the schema
     value: Schema | None = None  # where TGI's clients put the schema or the regular expression
+    # A structural tag has `format`, or in its older form the other two.
+    format: dict[str, Any] | None = None
+    structures: list[Any] = []
+    triggers: list[str] = []
 
     def constraint(self) -> Constraint | None:
         if self.type == "text":
             return None
+        if self.type == "structural_tag":
+            tag = {"format": self.format, "structures": self.structures, "triggers": self.triggers}
+            return Constraint("structural_tag", json_text(tag), "response_format")
         if self.type != "regex":
             return Constraint("json_schema", json_text(self._schema()), "response_format")
         if not isinstance(self.value, str):
@@ -50,8 +58,6 @@ class StructuredOutputs(Struct):
     UNSUPPORTED: ClassVar[dict[str, list[Any]]] = {
         "whitespace_pattern": [],
         "disable_additional_properties": [False],
-        "disable_any_whitespace": [False],
-        "structural_tag": [],
     }
     NO_EFFECT: ClassVar[set[str]] = {"disable_fallback"}
 
@@ -60,6 +66,8 @@ class StructuredOutputs(Struct):
     regex: str | None = None
     choice: list[str] | None = None
     grammar: str | None = None
+    structural_tag: Schema | None = None
+    disable_any_whitespace: bool = False
 
 
 class ConstraintFields(SamplingOptions, kw_only=True):
@@ -76,7 +84,8 @@ class ConstraintFields(SamplingOptions, kw_only=True):
         given = list(self.constraints())
         if len(given) > 1:
             raise RequestError(f"Send {given[0].where} or {given[1].where}, not both.", param=given[1].where)
-        return given[0] if given else None
+        is_compact = self.structured_outputs is not None and self.structured_outputs.disable_any_whitespace
+        return replace(given[0], any_whitespace=not is_compact) if given else None
 
     def constraints(self) -> Iterator[Constraint]:
         """One for each field that asks for one. A dialect that has a field of its own extends this."""
@@ -89,6 +98,7 @@ class ConstraintFields(SamplingOptions, kw_only=True):
             ("structured_outputs.regex", "regex", outputs.regex),
             ("structured_outputs.choice", "choice", outputs.choice),
             ("structured_outputs.grammar", "grammar", outputs.grammar),
+            ("structured_outputs.structural_tag", "structural_tag", outputs.structural_tag),
             ("guided_json", "json_schema", self.guided_json),
             ("guided_regex", "regex", self.guided_regex),
             ("guided_choice", "choice", self.guided_choice),

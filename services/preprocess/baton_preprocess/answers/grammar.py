@@ -1,16 +1,16 @@
 """Writes the grammar of a whole answer: perhaps reasoning, then content or tool calls."""
 
-from collections.abc import Mapping
 from string import Template
 
 from baton_preprocess.answers.argument_grammar import arguments_grammar
-from baton_preprocess.answers.constraints import Grammar
-from baton_preprocess.answers.lark import ANY_TEXT, LarkBuilder, either
-from baton_preprocess.answers.tools import enforced_schema, is_enforced
+from baton_preprocess.answers.tools import is_enforced, tool_schema
+from baton_preprocess.grammars.constraints import add_constraint
+from baton_preprocess.grammars.lark import ANY_TEXT, LarkBuilder, either
+from baton_preprocess.grammars.schema import Schema
 from baton_shared.errors import RequestError
 from baton_shared.markup.formats import MARKER, ToolFormat
 from baton_shared.messages.detok import Markup
-from baton_shared.messages.preprocess import Chat
+from baton_shared.messages.preprocess import Chat, Constraint
 
 MAX_TOOL_CHARACTERS = 1_000_000
 
@@ -18,14 +18,17 @@ MAX_TOOL_CHARACTERS = 1_000_000
 class AnswerGrammar:
     """Gathers the forms that an answer may take after its reasoning."""
 
-    def __init__(self, markup: Markup, special_ids: Mapping[str, int]) -> None:
+    def __init__(self, markup: Markup, lark: LarkBuilder) -> None:
         self._markup = markup
-        self._lark = LarkBuilder(special_ids)
+        self._lark = lark
         self._content_opening = self._lark.literal(markup.reasoning.content_opening if markup.reasoning else "")
         self._forms: list[str] = []
 
-    def allow_content(self, grammar: Grammar) -> None:
-        self._forms.append(f"{self._content_opening} {self._lark.subgrammar(grammar)}")
+    def allow_content(self, constraint: Constraint) -> None:
+        """Even where the answer has to be a call, a bad constraint is refused."""
+        content = add_constraint(self._lark, constraint)
+        if not self._markup.must_call:
+            self._forms.append(f"{self._content_opening} {content}")
 
     def allow_calls(self, chat: Chat, after_text: bool) -> None:
         """With `after_text`, the model is free until it starts a call, and need not start one."""
@@ -47,7 +50,7 @@ class AnswerGrammar:
                 f"{self._content_opening} {ANY_TEXT}" if self._content_opening else r"/\s*[^{\s](?s:.*)/"
             )
 
-    def finish(self, end_token_ids: list[int]) -> list[Grammar]:
+    def finish(self, end_token_ids: list[int], where: str) -> str:
         """The model's own end tokens may always follow a whole answer. These others may too."""
         lark, reasoning = self._lark, self._markup.reasoning
         thought = ""
@@ -57,7 +60,7 @@ class AnswerGrammar:
             if not self._markup.in_reasoning:
                 thought = f"({lark.literal(reasoning.opening)} {thought})?"
         end = f"<[{','.join(map(str, end_token_ids))}]>?" if end_token_ids else ""
-        return lark.finish(f"{thought} {either(self._forms)} {end}")
+        return lark.finish(f"{thought} {either(self._forms)} {end}", where)
 
     def _call(self, chat: Chat, tool_format: ToolFormat, head: str) -> str:
         offered = [(index, tool) for index, tool in enumerate(chat.tools) if chat.named_tool in (None, tool.name)]
@@ -71,8 +74,8 @@ class AnswerGrammar:
             where = f"tools[{index}]"
             before, has_index, after = Template(head).safe_substitute(name=tool.name).partition("$index")
             named = lark.between(before, "/[0-9]{1,4}/", after) if has_index else lark.literal(before)
-            schema = enforced_schema(tool, chat, where)
-            calls.append(f"{named} {arguments_grammar(lark, tool_format.arguments, schema, where)}")
+            schema = tool_schema(tool, where) if is_enforced(tool, chat) else Schema({"type": "object"}, where)
+            calls.append(f"{named} {arguments_grammar(lark, tool_format.arguments, schema)}")
         return f"{either(calls)} {lark.literal(tool_format.after_arguments)}"
 
 

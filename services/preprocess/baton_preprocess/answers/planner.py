@@ -7,12 +7,13 @@ from llguidance import LLTokenizer
 from msgspec.structs import replace
 
 from baton_preprocess.answers import tools
-from baton_preprocess.answers.constraints import compile_constraint, validate
 from baton_preprocess.answers.grammar import AnswerGrammar
 from baton_preprocess.answers.recognition import recognise_formats, turn_end_ids
 from baton_preprocess.chat.interface import ChatEncoder
 from baton_preprocess.chat.openai_shapes import with_call_ids
 from baton_preprocess.chat.template import QUESTION
+from baton_preprocess.grammars.checks import GrammarChecker
+from baton_preprocess.grammars.lark import LarkBuilder
 from baton_shared.errors import RequestError, StartupError
 from baton_shared.markup.formats import Tags, format_texts
 from baton_shared.messages.detok import Markup
@@ -75,17 +76,15 @@ class AnswerPlanner:
         prepared.markup = None if markup == Markup() else markup
         if constraint is None and not markup.enforced_calls:
             return
-        grammar = AnswerGrammar(markup, self._marker_ids)
+        special_ids = self._marker_ids
+        if constraint and constraint.kind == "structural_tag":  # its texts may name any special token
+            special_ids = dict(self._tokenizer.vocabulary.special_ids)
+        grammar = AnswerGrammar(markup, LarkBuilder(special_ids, GrammarChecker(lambda: self._grammar_tokenizer)))
         if constraint:
-            content = compile_constraint(constraint)  # even where no content can come, a bad constraint is refused
-            if not markup.must_call:
-                grammar.allow_content(content)
+            grammar.allow_content(constraint)
         if isinstance(chat, Chat) and markup.enforced_calls:
             grammar.allow_calls(chat, after_text=not markup.must_call and not constraint)
-        # Only a client's own grammar can name tokens that the model lacks.
-        tokenizer = self._grammar_tokenizer if constraint and constraint.kind == "grammar" else None
-        where = constraint.where if constraint else "tools"
-        prepared.grammar = validate(grammar.finish(prepared.end_token_ids), where, tokenizer)
+        prepared.grammar = grammar.finish(prepared.end_token_ids, constraint.where if constraint else "tools")
 
     def _reasoning_markup(self, chat: Chat, token_ids: list[int]) -> Markup:
         reasoning = self.formats.reasoning
@@ -108,7 +107,10 @@ class AnswerPlanner:
         return replace(
             markup,
             tool_format=tool_format,
-            tools={tool.name: tools.value_kinds(tool, chat) if has_tags else {} for tool in chat.tools},
+            tools={
+                tool.name: tools.value_kinds(tool, chat, f"tools[{index}]") if has_tags else {}
+                for index, tool in enumerate(chat.tools)
+            },
             parallel_calls=chat.parallel_tool_calls and self.formats.parallel_calls and chat.named_tool is None,
             enforced_calls=is_constrained or any(tools.is_enforced(tool, chat) for tool in chat.tools),
             must_call=tools.must_call(chat),

@@ -1,13 +1,14 @@
 """Checks a request's tools, and writes them into the conversation for a model whose template cannot."""
 
 import re
+from collections import defaultdict
 
 from msgspec.structs import replace
 
 from baton_preprocess.answers.argument_grammar import is_json_between_tags
-from baton_preprocess.answers.constraints import read_json_field
-from baton_preprocess.answers.parameters import Schema, allows_null, is_string, property_branches
 from baton_preprocess.chat.openai_shapes import parse_arguments, tool_description
+from baton_preprocess.grammars.checks import read_json_field
+from baton_preprocess.grammars.schema import Schema
 from baton_shared.errors import RequestError
 from baton_shared.markup.formats import ToolFormat, to_json
 from baton_shared.messages.detok import ValueKind
@@ -60,27 +61,28 @@ def is_enforced(tool: Tool, chat: Chat) -> bool:
     return tool.strict or must_call(chat)
 
 
-def enforced_schema(tool: Tool, chat: Chat, where: str) -> Schema:
-    """What a grammar holds the tool's arguments to."""
-    schema: Schema = {}
-    if is_enforced(tool, chat):
-        schema = read_json_field(tool.parameters or '{"properties": {}}', where)
-    listed, required = schema.get("properties"), schema.get("required", [])
-    # A function takes only the parameters that it lists, though a JSON schema by itself would allow any more.
-    plain = schema.keys() <= PLAIN_OBJECT_KEYS and isinstance(listed, dict) and isinstance(required, list)
-    if plain and all(str(name) in schema["properties"] for name in required):
-        schema["additionalProperties"] = False
-    return schema | {"type": "object"}
+def tool_schema(tool: Tool, where: str) -> Schema:
+    """Only a strict tool is refused for what cannot be enforced, so one unusual tool does not spoil a toolbox."""
+    parameters = read_json_field(tool.parameters or '{"properties": {}}', where)
+    if parameters.get("properties") == {} and parameters.keys() <= PLAIN_OBJECT_KEYS:  # the function takes nothing
+        parameters["additionalProperties"] = False
+    return Schema(parameters | {"type": "object"}, where, lenient=not tool.strict)
 
 
-def value_kinds(tool: Tool, chat: Chat) -> dict[str, ValueKind]:
+def value_kinds(tool: Tool, chat: Chat, where: str) -> dict[str, ValueKind]:
     """For a format with tags. The parser judges any other parameter's value by its looks."""
+    schema, parts = tool_schema(tool, where), defaultdict(list)
+    for branch in schema.branches(schema.root):
+        for key, part in branch.properties.items():
+            parts[key].append(part)
     kinds: dict[str, ValueKind] = {}
-    for key, options in property_branches(tool.parameters).items():
-        if is_enforced(tool, chat) and is_json_between_tags(options):
+    for key, options in parts.items():
+        types = {branch.type for part in options for branch in schema.branches(part)}
+        is_json = {is_enforced(tool, chat) and is_json_between_tags(part, schema) for part in options}
+        if is_json == {True}:
             kinds[key] = "json"
-        elif options and all(map(is_string, options)):
-            kinds[key] = "string or null" if any(map(allows_null, options)) else "string"
+        elif is_json == {False} and types <= {"string", "null"}:
+            kinds[key] = "string or null" if "null" in types else "string"
     return kinds
 
 

@@ -1,0 +1,1 @@
+"""Turns schemas and other constraints into grammars for llguidance, which the engine follows token by token."""
