@@ -6,7 +6,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from baton_shared.markup import formats
+from baton_shared import markup_formats as formats
 from baton_shared.markup.cursor import MAX_HELD
 from baton_shared.messages.detok import Job, Markup, TextOptions
 from tests.support.detok_jobs import detokenize, letters, parsed, random_cuts, split_at

@@ -6,7 +6,7 @@ import pytest
 from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
-from baton_shared.markup.formats import TOOL_FORMATS
+from baton_shared.markup_formats import TOOL_FORMATS
 from baton_shared.messages.preprocess import Chat, Text, Tool, ToolCall
 from tests.support.checkpoints import write_tokenizer
 from tests.support.prompts import Prompts, say

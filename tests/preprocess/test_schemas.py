@@ -16,7 +16,7 @@ from jsonschema import Draft202012Validator as Validator
 from pydantic import BaseModel, Field, TypeAdapter, create_model
 
 from baton_shared.errors import RequestError
-from baton_shared.markup.formats import to_json
+from baton_shared.markup_formats import to_json
 from baton_shared.messages.preprocess import Constraint, Text
 from tests.support.answers import Model, marker_folder
 from tests.support.schemas import FLAG, SCHEMAS, TEXT, WHOLE, array, record

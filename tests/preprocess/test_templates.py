@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from baton_shared.errors import RequestError, StartupError
-from baton_shared.markup.formats import GLM47, HERMES
+from baton_shared.markup_formats import GLM47, HERMES
 from baton_shared.messages.preprocess import Chat, ChatTemplates, Text, Tool, ToolCall
 from baton_shared.model.templates import find_adapter_templates
 from tests.support.answers import Model, marker_folder

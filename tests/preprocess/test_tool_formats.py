@@ -7,7 +7,7 @@ from functools import cache
 import pytest
 from jsonschema import Draft202012Validator as Validator
 
-from baton_shared.markup import formats
+from baton_shared import markup_formats as formats
 from baton_shared.messages.preprocess import Chat, Constraint, Tool, ToolCall
 from tests.support.answers import MARKER_KINDS, Model, marker_folder
 from tests.support.checkpoints import END_TOKEN_ID

@@ -7,8 +7,8 @@ import msgspec
 from msgspec import Struct
 
 from baton_shared.markup.cursor import Mode, ParserState
-from baton_shared.markup.formats import format_texts
 from baton_shared.markup.parser import Ending, parse
+from baton_shared.markup_formats import format_texts
 from baton_shared.messages.detok import Job, Piece, Result, TextOptions, TokenBytes
 from baton_shared.tokenizer.interface import Vocabulary
 

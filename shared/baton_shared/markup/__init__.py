@@ -1,4 +1,4 @@
-"""How models write tool calls and reasoning, and the parser that reads them out of an answer.
+"""The parser that reads tool calls and reasoning out of an answer, in any format of `markup_formats.py`.
 
 Detok parses answers. Preprocess parses a sample call that the chat template renders, to recognise the model's format.
 """

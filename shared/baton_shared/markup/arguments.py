@@ -4,9 +4,9 @@ import msgspec
 import regex
 
 from baton_shared.markup.cursor import MAX_HELD, Cursor, Mode, ParserState
-from baton_shared.markup.formats import MARKER, Tags, to_json
 from baton_shared.markup.json_writer import JsonWriter
 from baton_shared.markup.patterns import END, CallPatterns, closing_quote
+from baton_shared.markup_formats import MARKER, Tags, to_json
 from baton_shared.messages.detok import Markup
 
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # Qwen's template prints past calls' values so too

@@ -7,8 +7,8 @@ from enum import IntEnum, auto
 
 from msgspec import Struct
 
-from baton_shared.markup.formats import to_json
 from baton_shared.markup.patterns import MAX_BLANK
+from baton_shared.markup_formats import to_json
 
 
 class Expect(IntEnum):

@@ -9,7 +9,6 @@ from regex import Match, Pattern
 
 from baton_shared.markup.arguments import ArgumentReader
 from baton_shared.markup.cursor import Cursor, Mode, NeedsMoreText, ParserState
-from baton_shared.markup.formats import MARKER, to_json
 from baton_shared.markup.json_writer import JsonWriter
 from baton_shared.markup.patterns import (
     BLANK,
@@ -20,6 +19,7 @@ from baton_shared.markup.patterns import (
     call_patterns,
     reasoning_patterns,
 )
+from baton_shared.markup_formats import MARKER, to_json
 from baton_shared.messages.detok import CallDelta, Markup, Piece
 
 # "finished": the model ended its answer. "cut": a limit or a stop string did. None: more text may follow.

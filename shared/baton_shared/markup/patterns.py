@@ -9,7 +9,7 @@ from functools import cached_property, lru_cache
 import regex
 from regex import Pattern
 
-from baton_shared.markup.formats import MARKER, Literals, ReasoningFormat, Tags, ToolFormat
+from baton_shared.markup_formats import MARKER, Literals, ReasoningFormat, Tags, ToolFormat
 
 MAX_BLANK = 64  # characters of white space that are held back in case a marker follows
 END = "\ud800"  # the parser appends this to the answer; decoded text never holds a surrogate

@@ -4,7 +4,7 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
-from baton_shared.markup.formats import ReasoningFormat, ToolFormat
+from baton_shared.markup_formats import ReasoningFormat, ToolFormat
 from baton_shared.messages.session import AlwaysFromWorker, AlwaysToWorker, Message
 
 CONTEXT_TOKENS = 8  # how much of the prompt's end detok needs, to space the answer's first word

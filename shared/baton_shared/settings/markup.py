@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from baton_shared.markup.formats import REASONING_FORMATS, TOOL_FORMATS
+from baton_shared.markup_formats import REASONING_FORMATS, TOOL_FORMATS
 from baton_shared.settings.declare import setting
 
 if TYPE_CHECKING:  # A type checker cannot read choices from a table.

@@ -13,7 +13,7 @@ from baton_preprocess.grammars.branch import Branch
 from baton_preprocess.grammars.json_grammar import JsonGrammar, OtherKey
 from baton_preprocess.grammars.lark import ANY_TEXT, LarkBuilder, either, lark_string, repeat_count
 from baton_preprocess.grammars.schema import Schema
-from baton_shared.markup.formats import MARKER, Literals, Tags
+from baton_shared.markup_formats import MARKER, Literals, Tags
 
 BARE_KEY = r"[\w.$@-]{1,128}"
 

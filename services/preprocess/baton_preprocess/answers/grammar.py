@@ -8,7 +8,7 @@ from baton_preprocess.grammars.constraints import add_constraint
 from baton_preprocess.grammars.lark import ANY_TEXT, LarkBuilder, either
 from baton_preprocess.grammars.schema import Schema
 from baton_shared.errors import RequestError
-from baton_shared.markup.formats import MARKER, ToolFormat
+from baton_shared.markup_formats import MARKER, ToolFormat
 from baton_shared.messages.detok import Markup
 from baton_shared.messages.preprocess import Chat, Constraint
 

@@ -15,7 +15,7 @@ from baton_preprocess.chat.template import QUESTION
 from baton_preprocess.grammars.checks import GrammarChecker
 from baton_preprocess.grammars.lark import LarkBuilder
 from baton_shared.errors import RequestError, StartupError
-from baton_shared.markup.formats import Tags, format_texts
+from baton_shared.markup_formats import Tags, format_texts
 from baton_shared.messages.detok import Markup
 from baton_shared.messages.preprocess import Chat, Prepare, Prepared, TextPart
 from baton_shared.settings.markup import MarkupSettings

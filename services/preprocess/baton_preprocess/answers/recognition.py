@@ -11,8 +11,8 @@ from baton_preprocess.chat.openai_shapes import with_call_ids
 from baton_preprocess.chat.template import QUESTION
 from baton_shared.errors import RequestError
 from baton_shared.markup.cursor import ParserState
-from baton_shared.markup.formats import HERMES, MARKER, REASONING_FORMATS, TOOL_FORMATS, ReasoningFormat, ToolFormat
 from baton_shared.markup.parser import parse
+from baton_shared.markup_formats import HERMES, MARKER, REASONING_FORMATS, TOOL_FORMATS, ReasoningFormat, ToolFormat
 from baton_shared.messages.detok import Markup
 from baton_shared.messages.preprocess import Chat, TextPart, Tool, ToolCall, Turn
 from baton_shared.settings.markup import MarkupSettings

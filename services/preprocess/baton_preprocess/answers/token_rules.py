@@ -1,6 +1,6 @@
 """Gives the engine the token ids of a request's bad words, and of the markers by which it counts reasoning."""
 
-from baton_shared.markup.formats import ReasoningFormat
+from baton_shared.markup_formats import ReasoningFormat
 from baton_shared.messages.preprocess import Prepare, Prepared, Text
 from baton_shared.messages.prompt import ThinkingBudget
 from baton_shared.tokenizer.interface import Tokenizer

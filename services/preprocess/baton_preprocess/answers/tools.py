@@ -10,7 +10,7 @@ from baton_preprocess.chat.openai_shapes import parse_arguments, tool_descriptio
 from baton_preprocess.grammars.checks import read_json_field
 from baton_preprocess.grammars.schema import Schema
 from baton_shared.errors import RequestError
-from baton_shared.markup.formats import ToolFormat, to_json
+from baton_shared.markup_formats import ToolFormat, to_json
 from baton_shared.messages.detok import ValueKind
 from baton_shared.messages.preprocess import Chat, TextPart, Tool, ToolCall, Turn
 

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from baton_shared.markup.formats import to_json
+from baton_shared.markup_formats import to_json
 from baton_shared.messages.preprocess import Chat, Tool, ToolCall
 
 NINE_CHARACTERS = re.compile(r"[a-zA-Z0-9]{9}")

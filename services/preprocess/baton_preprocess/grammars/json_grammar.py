@@ -18,7 +18,7 @@ from baton_preprocess.grammars.lark import MAX_TRACKED, LarkBuilder, either, lar
 from baton_preprocess.grammars.scalars import quoted, scalar_grammar, scientific_numbers, text_terminal
 from baton_preprocess.grammars.schema import Schema
 from baton_shared.errors import RequestError
-from baton_shared.markup.formats import to_json
+from baton_shared.markup_formats import to_json
 
 WHITESPACE = r"/( |\n[ \t]{0,20})?/"  # at each gap in JSON: room for indentation, and none for a loop
 MAX_ALTERNATIVES = 900  # at one place; llguidance's parser gives up at 2,000 items, and each takes up to two
