@@ -159,10 +159,10 @@ class Detok(StandIn):
         return (detok.Detokenized(message.id, [self._run(job) for job in message.jobs]),)
 
     def _run(self, job):
-        pieces = [detok.Piece(chr(token) if token >= 32 else "") for token in job.token_ids]
-        for piece, token, top in zip(pieces, job.token_ids, job.top_ids, strict=False):
-            piece.token_bytes = [detok.TokenBytes(bytes([each]), each < 32) for each in (token, *top)]
-        return detok.Result(pieces or [detok.Piece("(held back)")], b"")
+        deltas = [detok.TextDelta(chr(token) if token >= 32 else "") for token in job.token_ids]
+        for delta, token, top in zip(deltas, job.token_ids, job.top_ids, strict=False):
+            delta.token_bytes = [detok.TokenBytes(bytes([each]), each < 32) for each in (token, *top)]
+        return detok.Result(deltas or [detok.TextDelta("(held back)")], b"")
 
 
 class Engine(StandIn):

@@ -201,7 +201,7 @@ def test_markers_that_are_special_tokens_are_read_though_the_others_are_skipped(
 def test_reasoning_that_is_continued_keeps_its_first_space():
     detok, ids = letters(["<think>It", " is</think>So"])
     job = Job(TextOptions(markup=replace(THINK, in_reasoning=True)), ids[1:], context_ids=ids[:1], final=True)
-    assert parsed(detok.run(job).pieces) == (" is", "So", [])
+    assert parsed(detok.run(job).deltas) == (" is", "So", [])
 
 
 def test_a_stop_string_releases_what_the_parser_held():
@@ -211,7 +211,7 @@ def test_a_stop_string_releases_what_the_parser_held():
 def test_arguments_are_streamed_before_the_call_ends():
     for text in (tagged(F_CALL)[:60], xml(text="x" * 99)[:60]):
         detok, ids = letters([text])
-        ((_, arguments),) = parsed(detok.run(Job(TextOptions(markup=HERMES), ids)).pieces)[2]
+        ((_, arguments),) = parsed(detok.run(Job(TextOptions(markup=HERMES), ids)).deltas)[2]
         assert len(arguments) > 15
 
 

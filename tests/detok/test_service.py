@@ -11,7 +11,7 @@ async def test_the_worker_answers_small_large_and_isolated_calls_without_torch()
     job = Job(TextOptions(), ids, final=True)
     async with lone_worker("detok", smollm_path()) as worker:
         good, bad = (await worker.ask(Detokenize(1, [job, Job(TextOptions(), ids, state=b"\xc1")]))).results
-        assert [piece.text for piece in good.pieces] == ["one", ",", " two"] and not good.error
+        assert [delta.text for delta in good.deltas] == ["one", ",", " two"] and not good.error
         assert bad.error
 
         assert (await worker.ask(Detokenize(2, [job] * 5000))).results == [good] * 5000

@@ -1,4 +1,4 @@
-"""Token ids become text piece by piece, up to a stop string."""
+"""Token ids become text delta by delta, up to a stop string."""
 
 import random
 
@@ -36,8 +36,8 @@ def detok(tokenizer):
     return Detokenizer(tokenizer.vocabulary)
 
 
-def joined(pieces):
-    return "".join(piece.text for piece in pieces)
+def joined(deltas):
+    return "".join(delta.text for delta in deltas)
 
 
 def test_streamed_text_is_the_text_that_was_encoded_for_any_split(tokenizer, detok):
@@ -54,8 +54,8 @@ def test_an_answer_goes_on_from_its_prompt_with_its_space_and_its_half_character
     text = "one two 𒀱 three"
     ids = tokenizer.encode(text, True)
     for cut in range(1, len(ids)):
-        prompt = detok.run(Job(PLAIN, ids[:cut])).pieces
-        answer = detok.run(Job(PLAIN, ids[cut:], context_ids=ids[:cut][-8:], final=True)).pieces
+        prompt = detok.run(Job(PLAIN, ids[:cut])).deltas
+        answer = detok.run(Job(PLAIN, ids[cut:], context_ids=ids[:cut][-8:], final=True)).deltas
         assert joined(prompt + answer) == text
 
 
@@ -72,21 +72,21 @@ def test_any_ids_give_the_text_that_the_tokenizers_library_gives():
     detok, rng = Detokenizer(tokenizer_of(smollm_path()).vocabulary), random.Random(1)
     for _ in range(500):
         ids, skip = [rng.randrange(rng.choice([300, 49152])) for _ in range(12)], rng.random() < 0.5
-        pieces, _ = detokenize(detok, TextOptions(skip_special_tokens=skip), ids, random_cuts(rng, ids))
-        assert joined(pieces) == theirs.decode(ids, skip_special_tokens=skip)
+        deltas, _ = detokenize(detok, TextOptions(skip_special_tokens=skip), ids, random_cuts(rng, ids))
+        assert joined(deltas) == theirs.decode(ids, skip_special_tokens=skip)
 
 
 def test_an_id_beyond_the_vocabulary_has_no_text(tokenizer, detok):
     beyond, end = len(tokenizer.vocabulary.token_bytes), tokenizer.named_tokens["eos_token"]
     job = Job(TextOptions(return_token_bytes=True), [beyond], top_ids=[[tokenizer.vocabulary.special_ids[end]]])
-    (piece,) = detok.run(job).pieces
-    assert (piece.text, piece.token_bytes) == ("", [TokenBytes(b"", False), TokenBytes(end.encode(), True)])
+    (delta,) = detok.run(job).deltas
+    assert (delta.text, delta.token_bytes) == ("", [TokenBytes(b"", False), TokenBytes(end.encode(), True)])
 
 
 def stopped(tokens, cuts=(), **options):
     detok, ids = letters(tokens)
-    pieces, stop = detokenize(detok, TextOptions(**options), ids, cuts)
-    return [piece.text for piece in pieces], stop
+    deltas, stop = detokenize(detok, TextOptions(**options), ids, cuts)
+    return [delta.text for delta in deltas], stop
 
 
 def test_the_start_of_a_stop_string_is_never_streamed():
@@ -103,15 +103,15 @@ def test_text_that_was_held_back_is_released_at_the_end():
 def test_a_job_may_have_no_tokens():
     detok, ids = letters(["ab"])
     options = TextOptions(stop=["abc"])
-    assert detok.run(Job(options, [], final=True)).pieces == []
-    assert joined(detok.run(Job(options, [], detok.run(Job(options, ids)).state, final=True)).pieces) == "ab"
+    assert detok.run(Job(options, [], final=True)).deltas == []
+    assert joined(detok.run(Job(options, [], detok.run(Job(options, ids)).state, final=True)).deltas) == "ab"
 
 
 @pytest.mark.parametrize(("include", "text"), [(False, "a"), (True, "ab")])
 def test_a_stop_token_shows_only_on_request(include, text):
     detok, ids = letters(["a", "b"])
     assert (
-        joined(detok.run(Job(TextOptions(include_stop=include), ids, final=True, ends_on_stop_token=True)).pieces)
+        joined(detok.run(Job(TextOptions(include_stop=include), ids, final=True, ends_on_stop_token=True)).deltas)
         == text
     )
 
@@ -136,4 +136,4 @@ def test_the_state_does_not_grow_with_the_answer():
     detok, ids = letters(["a"] * 3000)
     options = TextOptions(stop=["a" * 1000 + str(number) for number in range(16)])
     result = detok.run(Job(options, ids))
-    assert joined(result.pieces) == "a" * 2000 and len(result.state) < 1020
+    assert joined(result.deltas) == "a" * 2000 and len(result.state) < 1020

@@ -24,23 +24,23 @@ def split_at(items, cuts):
 
 
 def detokenize(detok, options, ids, cuts=(), finished=False):
-    """All the pieces, and the stop string. In a `finished` answer, the last id is an end token."""
-    pieces, state, jobs = [], b"", split_at(ids, cuts)
+    """All the deltas, and the stop string. In a `finished` answer, the last id is an end token."""
+    deltas, state, jobs = [], b"", split_at(ids, cuts)
     for number, job_ids in enumerate(jobs, 1):
         final = number == len(jobs)
         result = detok.run(Job(options, job_ids, state, final=final, ends_on_stop_token=final and finished))
-        pieces, state = pieces + result.pieces, result.state
+        deltas, state = deltas + result.deltas, result.state
         if result.stop is not None:
             break
-    return pieces, result.stop
+    return deltas, result.stop
 
 
-def parsed(pieces):
+def parsed(deltas):
     """(reasoning, content, [(name, arguments)])"""
     calls = []
-    for delta in (delta for piece in pieces for delta in piece.calls):
-        if delta.name is not None:
-            calls.append((delta.name, ""))
-        assert delta.index == len(calls) - 1
-        calls[-1] = (calls[-1][0], calls[-1][1] + delta.arguments)
-    return "".join(piece.reasoning for piece in pieces), "".join(piece.text for piece in pieces), calls
+    for call in (call for delta in deltas for call in delta.calls):
+        if call.name is not None:
+            calls.append((call.name, ""))
+        assert call.index == len(calls) - 1
+        calls[-1] = (calls[-1][0], calls[-1][1] + call.arguments)
+    return "".join(delta.reasoning for delta in deltas), "".join(delta.text for delta in deltas), calls

@@ -9,7 +9,7 @@ from msgspec import Struct
 from baton_shared.markup.cursor import Mode, ParserState
 from baton_shared.markup.parser import Ending, parse
 from baton_shared.markup_formats import format_texts
-from baton_shared.messages.detok import Job, Piece, Result, TextOptions, TokenBytes
+from baton_shared.messages.detok import Job, Result, TextDelta, TextOptions, TokenBytes
 from baton_shared.tokenizer.interface import Vocabulary
 
 
@@ -35,7 +35,7 @@ class Detokenizer:
         options = job.options
         state = _decode_state(job.state) if job.state else self._start(job)
         stops = sorted(options.stop)
-        pieces, stop = [], None
+        deltas, stop = [], None
         ending: Ending = None
         if job.final:
             ending = "finished" if job.ends_on_stop_token else "cut"
@@ -44,19 +44,19 @@ class Detokenizer:
             silent = is_last and job.ends_on_stop_token and not options.include_stop
             state.num_tokens += 1
             utf8 = b"" if silent else self._visible_bytes(token_id, options)
-            piece, stop = self._decode(state, utf8, options, stops, ending if is_last else None)
+            delta, stop = self._decode(state, utf8, options, stops, ending if is_last else None)
             if options.return_token_bytes:
                 top_ids = job.top_ids[index - 1] if job.top_ids else []
-                piece.token_bytes = [
+                delta.token_bytes = [
                     TokenBytes(self._bytes(each), each in self._special) for each in (token_id, *top_ids)
                 ]
-            pieces.append(piece)
+            deltas.append(delta)
             if stop is not None:
                 break
         if job.final and not job.token_ids:
-            piece, stop = self._decode(state, b"", options, stops, ending)
-            pieces = [piece] if piece != Piece("") else []
-        return Result(pieces, _encode_state(state), stop)
+            delta, stop = self._decode(state, b"", options, stops, ending)
+            deltas = [delta] if delta != TextDelta("") else []
+        return Result(deltas, _encode_state(state), stop)
 
     def _start(self, job: Job) -> DetokState:
         context = b"".join(self._visible_bytes(token_id, job.options) for token_id in job.context_ids)
@@ -82,7 +82,7 @@ class Detokenizer:
 
     def _decode(
         self, state: DetokState, utf8: bytes, options: TextOptions, stops: list[str], ending: Ending
-    ) -> tuple[Piece, str | None]:
+    ) -> tuple[TextDelta, str | None]:
         """What one token's bytes release, and the stop string if they complete one."""
         final = ending is not None
         if utf8 and not state.has_text:
@@ -96,7 +96,7 @@ class Detokenizer:
         if stops:
             text, stop = _cut_at_stop(state, text, options, stops, final)
         if options.markup is None:
-            return Piece(text), stop
+            return TextDelta(text), stop
         state.markup = state.markup or ParserState()
         return parse(options.markup, state.markup, text, ending if stop is None else "cut"), stop
 

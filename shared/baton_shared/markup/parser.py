@@ -20,7 +20,7 @@ from baton_shared.markup.patterns import (
     reasoning_patterns,
 )
 from baton_shared.markup_formats import MARKER, to_json
-from baton_shared.messages.detok import CallDelta, Markup, Piece
+from baton_shared.messages.detok import CallDelta, Markup, TextDelta
 
 # "finished": the model ended its answer. "cut": a limit or a stop string did. None: more text may follow.
 Ending: TypeAlias = Literal["finished", "cut"] | None
@@ -29,19 +29,19 @@ LEADING_BLANK = regex.compile(rf"{BLANK}(?=(?s:.))")
 BARE_OBJECT = regex.compile(OBJECT_FIRST_KEY)
 
 
-def parse(markup: Markup, state: ParserState, text: str, ending: Ending) -> Piece:
+def parse(markup: Markup, state: ParserState, text: str, ending: Ending) -> TextDelta:
     """What `text` releases. `state` is changed in place."""
     if state.mode == Mode.CONTENT and state.has_text and not (state.blank or state.held) and _only_content(markup):
-        return Piece(text)
+        return TextDelta(text)
     parser = Parser(markup, state)
-    parser.piece.parsed = bool(text)
+    parser.delta.parsed = bool(text)
     parser.feed(text)
     if ending:
         parser.finish(ending)
     if state.mode == Mode.CONTENT and ((ending and not state.num_calls) or (state.has_text and _only_content(markup))):
-        parser.piece.text += state.blank
+        parser.delta.text += state.blank
         state.blank = ""
-    return parser.piece
+    return parser.delta
 
 
 def _only_content(markup: Markup) -> bool:
@@ -53,7 +53,7 @@ def _only_content(markup: Markup) -> bool:
 class Parser:
     """Reads one token's text. Each `_read_` method is a mode: it consumes some text, changes the mode, or does both."""
 
-    __slots__ = ("_calls", "_cursor", "_json", "_markup", "_reasoning", "_state", "piece")
+    __slots__ = ("_calls", "_cursor", "_json", "_markup", "_reasoning", "_state", "delta")
 
     def __init__(self, markup: Markup, state: ParserState) -> None:
         self._markup = markup
@@ -62,7 +62,7 @@ class Parser:
         self._json = JsonWriter(state.json)
         self._reasoning = reasoning_patterns(markup.reasoning) if markup.reasoning else None
         self._calls = call_patterns(markup.tool_format, not markup.enforced_calls) if markup.tool_format else []
-        self.piece = Piece("")
+        self.delta = TextDelta("")
 
     def feed(self, text: str) -> None:
         state = self._state
@@ -126,7 +126,7 @@ class Parser:
         elif may_call and self._take_first_call():
             self._state.blank = ""
         else:
-            self.piece.reasoning += self._without_final_blank(self._cursor.take_text())
+            self.delta.reasoning += self._without_final_blank(self._cursor.take_text())
 
     def _read_content(self) -> None:
         if not _only_content(self._markup):
@@ -135,7 +135,7 @@ class Parser:
                 return
             if self._take_first_call():
                 return
-        self.piece.text += self._without_final_blank(self._cursor.take_text())
+        self.delta.text += self._without_final_blank(self._cursor.take_text())
 
     def _read_after_call(self) -> None:
         state, cursor = self._state, self._cursor
@@ -205,16 +205,16 @@ class Parser:
         state.variant, state.tool = variant, name
         state.num_calls += 1
         if self._is_call_wanted():
-            self.piece.calls.append(CallDelta(state.num_calls - 1, name, ""))
+            self.delta.calls.append(CallDelta(state.num_calls - 1, name, ""))
 
     def _release_arguments(self) -> None:
         text, self._json.text = self._json.text, ""
         if not text or not self._is_call_wanted():
             return
-        if self.piece.calls:
-            self.piece.calls[-1].arguments += text
+        if self.delta.calls:
+            self.delta.calls[-1].arguments += text
         else:
-            self.piece.calls.append(CallDelta(self._state.num_calls - 1, None, text))
+            self.delta.calls.append(CallDelta(self._state.num_calls - 1, None, text))
 
     def _is_call_wanted(self) -> bool:
         return self._markup.parallel_calls or self._state.num_calls == 1

@@ -1,4 +1,4 @@
-"""What the API and a detok worker say to each other. Detok is a pure function: (state, ids) -> (pieces, state)."""
+"""What the API and a detok worker say to each other. Detok is a pure function: (state, ids) -> (deltas, state)."""
 
 from typing import Literal, TypeAlias
 
@@ -31,7 +31,7 @@ class TextOptions(Struct, frozen=True, omit_defaults=True):
     include_stop: bool = False  # keep the stop string, or the stopping token's text
     min_tokens: int = 0  # a stop string that ends within this many tokens does not count
     skip_special_tokens: bool = True
-    return_token_bytes: bool = False  # fill `Piece.token_bytes`
+    return_token_bytes: bool = False  # fill `TextDelta.token_bytes`
     markup: Markup | None = None  # from `Prepared`
 
 
@@ -42,7 +42,7 @@ class Job(Struct, array_like=True, omit_defaults=True, gc=False):
     token_ids: list[int]
     state: bytes = b""  # from the last `Result`; opaque, and of bounded size
     context_ids: list[int] = []  # with no state yet: the last tokens of a prompt whose text the answer continues
-    final: bool = False  # no token follows, so the last piece releases all that was held back
+    final: bool = False  # no token follows, so the last delta releases all that was held back
     ends_on_stop_token: bool = False  # the last token is a stop token
     top_ids: list[list[int]] = []  # for each token, the ids of its top logprobs, whose bytes are wanted too
 
@@ -62,8 +62,8 @@ class CallDelta(Struct, array_like=True, gc=False):
     arguments: str
 
 
-class Piece(Struct, array_like=True, omit_defaults=True, gc=False):
-    """What one token released. The pieces are the same however the tokens are split into jobs."""
+class TextDelta(Struct, array_like=True, omit_defaults=True, gc=False):
+    """What one token released. The deltas are the same however the tokens are split into jobs."""
 
     text: str
     token_bytes: list[TokenBytes] = []  # the token, then its `top_ids`
@@ -73,7 +73,7 @@ class Piece(Struct, array_like=True, omit_defaults=True, gc=False):
 
 
 class Result(Struct, array_like=True, omit_defaults=True, gc=False):
-    pieces: list[Piece]  # one for each token, up to a stop string; a final job with no tokens may get one too
+    deltas: list[TextDelta]  # one for each token, up to a stop string; a final job with no tokens may get one too
     state: bytes
     stop: str | None = None  # the stop string that matched
     error: str | None = None  # this job failed; the others of its call did not

@@ -9,7 +9,7 @@ from baton_api.generation.sequence import Sequence
 from baton_api.generation.tokens import MAX_JOB_TOKENS, detokenize, to_tokens
 from baton_api.replicas.detok import DetokPool
 from baton_shared.errors import RequestError
-from baton_shared.messages.detok import Job, Piece
+from baton_shared.messages.detok import Job, TextDelta
 from baton_shared.messages.engine import Logprobs
 
 # Without a stream or a stop string, nothing needs the text at once, so this many tokens go to detok together.
@@ -45,7 +45,7 @@ class Choice:
                 if job.token_ids:
                     result = await self._detok.run(job)
                     self._state, stop = result.state, result.stop
-                    events += self._count(to_tokens(self.index, job.token_ids, result.pieces, logprobs), result.pieces)
+                    events += self._count(to_tokens(self.index, job.token_ids, result.deltas, logprobs), result.deltas)
                 if self._silent_tokens >= self._max_silent_tokens:
                     sequence.cancel()
                     yield events
@@ -54,7 +54,7 @@ class Choice:
                     sequence.cancel()
                     self.end = self._end_event(job, stop)
                     if self.num_tokens and not job.token_ids:  # No token is left to release what detok holds back.
-                        self.end.text = "".join(piece.text for piece in (await self._detok.run(job)).pieces)
+                        self.end.text = "".join(delta.text for delta in (await self._detok.run(job)).deltas)
                     yield [*events, self.end]
                     return
                 yield events
@@ -90,11 +90,11 @@ class Choice:
         job.top_ids = [each.top_ids for each in logprobs]
         return job, logprobs
 
-    def _count(self, tokens: list[Token], pieces: list[Piece]) -> list[Token]:
+    def _count(self, tokens: list[Token], deltas: list[TextDelta]) -> list[Token]:
         """Count the tokens and return them, less any that follow too long a run of tokens with no text."""
         if not self._request.sampling.ignore_eos:
-            for count, piece in enumerate(pieces, 1):
-                self._silent_tokens = 0 if piece.text or piece.parsed else self._silent_tokens + 1
+            for count, delta in enumerate(deltas, 1):
+                self._silent_tokens = 0 if delta.text or delta.parsed else self._silent_tokens + 1
                 if self._silent_tokens >= self._max_silent_tokens:
                     tokens = tokens[:count]
                     break

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from baton_api.generation.events import Candidate, Scores, Token
 from baton_api.replicas.detok import DetokPool
-from baton_shared.messages.detok import Job, Piece, TextOptions
+from baton_shared.messages.detok import Job, TextDelta, TextOptions
 from baton_shared.messages.engine import Logprobs
 
 MAX_JOB_TOKENS = 256  # keeps each detok job and each write short, however far behind the reader is
@@ -24,27 +24,27 @@ async def detokenize(
         job = Job(options, token_ids[first:last], state, final=last >= len(token_ids), top_ids=top_ids)
         result = await detok.run(job)
         state = result.state
-        tokens += to_tokens(choice, job.token_ids, result.pieces, scored)
+        tokens += to_tokens(choice, job.token_ids, result.deltas, scored)
     return tokens
 
 
 def to_tokens(
-    choice: int, token_ids: list[int], pieces: list[Piece], logprobs: Sequence[Logprobs | None] | None
+    choice: int, token_ids: list[int], deltas: list[TextDelta], logprobs: Sequence[Logprobs | None] | None
 ) -> list[Token]:
-    """The pieces end early at a stop string, and so do the tokens."""
+    """The deltas end early at a stop string, and so do the tokens."""
     if logprobs is None:
         return [
-            Token(choice, token_id, piece.text, None, piece.reasoning, piece.calls)
-            for token_id, piece in zip(token_ids, pieces, strict=False)
+            Token(choice, token_id, delta.text, None, delta.reasoning, delta.calls)
+            for token_id, delta in zip(token_ids, deltas, strict=False)
         ]
     return [
-        Token(choice, token_id, piece.text, _scores(token_id, piece, scored), piece.reasoning, piece.calls)
-        for token_id, piece, scored in zip(token_ids, pieces, logprobs, strict=False)
+        Token(choice, token_id, delta.text, _scores(token_id, delta, scored), delta.reasoning, delta.calls)
+        for token_id, delta, scored in zip(token_ids, deltas, logprobs, strict=False)
     ]
 
 
-def _scores(token_id: int, piece: Piece, logprobs: Logprobs | None) -> Scores:
-    chosen, *others = piece.token_bytes
+def _scores(token_id: int, delta: TextDelta, logprobs: Logprobs | None) -> Scores:
+    chosen, *others = delta.token_bytes
     if logprobs is None:
         return Scores(Candidate(token_id, chosen.utf8, chosen.special, None, None), [])
     ranked = enumerate(zip(logprobs.top_ids, others, logprobs.top_logprobs, strict=True), 1)
