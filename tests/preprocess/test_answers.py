@@ -56,6 +56,14 @@ def test_tools_that_may_not_be_called_stay_in_the_prompt_unless_the_server_exclu
     assert model.prepare(no_calls) == model.prepare(Chat(ASK))
 
 
+@pytest.mark.parametrize(("style", "banned"), [("hermes", ["<tool_call>"]), ("harmony", []), ("llama3", [])])
+def test_when_no_tool_may_be_called_the_token_that_only_starts_calls_is_banned(tmp_path, style, banned):
+    model = Model(marker_folder(tmp_path, "tokens"), chat_template=TOOL_TEMPLATES[style])
+    words = model.prepare(Chat(ASK, tools=TOOLS, tool_choice="none")).bad_words_token_ids
+    assert [model.tokenizer.vocabulary.decode(word) for word in words] == banned
+    assert not model.prepare(Chat(ASK, tools=TOOLS)).bad_words_token_ids
+
+
 def test_text_may_precede_the_call_of_a_strict_tool(folder):
     model = Model(folder, chat_template=TOOL_TEMPLATES["hermes"])
     prepared = model.prepare(Chat(ASK, tools=STRICT))

@@ -9,13 +9,14 @@ from msgspec.structs import replace
 from baton_preprocess.answers import tools
 from baton_preprocess.answers.grammar import AnswerGrammar
 from baton_preprocess.answers.recognition import recognise_formats, turn_end_ids
+from baton_preprocess.answers.token_rules import encode_mid_text
 from baton_preprocess.chat.interface import ChatEncoder
 from baton_preprocess.chat.openai_shapes import with_call_ids
 from baton_preprocess.chat.template import QUESTION
 from baton_preprocess.grammars.checks import GrammarChecker
 from baton_preprocess.grammars.lark import LarkBuilder
 from baton_shared.errors import RequestError, StartupError
-from baton_shared.markup_formats import Tags, format_texts
+from baton_shared.markup_formats import MARKER, Tags, format_texts
 from baton_shared.messages.detok import Markup
 from baton_shared.messages.preprocess import Chat, Prepare, Prepared, TextPart
 from baton_shared.settings.markup import MarkupSettings
@@ -71,6 +72,8 @@ class AnswerPlanner:
             markup = self._reasoning_markup(chat, prepared.prompt.token_ids)
             if tools.may_call(chat):
                 markup = self._with_tools(markup, chat, is_constrained=constraint is not None)
+            elif chat.tools and constraint is None:  # A model that sees tools may try a call, which no one would parse.
+                prepared.bad_words_token_ids = self._call_opening_tokens
             prepared.end_token_ids = self._other_end_ids
         markup = replace(markup, constrained=constraint is not None)
         prepared.markup = None if markup == Markup() else markup
@@ -115,6 +118,16 @@ class AnswerPlanner:
             enforced_calls=is_constrained or any(tools.is_enforced(tool, chat) for tool in chat.tools),
             must_call=tools.must_call(chat),
         )
+
+    @cached_property
+    def _call_opening_tokens(self) -> list[list[int]]:
+        """The token that every call starts with, if there is one and nothing else starts with it."""
+        tool_format = self.formats.tool_format
+        marker = MARKER.match(tool_format.opening + tool_format.call)
+        if marker is None or marker[0] in format_texts(self.formats.reasoning):
+            return []
+        token_ids = encode_mid_text(self._tokenizer, marker[0])
+        return [token_ids] if len(token_ids) == 1 else []
 
     @cached_property
     def _grammar_tokenizer(self) -> LLTokenizer:

@@ -15,7 +15,7 @@ def add_token_rules(
     words = (word.lstrip(" ") or word for word in request.bad_words)
     # As in vLLM, a word is banned both at the start of a text and after a space.
     spellings = {tuple(encode_mid_text(tokenizer, each)) for word in words for each in (word, f" {word}")}
-    prepared.bad_words_token_ids = sorted(map(list, spellings))
+    prepared.bad_words_token_ids = [*prepared.bad_words_token_ids, *sorted(map(list, spellings))]
     if request.thinking_budget is None or reasoning is None:
         return
     opening = reasoning.opening.rstrip()
