@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 # When a halved step runs out of memory too, another program may hold that memory for a moment, so the loop pauses.
 # The pause must stay below the smallest --stall-timeout.
-SHORTAGE_PAUSE_SECONDS = 0.5
+OOM_PAUSE_SECONDS = 0.5
 
 
 class EngineCore:
@@ -26,15 +26,15 @@ class EngineCore:
         scheduler: Scheduler,
         executor: Executor,
         max_in_flight: int = 1,
-        isolate: Callable[[Sequence], AbstractContextManager[None]] = lambda _: nullcontext(),
+        announce_isolation: Callable[[Sequence], AbstractContextManager[None]] = lambda _: nullcontext(),
     ) -> None:
         self.scheduler = scheduler
         self.executor = executor
-        self.isolate = isolate  # wraps each step that a suspect has to itself, to tell its API
+        self.announce_isolation = announce_isolation  # tells the API while an isolated sequence has a step to itself
         self._max_in_flight = max_in_flight
         self._in_flight: deque[tuple[ScheduledStep, PendingStep]] = deque()
-        self._shortages = 0  # steps in a row that ran out of memory
-        self._resume_at = 0.0
+        self._ooms_in_a_row = 0
+        self._paused_until = 0.0
 
     @property
     def has_work(self) -> bool:
@@ -42,15 +42,15 @@ class EngineCore:
 
     def step(self) -> list[Event]:
         """Launch what can be launched, and finish the oldest step."""
-        if self._shortages > 1:
-            time.sleep(max(0.0, self._resume_at - time.monotonic()))
-        # The engine's death can be blamed on a suspect only if no other step was in flight.
-        while len(self._in_flight) < (1 if self.scheduler.has_suspects else self._max_in_flight):
+        if self._ooms_in_a_row > 1:
+            time.sleep(max(0.0, self._paused_until - time.monotonic()))
+        # The engine's death can be blamed on an isolated sequence only if no other step was in flight.
+        while len(self._in_flight) < (1 if self.scheduler.has_isolated else self._max_in_flight):
             step = self.scheduler.schedule()
             if step is None:
                 break
-            if step.suspect and step.suspect.request.isolate:
-                with self.isolate(step.suspect):
+            if step.isolated and step.isolated.request.isolate:
+                with self.announce_isolation(step.isolated):
                     return self._launch_or_undo(step) or self._finish()
             if (events := self._launch_or_undo(step)) is not None:
                 return events
@@ -64,9 +64,9 @@ class EngineCore:
             events = self.scheduler.undo(step, cause)
             while self._in_flight:
                 events += self._finish()
-            # Finishing the earlier steps resets the count of shortages, so this one is counted after them.
+            # Finishing the earlier steps resets the count of out-of-memory steps, so this one is counted after them.
             if isinstance(cause, OutOfMemory):
-                self._note_shortage(step)
+                self._note_out_of_memory(step)
             return events
         return None
 
@@ -79,12 +79,12 @@ class EngineCore:
         except OutOfMemory as cause:
             while self._in_flight:  # These may have read the KV that it was to write.
                 self.scheduler.undo(self._in_flight.pop()[0], None)
-            self._note_shortage(step)
+            self._note_out_of_memory(step)
             return self.scheduler.undo(step, cause)
-        self._shortages = 0
+        self._ooms_in_a_row = 0
         return self.scheduler.update(step, result)
 
-    def _note_shortage(self, step: ScheduledStep) -> None:
+    def _note_out_of_memory(self, step: ScheduledStep) -> None:
         log.warning("A step of %d tokens ran out of memory; going on with less", len(step.plan.token_ids))
-        self._shortages += 1
-        self._resume_at = time.monotonic() + SHORTAGE_PAUSE_SECONDS
+        self._ooms_in_a_row += 1
+        self._paused_until = time.monotonic() + OOM_PAUSE_SECONDS

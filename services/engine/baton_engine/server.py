@@ -67,7 +67,7 @@ class EngineServer:
     def run(self, core: EngineCore, info: EngineInfo) -> None:
         """Serve until the worker has drained."""
         self._core, self._info = core, info
-        core.isolate = lambda sequence: self._worker.isolating(sequence.session, sequence.request.id)
+        core.announce_isolation = lambda sequence: self._worker.isolating(sequence.session, sequence.request.id)
         with self._info_lock:
             for session in self._awaiting_info or ():
                 self._worker.send(session, info)

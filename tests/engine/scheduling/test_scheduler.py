@@ -274,7 +274,7 @@ def test_an_adapter_that_does_not_load_fails_only_its_own_requests():
     assert sorted(rig.errors) == [1, 2] and sorted(rig.finished) == [0, 3]
 
 
-def test_a_suspect_runs_in_announced_steps_of_its_own_while_the_others_go_on():
+def test_an_isolated_sequence_runs_in_announced_steps_of_its_own_while_the_others_go_on():
     rig, announced = Rig(in_flight=2, async_scheduling=True), []
 
     @contextmanager
@@ -283,7 +283,7 @@ def test_a_suspect_runs_in_announced_steps_of_its_own_while_the_others_go_on():
         yield
         announced.extend((sequence.request.id, plan.slots) for plan in rig.executor.plans[before:])
 
-    rig.core.isolate = announce
+    rig.core.announce_isolation = announce
     rig.add(ask(0, [1] * 5, max_tokens=30))
     rig.step()
     rig.add(ask(1, [2] * 5, max_tokens=30, isolate=True))

@@ -41,8 +41,8 @@ class Scheduler:
         self._running: list[Sequence] = []  # oldest first
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._waiting_tokens = 0
-        self._suspects: set[Sequence] = set()  # see `Sequence.is_suspect`
-        self._suspect_ran_last = False
+        self._isolated: set[Sequence] = set()  # see `Sequence.needs_isolation`
+        self._isolated_ran_last = False
         self._stats = EngineLoad()
 
     @property
@@ -62,18 +62,18 @@ class Scheduler:
         return bool(self._running or self._waiting)
 
     @property
-    def has_suspects(self) -> bool:
-        return bool(self._suspects)
+    def has_isolated(self) -> bool:
+        return bool(self._isolated)
 
     def add(self, sequence: Sequence) -> None:
         self._waiting[sequence] = None
         self._waiting_tokens += len(sequence.token_ids)
-        if sequence.is_suspect:
-            self._suspects.add(sequence)
+        if sequence.needs_isolation:
+            self._isolated.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Finish or abort a sequence."""
-        self._suspects.discard(sequence)
+        self._isolated.discard(sequence)
         if sequence.is_running:
             self._running.remove(sequence)
             self._allocator.free(sequence)
@@ -82,42 +82,44 @@ class Scheduler:
             self._waiting_tokens -= len(sequence.token_ids)
 
     def schedule(self) -> ScheduledStep | None:
-        """The next step, or None if nothing can run. A suspect's own steps alternate with everyone else's."""
-        suspect = self._next_suspect()
-        if suspect is None:
+        """The next step, or None if nothing can run. An isolated sequence's steps alternate with the shared ones."""
+        isolated = self._next_isolated()
+        if isolated is None:
             return self._schedule(None)
-        if self._suspect_ran_last:
-            return self._schedule(None) or self._schedule(suspect)
-        return self._schedule(suspect) or self._schedule(None)
+        if self._isolated_ran_last:
+            return self._schedule(None) or self._schedule(isolated)
+        return self._schedule(isolated) or self._schedule(None)
 
-    def _next_suspect(self) -> Sequence | None:
-        if not self._suspects:
+    def _next_isolated(self) -> Sequence | None:
+        if not self._isolated:
             return None
         candidates = [*self._running, next(iter(self._waiting), None)]
-        return next((sequence for sequence in candidates if sequence in self._suspects), None)
+        return next((sequence for sequence in candidates if sequence in self._isolated), None)
 
-    def _schedule(self, suspect: Sequence | None) -> ScheduledStep | None:
-        """A step for this suspect alone, or for all sequences that are not suspects."""
+    def _schedule(self, isolated: Sequence | None) -> ScheduledStep | None:
+        """A step for this isolated sequence alone or, given None, for all sequences that are not isolated."""
         max_tokens, preemptions = self._budget.tokens, self._stats.preemptions
         has_decodes = any(len(sequence.token_ids) - sequence.num_computed_tokens <= 1 for sequence in self._running)
-        step = ScheduledStep(max_tokens, self.config.interleaved_prefill_tokens if has_decodes else max_tokens, suspect)
+        step = ScheduledStep(
+            max_tokens, self.config.interleaved_prefill_tokens if has_decodes else max_tokens, isolated
+        )
         self._schedule_running(step)
         if self._stats.preemptions == preemptions:
             self._schedule_waiting(step)
         if not step.sequences and not step.with_media:
             return None
-        self._suspect_ran_last = suspect is not None
+        self._isolated_ran_last = isolated is not None
         self._media.evict(step)
         return step
 
     def _schedule_running(self, step: ScheduledStep) -> None:
         running = self._running
-        decode_quota = len(running) if self._suspects else ceil_div(len(running), self.config.stages)
+        decode_quota = len(running) if self._isolated else ceil_div(len(running), self.config.stages)
         # A preemption takes sequences off the end of the list, so the loop never reaches them.
         for index, sequence in enumerate(running):
             if step.tokens_left <= 0:
                 break
-            if self._suspects and not self._may_join(step, sequence):
+            if self._isolated and not self._may_join(step, sequence):
                 continue
             if len(sequence.token_ids) - sequence.num_computed_tokens == 1:
                 if not decode_quota:
@@ -140,9 +142,9 @@ class Scheduler:
             self._schedule_tokens(step, sequence, num_younger=0)
 
     def _may_join(self, step: ScheduledStep, sequence: Sequence) -> bool:
-        if step.suspect:
-            return sequence is step.suspect
-        return sequence not in self._suspects
+        if step.isolated:
+            return sequence is step.isolated
+        return sequence not in self._isolated
 
     def _schedule_tokens(self, step: ScheduledStep, sequence: Sequence, num_younger: int) -> None:
         """Leaves a token of the budget for each younger sequence, so that a long prompt holds up no decode."""
@@ -227,8 +229,8 @@ class Scheduler:
             elif count > 1:  # Otherwise a prompt's last chunk would stay until the answer needs a new block.
                 self._allocator.free_behind_windows(sequence, start + count - len(drafts))
             sequence.failed_steps = 0
-            if self._suspects and not sequence.is_suspect:
-                self._suspects.discard(sequence)
+            if self._isolated and not sequence.needs_isolation:
+                self._isolated.discard(sequence)
         return events
 
     def _take_prompt_logprobs(self, sequence: Sequence, result: StepResult, start: int) -> RequestError | None:
@@ -280,8 +282,8 @@ class Scheduler:
         if isinstance(cause, OutOfMemory):
             for sequence in step.with_media.union(step.sequences):
                 sequence.failed_steps += 1
-                if sequence.is_suspect and sequence.is_running:
-                    self._suspects.add(sequence)
+                if sequence.needs_isolation and sequence.is_running:
+                    self._isolated.add(sequence)
         for sequence in reversed(self._running.copy()):
             if sequence in must_restart:
                 self._requeue(sequence)
@@ -299,8 +301,8 @@ class Scheduler:
         if isinstance(cause, SequenceFailed):
             return next(sequence for sequence in self._running if sequence.slot == cause.slot), cause.error
         cannot_shrink = len(step.plan.token_ids) <= 1 or step.tokens_left < 0  # One picture overran the budget.
-        if step.suspect and step.suspect.is_running and cannot_shrink:
+        if step.isolated and step.isolated.is_running and cannot_shrink:
             self._budget.restore()
-            return step.suspect, RequestError(TOO_LARGE, status=413, code="out_of_memory")
+            return step.isolated, RequestError(TOO_LARGE, status=413, code="out_of_memory")
         self._budget.shrink(len(step.plan.token_ids))
         return None

@@ -10,10 +10,10 @@ from baton_shared.messages.engine import FinishReason, Generate, Logprobs, Outpu
 from baton_shared.messages.prompt import MediaUnit
 from baton_shared.prefix import BLOCK_SIZE, PrefixChain
 
-# A request that may have killed an engine stays a suspect for this many new tokens. That covers the tokens which
+# A request that may have killed an engine stays isolated for this many new tokens. That covers the tokens which
 # its last engine sampled but never sent.
 ISOLATED_TOKENS = 4
-FAILED_STEPS_BEFORE_SUSPECT = 3
+FAILED_STEPS_BEFORE_ISOLATION = 3
 
 
 class Sequence:
@@ -74,9 +74,9 @@ class Sequence:
         return self._started is not None
 
     @property
-    def is_suspect(self) -> bool:
+    def needs_isolation(self) -> bool:
         """Whether it may be why an engine died or steps ran out of memory. It then runs in steps of its own."""
-        return len(self.token_ids) < self._isolated_until or self.failed_steps >= FAILED_STEPS_BEFORE_SUSPECT
+        return len(self.token_ids) < self._isolated_until or self.failed_steps >= FAILED_STEPS_BEFORE_ISOLATION
 
     @property
     def max_cached_blocks(self) -> int:

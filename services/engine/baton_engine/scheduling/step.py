@@ -29,9 +29,9 @@ class TokenBudget:
 
 
 class ScheduledStep:
-    def __init__(self, max_tokens: int, max_prefill_tokens: int, suspect: Sequence | None) -> None:
+    def __init__(self, max_tokens: int, max_prefill_tokens: int, isolated: Sequence | None) -> None:
         self.plan = StepPlan()
-        self.suspect = suspect  # the sequence that has this step to itself
+        self.isolated = isolated  # the sequence that has this step to itself
         # For each entry of the plan: its sequence, and that sequence's epoch and block tables when it was scheduled.
         self.sequences: list[Sequence] = []
         self.epochs: list[int] = []
