@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 from baton_engine.scheduling.plan import Executor, OutOfMemory, PendingStep, SequenceFailed
-from baton_engine.scheduling.scheduler import Event, Scheduler
+from baton_engine.scheduling.scheduler import Scheduler, SequenceUpdate
 from baton_engine.scheduling.sequence import Sequence
 from baton_engine.scheduling.step import ScheduledStep
 
@@ -40,7 +40,7 @@ class EngineCore:
     def has_work(self) -> bool:
         return bool(self._in_flight) or self.scheduler.has_sequences
 
-    def step(self) -> list[Event]:
+    def step(self) -> list[SequenceUpdate]:
         """Launch what can be launched, and finish the oldest step."""
         if self._ooms_in_a_row > 1:
             time.sleep(max(0.0, self._paused_until - time.monotonic()))
@@ -52,25 +52,25 @@ class EngineCore:
             if step.isolated and step.isolated.request.isolate:
                 with self.announce_isolation(step.isolated):
                     return self._launch_or_undo(step) or self._finish()
-            if (events := self._launch_or_undo(step)) is not None:
-                return events
+            if (updates := self._launch_or_undo(step)) is not None:
+                return updates
         return self._finish()
 
-    def _launch_or_undo(self, step: ScheduledStep) -> list[Event] | None:
-        """Returns None if the step is in flight, and otherwise the events of taking it back."""
+    def _launch_or_undo(self, step: ScheduledStep) -> list[SequenceUpdate] | None:
+        """Returns None if the step is in flight, and otherwise the updates of taking it back."""
         try:
             self._in_flight.append((step, self.executor.submit(step.plan)))
         except (OutOfMemory, SequenceFailed) as cause:
-            events = self.scheduler.undo(step, cause)
+            updates = self.scheduler.undo(step, cause)
             while self._in_flight:
-                events += self._finish()
+                updates += self._finish()
             # Finishing the earlier steps resets the count of out-of-memory steps, so this one is counted after them.
             if isinstance(cause, OutOfMemory):
                 self._note_out_of_memory(step)
-            return events
+            return updates
         return None
 
-    def _finish(self) -> list[Event]:
+    def _finish(self) -> list[SequenceUpdate]:
         if not self._in_flight:
             return []
         step, pending = self._in_flight.popleft()

@@ -44,7 +44,7 @@ def accept(
     if len(request.output_ids) >= max(1, sampling.max_tokens) or sampling.max_tokens < 0:
         raise RequestError("The request has no tokens left to generate.", param="max_tokens")
 
-    context = _context_beside_media(count_cross_keys(prompt.media), info.max_model_len, config)
+    context = _max_len_with_media(count_cross_keys(prompt.media), info.max_model_len, config)
     length = len(prompt.token_ids) + len(request.output_ids)
     if length + min(1, sampling.max_tokens) <= context:
         return Sequence(request, context, frames, session)
@@ -90,7 +90,7 @@ def _check_logprobs(sampling: Sampling, prompt_length: int, max_logprobs: int) -
         raise RequestError(f"logprob_token_ids may hold {MAX_LOGPROB_TOKEN_IDS} ids.", param="logprob_token_ids")
 
 
-def _context_beside_media(cross_keys: int, max_model_len: int, config: SchedulerConfig) -> int:
+def _max_len_with_media(cross_keys: int, max_model_len: int, config: SchedulerConfig) -> int:
     """Cross-attention keys take blocks of the pool, which may leave too few for a full context."""
     groups = config.cache_groups
     if cross_keys and Cross() not in groups:

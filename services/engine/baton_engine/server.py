@@ -10,7 +10,7 @@ from queue import Empty, SimpleQueue
 from baton_engine.core import EngineCore
 from baton_engine.intake import accept
 from baton_engine.running.adapters import read_adapter, sees_copies
-from baton_engine.scheduling.scheduler import Event
+from baton_engine.scheduling.scheduler import SequenceUpdate
 from baton_engine.scheduling.sequence import Sequence
 from baton_shared.errors import RequestError
 from baton_shared.messages.engine import AdapterFits, CheckAdapter, EngineInfo, Generate, Output, Step
@@ -21,7 +21,7 @@ IDLE_SECONDS = 0.25  # how often an idle loop looks whether it should exit
 
 
 @dataclass
-class Client:
+class ApiState:
     """What the engine holds for one API replica."""
 
     sequences: dict[int, Sequence] = field(default_factory=dict)
@@ -36,7 +36,7 @@ class EngineServer:
         self._worker = worker
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
         self._background = ThreadPoolExecutor(2, "background")  # for work that must not hold up the steps
-        self._clients: dict[Session, Client] = {}
+        self._apis: dict[Session, ApiState] = {}
         self._num_sequences = 0
         self._info_lock = threading.Lock()
         self._awaiting_info: list[Session] | None = []  # those that came while it loaded; None once it has
@@ -74,12 +74,12 @@ class EngineServer:
             self._awaiting_info = None
         self._worker.ready()
         while not self._worker.drained.is_set():
-            if self._drain_inbox(wait=not core.has_work):
+            if self._process_inbox(wait=not core.has_work):
                 self._deliver(core.step())
                 self._worker.advance()
         self._background.shutdown(wait=False, cancel_futures=True)
 
-    def _drain_inbox(self, wait: bool) -> bool:
+    def _process_inbox(self, wait: bool) -> bool:
         """Do what the link thread has posted. False if it waited and nothing came."""
         if wait:
             try:
@@ -91,27 +91,27 @@ class EngineServer:
         return True
 
     def _open(self, session: Session) -> None:
-        self._clients[session] = Client()
+        self._apis[session] = ApiState()
         scheduler = self._core.scheduler
         self._worker.send(session, Step(scheduler.load, stored=scheduler.pool.digests()))
 
     def _close(self, session: Session) -> None:
-        self._cancel(session, list(self._clients[session].sequences))
-        del self._clients[session]
+        self._cancel(session, list(self._apis[session].sequences))
+        del self._apis[session]
 
     def _add(self, session: Session, request: Generate, frames: list[bytes]) -> None:
         self._cancel(session, [request.id])
-        client, config = self._clients[session], self._core.scheduler.config
-        client.last_id = request.id
+        api, config = self._apis[session], self._core.scheduler.config
+        api.last_id = request.id
         try:
             sequence = accept(request, self._info, config, frames, session)
         except Exception as error:
             self._fail(session, request.id, error)
             return
         if isinstance(sequence, Output):  # It has already ended.
-            client.outputs.append(sequence)
+            api.outputs.append(sequence)
             return
-        client.sequences[request.id] = sequence
+        api.sequences[request.id] = sequence
         self._num_sequences += 1
         if request.sampling.grammar is None:
             self._core.scheduler.add(sequence)
@@ -121,8 +121,8 @@ class EngineServer:
 
     def _compiled(self, sequence: Sequence, done: Future[None]) -> None:
         """Its grammar is ready, so it joins the queue, unless it has been cancelled meanwhile."""
-        client = self._clients.get(sequence.session)
-        if client is None or client.sequences.get(sequence.request.id) is not sequence:
+        api = self._apis.get(sequence.session)
+        if api is None or api.sequences.get(sequence.request.id) is not sequence:
             return
         if error := done.exception():
             self._fail(sequence.session, sequence.request.id, error)
@@ -145,24 +145,24 @@ class EngineServer:
 
     def _cancel(self, session: Session, ids: list[int]) -> None:
         for request_id in ids:
-            if sequence := self._clients[session].sequences.pop(request_id, None):
+            if sequence := self._apis[session].sequences.pop(request_id, None):
                 self._num_sequences -= 1
                 self._core.scheduler.remove(sequence)
 
-    def _deliver(self, events: list[Event]) -> None:
+    def _deliver(self, updates: list[SequenceUpdate]) -> None:
         """Send each API its own outputs, with the engine's load and the changes to its prefix cache."""
-        for sequence, outcome in events:
+        for sequence, outcome in updates:
             if isinstance(outcome, RequestError):
                 self._fail(sequence.session, sequence.request.id, outcome)
                 continue
-            self._clients[sequence.session].outputs.append(outcome)
+            self._apis[sequence.session].outputs.append(outcome)
             if outcome.finish_reason:
                 self._cancel(sequence.session, [outcome.id])
         scheduler = self._core.scheduler
         load, (stored, evicted) = scheduler.load, scheduler.pool.take_changes()
-        for session, client in self._clients.items():
-            self._worker.send(session, Step(load, client.outputs, stored, evicted, client.last_id))
-            client.outputs = []
+        for session, api in self._apis.items():
+            self._worker.send(session, Step(load, api.outputs, stored, evicted, api.last_id))
+            api.outputs = []
         self._worker.gauges = {
             "running": load.running,
             "waiting": load.waiting,

@@ -26,7 +26,7 @@ from baton_engine.parallel.rank_runner import RankRunner
 from baton_engine.running.device_memory import DeviceMemory, device_memory
 from baton_engine.running.grammars import GrammarCache
 from baton_engine.running.memory import MemoryBudget, host_budget
-from baton_engine.running.runner import Capacity, ModelRunner, within_memory
+from baton_engine.running.runner import Capacity, ModelRunner, translate_oom
 from baton_engine.running.warm_up import WarmUp
 from baton_engine.scheduling.plan import Executor, OutOfMemory, RanksDiverged, SchedulerConfig
 from baton_engine.scheduling.scheduler import Scheduler
@@ -123,7 +123,7 @@ def connect_ranks(member: Leader | Follower, settings: EngineSettings, devices: 
 @contextmanager
 def _must_fit(device: torch.device) -> Iterator[None]:
     try:
-        with within_memory():
+        with translate_oom():
             yield
     except (OutOfMemory, RanksDiverged):
         raise StartupError(

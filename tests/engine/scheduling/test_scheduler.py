@@ -154,7 +154,7 @@ def test_a_prefix_hit_ends_where_every_group_can_resume():
     rig, prompt = Rig(cache_groups=(Window(32), Full())), [1] * 100
     first = rig.add(ask(0, prompt, max_tokens=1))
     rig.finish()
-    window_blocks = [rig.scheduler.pool.cached[0][digest] for digest in first.chain.digests]
+    window_blocks = [rig.scheduler.pool.cached[0][digest] for digest in first.prefix_chain.digests]
     # Without its first blocks a window can still resume at the end. Without the fifth too, only after the fourth.
     for number, (evicted, cached_tokens) in enumerate([([0, 1], 96), ([4], 64)], 1):
         rig.scheduler.pool.evict(window_blocks[index] for index in evicted)

@@ -13,7 +13,7 @@ from baton_engine.kernels.self_check import WRITES
 from baton_engine.parallel.collectives import TorchCommunicator
 from baton_engine.parallel.leader import Leader
 from baton_engine.running.inputs import BatchShape
-from baton_engine.running.runner import ModelRunner, is_out_of_memory, within_memory
+from baton_engine.running.runner import ModelRunner, is_out_of_memory, translate_oom
 from baton_engine.running.sampler import LaunchedStep, PromptLogprobs
 from baton_engine.scheduling.plan import OutOfMemory, RanksDiverged, SequenceFailed, StepPlan
 from baton_shared.errors import RequestError, StartupError
@@ -51,14 +51,14 @@ class RankRunner(ModelRunner):
             setattr(self._kernels, name, partial(self._try, getattr(self._kernels, name)))
 
     def prepare(self, plan: StepPlan) -> None:
-        self._take_blocks(plan)
+        self._update_state(plan)
         if needs_vote(plan):
             self._vote(plan)
         for encoding in plan.encodings:
             self._comm.broadcast(self._tower_outputs[encoding.unit.digest])
         if self._is_leader:
             with self._in_step():  # Grammars have been compiled by `compile_grammar`.
-                self._admit_samplings(plan)
+                self._add_to_sampler(plan)
         if plan.cross_stores:
             self._try(self._store_cross, plan)
 
@@ -98,7 +98,7 @@ class RankRunner(ModelRunner):
         """Raises the same on every rank."""
         own: SequenceFailure | bool = False  # True if it is out of memory
         try:
-            with within_memory():
+            with translate_oom():
                 self._load_adapters(plan)
                 if self._is_leader:
                     self._encode(plan)
@@ -133,7 +133,7 @@ class RankRunner(ModelRunner):
     def _in_step(self) -> Iterator[None]:
         """Nothing that the scheduler would take for a step that can be undone may come out of this block."""
         try:
-            with within_memory():
+            with translate_oom():
                 yield
         except (OutOfMemory, SequenceFailed) as error:
             raise RanksDiverged from error

@@ -82,16 +82,16 @@ class ModelRunner:
 
     def prepare(self, plan: StepPlan) -> None:
         """Do what must come before the layers: take in new sequences, load their adapters and encode their media."""
-        self._take_blocks(plan)
-        with within_memory():
-            self._admit_samplings(plan)
+        self._update_state(plan)
+        with translate_oom():
+            self._add_to_sampler(plan)
             self._load_adapters(plan)
             self._encode(plan)
             self._store_cross(plan)
 
     def launch(self, plan: StepPlan) -> LaunchedStep:
         """Give the device the layers and the sampling. A GPU is still working on them when this returns."""
-        with within_memory():
+        with translate_oom():
             self._previous = self._sample(plan, self.forward(plan))
         self._token_ids.append(self._token_ids.pop(0))
         return self._previous
@@ -109,19 +109,19 @@ class ModelRunner:
                 logprobs = self._sampler.logprobs(logits, token_ids, rows)
         return LaunchedStep(rows, token_ids, logprobs, prompt_logprobs)
 
-    def _take_blocks(self, plan: StepPlan) -> None:
+    def _update_state(self, plan: StepPlan) -> None:
         self._inputs.update(plan)
         for digest in plan.dropped_outputs:
             self._tower_outputs.pop(digest, None)
 
-    def _admit_samplings(self, plan: StepPlan) -> None:
+    def _add_to_sampler(self, plan: StepPlan) -> None:
         for admission in plan.admissions:
-            with _blaming(admission.slot):
+            with _fails_only(admission.slot):
                 self._sampler.admit(admission)
 
     def _load_adapters(self, plan: StepPlan) -> None:
         for load in plan.adapter_loads:
-            with _blaming(load.slot):
+            with _fails_only(load.slot):
                 read_adapter(load.adapter, partial(self._model.load_adapter, load.adapter_index))
             self._on_progress()
 
@@ -130,7 +130,7 @@ class ModelRunner:
         for encoding in plan.encodings:
             unit = encoding.unit
             tensors = {name: to_device(detach(plan.frames, ref), device) for name, ref in unit.tensors.items()}
-            with _blaming(encoding.slot):
+            with _fails_only(encoding.slot):
                 output = self._model.encode(tensors, unit.options, self._on_progress)
                 if len(output) != unit.rows:
                     raise RequestError(f"The tower gave {len(output)} rows for a part that has {unit.rows} tokens.")
@@ -209,7 +209,7 @@ class ModelRunner:
 
 
 @contextmanager
-def _blaming(slot: int) -> Iterator[None]:
+def _fails_only(slot: int) -> Iterator[None]:
     """A `RequestError` in this block fails the sequence in this slot, and no other."""
     try:
         yield
@@ -218,7 +218,7 @@ def _blaming(slot: int) -> Iterator[None]:
 
 
 @contextmanager
-def within_memory() -> Iterator[None]:
+def translate_oom() -> Iterator[None]:
     """Turns every back end's way of running out of memory into `OutOfMemory`."""
     try:
         yield

@@ -72,7 +72,7 @@ class Allocator:
         first_blocks = [group.first_block(num_hit_blocks * BLOCK_SIZE) for group in self._groups]
         hits: list[list[int]] = [[] for _ in self._groups]
         for group in self._token_groups:
-            digests = sequence.chain.digests[first_blocks[group] : num_hit_blocks]
+            digests = sequence.prefix_chain.digests[first_blocks[group] : num_hit_blocks]
             hits[group] = [self.pool.cached[group][digest] for digest in digests]
         needed = self._peak_blocks(sequence, first_blocks) - self.pool.count_used(chain(*hits))
         if needed + self._num_promised_blocks() > self.pool.num_free:
@@ -97,7 +97,7 @@ class Allocator:
         """In blocks. Each group lowers the limit to where it can resume, until all can resume at the same block."""
         if not self._config.prefix_caching:
             return 0
-        digests, hit = sequence.chain.extend(sequence.token_ids), sequence.max_cached_blocks
+        digests, hit = sequence.prefix_chain.extend(sequence.token_ids), sequence.max_hit_blocks
         while True:
             limit = hit
             for index, group in enumerate(self._groups):
@@ -159,7 +159,7 @@ class Allocator:
         num_full = min(sequence.num_computed_tokens, len(sequence.token_ids)) // BLOCK_SIZE
         if num_full <= sequence.num_cached_blocks or not self._config.prefix_caching:
             return
-        digests = sequence.chain.extend(sequence.token_ids)
+        digests = sequence.prefix_chain.extend(sequence.token_ids)
         for group in self._token_groups:
             # A short window may have freed a block before its last token was known.
             for index in range(max(sequence.num_cached_blocks, sequence.first_blocks[group]), num_full):

@@ -20,7 +20,7 @@ from baton_shared.errors import RequestError
 from baton_shared.messages.engine import EngineLoad, Output
 from baton_shared.prefix import BLOCK_SIZE
 
-Event: TypeAlias = tuple[Sequence, Output | RequestError]
+SequenceUpdate: TypeAlias = tuple[Sequence, Output | RequestError]
 
 NOT_A_NUMBER = (
     "The model gave NaN or infinite logits for this request. If it runs in float16, try --dtype bfloat16 or"
@@ -200,27 +200,27 @@ class Scheduler:
         drafts = sequence.lookup.propose(sequence.token_ids, limit)
         return drafts if self._allocator.allocate(step, sequence, length + len(drafts)) else []
 
-    def update(self, step: ScheduledStep, result: StepResult) -> list[Event]:
+    def update(self, step: ScheduledStep, result: StepResult) -> list[SequenceUpdate]:
         """Give each sequence what the oldest step in flight has sampled for it."""
         self._budget.note_success()
-        plan, events = step.plan, []
+        plan, updates = step.plan, []
         row_stop = sample_stop = 0
-        entries = zip(step.sequences, step.epochs, plan.starts, plan.counts, plan.samples, strict=True)
-        for sequence, epoch, start, count, num_samples in entries:
+        entries = zip(step.sequences, step.run_ids, plan.starts, plan.counts, plan.samples, strict=True)
+        for sequence, run_id, start, count, num_samples in entries:
             row_stop += count
             sample_stop += num_samples
-            if sequence.epoch != epoch:
+            if sequence.run_id != run_id:
                 continue  # It has ended or been preempted since. If it runs again, it samples the same token again.
             drafts = plan.token_ids[row_stop - num_samples + 1 : row_stop]
             outcome: Output | RequestError | None = None
             if sequence.prompt_logprobs is not None:
-                outcome = self._take_prompt_logprobs(sequence, result, start)
+                outcome = self._store_prompt_logprobs(sequence, result, start)
             if outcome is None and num_samples:
-                outcome = self._take_tokens(sequence, result, sample_stop - num_samples, drafts)
+                outcome = self._accept_tokens(sequence, result, sample_stop - num_samples, drafts)
             elif outcome is None and start + count >= sequence.max_length:
                 outcome = sequence.append([], None)  # The request asked for no tokens.
             if outcome is not None:
-                events.append((sequence, outcome))
+                updates.append((sequence, outcome))
             if isinstance(outcome, RequestError):
                 self.remove(sequence)
             elif outcome is not None and outcome.finish_reason:
@@ -231,15 +231,15 @@ class Scheduler:
             sequence.failed_steps = 0
             if self._isolated and not sequence.needs_isolation:
                 self._isolated.discard(sequence)
-        return events
+        return updates
 
-    def _take_prompt_logprobs(self, sequence: Sequence, result: StepResult, start: int) -> RequestError | None:
+    def _store_prompt_logprobs(self, sequence: Sequence, result: StepResult, start: int) -> RequestError | None:
         assert sequence.prompt_logprobs is not None
         logprobs = result.prompt_logprobs.get(sequence.slot, [])
         sequence.prompt_logprobs[start : start + len(logprobs)] = logprobs
         return None if all(isfinite(entry.logprob) for entry in logprobs) else self._fail_on_nan(sequence)
 
-    def _take_tokens(
+    def _accept_tokens(
         self, sequence: Sequence, result: StepResult, first: int, drafts: list[int]
     ) -> Output | RequestError:
         """`first` is the sequence's first sampled row. A draft is accepted if it is the token that was sampled."""
@@ -263,17 +263,17 @@ class Scheduler:
         self._allocator.uncache(sequence.block_tables, 0)
         return RequestError(NOT_A_NUMBER, status=500, code="nan_logits")
 
-    def undo(self, step: ScheduledStep, cause: OutOfMemory | SequenceFailed | None) -> list[Event]:
+    def undo(self, step: ScheduledStep, cause: OutOfMemory | SequenceFailed | None) -> list[SequenceUpdate]:
         """Take back the newest step in flight. It has no `cause` if it only came after a step that failed."""
-        failure = self._blame(step, cause)
+        failure = self._find_culprit(step, cause)
         self._media.undo(step)
         # The sequences that this step admitted may rest on blocks or adapters that it was to fill.
         must_restart = set(step.admitted)
         plan = step.plan
-        entries = zip(step.sequences, step.epochs, step.block_tables, plan.starts, plan.samples, strict=True)
-        for sequence, epoch, block_tables, start, num_samples in entries:
+        entries = zip(step.sequences, step.run_ids, step.block_tables, plan.starts, plan.samples, strict=True)
+        for sequence, run_id, block_tables, start, num_samples in entries:
             self._allocator.uncache(block_tables, start)
-            if sequence.epoch != epoch:
+            if sequence.run_id != run_id:
                 continue
             if num_samples:
                 sequence.num_pending_tokens -= 1
@@ -294,7 +294,7 @@ class Scheduler:
         self.remove(failure[0])
         return [failure]
 
-    def _blame(self, step: ScheduledStep, cause: OutOfMemory | SequenceFailed | None) -> Event | None:
+    def _find_culprit(self, step: ScheduledStep, cause: OutOfMemory | SequenceFailed | None) -> SequenceUpdate | None:
         """The sequence that must fail, with its error. If memory ran out and none is to blame, steps get smaller."""
         if cause is None:
             return None

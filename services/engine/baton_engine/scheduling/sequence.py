@@ -25,14 +25,16 @@ class Sequence:
         self.token_ids = prompt.token_ids + request.output_ids
         self.prompt_length = len(prompt.token_ids)
         self.max_length = min(max_model_len, self.prompt_length + sampling.max_tokens)
-        self.chain = PrefixChain(prompt.media, request.adapter.digest if request.adapter else "", request.cache_salt)
+        self.prefix_chain = PrefixChain(
+            prompt.media, request.adapter.digest if request.adapter else "", request.cache_salt
+        )
         self.cross_spans, self.cross_starts = _lay_out_cross_keys(prompt.media)
         self.media_spans = [span for unit in prompt.media if not unit.cross_keys for span in unit.spans]
         self.num_cross_keys = count_cross_keys(prompt.media)
         self.prompt_logprobs: list[Logprobs] | None = None if sampling.prompt_logprobs is None else []
         self.lookup: PromptLookup | None = None
         self.failed_steps = 0  # how many of its steps in a row have run out of memory
-        self.epoch = 0  # rises whenever it stops running, which tells that its steps in flight are stale
+        self.run_id = 0  # rises at each preemption or finish; a step scheduled under an older one is stale
         self._isolated_until = len(self.token_ids) + ISOLATED_TOKENS if request.isolate else 0
         self._stop_ids = frozenset(sampling.stop_token_ids)
         self._arrival = time.monotonic()
@@ -52,17 +54,19 @@ class Sequence:
         self.num_pending_tokens = 0  # that the steps in flight are sampling
         self.num_cached_blocks = 0  # that have been offered to the prefix cache
 
-    def start_running(self, slot: int, block_tables: list[list[int]], first_blocks: list[int], num_hit: int) -> None:
-        """`num_hit` counts the blocks that the prefix cache lets it skip."""
+    def start_running(
+        self, slot: int, block_tables: list[list[int]], first_blocks: list[int], num_hit_blocks: int
+    ) -> None:
+        """`num_hit_blocks` counts the blocks that the prefix cache lets it skip."""
         self.slot, self.block_tables, self.first_blocks = slot, block_tables, first_blocks
-        self.num_cached_blocks = num_hit
-        self.num_computed_tokens = self.num_allocated_tokens = num_hit * BLOCK_SIZE
+        self.num_cached_blocks = num_hit_blocks
+        self.num_computed_tokens = self.num_allocated_tokens = num_hit_blocks * BLOCK_SIZE
         if self._started is None:
             cached_tokens = min(self.num_computed_tokens, self.prompt_length)
             self._started = Started(cached_tokens, queue_seconds=time.monotonic() - self._arrival)
 
     def stop_running(self) -> None:
-        self.epoch += 1
+        self.run_id += 1
         self._reset()
 
     @property
@@ -79,7 +83,7 @@ class Sequence:
         return len(self.token_ids) < self._isolated_until or self.failed_steps >= FAILED_STEPS_BEFORE_ISOLATION
 
     @property
-    def max_cached_blocks(self) -> int:
+    def max_hit_blocks(self) -> int:
         """How many blocks may come from the prefix cache."""
         # The last token is always recomputed: a full hit would leave no logits to sample from. So is every token
         # whose logits the prompt logprobs still need.

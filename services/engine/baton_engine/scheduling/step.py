@@ -32,9 +32,9 @@ class ScheduledStep:
     def __init__(self, max_tokens: int, max_prefill_tokens: int, isolated: Sequence | None) -> None:
         self.plan = StepPlan()
         self.isolated = isolated  # the sequence that has this step to itself
-        # For each entry of the plan: its sequence, and that sequence's epoch and block tables when it was scheduled.
+        # For each entry of the plan: its sequence, and that sequence's run_id and block tables when it was scheduled.
         self.sequences: list[Sequence] = []
-        self.epochs: list[int] = []
+        self.run_ids: list[int] = []
         self.block_tables: list[list[list[int]]] = []
         self.admitted: list[Sequence] = []
         self.with_media: set[Sequence] = set()  # those whose media the step works on; they may have no rows in it
@@ -88,7 +88,7 @@ class ScheduledStep:
         plan.starts.append(start)
         plan.counts.append(count)
         self.sequences.append(sequence)
-        self.epochs.append(sequence.epoch)
+        self.run_ids.append(sequence.run_id)
         self.block_tables.append(sequence.block_tables)
         sequence.num_computed_tokens = stop  # Drafts count only once they are accepted.
         self.tokens_left -= count
