@@ -46,7 +46,7 @@ class InstantExecutor:
             time.sleep(max(0.0, self._due - time.monotonic()))
             self._due = max(self._due + self._step_seconds, time.monotonic())
         done = Future()
-        done.set_result(StepResult(random.choices(WORDS, k=sum(plan.samples))))
+        done.set_result(StepResult(random.choices(WORDS, k=sum(plan.sample_counts))))
         return done
 
 

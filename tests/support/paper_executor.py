@@ -102,7 +102,7 @@ class PaperExecutor:
     def __init__(self, groups):
         self.plans = []  # those that ran
         self.fault = lambda plan: None  # may raise
-        self.pool, self.tables, self.admissions, self.adapters, self.last_sampled = {}, {}, {}, {}, {}
+        self.pool, self.tables, self.new_sequences, self.adapters, self.last_sampled = {}, {}, {}, {}, {}
         self.owners, self.tower_outputs = {}, set()
         self._windows = {at: getattr(kind, "size", 1 << 30) for at, kind in enumerate(groups) if kind.holds_tokens}
         self._sees_whole_pictures = any(kind.bidirectional for kind in groups)
@@ -112,17 +112,17 @@ class PaperExecutor:
         """What is applied even if the step fails."""
         for group, slot, index, blocks in plan.new_blocks:
             self.tables.setdefault((group, slot), {}).update(enumerate(blocks, index))
-        self.tower_outputs -= set(plan.dropped_outputs)
+        self.tower_outputs -= set(plan.freed_tower_outputs)
 
     def submit(self, plan):
         self.prepare(plan)
         self.fault(plan)
         self.plans.append(plan)
-        self.admissions.update((admission.slot, admission) for admission in plan.admissions)
+        self.new_sequences.update((new.slot, new) for new in plan.new_sequences)
         self.adapters.update((load.adapter_index, load.adapter.path) for load in plan.adapter_loads)
         embeddings = self._take_media(plan)
         rows, sampled = enumerate(plan.token_ids), []
-        for slot, start, count, samples in zip(plan.slots, plan.starts, plan.counts, plan.samples, strict=True):
+        for slot, start, count, samples in zip(plan.slots, plan.starts, plan.counts, plan.sample_counts, strict=True):
             state = self._read(min(self._windows), slot, start - 1, start)[0][1] if start else 0
             for index in range(start, start + count):
                 row, token = next(rows)
@@ -132,7 +132,7 @@ class PaperExecutor:
                 for group in self._windows:
                     self._write(group, slot, index, (value, state))
                 if index >= start + count - samples:
-                    sampled.append(sample(state, token, self.admissions[slot].sampling.seed))
+                    sampled.append(sample(state, token, self.new_sequences[slot].sampling.seed))
                     self.last_sampled[slot] = sampled[-1]
         # As in a layer, all rows are written before any attends.
         for slot, start, count in zip(plan.slots, plan.starts, plan.counts, strict=True):
@@ -142,7 +142,7 @@ class PaperExecutor:
 
     def _take_media(self, plan):
         """Returns the tower's rows that stand in for tokens, by the step's row."""
-        self.tower_outputs |= {encoding.unit.digest for encoding in plan.encodings}
+        self.tower_outputs |= {tower_run.unit.digest for tower_run in plan.tower_runs}
         assert {each.digest for each in plan.embeddings + plan.cross_stores} <= self.tower_outputs
         for store in plan.cross_stores:
             for group in self._cross_groups:
@@ -151,7 +151,7 @@ class PaperExecutor:
         return {x.row + at: (int(x.digest), x.offset + at) for x in plan.embeddings for at in range(x.count)}
 
     def _cross_keys(self, slot, index):
-        spans = [span for span in self.admissions[slot].cross_spans if span.start <= index < span.stop]
+        spans = [span for span in self.new_sequences[slot].cross_spans if span.start <= index < span.stop]
         reads = [self._read(group, slot, x.key_start, x.key_stop) for x in spans for group in self._cross_groups]
         return frozenset().union(*reads)
 
@@ -159,7 +159,9 @@ class PaperExecutor:
         """Every entry that these rows read must lead up to the last row's."""
         adapter = self._adapter(slot)
         if self._sees_whole_pictures:
-            assert not any(first < stop < last for first, last in self.admissions[slot].media_spans), "a picture is cut"
+            assert not any(first < stop < last for first, last in self.new_sequences[slot].media_spans), (
+                "a picture is cut"
+            )
         for group, window in self._windows.items():
             first = max(0, start + 1 - window)
             entries = self._read(group, slot, first, stop)
@@ -167,7 +169,7 @@ class PaperExecutor:
                 assert fold(before, value, adapter) == state, "a block holds another prefix's KV"
 
     def _adapter(self, slot):
-        index = self.admissions[slot].adapter_index
+        index = self.new_sequences[slot].adapter_index
         return self.adapters[index] if index >= 0 else None
 
     def _write(self, group, slot, index, entry):

@@ -16,7 +16,7 @@ from baton_engine.kernels.triton.chip import Chip
 from baton_engine.kernels.triton.graphs import GraphRecorder, buckets
 from baton_engine.loading import LoadOptions, load_model
 from baton_engine.running.runner import Capacity, ModelRunner
-from baton_engine.scheduling.plan import LAST_SAMPLED, Admission, PromptScoring, StepPlan
+from baton_engine.scheduling.plan import LAST_SAMPLED, NewSequence, PromptScoring, StepPlan
 from baton_shared.messages.engine import Sampling
 from baton_shared.model.folder import open_model
 from baton_shared.settings.model import ModelSettings
@@ -36,7 +36,7 @@ def make_runner(path, kernels):
 def prompts(lengths):
     slots, ids = list(range(len(lengths))), [random_ids(length) for length in lengths]
     plan = StepPlan(slots, [0] * len(slots), lengths, [1] * len(slots), [token for own in ids for token in own])
-    plan.admissions = [Admission(slot, own, len(own), SAMPLING, 0) for slot, own in enumerate(ids)]
+    plan.new_sequences = [NewSequence(slot, own, len(own), SAMPLING, 0) for slot, own in enumerate(ids)]
     plan.new_blocks = [(0, slot, 0, list(range(5 * slot, 5 * slot + 5))) for slot in slots]
     return plan
 

@@ -80,7 +80,7 @@ def test_a_later_turn_neither_encodes_nor_reads_the_media_again(rig, plans):
         plans.clear()
         [answer] = run(rig.engine, later)
         assert answer == expected and answer.cached_tokens == (len(ids) - 3) // 16 * 16
-        assert not any(plan.encodings for plan in plans)
+        assert not any(plan.tower_runs for plan in plans)
 
 
 def test_the_same_words_about_other_media_get_their_own_answer(rig):
@@ -107,7 +107,7 @@ def test_a_step_encodes_one_costly_unit_while_a_stream_goes_on(rig, plans):
     for mates in ([], [text_case()]):
         plans.clear()
         assert run(rig.engine.restart(), *mates, costly)[-1] == expected
-        assert max(len(plan.encodings) for plan in plans) == 1
+        assert max(len(plan.tower_runs) for plan in plans) == 1
     assert all(0 in plan.slots for plan in plans[:6])
 
 

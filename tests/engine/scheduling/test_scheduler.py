@@ -308,12 +308,12 @@ def test_a_step_encodes_one_costly_tile_and_a_later_request_encodes_none_again()
     rig = Rig()
     rig.add(ask(0, [1] * 70, media=tiles(b"1", b"2", b"3")))
     rig.finish()
-    assert [[x.unit.digest for x in plan.encodings] for plan in rig.executor.plans[:3]] == [[b"1"], [b"2"], [b"3"]]
+    assert [[x.unit.digest for x in plan.tower_runs] for plan in rig.executor.plans[:3]] == [[b"1"], [b"2"], [b"3"]]
     rig.executor.plans.clear()
     rig.add(ask(1, [1] * 70, media=tiles(b"1", b"3", b"2")))
     rig.finish()
     assert rig.started[1].cached_tokens == 16
-    assert not any(plan.encodings for plan in rig.executor.plans)
+    assert not any(plan.tower_runs for plan in rig.executor.plans)
     embedded = [(x.row, x.digest, x.offset, x.count) for x in rig.executor.plans[0].embeddings]
     assert embedded == [(0, b"1", 14, 4), (6, b"3", 0, 18), (26, b"2", 0, 18)]
 
@@ -345,4 +345,4 @@ def test_tower_outputs_are_dropped_oldest_first_beyond_their_limit():
     rig = Rig(cached_media_rows=40)
     rig.add(ask(0, [1] * 70, media=tiles(b"1", b"2", b"3")))
     rig.finish()
-    assert [digest for plan in rig.executor.plans for digest in plan.dropped_outputs] == [b"1"]
+    assert [digest for plan in rig.executor.plans for digest in plan.freed_tower_outputs] == [b"1"]

@@ -35,7 +35,7 @@ def break_engine():
     submit, sample, seed_of, step = ModelRunner.submit, Sampler.sample, {}, {}
 
     def faulty_submit(runner, plan):
-        seed_of.update((admission.slot, admission.sampling.seed) for admission in plan.admissions)
+        seed_of.update((new.slot, new.sampling.seed) for new in plan.new_sequences)
         step.update(plan=plan, seeds={seed_of[slot] for slot in plan.slots}, runner=runner)
         is_follower = "BATON_GROUP_INDEX" in os.environ
         if is_follower and HANGS_A_FOLLOWER_ONCE in step["seeds"] and max(plan.starts) > 60 and is_first_time("rank"):

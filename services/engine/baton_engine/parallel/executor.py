@@ -37,8 +37,8 @@ class TensorParallelExecutor:
         self._runner.check_adapter(path)
 
     def _broadcast_plan(self, plan: StepPlan) -> None:
-        if plan.encodings:  # Pixels and samples are for the tower alone.
-            wanted = {admission.positions.frame for admission in plan.admissions if admission.positions}
+        if plan.tower_runs:  # Pixels and samples are for the tower alone.
+            wanted = {new.positions.frame for new in plan.new_sequences if new.positions}
             plan = replace(plan, frames=[frame if at in wanted else b"" for at, frame in enumerate(plan.frames)])
         self._leader.broadcast(plan)
 

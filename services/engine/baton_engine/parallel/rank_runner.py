@@ -31,7 +31,7 @@ class SequenceFailure(Struct):
 
 def needs_vote(plan: StepPlan) -> bool:
     """Whether the step holds what a request can make fail."""
-    return bool(plan.adapter_loads or plan.encodings)
+    return bool(plan.adapter_loads or plan.tower_runs)
 
 
 class RankRunner(ModelRunner):
@@ -54,8 +54,8 @@ class RankRunner(ModelRunner):
         self._update_state(plan)
         if needs_vote(plan):
             self._vote(plan)
-        for encoding in plan.encodings:
-            self._comm.broadcast(self._tower_outputs[encoding.unit.digest])
+        for tower_run in plan.tower_runs:
+            self._comm.broadcast(self._tower_outputs[tower_run.unit.digest])
         if self._is_leader:
             with self._in_step():  # Grammars have been compiled by `compile_grammar`.
                 self._add_to_sampler(plan)
@@ -117,7 +117,7 @@ class RankRunner(ModelRunner):
             raise OutOfMemory
 
     def _make_room_for_outputs(self, plan: StepPlan) -> None:
-        for unit in (encoding.unit for encoding in plan.encodings):
+        for unit in (tower_run.unit for tower_run in plan.tower_runs):
             self._tower_outputs[unit.digest] = self._sampled_hidden.new_empty(unit.rows, self._model.hidden_size)
 
     def _try(self, operation: Callable[..., None], *positional: Any, **named: Any) -> None:

@@ -89,23 +89,23 @@ class InputBuffers:
     def update(self, plan: StepPlan) -> None:
         """Take in the plan's new blocks and sequences."""
         self.block_tables.update(plan.new_blocks)
-        for admission in plan.admissions:
-            slot = admission.slot
-            self.adapter_indices[slot] = admission.adapter_index
+        for new in plan.new_sequences:
+            slot = new.slot
+            self.adapter_indices[slot] = new.adapter_index
             self._prompt_positions.pop(slot, None)
             self._cross_spans.pop(slot, None)
             self._pictures.pop(slot, None)
-            if admission.media_spans and self._bidirectional_groups:
-                self._pictures[slot] = admission.media_spans
-            if admission.positions:
-                self._prompt_positions[slot] = detach(plan.frames, admission.positions)
-            if admission.cross_spans:
-                self._cross_spans[slot] = admission.cross_spans
+            if new.media_spans and self._bidirectional_groups:
+                self._pictures[slot] = new.media_spans
+            if new.positions:
+                self._prompt_positions[slot] = detach(plan.frames, new.positions)
+            if new.cross_spans:
+                self._cross_spans[slot] = new.cross_spans
 
     def stage(self, plan: StepPlan, padded_rows: int) -> BatchShape:
         """Fill the buffers. Each row from the plan's end to `padded_rows` becomes a padding sequence of one row."""
         host, rows, sequences = self._staging.host, len(plan.token_ids), len(plan.slots)
-        slots, starts, counts, samples = np.array([plan.slots, plan.starts, plan.counts, plan.samples], np.int32)
+        slots, starts, counts, samples = np.array([plan.slots, plan.starts, plan.counts, plan.sample_counts], np.int32)
         query_ends = counts.cumsum()
         row_slots, indices = slots, starts  # each row's slot, and its token's index in its sequence
         if rows > sequences:
@@ -119,7 +119,7 @@ class InputBuffers:
         if self._window_groups:
             host["key_starts"][self._window_groups, :rows] = np.maximum(0, indices + 1 - self._window_sizes)
         host["adapter_indices"][:rows] = adapters = self.adapter_indices[row_slots]
-        if (num_samples := sum(plan.samples)) < rows:
+        if (num_samples := sum(plan.sample_counts)) < rows:
             unsampled_before = query_ends - samples.cumsum()
             host["sample_rows"][:num_samples] = np.arange(num_samples) + unsampled_before.repeat(samples)
         has_cross = not self._cross_spans.keys().isdisjoint(plan.slots)

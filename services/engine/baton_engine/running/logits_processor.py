@@ -11,7 +11,7 @@ import numpy as np
 
 from baton_engine.running.grammars import Grammar, mask_words
 from baton_engine.running.staging import Array
-from baton_engine.scheduling.plan import Admission
+from baton_engine.scheduling.plan import NewSequence
 from baton_shared.messages.engine import Sampling
 from baton_shared.messages.prompt import ThinkingBudget
 
@@ -66,10 +66,10 @@ class ThinkingCounter:
 
 
 class LogitsProcessor:
-    """Is rebuilt from the tokens at each admission, so a preempted or resumed sequence samples as it would have."""
+    """Is rebuilt from the tokens at each new, so a preempted or resumed sequence samples as it would have."""
 
-    def __init__(self, admission: Admission, vocab_size: int, grammar: Grammar | None) -> None:
-        sampling = admission.sampling
+    def __init__(self, new: NewSequence, vocab_size: int, grammar: Grammar | None) -> None:
+        sampling = new.sampling
         self.sampling = sampling
         self._vocab_size = vocab_size
         self._grammar = grammar
@@ -79,7 +79,7 @@ class LogitsProcessor:
         self._answer: list[int] = []
 
         # A table with a column for each token that is edited, which grows as new tokens are sampled.
-        penalized = admission.token_ids[: admission.prompt_length] if sampling.repetition_penalty != 1 else []
+        penalized = new.token_ids[: new.prompt_length] if sampling.repetition_penalty != 1 else []
         stops = sampling.stop_token_ids if sampling.min_tokens else []
         ids = [token for token in dict.fromkeys([*sampling.logit_bias, *stops, *penalized]) if token < vocab_size]
         self._column_of = {token: column for column, token in enumerate(ids)}
@@ -88,7 +88,7 @@ class LogitsProcessor:
         self._in_prompt = np.isin(self._ids, penalized)
         self._counts = np.zeros(len(ids), np.float32)
         self._stop_columns = [self._column_of[token] for token in stops if token < vocab_size]
-        for token in admission.token_ids[admission.prompt_length :]:
+        for token in new.token_ids[new.prompt_length :]:
             self.record(token)
 
     def record(self, token: int) -> None:

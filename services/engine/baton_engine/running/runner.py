@@ -111,13 +111,13 @@ class ModelRunner:
 
     def _update_state(self, plan: StepPlan) -> None:
         self._inputs.update(plan)
-        for digest in plan.dropped_outputs:
+        for digest in plan.freed_tower_outputs:
             self._tower_outputs.pop(digest, None)
 
     def _add_to_sampler(self, plan: StepPlan) -> None:
-        for admission in plan.admissions:
-            with _fails_only(admission.slot):
-                self._sampler.admit(admission)
+        for new in plan.new_sequences:
+            with _fails_only(new.slot):
+                self._sampler.admit(new)
 
     def _load_adapters(self, plan: StepPlan) -> None:
         for load in plan.adapter_loads:
@@ -127,10 +127,10 @@ class ModelRunner:
 
     def _encode(self, plan: StepPlan) -> None:
         device = self._kernels.device
-        for encoding in plan.encodings:
-            unit = encoding.unit
+        for tower_run in plan.tower_runs:
+            unit = tower_run.unit
             tensors = {name: to_device(detach(plan.frames, ref), device) for name, ref in unit.tensors.items()}
-            with _fails_only(encoding.slot):
+            with _fails_only(tower_run.slot):
                 output = self._model.encode(tensors, unit.options, self._on_progress)
                 if len(output) != unit.rows:
                     raise RequestError(f"The tower gave {len(output)} rows for a part that has {unit.rows} tokens.")
@@ -149,7 +149,7 @@ class ModelRunner:
         """Leave the sampled rows' logits in `logits`, and return the prompt logprobs."""
         if not plan.slots:
             return []
-        num_samples = sum(plan.samples)
+        num_samples = sum(plan.sample_counts)
         bucket = self._bucket(plan, num_samples)
         shape = self._inputs.stage(plan, bucket or len(plan.token_ids))
         if LAST_SAMPLED in plan.token_ids:

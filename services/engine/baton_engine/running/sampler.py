@@ -14,7 +14,7 @@ from baton_engine.kernels.interface import Kernels, LogprobsTensors, SamplingMet
 from baton_engine.running.grammars import GrammarCache, mask_words
 from baton_engine.running.logits_processor import LogitsProcessor, needs_processor
 from baton_engine.running.staging import Array, Download, Staging, to_device
-from baton_engine.scheduling.plan import Admission, StepPlan, StepResult
+from baton_engine.scheduling.plan import NewSequence, StepPlan, StepResult
 from baton_shared.messages.engine import Logprobs
 
 Value = TypeVar("Value")
@@ -125,14 +125,14 @@ class Sampler:
         self._no_masks = torch.zeros(1, mask_words(vocab_size), dtype=torch.int32, device=kernels.device)
         self._plain_metadata: dict[int, SamplingMetadata] = {}  # by the number of rows
 
-    def admit(self, admission: Admission) -> None:
-        slot, sampling = admission.slot, admission.sampling
+    def admit(self, new: NewSequence) -> None:
+        slot, sampling = new.slot, new.sampling
         temperature = sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0
         self._floats[:, slot] = temperature, sampling.top_p, sampling.min_p, sampling.typical_p
         self._top_k[slot] = sampling.top_k if 0 < sampling.top_k < self._vocab_size else 0
-        stream = blake2b(f"{sampling.seed} {admission.choice}".encode(), digest_size=8).digest()
+        stream = blake2b(f"{sampling.seed} {new.choice}".encode(), digest_size=8).digest()
         self._noise_streams[slot] = int.from_bytes(stream, "little")
-        self._prompt_lengths[slot] = admission.prompt_length
+        self._prompt_lengths[slot] = new.prompt_length
         self._top_logprobs[slot] = -1 if sampling.logprobs is None else min(sampling.logprobs, self._vocab_size)
         self._logprob_token_ids.pop(slot, None)
         if sampling.logprob_token_ids and sampling.logprobs is not None:
@@ -140,10 +140,10 @@ class Sampler:
         self._processors.pop(slot, None)
         if needs_processor(sampling):
             grammar = None if sampling.grammar is None else self._grammars.start(sampling.grammar)
-            self._processors[slot] = LogitsProcessor(admission, self._vocab_size, grammar)
+            self._processors[slot] = LogitsProcessor(new, self._vocab_size, grammar)
 
     def sampled_rows(self, plan: StepPlan) -> SampledRows:
-        slots, starts, counts, samples = np.array([plan.slots, plan.starts, plan.counts, plan.samples], np.int32)
+        slots, starts, counts, samples = np.array([plan.slots, plan.starts, plan.counts, plan.sample_counts], np.int32)
         answer_lengths = starts + counts + 1 - self._prompt_lengths[slots]  # once each entry's last row is sampled
         slots = slots.repeat(samples)
         indices = np.arange(len(slots)) + (answer_lengths - samples.cumsum()).repeat(samples)

@@ -15,8 +15,8 @@ from baton_engine.models.sharding import Communicator
 from baton_engine.running.runner import SCORED_ROWS, Capacity, ModelRunner
 from baton_engine.scheduling.plan import (
     NO_END,
-    Admission,
     CrossSpan,
+    NewSequence,
     OutOfMemory,
     PromptScoring,
     RanksDiverged,
@@ -180,17 +180,17 @@ class WarmUp:
             start = min(self._lengths[slot], capacity.max_model_len - count)
             self._lengths[slot] = length = start + count
             token_ids = self._random.choices(range(self._model.vocab_size), k=count)
-            admission = Admission(slot, token_ids, length, SAMPLINGS[slot % len(SAMPLINGS)], choice=0)
+            new = NewSequence(slot, token_ids, length, SAMPLINGS[slot % len(SAMPLINGS)], choice=0)
             if cross and slot != TEXT_SLOT:
-                admission.cross_spans = CROSS_SPANS
-            plan.admissions.append(admission)
+                new.cross_spans = CROSS_SPANS
+            plan.new_sequences.append(new)
             for index, group in enumerate(self._model.cache_groups):
                 blocks = self._blocks(index, slot, length) if group.holds_tokens else self._blocks(index, 0, CROSS_KEYS)
                 plan.new_blocks.append((index, slot, 0, blocks))
             plan.slots.append(slot)
             plan.starts.append(start)
             plan.counts.append(count)
-            plan.samples.append(1)
+            plan.sample_counts.append(1)
             plan.token_ids += token_ids
         if scored and (targets := plan.token_ids[1 : min(plan.counts[0], SCORED_ROWS + 1)]):
             plan.scorings.append(PromptScoring(0, 0, targets, top=1))

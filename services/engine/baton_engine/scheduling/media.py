@@ -4,7 +4,7 @@ from collections import OrderedDict
 
 from msgspec.structs import replace
 
-from baton_engine.scheduling.plan import NO_END, CrossStore, Embedding, Encoding
+from baton_engine.scheduling.plan import NO_END, CrossStore, MediaEmbedding, TowerRun
 from baton_engine.scheduling.sequence import Sequence
 from baton_engine.scheduling.step import ScheduledStep
 from baton_shared.messages.prompt import MediaUnit
@@ -46,11 +46,11 @@ class MediaPlanner:
         """Have the step encode the unit, unless its output is cached. False if the step has no budget left for it."""
         if unit.digest not in self._rows_of:
             # A unit cannot be split, so the first of a step runs whatever it costs.
-            if step.plan.encodings and unit.cost > step.encoder_tokens_left:
+            if step.plan.tower_runs and unit.cost > step.encoder_tokens_left:
                 return False
             step.encoder_tokens_left -= unit.cost
             tensors = {name: step.attach(sequence, ref) for name, ref in unit.tensors.items()}
-            step.plan.encodings.append(Encoding(sequence.slot, replace(unit, tensors=tensors)))
+            step.plan.tower_runs.append(TowerRun(sequence.slot, replace(unit, tensors=tensors)))
             self._rows_of[unit.digest] = unit.rows
             self._rows += unit.rows
         self._rows_of.move_to_end(unit.digest)
@@ -59,19 +59,19 @@ class MediaPlanner:
     def evict(self, step: ScheduledStep) -> None:
         """Once a step is planned, have it drop the oldest outputs that it does not read."""
         plan = step.plan
-        plan.dropped_outputs, self._undone = self._undone, []
-        if not plan.encodings:
+        plan.freed_tower_outputs, self._undone = self._undone, []
+        if not plan.tower_runs:
             return
         read = {x.digest for x in plan.embeddings} | {x.digest for x in plan.cross_stores}
-        read |= {x.unit.digest for x in plan.encodings}
+        read |= {x.unit.digest for x in plan.tower_runs}
         for digest in [digest for digest in self._rows_of if digest not in read]:
             if self._rows <= self._max_rows:
                 break
             self._rows -= self._rows_of.pop(digest)
-            plan.dropped_outputs.append(digest)
+            plan.freed_tower_outputs.append(digest)
 
     def undo(self, step: ScheduledStep) -> None:
-        for encoding in step.plan.encodings:
+        for encoding in step.plan.tower_runs:
             self._rows -= self._rows_of.pop(encoding.unit.digest, 0)  # A later step may have dropped it.
             self._undone.append(encoding.unit.digest)
         for sequence in step.with_media:
@@ -109,5 +109,5 @@ def _embed(step: ScheduledStep, unit: MediaUnit, start: int, stop: int) -> None:
         first, last = max(start, span_start), min(stop, span_stop)
         if first < last:
             row = len(step.plan.token_ids) + first - start
-            step.plan.embeddings.append(Embedding(row, unit.digest, offset + first - span_start, last - first))
+            step.plan.embeddings.append(MediaEmbedding(row, unit.digest, offset + first - span_start, last - first))
         offset += span_stop - span_start

@@ -49,7 +49,7 @@ class CrossSpan(Struct, array_like=True):
     is_leading: bool = False  # the tokens before the first unit's span
 
 
-class Admission(Struct):
+class NewSequence(Struct):
     """A sequence takes a slot. The executor keeps this until another sequence takes it."""
 
     slot: int
@@ -63,14 +63,14 @@ class Admission(Struct):
     media_spans: list[tuple[int, int]] = []  # (start, stop) of each run of tokens that a tower's output replaces
 
 
-class Encoding(Struct):
+class TowerRun(Struct):
     """Run the tower, and keep its output under the unit's digest."""
 
     slot: int
     unit: MediaUnit
 
 
-class Embedding(Struct, array_like=True):
+class MediaEmbedding(Struct, array_like=True):
     """`count` rows of a kept output, from `offset` on, stand in for the step's tokens from `row` on."""
 
     row: int
@@ -106,18 +106,18 @@ class PromptScoring(Struct, array_like=True):
 
 class StepPlan(Struct):
     # One entry for each sequence: it computes `counts` tokens from index `starts` on, and samples from its last
-    # `samples` rows. That is more than one row only with draft tokens. A step that only runs a tower has no entry.
+    # `sample_counts` rows, which exceeds one only with draft tokens. A step that only runs a tower has no entry.
     slots: list[int] = []
     starts: list[int] = []
     counts: list[int] = []
-    samples: list[int] = []
+    sample_counts: list[int] = []
     token_ids: list[int] = []  # one for each row
-    admissions: list[Admission] = []
+    new_sequences: list[NewSequence] = []
     new_blocks: list[tuple[int, int, int, list[int]]] = []  # (cache group, slot, index in its table, block ids)
     adapter_loads: list[AdapterLoad] = []
-    dropped_outputs: list[bytes] = []  # the digests of tower outputs that the executor need not keep
-    encodings: list[Encoding] = []
-    embeddings: list[Embedding] = []
+    freed_tower_outputs: list[bytes] = []  # the digests of tower outputs that the executor need not keep
+    tower_runs: list[TowerRun] = []
+    embeddings: list[MediaEmbedding] = []
     cross_stores: list[CrossStore] = []
     scorings: list[PromptScoring] = []
     frames: list[bytes] = []  # what the plan's `TensorRef`s point into

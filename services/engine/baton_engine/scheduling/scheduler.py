@@ -205,7 +205,7 @@ class Scheduler:
         self._budget.note_success()
         plan, updates = step.plan, []
         row_stop = sample_stop = 0
-        entries = zip(step.sequences, step.run_ids, plan.starts, plan.counts, plan.samples, strict=True)
+        entries = zip(step.sequences, step.run_ids, plan.starts, plan.counts, plan.sample_counts, strict=True)
         for sequence, run_id, start, count, num_samples in entries:
             row_stop += count
             sample_stop += num_samples
@@ -270,7 +270,7 @@ class Scheduler:
         # The sequences that this step admitted may rest on blocks or adapters that it was to fill.
         must_restart = set(step.admitted)
         plan = step.plan
-        entries = zip(step.sequences, step.run_ids, step.block_tables, plan.starts, plan.samples, strict=True)
+        entries = zip(step.sequences, step.run_ids, step.block_tables, plan.starts, plan.sample_counts, strict=True)
         for sequence, run_id, block_tables, start, num_samples in entries:
             self._allocator.uncache(block_tables, start)
             if sequence.run_id != run_id:

@@ -2,7 +2,7 @@
 
 from collections import abc
 
-from baton_engine.scheduling.plan import LAST_SAMPLED, Admission, PromptScoring, StepPlan
+from baton_engine.scheduling.plan import LAST_SAMPLED, NewSequence, PromptScoring, StepPlan
 from baton_engine.scheduling.sequence import Sequence
 from baton_shared.messages.prompt import TensorRef
 
@@ -45,8 +45,8 @@ class ScheduledStep:
     def admit(self, sequence: Sequence, adapter_index: int) -> None:
         request, positions = sequence.request, sequence.request.prompt.positions
         self.admitted.append(sequence)
-        self.plan.admissions.append(
-            Admission(
+        self.plan.new_sequences.append(
+            NewSequence(
                 slot=sequence.slot,
                 token_ids=sequence.token_ids.copy(),
                 prompt_length=sequence.prompt_length,
@@ -80,10 +80,10 @@ class ScheduledStep:
             plan.token_ids += drafts
             count += len(drafts)
         if len(token_ids) <= stop < sequence.max_length:
-            plan.samples.append(1 + len(drafts))
+            plan.sample_counts.append(1 + len(drafts))
             sequence.num_pending_tokens += 1
         else:
-            plan.samples.append(0)
+            plan.sample_counts.append(0)
         plan.slots.append(sequence.slot)
         plan.starts.append(start)
         plan.counts.append(count)
