@@ -91,7 +91,7 @@ class Driver:
             "token_ids": ints([sequence.ids[at] for sequence, at in rows]),
             "positions": ints([[at for _, at in rows]] * 3),
             "cache_indices": [cache_indices + index * NUM_BLOCKS * BLOCK_SIZE for index in range(len(groups))],
-            "keys": [
+            "attn_metadata": [
                 AttentionMetadata(
                     query_starts=ints([0, *accumulate(count for _, count in work)]),
                     table_rows=ints(range(len(work))),

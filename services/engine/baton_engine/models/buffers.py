@@ -41,14 +41,14 @@ class Activations(NamedTuple):
     normed: Tensor  # the output of the norm before a sublayer, or of the final one
     update: Columns  # what a sublayer writes, to be added to the residual
     projected: Scratch  # q, k and v, or gate and up
-    mixed: Scratch  # after attention or the activation
+    intermediate: Scratch  # the output of attention or of the MLP's activation, before the last projection
     per_layer_inputs: Tensor  # [rows, layers * size]; it has no columns in most models
     row_factors: Tensor  # float32 [rows, 1]
 
 
 class Buffers:
     def __init__(
-        self, kernels: Kernels, max_rows: int, *, hidden: int, projected: int, mixed: int, per_layer_inputs: int
+        self, kernels: Kernels, max_rows: int, *, hidden: int, projected: int, intermediate: int, per_layer_inputs: int
     ) -> None:
         """The keywords are widths."""
 
@@ -56,7 +56,7 @@ class Buffers:
             return torch.empty(shape, dtype=kernels.activation_dtype, device=kernels.device)
 
         residual, normed, update = (reserve(max_rows, hidden) for _ in range(3))
-        projected_memory, mixed_memory = reserve(max_rows * projected), reserve(max_rows * mixed)
+        projected_memory, intermediate_memory = reserve(max_rows * projected), reserve(max_rows * intermediate)
         per_layer, row_factors = reserve(max_rows, per_layer_inputs), torch.empty(max_rows, 1, device=kernels.device)
 
         @lru_cache(CACHED_ROW_COUNTS)
@@ -67,7 +67,7 @@ class Buffers:
                 normed=normed[:rows],
                 update=Columns.undivided(update[:rows]),
                 projected=Scratch(projected_memory, rows),
-                mixed=Scratch(mixed_memory, rows),
+                intermediate=Scratch(intermediate_memory, rows),
                 per_layer_inputs=per_layer[:rows],
                 row_factors=row_factors[:rows],
             )

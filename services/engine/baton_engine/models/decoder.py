@@ -65,7 +65,7 @@ class Decoder:
             max_rows,
             hidden=self.hidden_size,
             projected=max(per_layer_inputs, *(sublayer.projected_width for sublayer in self._sublayers)),
-            mixed=max(sublayer.mixed_width for sublayer in self._sublayers),
+            intermediate=max(sublayer.intermediate_width for sublayer in self._sublayers),
             per_layer_inputs=per_layer_inputs,
         )
         self._max_rows = max_rows
@@ -121,5 +121,5 @@ class Decoder:
     def check_adapter(self, path: str) -> None:
         self._adapters.check(path)
 
-    def load_adapter(self, slot: int, path: str) -> None:
-        self._adapters.load(slot, path)
+    def load_adapter(self, adapter_index: int, path: str) -> None:
+        self._adapters.load(adapter_index, path)

@@ -19,7 +19,7 @@ class Batch:
     positions: Tensor  # [3, rows]; the three are equal except in M-RoPE
     # These two are indexed by cache group.
     cache_indices: Sequence[Tensor]  # [rows]: where in the pool each row's key and value are written
-    keys: Sequence[AttentionMetadata]
+    attn_metadata: Sequence[AttentionMetadata]
     # float32 [rows]: 1 for a row in a media unit's span, else 0. None if no row has cross-attention keys.
     cross_rows: Tensor | None = None
     adapter_indices: Tensor | None = None  # [rows], -1 for the base model; None if no row has an adapter
@@ -39,7 +39,7 @@ class Model(Protocol):
     max_positions: int  # the longest context that the checkpoint supports
     cache_groups: tuple[CacheKind, ...]  # the same on every rank
     block_bytes: int  # what one block of the KV pool takes on this rank
-    adapter_bytes: int  # what the first `load_adapter` reserves for every slot
+    adapter_bytes: int  # what the first `load_adapter` reserves for all adapters
     cross_keys: int  # the keys that one media unit gives cross-attention; 0 if no layer has any
     tower: Tower | None  # in a group, only the leader has it
 
@@ -63,8 +63,8 @@ class Model(Protocol):
     ) -> None:
         """Write the cross-attention keys and values of a tower's output. `cache_indices` is [groups, rows]."""
 
-    def load_adapter(self, slot: int, path: str) -> None:
-        """Replace what the slot holds. Raises `RequestError` if the adapter does not fit."""
+    def load_adapter(self, adapter_index: int, path: str) -> None:
+        """Replace the adapter at this index. Raises `RequestError` if the adapter does not fit."""
 
     def check_adapter(self, path: str) -> None:
         """Raise what `load_adapter` would. It changes nothing, and is safe on another thread."""

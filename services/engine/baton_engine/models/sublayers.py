@@ -26,7 +26,7 @@ Weights: TypeAlias = Mapping[str, WeightSpec]  # of one layer, by role
 
 class Sublayer(ABC):
     projected_width: int  # the columns that it needs of `Activations.projected`
-    mixed_width: int  # and of `Activations.mixed`
+    intermediate_width: int  # and of `Activations.intermediate`
     reads_media = False  # its update is then zero for a row with no media, so a step with none leaves it out
 
     @abstractmethod
@@ -42,7 +42,7 @@ class Attention(Sublayer):
         self._projections = builder.linear(*(weights[role] for role in self._roles))
         self._out = builder.linear(weights["out"])
         widths = dict(zip(self._roles, self._projections.widths, strict=True))
-        self.projected_width, self.mixed_width = sum(widths.values()), widths["q"]
+        self.projected_width, self.intermediate_width = sum(widths.values()), widths["q"]
 
         self._norms, self._sharded_norms = {}, {}  # by the role of the projection
         for role in [role for role in ("q", "k") if role in weights and spec.qk_norm]:
@@ -51,7 +51,7 @@ class Attention(Sublayer):
             elif spec.qk_norm == "whole" and shard.tp_size > 1:
                 norm = builder.norm(weights[f"{role}_norm"])
                 self._sharded_norms[role] = ShardedNorm(norm, builder.comm, shard.slices(weights[role]))
-                self.mixed_width = spec.heads * spec.head_size
+                self.intermediate_width = spec.heads * spec.head_size
             else:
                 self._norms[role] = builder.norm(weights[f"{role}_norm"])
         self._value_norm = builder.weightless_norm(spec.head_size) if spec.value_norm else None
@@ -87,8 +87,8 @@ class Attention(Sublayer):
             kernels.gather_rows(buffers.row_factors, self._query_factors, batch.positions[0])
             kernels.scale(q, 1.0, buffers.row_factors[:, 0])
 
-        attended = buffers.mixed[(q.shape[1],)].whole
-        kernels.attention(attended, q, pool, batch.keys[group], self._options)
+        attended = buffers.intermediate[(q.shape[1],)].whole
+        kernels.attention(attended, q, pool, batch.attn_metadata[group], self._options)
         if spec.output_gate:
             kernels.activate(attended, parts["output_gate"], "sigmoid", attended)
         self._out.run(buffers.update, attended, batch.adapter_indices)
@@ -98,14 +98,14 @@ class Attention(Sublayer):
         if self._value_norm and "k" in parts:
             if self._spec.values_from_keys:
                 # They reach the cache before attention's result overwrites this buffer.
-                parts["v"] = buffers.mixed[(parts["k"].shape[1],)].whole
+                parts["v"] = buffers.intermediate[(parts["k"].shape[1],)].whole
                 self._value_norm.run(parts["v"], parts["k"])
             else:
                 self._value_norm.run(parts["v"], parts["v"])
         for role, norm in self._norms.items():
             norm.run(parts[role], parts[role])
         for role, sharded_norm in self._sharded_norms.items():
-            sharded_norm.run(parts[role], buffers.mixed)
+            sharded_norm.run(parts[role], buffers.intermediate)
 
 
 class Mlp(Sublayer):
@@ -113,10 +113,13 @@ class Mlp(Sublayer):
         self._spec, self._kernels = spec, builder.kernels
         self._up = builder.linear(weights["gate"], weights["up"]) if spec.gated else builder.linear(weights["up"])
         self._down = builder.linear(weights["down"])
-        self.projected_width, self.mixed_width = sum(self._up.widths), self._up.widths[0]
+        self.projected_width, self.intermediate_width = sum(self._up.widths), self._up.widths[0]
 
     def run(self, x: Tensor, batch: Batch, buffers: Activations) -> None:
-        projected, activated = buffers.projected[self._up.widths], buffers.mixed[(self.mixed_width,)].whole
+        projected, activated = (
+            buffers.projected[self._up.widths],
+            buffers.intermediate[(self.intermediate_width,)].whole,
+        )
         self._up.run(projected, x, batch.adapter_indices)
         multiplier = projected.parts[1] if self._spec.gated else None
         self._kernels.activate(activated, projected.parts[0], self._spec.activation, multiplier)
@@ -130,10 +133,10 @@ class PerLayerInput(Sublayer):
         self._spec, self._kernels = spec, builder.kernels
         self._gate, self._out = builder.linear(weights["per_layer_gate"]), builder.linear(weights["per_layer_out"])
         self._columns = slice(layer * spec.size, (layer + 1) * spec.size)
-        self.projected_width = self.mixed_width = spec.size
+        self.projected_width = self.intermediate_width = spec.size
 
     def run(self, x: Tensor, batch: Batch, buffers: Activations) -> None:
-        gate, activated = buffers.projected[self._gate.widths], buffers.mixed[self._gate.widths].whole
+        gate, activated = buffers.projected[self._gate.widths], buffers.intermediate[self._gate.widths].whole
         self._gate.run(gate, x, batch.adapter_indices)
         self._kernels.activate(activated, gate.whole, self._spec.activation, buffers.per_layer_inputs[:, self._columns])
         self._out.run(buffers.update, activated, batch.adapter_indices)
@@ -152,8 +155,8 @@ class CrossAttention(Sublayer):
         self._gate = math.tanh(builder.scalar(weights["cross_tanh_gate"])) if spec.tanh_gate else 1.0
         self._options = AttentionOptions(spec.head_size**-0.5)
         self._cache = builder.kv_pool.layer_cache(layer, spec.cache)
-        self.mixed_width = self._q.widths[0]
-        self.projected_width = max(self.mixed_width, sum(self._kv.widths))
+        self.intermediate_width = self._q.widths[0]
+        self.projected_width = max(self.intermediate_width, sum(self._kv.widths))
 
     def store(
         self, states: Tensor, cache_indices: Tensor, adapter_indices: Tensor | None, buffers: Activations
@@ -167,11 +170,13 @@ class CrossAttention(Sublayer):
         self._kernels.rotate_and_store(None, k, v, self._cache.pool, cache_indices[self._cache.group])
 
     def run(self, x: Tensor, batch: Batch, buffers: Activations) -> None:
-        q, attended = buffers.projected[self._q.widths], buffers.mixed[self._q.widths].whole
+        q, attended = buffers.projected[self._q.widths], buffers.intermediate[self._q.widths].whole
         self._q.run(q, x, batch.adapter_indices)
         if self._q_norm:
             self._q_norm.run(q.whole, q.whole)
-        self._kernels.attention(attended, q.whole, self._cache.pool, batch.keys[self._cache.group], self._options)
+        self._kernels.attention(
+            attended, q.whole, self._cache.pool, batch.attn_metadata[self._cache.group], self._options
+        )
         self._out.run(buffers.update, attended, batch.adapter_indices)
         # A row with no keys has attended to zeros, so its update is zero already unless there is a bias.
         self._kernels.scale(buffers.update.whole, self._gate, batch.cross_rows if self._spec.bias else None)

@@ -200,7 +200,7 @@ class InputBuffers:
             token_ids=device["token_ids"][:rows],
             positions=device["positions"][:, :rows],
             cache_indices=device["cache_indices"][:, :rows].unbind(),
-            keys=attention,
+            attn_metadata=attention,
             cross_rows=device["cross_rows"][:rows] if shape.has_cross else None,
             adapter_indices=device["adapter_indices"][:rows] if shape.has_adapters else None,
         )

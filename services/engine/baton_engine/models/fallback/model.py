@@ -137,7 +137,7 @@ class FallbackModel:
         """The mask and the options are those that the trace saw."""
         batch, (spec, cache) = self._step.batch, next(self._step.attention_calls)
         self._step.on_progress()
-        indices, metadata = batch.cache_indices[cache.group], batch.keys[cache.group]
+        indices, metadata = batch.cache_indices[cache.group], batch.attn_metadata[cache.group]
         return modules.paged_attention(self._kernels, spec, (query, key, value), cache.pool, indices, metadata)
 
     def logits(self, out: Tensor, hidden: Tensor) -> None:
