@@ -39,7 +39,7 @@ class EngineServer:
         self._apis: dict[Session, ApiState] = {}
         self._num_sequences = 0
         self._info_lock = threading.Lock()
-        self._awaiting_info: list[Session] | None = []  # those that came while it loaded; None once it has
+        self._awaiting_info: list[Session] | None = []  # sessions opened while the model loads; then None
 
     @property
     def pending(self) -> int:
@@ -108,7 +108,7 @@ class EngineServer:
         except Exception as error:
             self._fail(session, request.id, error)
             return
-        if isinstance(sequence, Output):  # It has already ended.
+        if isinstance(sequence, Output):  # A resumed answer that already fills the context.
             api.outputs.append(sequence)
             return
         api.sequences[request.id] = sequence
@@ -120,7 +120,7 @@ class EngineServer:
             compiling.add_done_callback(lambda done: self._inbox.put(partial(self._compiled, sequence, done)))
 
     def _compiled(self, sequence: Sequence, done: Future[None]) -> None:
-        """Its grammar is ready, so it joins the queue, unless it has been cancelled meanwhile."""
+        """Queue a sequence whose grammar has compiled, unless it was cancelled meanwhile."""
         api = self._apis.get(sequence.session)
         if api is None or api.sequences.get(sequence.request.id) is not sequence:
             return

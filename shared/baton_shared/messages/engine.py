@@ -98,7 +98,7 @@ class Logprobs(Struct, array_like=True, gc=False):
 
 
 class Started(Struct, omit_defaults=True):
-    """What is known once the prompt has been read."""
+    """What is known after the prefill."""
 
     cached_tokens: int
     queue_seconds: float
@@ -117,11 +117,11 @@ class Output(Struct, array_like=True, omit_defaults=True, gc=False):
 
 
 class EngineLoad(Struct, array_like=True):
-    """Over all sessions. The last five only ever rise within one boot."""
+    """Over all sessions. `preemptions` and the fields after it are counters since the engine started."""
 
     running: int = 0
     waiting: int = 0
-    queued_tokens: int = 0  # prompt tokens that are still to be read
+    queued_tokens: int = 0  # prompt tokens that wait for their prefill
     used_blocks: int = 0
     preemptions: int = 0
     prefix_queries: int = 0  # tokens

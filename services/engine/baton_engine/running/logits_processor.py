@@ -66,7 +66,7 @@ class ThinkingCounter:
 
 
 class LogitsProcessor:
-    """Is rebuilt from the tokens at each new, so a preempted or resumed sequence samples as it would have."""
+    """Built from the tokens whenever a sequence starts to run, so a preemption or a resume changes no sample."""
 
     def __init__(self, new: NewSequence, vocab_size: int, grammar: Grammar | None) -> None:
         sampling = new.sampling

@@ -1,6 +1,7 @@
 """The executor for one device: stage a plan, run the model, and sample."""
 
 from bisect import bisect_left
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -58,8 +59,8 @@ class ModelRunner:
         self._sampler = Sampler(kernels, capacity.num_slots, logit_rows, model.vocab_size, grammars)
         self._sampled_hidden = torch.empty(logit_rows, model.hidden_size, dtype=kernels.activation_dtype, device=device)
         self.logits = torch.empty(logit_rows, model.vocab_size, dtype=torch.float32, device=device)
-        # Steps take turns with these, so that a step's tokens last until it has been read.
-        self._token_ids = list(torch.zeros(HOST_COPIES, logit_rows, dtype=torch.int32, device=device))
+        # A ring of buffers for sampled tokens, so that a step does not overwrite those of a step still in flight.
+        self._token_ids = deque(torch.zeros(HOST_COPIES, logit_rows, dtype=torch.int32, device=device))
         self._tower_outputs: dict[bytes, Tensor] = {}  # by digest; the scheduler says when to drop one
         self._captured: dict[BatchShape, Callable[[], None]] = {}
         self._previous: LaunchedStep | None = None
@@ -93,7 +94,7 @@ class ModelRunner:
         """Give the device the layers and the sampling. A GPU is still working on them when this returns."""
         with translate_oom():
             self._previous = self._sample(plan, self.forward(plan))
-        self._token_ids.append(self._token_ids.pop(0))
+        self._token_ids.rotate(-1)
         return self._previous
 
     def _sample(self, plan: StepPlan, prompt_logprobs: PromptLogprobs) -> LaunchedStep:
@@ -158,7 +159,7 @@ class ModelRunner:
             self._replay(shape._replace(max_keys=self._max_model_len))
             return []
         outputs = self._tower_outputs
-        embeddings = [(x.row, outputs[x.digest][x.offset : x.offset + x.count]) for x in plan.embeddings]
+        embeddings = [(span.row, outputs[span.digest].narrow(0, span.offset, span.count)) for span in plan.embeddings]
         hidden = self._model.forward(replace(self._inputs.batch(shape), embeddings=embeddings), self._on_progress)
         prompt_logprobs = [run for scoring in plan.scorings for run in self._score_prompt(hidden, scoring)]
         if 0 < num_samples < shape.rows:

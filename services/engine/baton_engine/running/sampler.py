@@ -24,9 +24,9 @@ GREEDY_BELOW = 1e-5  # dividing by a lower temperature could overflow, and would
 FLOAT_FIELDS = ("temperature", "top_p", "min_p", "typical_p")
 
 
-def noise_keys(streams: Array, indices: Array) -> Array:
-    """int32 [rows, 2]: output number `indices` of the SplitMix64 generators that start at `streams`."""
-    x = streams + (indices + 1).astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+def noise_keys(seeds: Array, indices: Array) -> Array:
+    """int32 [rows, 2]: each row's 64-bit key for its Gumbel noise, from its seed and its token's index (SplitMix64)."""
+    x = seeds + (indices + 1).astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     keys: Array = (x ^ (x >> np.uint64(31))).view(np.int32).reshape(-1, 2)
@@ -67,8 +67,8 @@ class LaunchedStep:
         self.rows = rows
         self.token_ids = token_ids  # on the device
         self._prompt_slots = [slot for slot, _ in prompt_logprobs]
-        of_prompts = [tensor for _, run in prompt_logprobs for tensor in _columns(run)]
-        self._download = Download([token_ids, *of_prompts, *logprobs], token_ids.device)
+        prompt_columns = [tensor for _, run in prompt_logprobs for tensor in _columns(run)]
+        self._download = Download([token_ids, *prompt_columns, *logprobs], token_ids.device)
         self._result: StepResult | None = None
 
     def result(self) -> StepResult:
@@ -81,9 +81,9 @@ class LaunchedStep:
         token_ids = next(lists)
         result = StepResult(token_ids, errors=self.rows.record(token_ids))
         for slot in self._prompt_slots:
-            result.prompt_logprobs.setdefault(slot, []).extend(map(Logprobs, *islice(lists, 4)))
+            result.prompt_logprobs.setdefault(slot, []).extend(_from_columns(lists))
         if self.rows.num_top_logprobs >= 0:
-            result.logprobs = list(map(Logprobs, *islice(lists, 4)))
+            result.logprobs = _from_columns(lists)
         values = iter(next(lists, ()))
         for row, ids in self.rows.logprob_token_ids:
             result.logprobs[row].top_ids, result.logprobs[row].top_logprobs = ids, list(islice(values, len(ids)))
@@ -93,6 +93,11 @@ class LaunchedStep:
 def _columns(logprobs: LogprobsTensors) -> list[Tensor]:
     """In the order of the fields of `Logprobs`."""
     return [logprobs.logprobs, logprobs.ranks, logprobs.top_ids, logprobs.top_logprobs]
+
+
+def _from_columns(lists: Iterator[Any]) -> list[Logprobs]:
+    """The inverse of `_columns`, on the host. Takes the next four lists."""
+    return [Logprobs(*row) for row in zip(*islice(lists, 4), strict=True)]
 
 
 class Sampler:
@@ -105,7 +110,7 @@ class Sampler:
         # By slot.
         self._floats = np.zeros((len(FLOAT_FIELDS), num_slots), np.float32)
         self._top_k = np.zeros(num_slots, np.int32)
-        self._noise_streams = np.zeros(num_slots, np.uint64)
+        self._seeds = np.zeros(num_slots, np.uint64)
         self._prompt_lengths = np.zeros(num_slots, np.int32)
         self._top_logprobs = np.zeros(num_slots, np.int32)
         self._processors: dict[int, LogitsProcessor] = {}
@@ -130,8 +135,8 @@ class Sampler:
         temperature = sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0
         self._floats[:, slot] = temperature, sampling.top_p, sampling.min_p, sampling.typical_p
         self._top_k[slot] = sampling.top_k if 0 < sampling.top_k < self._vocab_size else 0
-        stream = blake2b(f"{sampling.seed} {new.choice}".encode(), digest_size=8).digest()
-        self._noise_streams[slot] = int.from_bytes(stream, "little")
+        seed = blake2b(f"{sampling.seed} {new.choice}".encode(), digest_size=8).digest()
+        self._seeds[slot] = int.from_bytes(seed, "little")
         self._prompt_lengths[slot] = new.prompt_length
         self._top_logprobs[slot] = -1 if sampling.logprobs is None else min(sampling.logprobs, self._vocab_size)
         self._logprob_token_ids.pop(slot, None)
@@ -156,7 +161,7 @@ class Sampler:
         host, slots, count = self._staging.host, rows.slots, len(rows.slots)
         host["floats"][:, :count] = self._floats[:, slots]
         host["top_k"][:count] = self._top_k[slots]
-        host["noise_keys"][:count] = noise_keys(self._noise_streams[slots], rows.indices)
+        host["noise_keys"][:count] = noise_keys(self._seeds[slots], rows.indices)
         host["edit_starts"][: count + 1] = 0
         host["mask_rows"][:count] = -1
         if count not in self._plain_metadata:
@@ -173,10 +178,10 @@ class Sampler:
         if not rows.logprob_token_ids:
             return _columns(sampled)
         pairs = np.array([(row, token) for row, ids in rows.logprob_token_ids for token in ids])
-        at, wanted = to_device(pairs, self._kernels.device).unbind(1)
+        row_ids, wanted_ids = to_device(pairs, self._kernels.device).unbind(1)
         # Two logprobs of a row differ as their logits do.
-        gaps = logits[at, wanted] - logits[at, token_ids[at].clamp(min=0)]
-        return [*_columns(sampled), sampled.logprobs[at] + gaps]
+        gaps = logits[row_ids, wanted_ids] - logits[row_ids, token_ids[row_ids].clamp(min=0)]
+        return [*_columns(sampled), sampled.logprobs[row_ids] + gaps]
 
     def gather_logprobs(self, logits: Tensor, token_ids: Tensor, num_top: int) -> LogprobsTensors:
         count, num_top = len(token_ids), min(num_top, self._vocab_size)

@@ -94,7 +94,7 @@ class Allocator:
         return True
 
     def _longest_hit(self, sequence: Sequence) -> int:
-        """In blocks. Each group lowers the limit to where it can resume, until all can resume at the same block."""
+        """The longest prefix hit, in blocks. When one cache group shortens it, the others must be asked again."""
         if not self._config.prefix_caching:
             return 0
         digests, hit = sequence.prefix_chain.extend(sequence.token_ids), sequence.max_hit_blocks
@@ -106,7 +106,7 @@ class Allocator:
                 return hit
 
     def _peak_blocks(self, sequence: Sequence, first_blocks: list[int]) -> int:
-        """The most blocks that it holds at one time until it has computed its tokens."""
+        """The most blocks that the sequence holds at one time during its prefill."""
         length, max_step_tokens = len(sequence.token_ids), self._config.max_step_tokens
         return sum(
             group.peak_blocks(length - first * BLOCK_SIZE, sequence.num_cross_keys, max_step_tokens)
@@ -114,7 +114,7 @@ class Allocator:
         )
 
     def _num_promised_blocks(self) -> int:
-        """What the running sequences are about to take. If a newcomer had these, it would be preempted at once."""
+        """The blocks that the running sequences will soon need. A new sequence that took them would be preempted."""
         num_running = self._config.max_num_seqs - len(self._free_slots)
         promised = num_running * len(self._token_groups)
         for sequence in self._prefilling:

@@ -100,7 +100,7 @@ class BlockPool:
         return b"".join(digest for digest, count in self._groups_holding.items() if count == self._num_groups)
 
     def take_changes(self) -> tuple[bytes, bytes]:
-        """The digests (stored, evicted) since the last call. One that is in both is cached."""
+        """The digests (stored, evicted) since the last call. A digest in both was evicted and then stored again."""
         changes = b"".join(self._stored), b"".join(self._evicted)
         self._stored, self._evicted = set(), set()
         return changes

@@ -71,9 +71,9 @@ class MediaPlanner:
             plan.freed_tower_outputs.append(digest)
 
     def undo(self, step: ScheduledStep) -> None:
-        for encoding in step.plan.tower_runs:
-            self._rows -= self._rows_of.pop(encoding.unit.digest, 0)  # A later step may have dropped it.
-            self._undone.append(encoding.unit.digest)
+        for tower_run in step.plan.tower_runs:
+            self._rows -= self._rows_of.pop(tower_run.unit.digest, 0)  # A later step may have dropped it.
+            self._undone.append(tower_run.unit.digest)
         for sequence in step.with_media:
             sequence.stored_cross_units.clear()
 

@@ -1,4 +1,4 @@
-"""The scheduler's terms with an executor: its limits, its plan for one step, and what comes back.
+"""What the scheduler and an executor share: the limits, the plan for one step, and its result.
 
 A plan is plain data, so that it can cross processes. A slot is the row that a running sequence has in the executor's
 tables.
@@ -23,15 +23,15 @@ class SchedulerConfig:
     num_blocks: int
     max_num_seqs: int
     max_step_tokens: int
-    interleaved_prefill_tokens: int  # the most prompt tokens in a step that decodes are waiting for
+    interleaved_prefill_tokens: int  # the most prompt tokens in a step while other sequences are decoding
     cache_groups: tuple[CacheKind, ...] = (Full(),)
     prefix_caching: bool = True
     max_loras: int = 1
     async_scheduling: bool = False  # schedule a sequence's next token while its last is still being sampled
     max_drafts: int = 0
-    max_drafting_seqs: int = 4  # with more running, a step has no idle arithmetic to spend on drafts
+    max_drafting_seqs: int = 4  # a larger batch is compute-bound, so drafts would slow it
     cached_media_rows: int = 16384
-    stages: int = 1  # of a pipeline: the decodes are dealt out to so many steps, so that each stage has one
+    stages: int = 1  # of pipeline parallelism; the decodes are split into this many steps, to keep every stage busy
 
     @property
     def has_bidirectional_pictures(self) -> bool:
@@ -50,7 +50,7 @@ class CrossSpan(Struct, array_like=True):
 
 
 class NewSequence(Struct):
-    """A sequence takes a slot. The executor keeps this until another sequence takes it."""
+    """A sequence that starts to run. The executor keeps this until another sequence takes the slot."""
 
     slot: int
     token_ids: list[int]  # the prompt, then the answer so far
@@ -71,7 +71,7 @@ class TowerRun(Struct):
 
 
 class MediaEmbedding(Struct, array_like=True):
-    """`count` rows of a kept output, from `offset` on, stand in for the step's tokens from `row` on."""
+    """`count` rows of a tower output, from `offset` on, stand in for the step's tokens from `row` on."""
 
     row: int
     digest: bytes
@@ -80,7 +80,7 @@ class MediaEmbedding(Struct, array_like=True):
 
 
 class CrossStore(Struct, array_like=True):
-    """`count` rows of a kept output, from `offset` on, become a slot's cross-attention keys from `key_start` on."""
+    """`count` rows of a tower output, from `offset` on, become a slot's cross-attention keys from `key_start` on."""
 
     slot: int
     digest: bytes
@@ -156,7 +156,7 @@ class Executor(Protocol):
     """Runs steps in the order of their submission."""
 
     def submit(self, plan: StepPlan) -> PendingStep:
-        """After `OutOfMemory` or `SequenceFailed`, the plan's blocks and drops are applied and nothing is sampled."""
+        """After `OutOfMemory` or `SequenceFailed`, the plan's blocks and frees are applied, but nothing is sampled."""
 
     def compile_grammar(self, sampling: Sampling) -> None:
         """Compile a request's grammar ahead of its admission. For another thread; may raise `RequestError`."""

@@ -114,6 +114,7 @@ class Scheduler:
 
     def _schedule_running(self, step: ScheduledStep) -> None:
         running = self._running
+        # With pipeline parallelism a step takes only its share of the decodes, so that every stage has a step.
         decode_quota = len(running) if self._isolated else ceil_div(len(running), self.config.stages)
         # A preemption takes sequences off the end of the list, so the loop never reaches them.
         for index, sequence in enumerate(running):
@@ -210,7 +211,7 @@ class Scheduler:
             row_stop += count
             sample_stop += num_samples
             if sequence.run_id != run_id:
-                continue  # It has ended or been preempted since. If it runs again, it samples the same token again.
+                continue  # The sequence has finished or been preempted. If it runs again, it samples the same token.
             drafts = plan.token_ids[row_stop - num_samples + 1 : row_stop]
             outcome: Output | RequestError | None = None
             if sequence.prompt_logprobs is not None:
@@ -226,7 +227,7 @@ class Scheduler:
             elif outcome is not None and outcome.finish_reason:
                 self._allocator.cache_full_blocks(sequence)
                 self.remove(sequence)
-            elif count > 1:  # Otherwise a prompt's last chunk would stay until the answer needs a new block.
+            elif count > 1:  # A window would otherwise hold a prompt's last chunk until the next allocation.
                 self._allocator.free_behind_windows(sequence, start + count - len(drafts))
             sequence.failed_steps = 0
             if self._isolated and not sequence.needs_isolation:
@@ -267,7 +268,7 @@ class Scheduler:
         """Take back the newest step in flight. It has no `cause` if it only came after a step that failed."""
         failure = self._find_culprit(step, cause)
         self._media.undo(step)
-        # The sequences that this step admitted may rest on blocks or adapters that it was to fill.
+        # The sequences that this step admitted may depend on blocks or adapters that it never filled.
         must_restart = set(step.admitted)
         plan = step.plan
         entries = zip(step.sequences, step.run_ids, step.block_tables, plan.starts, plan.sample_counts, strict=True)

@@ -45,14 +45,14 @@ class Sequence:
     def _reset(self) -> None:
         """Set what a sequence has only while it runs."""
         self.slot = -1
-        # By cache group. It holds a table's blocks from the group's first block on; a window has freed those before.
+        # One of each for every cache group. A sliding window has freed a table's blocks before `first_blocks`.
         self.block_tables: list[list[int]] = []
         self.first_blocks: list[int] = []
         self.stored_cross_units: set[int] = set()
-        self.num_allocated_tokens = 0  # that its block tables reach
-        self.num_computed_tokens = 0  # whose KV is there once the steps in flight have run
-        self.num_pending_tokens = 0  # that the steps in flight are sampling
-        self.num_cached_blocks = 0  # that have been offered to the prefix cache
+        self.num_allocated_tokens = 0  # how many tokens the block tables have room for
+        self.num_computed_tokens = 0  # counts the tokens of the steps in flight too
+        self.num_pending_tokens = 0  # tokens that the steps in flight are sampling: vLLM's output placeholders
+        self.num_cached_blocks = 0  # leading blocks that have been entered into the prefix cache
 
     def start_running(
         self, slot: int, block_tables: list[list[int]], first_blocks: list[int], num_hit_blocks: int
@@ -107,7 +107,9 @@ class Sequence:
             # A step gathers as many top logprobs as its most demanding row wants.
             top = len(self.request.sampling.logprob_token_ids or ()) or self.request.sampling.logprobs
             kept = logprobs[: len(token_ids)]
-            output.logprobs = [Logprobs(x.logprob, x.rank, x.top_ids[:top], x.top_logprobs[:top]) for x in kept]
+            output.logprobs = [
+                Logprobs(row.logprob, row.rank, row.top_ids[:top], row.top_logprobs[:top]) for row in kept
+            ]
         if not self._has_output and self._started:
             self._has_output = True
             self._started.prompt_logprobs = self.prompt_logprobs
