@@ -16,7 +16,7 @@ def test_a_window_raises_the_starts_and_a_picture_the_ends_of_its_own_group_only
     plan.new_sequences[1].media_spans = [(1, 3), (14, 18), (19, 22), (30, 40)]
     plan.embeddings = [MediaEmbedding(2, b"a", 2, 2), MediaEmbedding(5, b"b", 0, 3)]
     inputs.update(plan)
-    window, full = inputs.batch(inputs.stage(plan, padded_rows=9)).keys
+    window, full = inputs.batch(inputs.stage(plan, padded_rows=9)).attn_metadata
     assert window.key_starts.tolist() == [0, 0, 14, 15, 16, 17, 18, 19, 20]
     assert window.key_ends.tolist() == [1, 2, 18, 18, 19, 22, 22, 22, 23]
     assert (full.key_starts.tolist(), full.key_ends.tolist()) == ([0] * 9, [1, 2, *range(17, 24)])
