@@ -38,7 +38,7 @@ def test_the_reference_never_widens_a_large_weight_whole(monkeypatch):
     values, bias, x = (torch.randn(shape, generator=generator) for shape in ((21, 300), (21,), (3, 300)))
     weight, out = quantize_int8(Weight(values, bias)), torch.empty(3, 21)
     expected = x @ weight.dequantize().T + bias
-    monkeypatch.setattr("baton_engine.kernels.reference.backend.MAX_WIDENED", 8 * 300)
+    monkeypatch.setattr("baton_engine.kernels.reference.backend.MAX_DEQUANTIZED", 8 * 300)
     monkeypatch.setattr(Weight, "dequantize", lambda part, dtype: widened.append(part.outputs) or widen(part, dtype))
     create_kernels("reference").linear(out, x, weight)
     torch.testing.assert_close(out, expected, atol=1e-4, rtol=0)
