@@ -17,7 +17,13 @@ from tests.support.models import random_ids
 from tests.support.processor_folders import open_processor, process
 
 TOP = 20
-IMAGE_PROCESSORS = {"idefics3": "Idefics3", "qwen2_vl": "Qwen2VL", "qwen2_5_vl": "Qwen2VL", "mllama": "Mllama"}
+IMAGE_PROCESSORS = {
+    "idefics3": "Idefics3",
+    "qwen2_vl": "Qwen2VL",
+    "qwen2_5_vl": "Qwen2VL",
+    "qwen3_vl": "Qwen2VL",
+    "mllama": "Mllama",
+}
 
 
 @dataclass

@@ -21,6 +21,7 @@ CLASSES = {
     "whisper": "WhisperForConditionalGeneration",
     "qwen2_vl": "Qwen2VLForConditionalGeneration",
     "qwen2_5_vl": "Qwen2_5_VLForConditionalGeneration",
+    "qwen3_vl": "Qwen3VLForConditionalGeneration",
     "mllama": "MllamaForConditionalGeneration",
     "voxtral": "VoxtralForConditionalGeneration",
 }
@@ -84,8 +85,14 @@ def _qwen(ids, family):
         widths = {"hidden_size": 32, "intermediate_size": 48, "out_hidden_size": TEXT["hidden_size"]}
         widths |= {"window_size": 56, "fullatt_block_indexes": [1]}
     rotary = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
+    text = {"rope_parameters": rotary}
+    if family == "qwen3_vl":
+        widths = {"hidden_size": 32, "intermediate_size": 48, "out_hidden_size": TEXT["hidden_size"], "depth": 3}
+        widths |= {"num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]}
+        rotary |= {"mrope_section": [4, 2, 2], "mrope_interleaved": True}
+        text |= {"head_dim": 16, "num_hidden_layers": 4}
     return {
-        "text_config": TEXT | {"rope_parameters": rotary},
+        "text_config": TEXT | text,
         "vision_config": {"depth": 2, "num_heads": 2} | widths,
         "image_token_id": ids["<|image_pad|>"],
         "video_token_id": ids["<|video_pad|>"],

@@ -29,6 +29,11 @@ PICTURE_FAMILIES = {
     "mllama": (["<|image|>"], "<|image|>", {"size": {"height": 28, "width": 28}, "max_image_tiles": 4}),
 }
 PICTURE_FAMILIES["qwen2_5_vl"] = PICTURE_FAMILIES["qwen2_vl"]
+PICTURE_FAMILIES["qwen3_vl"] = (
+    *PICTURE_FAMILIES["qwen2_vl"][:2],
+    {"size": {"shortest_edge": 4096, "longest_edge": 65536}, "patch_size": 16}
+    | {"image_mean": [0.5] * 3, "image_std": [0.5] * 3},
+)
 TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}{{ message.role + '\\n' }}"
     "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"

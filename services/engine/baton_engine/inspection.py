@@ -67,7 +67,8 @@ class Inspection:
     def scheduler_config(self, device: torch.device, activation_dtype: torch.dtype) -> SchedulerConfig:
         """Its pool has no blocks yet, since their number depends on the largest step that it allows."""
         engine, stages = self.settings.engine, self.settings.parallel.pipeline_parallel_size
-        on_cpu = device.type == "cpu"
+        on_cpu, tower = device.type == "cpu", self.architecture.tower
+        media_width = self.architecture.spec.hidden_size if tower is None else tower.output_width
         return SchedulerConfig(
             num_blocks=0,
             max_num_seqs=engine.max_num_seqs,
@@ -81,7 +82,7 @@ class Inspection:
             stages=stages,
             max_drafts=engine.speculative_ngram,
             max_drafting_seqs=4 if on_cpu else 32,
-            cached_media_rows=TOWER_OUTPUT_BYTES // (self.architecture.spec.hidden_size * activation_dtype.itemsize),
+            cached_media_rows=TOWER_OUTPUT_BYTES // (media_width * activation_dtype.itemsize),
         )
 
     def pool_blocks(self, budget: MemoryBudget, block_bytes: int) -> int:

@@ -26,7 +26,7 @@ TEXT_CASES = {
     "fp8": ("llama", {}),
     **{name: CASES[name] for name in ("mpt", "mpt-grouped-normed", "gpt2", "qwen3", "mistral", "gemma4_text", "olmo2")},
 }
-MEDIA_CASES = ["mllama", "qwen2_vl", "voxtral", "whisper", "idefics3"]
+MEDIA_CASES = ["mllama", "qwen2_vl", "voxtral", "whisper", "idefics3", "qwen3_vl"]
 BIG = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 32, "vocab_size": 8192}
 
 

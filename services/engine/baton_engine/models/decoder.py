@@ -53,6 +53,7 @@ class Decoder:
         self._adapters = Adapters(adapters, builder.linears)
         self.adapter_bytes = self._adapters.bytes
         self.cross_keys = 0 if tower is None else tower.cross_keys
+        self.media_width = spec.hidden_size if tower is None else tower.output_width
         self.tower = tower if shard.has_tower else None
         if self.tower is not None:
             self.tower.load(source, kernels.device, kernels.activation_dtype)
@@ -80,13 +81,25 @@ class Decoder:
         else:
             self._comm.receive(buffers.residual)
         stream = ResidualStream(self._kernels, buffers)
-        for layer in self._layers:
+        for index, layer in zip(self._shard.layers(len(self._spec.layers)), self._layers, strict=True):
             layer.run(stream, batch, buffers)
+            if batch.embeddings:
+                self._add_deepstack(index, batch, buffers.residual)
             on_progress()
         if self._shard.has_head:
             return stream.normalized(self._final_norm)
         self._comm.send(stream.value())
         return buffers.normed
+
+    def _add_deepstack(self, layer: int, batch: Batch, residual: Tensor) -> None:
+        """Add the tower's output for this layer, if it has one, to the rows of pictures.
+
+        The layer's last update stays pending, so that the step's other rows round as they do without a picture.
+        """
+        start = (layer + 1) * self.hidden_size
+        if start < self.media_width:
+            for first, states in batch.embeddings:
+                residual[first : first + len(states)] += states[:, start : start + self.hidden_size]
 
     def logits(self, out: Tensor, hidden: Tensor) -> None:
         if not self._shard.has_head:

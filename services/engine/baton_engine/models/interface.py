@@ -23,7 +23,7 @@ class Batch:
     # float32 [rows]: 1 for a row in a media unit's span, else 0. None if no row has cross-attention keys.
     cross_rows: Tensor | None = None
     adapter_indices: Tensor | None = None  # [rows], -1 for the base model; None if no row has an adapter
-    embeddings: Sequence[tuple[int, Tensor]] = ()  # (first row, [n, hidden]): tower output in place of tokens
+    embeddings: Sequence[tuple[int, Tensor]] = ()  # (first row, [n, media width]): tower output in place of tokens
 
 
 class Model(Protocol):
@@ -41,6 +41,7 @@ class Model(Protocol):
     block_bytes: int  # what one block of the KV pool takes on this rank
     adapter_bytes: int  # what the first `load_adapter` reserves for all adapters
     cross_keys: int  # the keys that one media unit gives cross-attention; 0 if no layer has any
+    media_width: int  # of the tower's output, on every rank
     tower: Tower | None  # in a group, only the leader has it
 
     def allocate_buffers(self, max_rows: int) -> None:
@@ -56,7 +57,7 @@ class Model(Protocol):
         """out is float32 [rows, vocabulary], and has no more rows than the largest step."""
 
     def encode(self, tensors: dict[str, Tensor], options: dict[str, Any], on_progress: Callable[[], None]) -> Tensor:
-        """Run the tower on one `MediaUnit`: [rows, hidden] in the activation type. May raise `RequestError`."""
+        """Run the tower on one `MediaUnit`: [rows, media width] in the activation type. May raise `RequestError`."""
 
     def store_cross(
         self, states: Tensor, cache_indices: Tensor, adapter_index: int, on_progress: Callable[[], None]

@@ -100,7 +100,7 @@ class InputEmbedding:
         if self._norm:
             self._norm.run(out, out)
         for first, states in batch.embeddings:
-            out[first : first + len(states)] = states
+            out[first : first + len(states)] = states[:, : out.shape[1]]
         if self._positions is not None:
             self._kernels.embed(out, self._positions, batch.positions[0], add=True)
         if self._per_layer:

@@ -118,7 +118,7 @@ class RankRunner(ModelRunner):
 
     def _make_room_for_outputs(self, plan: StepPlan) -> None:
         for unit in (tower_run.unit for tower_run in plan.tower_runs):
-            self._tower_outputs[unit.digest] = self._sampled_hidden.new_empty(unit.rows, self._model.hidden_size)
+            self._tower_outputs[unit.digest] = self._sampled_hidden.new_empty(unit.rows, self._model.media_width)
 
     def _try(self, operation: Callable[..., None], *positional: Any, **named: Any) -> None:
         try:

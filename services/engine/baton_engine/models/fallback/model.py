@@ -46,7 +46,7 @@ def _stop_at_head(hidden: Tensor) -> Tensor:
 class FallbackModel:
     """Implements `Model`, on one rank. torch computes norms, rotary positions, activations and routing."""
 
-    cross_keys = 0
+    cross_keys = media_width = 0
     tower: Tower | None = None
     _step: RunningStep
 

@@ -32,11 +32,17 @@ def translate(config: dict[str, Any]) -> DecoderSpec:
     return spec
 
 
-def tower() -> type[Tower]:
+def qwen2_tower() -> type[Tower]:
     from baton_engine.models.towers.qwen2_vl import Qwen2VlTower
 
     return Qwen2VlTower
 
 
-QWEN2_VL = Family("Qwen2-VL", in_text_config(translate, **DEFAULTS), LAYOUTS, tower)
-QWEN2_5_VL = Family("Qwen2.5-VL", in_text_config(translate, **DEFAULTS), LAYOUTS, tower)
+def qwen2_5_tower() -> type[Tower]:
+    from baton_engine.models.towers.qwen2_vl import Qwen25VlTower
+
+    return Qwen25VlTower
+
+
+QWEN2_VL = Family("Qwen2-VL", in_text_config(translate, **DEFAULTS), LAYOUTS, qwen2_tower)
+QWEN2_5_VL = Family("Qwen2.5-VL", in_text_config(translate, **DEFAULTS), LAYOUTS, qwen2_5_tower)

@@ -10,6 +10,7 @@ from baton_engine.models.families.qwen import Qwen3Keys
 from baton_engine.models.families.rotary import read_rotary
 from baton_engine.models.positions import RotarySpec
 from baton_engine.models.spec import DecoderSpec
+from baton_engine.models.towers.tower import Tower
 
 
 class Qwen3VlKeys(Qwen3Keys):
@@ -23,4 +24,10 @@ def translate(config: dict[str, Any]) -> DecoderSpec:
     return read_config(config, Qwen3VlKeys).qwen(qk_norm="head")
 
 
-QWEN3_VL = Family("Qwen3-VL", in_text_config(translate), [as_in_memory(HUGGING_FACE)])
+def tower() -> type[Tower]:
+    from baton_engine.models.towers.qwen3_vl import Qwen3VlTower
+
+    return Qwen3VlTower
+
+
+QWEN3_VL = Family("Qwen3-VL", in_text_config(translate), [as_in_memory(HUGGING_FACE)], tower)

@@ -15,29 +15,33 @@ from baton_engine.models.towers.configs import tower_config
 from baton_engine.models.towers.tower import Tower, Unit
 from baton_engine.models.towers.units import blank_picture, malformed, read_pixels
 
-# By `model_type`: the config, the layers, and the key for the width of their output.
-GENERATIONS = {
-    "qwen2_vl": (Qwen2VLVisionConfig, Qwen2VisionTransformerPretrainedModel, "hidden_size"),
-    "qwen2_5_vl": (Qwen2_5_VLVisionConfig, Qwen2_5_VisionTransformerPretrainedModel, "out_hidden_size"),
-}
 PUBLISHED_MAX_ROWS = 16384  # what the published checkpoints' max_pixels comes to
 
 
 class Qwen2VlTower(Tower):
+    config_class: Any = Qwen2VLVisionConfig
+    model_class: Any = Qwen2VisionTransformerPretrainedModel
+    width_key = "hidden_size"  # the key of the config that gives the width of the output
+
     def __init__(self, config: dict[str, Any], hidden_size: int) -> None:
         super().__init__(config, hidden_size)
-        kind, layers, width_key = GENERATIONS[config["model_type"]]
-        self._config = vision = tower_config(kind, config, "vision_config")
-        if (width := getattr(vision, width_key)) != hidden_size:
-            raise ConfigError(f"vision_config.{width_key} is {width}, but the decoder's hidden_size is {hidden_size}")
+        self._config = vision = tower_config(self.config_class, config, "vision_config")
+        if (width := getattr(vision, self.width_key)) != hidden_size:
+            raise ConfigError(
+                f"vision_config.{self.width_key} is {width}, but the decoder's hidden_size is {hidden_size}"
+            )
         self._step = vision.patch_size * vision.spatial_merge_size
-        self.visual = layers(vision)
+        self.visual = self.model_class(vision)
         with torch.device("cpu"):  # no checkpoint holds its frequencies
             self.visual.rotary_emb = type(self.visual.rotary_emb)(vision)
         # On an H100 torch prefers cuDNN's attention, which would stop to build a plan for each new size of picture.
         torch.backends.cuda.enable_cudnn_sdp(False)
 
     def forward(self, tensors: dict[str, Tensor], options: dict[str, Any]) -> Tensor:
+        rows: Tensor = self._run(tensors, options).pooler_output
+        return rows
+
+    def _run(self, tensors: dict[str, Tensor], options: dict[str, Any]) -> Any:
         pixels = read_pixels(tensors, options, None, None).to(self.dtype)
         (height, width, _), step = pixels.shape, self._step
         if height % step or width % step:
@@ -48,9 +52,14 @@ class Qwen2VlTower(Tower):
         patches = patches.permute(0, 3, 1, 4, 6, 7, 2, 5).flatten(0, 3)
         patches = patches.expand(-1, -1, self._config.temporal_patch_size, -1, -1).flatten(1)
         grid = torch.tensor([[1, height // patch, width // patch]], device=pixels.device)
-        rows: Tensor = self.visual(patches, grid).pooler_output
-        return rows
+        return self.visual(patches, grid)
 
     def largest_unit(self, context: int) -> Unit:
         side = self._step * (isqrt(min(context, PUBLISHED_MAX_ROWS) - 1) + 1)
         return blank_picture(side, side)
+
+
+class Qwen25VlTower(Qwen2VlTower):
+    config_class = Qwen2_5_VLVisionConfig
+    model_class = Qwen2_5_VisionTransformerPretrainedModel
+    width_key = "out_hidden_size"

@@ -39,10 +39,12 @@ class Tower(nn.Module, ABC):
     def __init__(self, config: dict[str, Any], hidden_size: int) -> None:
         """`hidden_size` is the decoder's, which the tower's output must have."""
         super().__init__()
+        # A wider output goes on with what is added to a picture's rows after the decoder's first layer, second layer...
+        self.output_width = hidden_size
 
     @abstractmethod
     def forward(self, tensors: dict[str, Tensor], options: dict[str, Any]) -> Tensor:
-        """[rows, hidden]. Raises `RequestError` for a unit that the family's processor would not have made."""
+        """[rows, output_width]. Raises `RequestError` for a unit that the family's processor would not have made."""
 
     @abstractmethod
     def largest_unit(self, context: int) -> Unit:

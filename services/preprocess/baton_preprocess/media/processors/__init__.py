@@ -9,7 +9,7 @@ from collections.abc import Callable
 from baton_preprocess.media.processors.idefics3 import Idefics3Processor
 from baton_preprocess.media.processors.interface import Model, Processor
 from baton_preprocess.media.processors.mllama import MllamaProcessor
-from baton_preprocess.media.processors.qwen2_vl import Qwen2VlProcessor
+from baton_preprocess.media.processors.qwen2_vl import Qwen2VlProcessor, Qwen3VlProcessor
 from baton_preprocess.media.processors.voxtral import VoxtralProcessor
 from baton_preprocess.media.processors.whisper import WhisperProcessor
 from baton_shared.errors import StartupError
@@ -22,6 +22,7 @@ PROCESSORS: dict[str, Callable[[Model], Processor]] = {
     "smolvlm": Idefics3Processor,
     "qwen2_vl": Qwen2VlProcessor,
     "qwen2_5_vl": Qwen2VlProcessor,
+    "qwen3_vl": Qwen3VlProcessor,
     "mllama": MllamaProcessor,
     "voxtral": VoxtralProcessor,
     "whisper": WhisperProcessor,

@@ -1,4 +1,4 @@
-"""Qwen2-VL and Qwen2.5-VL: a picture keeps its shape, and its tokens get rows and columns as positions (M-RoPE).
+"""Qwen2-VL and its successors: a picture keeps its shape, and its tokens get rows and columns as positions (M-RoPE).
 
 A unit is one picture. Its tensor is `pixels`, uint8 [height, width, 3], not yet cut into patches; both sides are whole
 merged patches. Its options are `mean`, `std` and `grid`, which is [1, rows, columns] in unmerged patches.
@@ -46,14 +46,22 @@ class Qwen2VLOptions(PictureOptions, kw_only=True):
     max_pixels: Area | None = None
 
 
+class Qwen3VLOptions(Qwen2VLOptions, kw_only=True):
+    image_mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
+    image_std: tuple[Positive, Positive, Positive] = (0.5, 0.5, 0.5)
+
+
 class Qwen2VlProcessor:
     kind: Final = "image"
+    options_class = Qwen2VLOptions
+    default_patch_size = 14
 
     def __init__(self, model: Model) -> None:
         config, vision = model.folder.config, model.folder.config.get("vision_config") or {}
-        self._options = options = model.options(Qwen2VLOptions)
+        self._options = options = model.options(self.options_class)
         self._placeholders = Placeholders(model, "<|image_pad|>", ("<|vision_start|>", "<|vision_end|>"))
-        self._patch, self._merged = vision.get("patch_size", 14), vision.get("spatial_merge_size", 2)
+        self._patch = vision.get("patch_size", self.default_patch_size)
+        self._merged = vision.get("spatial_merge_size", 2)
         # A `size` that the user gives wins over the checkpoint's `min_pixels` and `max_pixels`.
         size, given = options.size, model.kwargs
         least = options.min_pixels if "min_pixels" in given or "size" not in given else None
@@ -95,6 +103,11 @@ class Qwen2VlProcessor:
             positions[:, start:stop] = positions[0, start] + offsets
             positions[:, stop:] -= stop - start - (int(offsets.max()) + 1)
         return positions
+
+
+class Qwen3VlProcessor(Qwen2VlProcessor):
+    options_class = Qwen3VLOptions
+    default_patch_size = 16
 
 
 def _fitted(width: int, height: int, step: int, least: int, most: int) -> tuple[int, int]:
