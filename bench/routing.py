@@ -134,7 +134,7 @@ class Engine:
                 request.on_end()
         queued = sum(BLOCK_SIZE * len(self.waiting[index].prompt) for index in range(counted))
         load = EngineLoad(len(self.running), counted, queued + sum(request.unread for request in self.running))
-        changes = self.pool.take_changes()
+        changes = self.pool.digests.take_changes()
         steps = [Step(load, [], *changes, last_id) for last_id in self.last_ids]
         self.fleet.after(LINK_SECONDS, partial(self.fleet.announce, self.name, steps))
         self._start_step()

@@ -2,7 +2,7 @@
 
 In each cache group, a token's place in the pool holds a hash of all the tokens and media up to it. A block that is
 stale, freed or shared too early, or in the wrong group therefore trips a check or changes the answer, which
-`expected_answer` works out without any pool.
+`expected_answer` works out without any pool. A state page holds the same hash, and the position that it is for.
 """
 
 from itertools import chain, pairwise
@@ -10,7 +10,7 @@ from itertools import chain, pairwise
 import pytest
 
 from baton_engine.cache_groups import Cross, Full, Window, blocks_for, blocks_to_run
-from baton_engine.scheduling.plan import LAST_SAMPLED, StepResult
+from baton_engine.scheduling.plan import LAST_SAMPLED, NO_PAGE, OutOfMemory, StepResult
 from baton_shared.messages.engine import Logprobs
 from baton_shared.messages.prompt import MediaUnit, Prompt
 from baton_shared.prefix import BLOCK_SIZE
@@ -93,6 +93,22 @@ def random_pool_size(rng, groups, max_step_tokens):
     return least + rng.choice([0, 1, 6, 56]) * len(groups)
 
 
+def random_states(rng):
+    """Limits for `SchedulerConfig`: half of the models have recurrent layers, with from the fewest pages to many."""
+    return {"num_state_pages": rng.choice([0, 0, 0, 0, 2, 3, 7, 60]), "checkpoint_interval": rng.choice([16, 48, 2048])}
+
+
+def can_shrink(plan, groups):
+    """Whether a smaller step could take its place. If one that cannot keeps failing, so does its request."""
+    is_one_picture = len(plan.slots) == 1 and plan.embeddings and any(group.bidirectional for group in groups)
+    return len(plan.token_ids) > 1 and not is_one_picture
+
+
+def assert_nothing_is_held(scheduler):
+    assert scheduler.load.used_blocks == 0
+    assert not scheduler.states or scheduler.states.pool.num_used == 0
+
+
 class Done:
     def __init__(self, result):
         self.result = lambda: result
@@ -103,7 +119,7 @@ class PaperExecutor:
         self.plans = []  # those that ran
         self.fault = lambda plan: None  # may raise
         self.pool, self.tables, self.new_sequences, self.adapters, self.last_sampled = {}, {}, {}, {}, {}
-        self.owners, self.tower_outputs = {}, set()
+        self.owners, self.tower_outputs, self.pages = {}, set(), {NO_PAGE: (0, 0)}
         self._windows = {at: getattr(kind, "size", 1 << 30) for at, kind in enumerate(groups) if kind.holds_tokens}
         self._sees_whole_pictures = any(kind.bidirectional for kind in groups)
         self._cross_groups = [at for at, kind in enumerate(groups) if not kind.holds_tokens]
@@ -116,14 +132,24 @@ class PaperExecutor:
 
     def submit(self, plan):
         self.prepare(plan)
-        self.fault(plan)
+        try:
+            self.fault(plan)
+        except OutOfMemory:  # It may have come after some of the layers.
+            self.spoil_states(plan)
+            raise
         self.plans.append(plan)
+        writes = self._check_states(plan)
         self.new_sequences.update((new.slot, new) for new in plan.new_sequences)
         self.adapters.update((load.adapter_index, load.adapter.path) for load in plan.adapter_loads)
         embeddings = self._take_media(plan)
         rows, sampled = enumerate(plan.token_ids), []
-        for slot, start, count, samples in zip(plan.slots, plan.starts, plan.counts, plan.sample_counts, strict=True):
+        entries = zip(plan.slots, plan.starts, plan.counts, plan.sample_counts, strict=True)
+        for entry, (slot, start, count, samples) in enumerate(entries):
             state = self._read(min(self._windows), slot, start - 1, start)[0][1] if start else 0
+            if plan.state_reads:
+                position, kept = self.pages[plan.state_reads[entry]]
+                assert position == start, "a state was advanced twice, or not at all"
+                assert kept == state, "a page holds another sequence's state"
             for index in range(start, start + count):
                 row, token = next(rows)
                 token = self.last_sampled[slot] if token == LAST_SAMPLED else token
@@ -131,6 +157,8 @@ class PaperExecutor:
                 state = fold(state, value, self._adapter(slot))
                 for group in self._windows:
                     self._write(group, slot, index, (value, state))
+                if row in writes:
+                    self.pages[writes[row]] = index + 1, state
                 if index >= start + count - samples:
                     sampled.append(sample(state, token, self.new_sequences[slot].sampling.seed))
                     self.last_sampled[slot] = sampled[-1]
@@ -139,6 +167,19 @@ class PaperExecutor:
             self._attend(slot, start, start + count)
         scored = {x.slot: [Logprobs(-float(token), 1, [], []) for token in x.token_ids] for x in plan.scorings}
         return Done(StepResult(sampled, prompt_logprobs=scored))
+
+    def spoil_states(self, plan):
+        self.pages.update((page, (None, None)) for _, page in plan.state_writes)
+
+    def _check_states(self, plan):
+        """Sequences run side by side, so none may touch a page that another writes. Returns the pages by row."""
+        writes, row = dict(plan.state_writes), 0
+        assert len(set(writes.values()) - {NO_PAGE}) == len(plan.state_writes)
+        for page, count in zip(plan.state_reads, plan.counts, strict=False):
+            first = next(writes[at] for at in range(row, row + count) if at in writes)
+            assert page == first or page not in writes.values(), "a page is read while it is written"
+            row += count
+        return writes
 
     def _take_media(self, plan):
         """Returns the tower's rows that stand in for tokens, by the step's row."""

@@ -93,7 +93,7 @@ class EngineServer:
     def _open(self, session: Session) -> None:
         self._apis[session] = ApiState()
         scheduler = self._core.scheduler
-        self._worker.send(session, Step(scheduler.load, stored=scheduler.pool.digests()))
+        self._worker.send(session, Step(scheduler.load, stored=scheduler.pool.digests.joined()))
 
     def _close(self, session: Session) -> None:
         self._cancel(session, list(self._apis[session].sequences))
@@ -159,7 +159,7 @@ class EngineServer:
             if outcome.finish_reason:
                 self._cancel(sequence.session, [outcome.id])
         scheduler = self._core.scheduler
-        load, (stored, evicted) = scheduler.load, scheduler.pool.take_changes()
+        load, (stored, evicted) = scheduler.load, scheduler.pool.digests.take_changes()
         for session, api in self._apis.items():
             self._worker.send(session, Step(load, api.outputs, stored, evicted, api.last_id))
             api.outputs = []

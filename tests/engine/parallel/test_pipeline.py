@@ -19,9 +19,12 @@ from tests.support.paper_executor import (
     SEEDS,
     VOCAB_SIZE,
     PaperExecutor,
+    assert_nothing_is_held,
+    can_shrink,
     expected_answer,
     random_pool_size,
     random_prompt,
+    random_states,
     random_step_size,
 )
 
@@ -34,7 +37,7 @@ class LastStage(PaperExecutor):
         self.handed_out, self.ahead = [], []
 
     def forward(self, plan):
-        self.handed_out.pop(0)
+        self.spoil_states(self.handed_out.pop(0))
 
     def launch(self, plan):
         assert self.handed_out.pop(0) == plan
@@ -105,10 +108,11 @@ def test_any_mix_of_late_failures_aborts_and_preemptions_keeps_the_answers_and_f
     groups = CACHE_GROUPS[seed % len(CACHE_GROUPS)]
     step = random_step_size(rng, groups)
     sizes = rng.choice([2, 3, 4]), random_pool_size(rng, groups, step), step
-    rig = Rig(*sizes, cache_groups=groups, max_drafts=rng.choice([0, 4]), max_loras=rng.choice([1, 2]))
+    limits = {"max_drafts": rng.choice([0, 4]), "max_loras": rng.choice([1, 2]), **random_states(rng)}
+    rig = Rig(*sizes, cache_groups=groups, **limits)
 
     def fault(plan):
-        if len(plan.token_ids) > 1 and rng.random() < 0.15:
+        if can_shrink(plan, groups) and rng.random() < 0.15:
             rig.stage.adapters.update((load.adapter_index, "half loaded") for load in plan.adapter_loads)
             raise OutOfMemory
 
@@ -122,5 +126,6 @@ def test_any_mix_of_late_failures_aborts_and_preemptions_keeps_the_answers_and_f
         if rng.random() < 0.3:
             rig.core.scheduler.remove(live.pop(rng.randrange(len(live))))
     rig.run()
-    assert not rig.errors and not rig.core.has_work and rig.core.scheduler.load.used_blocks == 0
+    assert not rig.errors and not rig.core.has_work
+    assert_nothing_is_held(rig.core.scheduler)
     assert all(rig.answers[sequence] == expected_answer(sequence.request) for sequence in live)

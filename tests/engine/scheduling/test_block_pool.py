@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from baton_engine.scheduling.block_pool import BlockPool
+from baton_engine.scheduling.block_pool import BlockPool, PrefixDigests
 from baton_shared.prefix import DIGEST_BYTES
 
 
@@ -20,7 +20,7 @@ ACTIONS = st.sampled_from(["take", "share", "free", "evict", "tell"])
 
 @given(st.lists(st.tuples(ACTIONS, st.integers(0, 5), st.integers(0, 1))))
 def test_no_block_has_two_contents_and_the_apis_hear_of_the_digests_that_every_group_holds(actions):
-    pool, holds, content, mirror = BlockPool(6, num_groups=2), [], {}, set()
+    pool, holds, content, mirror = BlockPool(6, PrefixDigests(num_groups=2)), [], {}, set()
     for action, number, group in [*actions, ("tell", 0, 0)]:
         if action == "take" and pool.num_free:
             (block,) = pool.allocate(1)
@@ -37,9 +37,9 @@ def test_no_block_has_two_contents_and_the_apis_hear_of_the_digests_that_every_g
         elif action == "evict":
             pool.evict([number])
         elif action == "tell":
-            stored, evicted = pool.take_changes()
+            stored, evicted = pool.digests.take_changes()
             mirror = mirror - split(evicted) | split(stored)
-            assert mirror == split(pool.digests()) == pool.cached[0].keys() & pool.cached[1].keys()
+            assert mirror == split(pool.digests.joined()) == pool.cached[0].keys() & pool.cached[1].keys()
         assert pool.num_used == len(set(holds))
     pool.free(holds)
     assert sorted(pool.allocate(6)) == list(range(6))

@@ -1,70 +1,28 @@
 """The scheduler and the step loop, with a made-up model behind them."""
 
 import random
-from collections import defaultdict
 from contextlib import contextmanager
 
 import pytest
 
 from baton_engine.cache_groups import Full, Window
-from baton_engine.core import EngineCore
-from baton_engine.scheduling.plan import OutOfMemory, SchedulerConfig, SequenceFailed
-from baton_engine.scheduling.scheduler import Scheduler
-from baton_engine.scheduling.sequence import Sequence
+from baton_engine.scheduling.plan import OutOfMemory, SequenceFailed
 from baton_shared.errors import RequestError
 from baton_shared.messages.engine import Adapter, Generate, Sampling
-from baton_shared.messages.prompt import MediaUnit, Prompt
+from baton_shared.messages.prompt import MediaUnit
 from baton_shared.prefix import BLOCK_SIZE
+from tests.support.paper_engine import Rig, ask
 from tests.support.paper_executor import (
     CACHE_GROUPS,
-    CONTEXT,
     SEEDS,
     VOCAB_SIZE,
-    PaperExecutor,
+    can_shrink,
     expected_answer,
     random_pool_size,
     random_prompt,
+    random_states,
     random_step_size,
 )
-
-
-class Rig:
-    def __init__(self, num_blocks=64, max_num_seqs=8, step=64, interleaved=None, in_flight=1, **limits):
-        self.scheduler = Scheduler(SchedulerConfig(num_blocks, max_num_seqs, step, interleaved or step, **limits))
-        self.executor = PaperExecutor(self.scheduler.config.cache_groups)
-        self.core = EngineCore(self.scheduler, self.executor, in_flight)
-        self.answers, self.started, self.errors, self.finished = defaultdict(list), {}, {}, {}
-
-    def add(self, request, context=CONTEXT):
-        self.answers[request.id] = list(request.output_ids)
-        self.scheduler.add(sequence := Sequence(request, context))
-        return sequence
-
-    def step(self):
-        for sequence, outcome in self.core.step():
-            number = sequence.request.id
-            assert number not in self.finished and number not in self.errors
-            if isinstance(outcome, RequestError):
-                self.errors[number] = outcome
-                continue
-            assert outcome.index == len(self.answers[number])
-            assert (outcome.started is None) == (number in self.started)
-            self.started.setdefault(number, outcome.started)
-            self.answers[number] += outcome.token_ids
-            if outcome.finish_reason:
-                self.finished[number] = outcome.finish_reason
-
-    def finish(self):
-        for _ in range(20_000):
-            if not self.core.has_work:
-                break
-            self.step()
-        load = self.scheduler.load
-        assert (load.running, load.waiting, load.used_blocks, load.queued_tokens) == (0, 0, 0, 0)
-
-
-def ask(number, prompt, max_tokens=8, media=(), **fields):
-    return Generate(number, Prompt(list(prompt), list(media)), Sampling(seed=number, max_tokens=max_tokens), **fields)
 
 
 def random_request(rng, number, prompt):
@@ -100,11 +58,12 @@ def test_any_mix_of_limits_aborts_and_failed_steps_keeps_the_answers_and_frees_e
         max_drafts=rng.choice([0, 4]) * (in_flight != 2),
         max_loras=rng.choice([1, 2]),
         prefix_caching=rng.random() < 0.9,
+        **random_states(rng),
     )
     failure_rate = rng.choice([0, 0.1])
 
     def fault(plan):
-        if len(plan.token_ids) > 1 and rng.random() < failure_rate:
+        if can_shrink(plan, groups) and rng.random() < failure_rate:
             raise OutOfMemory
 
     rig.executor.fault = fault

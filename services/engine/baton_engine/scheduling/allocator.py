@@ -1,12 +1,13 @@
-"""Gives a running sequence what it holds, and takes it back: a slot, each cache group's blocks, and an adapter."""
+"""Gives a running sequence what it holds, and takes it back: a slot, KV blocks, state pages and an adapter."""
 
 from collections import Counter, OrderedDict, abc
 from itertools import chain, zip_longest
 
 from baton_engine.cache_groups import Window
-from baton_engine.scheduling.block_pool import BlockPool
+from baton_engine.scheduling.block_pool import BlockPool, PrefixDigests
 from baton_engine.scheduling.plan import AdapterLoad, SchedulerConfig
 from baton_engine.scheduling.sequence import Sequence
+from baton_engine.scheduling.states import StateAllocator
 from baton_engine.scheduling.step import ScheduledStep
 from baton_shared.prefix import BLOCK_SIZE
 
@@ -60,7 +61,9 @@ class Allocator:
         self._windows = [(index, group) for index, group in enumerate(self._groups) if isinstance(group, Window)]
         self._free_slots = list(reversed(range(config.max_num_seqs)))
         self._prefilling: set[Sequence] = set()  # admitted, and yet to take blocks for some of their tokens
-        self.pool = BlockPool(config.num_blocks, len(self._token_groups))
+        digests = PrefixDigests(len(self._token_groups) + (1 if config.num_state_pages else 0))
+        self.pool = BlockPool(config.num_blocks, digests)
+        self.states = StateAllocator(config, digests) if config.num_state_pages else None
         self.adapters = AdapterCache(config.max_loras)
 
     def admit(self, step: ScheduledStep, sequence: Sequence) -> bool:
@@ -68,7 +71,11 @@ class Allocator:
         adapter = sequence.request.adapter
         if not self._free_slots or (adapter and not self.adapters.can_hold(adapter.digest)):
             return False
-        num_hit_blocks = self._longest_hit(sequence)
+        num_hit_blocks = num_kv_blocks = self._longest_hit(sequence, sequence.max_hit_blocks)
+        if self.states:
+            num_hit_blocks = self._longest_hit(sequence, num_kv_blocks, self.states)
+            if not self.states.can_admit(sequence, num_hit_blocks, num_kv_blocks):
+                return False
         first_blocks = [group.first_block(num_hit_blocks * BLOCK_SIZE) for group in self._groups]
         hits: list[list[int]] = [[] for _ in self._groups]
         for group in self._token_groups:
@@ -82,6 +89,8 @@ class Allocator:
         block_tables = [[NO_BLOCK] * first + blocks for first, blocks in zip(first_blocks, hits, strict=True)]
         sequence.start_running(self._free_slots.pop(), block_tables, first_blocks, num_hit_blocks)
         self._prefilling.add(sequence)
+        if self.states:
+            self.states.admit(sequence, num_hit_blocks, num_kv_blocks)
         for group, blocks in enumerate(hits):
             if blocks:
                 step.plan.new_blocks.append((group, sequence.slot, first_blocks[group], blocks))
@@ -93,13 +102,15 @@ class Allocator:
         step.admit(sequence, adapter_index)
         return True
 
-    def _longest_hit(self, sequence: Sequence) -> int:
+    def _longest_hit(self, sequence: Sequence, limit: int, states: StateAllocator | None = None) -> int:
         """The longest prefix hit, in blocks. When one cache group shortens it, the others must be asked again."""
         if not self._config.prefix_caching:
             return 0
-        digests, hit = sequence.prefix_chain.extend(sequence.token_ids), sequence.max_hit_blocks
+        digests, hit = sequence.prefix_chain.extend(sequence.token_ids), limit
         while True:
             limit = hit
+            if states:
+                hit = states.longest_hit(digests, hit)
             for index, group in enumerate(self._groups):
                 hit = group.longest_hit(self.pool.cached[index], digests, hit)
             if hit == limit:
@@ -171,8 +182,13 @@ class Allocator:
         for group in self._token_groups:
             self.pool.evict(block_tables[group][position // BLOCK_SIZE :])
 
-    def rewind(self, sequence: Sequence, position: int) -> bool:
-        """Have the sequence compute its tokens from `position` on again. False if a window has freed what they read."""
+    def rewind(self, sequence: Sequence, position: int, has_run: bool) -> bool:
+        """Have the sequence compute its tokens from `position` on again. False if what they read is gone.
+
+        `has_run` says whether any layer of the step that is taken back may have run.
+        """
+        if self.states and not self.states.rewind(sequence, position, has_run):
+            return False
         sequence.num_computed_tokens = position
         sequence.num_cached_blocks = min(sequence.num_cached_blocks, position // BLOCK_SIZE)
         return all(sequence.first_blocks[index] <= group.first_block(position) for index, group in self._windows)
@@ -183,6 +199,8 @@ class Allocator:
         # In the order of their positions, so that eviction shortens the prefix in all groups together.
         by_position = chain.from_iterable(zip_longest(*held, fillvalue=NO_BLOCK))
         self.pool.free([block for block in by_position if block != NO_BLOCK])
+        if self.states:
+            self.states.free(sequence)
         self._free_slots.append(sequence.slot)
         self._prefilling.discard(sequence)
         if sequence.request.adapter:

@@ -4,25 +4,54 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 
 
+class PrefixDigests:
+    """The digests that the APIs hear of: those that are held by all `num_groups` cache groups that have digests."""
+
+    def __init__(self, num_groups: int = 1) -> None:
+        self._num_groups = num_groups
+        self._groups_holding: dict[bytes, int] = {}  # digest -> how many groups have a block for it
+        self._stored: set[bytes] = set()
+        self._evicted: set[bytes] = set()
+
+    def add(self, digest: bytes) -> None:
+        self._groups_holding[digest] = count = self._groups_holding.get(digest, 0) + 1
+        if count == self._num_groups:
+            self._stored.add(digest)
+
+    def remove(self, digest: bytes) -> None:
+        count = self._groups_holding.pop(digest)
+        if count > 1:
+            self._groups_holding[digest] = count - 1
+        if count == self._num_groups:
+            self._stored.discard(digest)
+            self._evicted.add(digest)
+
+    def joined(self) -> bytes:
+        return b"".join(digest for digest, count in self._groups_holding.items() if count == self._num_groups)
+
+    def take_changes(self) -> tuple[bytes, bytes]:
+        """The digests (stored, evicted) since the last call. A digest in both was evicted and then stored again."""
+        changes = b"".join(self._stored), b"".join(self._evicted)
+        self._stored, self._evicted = set(), set()
+        return changes
+
+
 class BlockPool:
     """A block is in use, or free and cached, or free and empty. Cached ones are taken last, oldest first.
 
-    `num_groups` counts the cache groups whose blocks have digests. The APIs hear of a digest while all of them hold it.
+    The state pages of a hybrid model are the blocks of a second pool, which shares `digests` with the first.
     """
 
-    def __init__(self, num_blocks: int, num_groups: int = 1) -> None:
+    def __init__(self, num_blocks: int, digests: PrefixDigests | None = None) -> None:
         self.num_blocks = num_blocks
         self.cached: defaultdict[int, dict[bytes, int]] = defaultdict(dict)  # group -> digest -> block
-        self._num_groups = num_groups
+        self.digests = digests or PrefixDigests()
         self._ref_counts: dict[int, int] = {}  # block -> how many sequences hold it
         self._cached_free: OrderedDict[int, None] = OrderedDict()
         # Blocks that were used before are taken ahead of new ones, so that host memory is touched only as needed.
         self._empty: list[int] = []
         self._num_ever_used = 0
         self._key_of: dict[int, tuple[int, bytes]] = {}  # block -> (group, digest)
-        self._groups_holding: dict[bytes, int] = {}  # digest -> how many groups have a block for it
-        self._stored: set[bytes] = set()
-        self._evicted: set[bytes] = set()
 
     @property
     def num_used(self) -> int:
@@ -75,9 +104,7 @@ class BlockPool:
             return
         self.cached[group][digest] = block
         self._key_of[block] = group, digest
-        self._groups_holding[digest] = count = self._groups_holding.get(digest, 0) + 1
-        if count == self._num_groups:
-            self._stored.add(digest)
+        self.digests.add(digest)
 
     def evict(self, blocks: Iterable[int]) -> None:
         """Take these blocks out of the prefix cache, if they are in it. Sequences that hold them keep them."""
@@ -86,21 +113,7 @@ class BlockPool:
                 continue
             group, digest = self._key_of.pop(block)
             del self.cached[group][digest]
-            count = self._groups_holding.pop(digest)
-            if count > 1:
-                self._groups_holding[digest] = count - 1
-            if count == self._num_groups:
-                self._stored.discard(digest)
-                self._evicted.add(digest)
+            self.digests.remove(digest)
             if block in self._cached_free:
                 del self._cached_free[block]
                 self._empty.append(block)
-
-    def digests(self) -> bytes:
-        return b"".join(digest for digest, count in self._groups_holding.items() if count == self._num_groups)
-
-    def take_changes(self) -> tuple[bytes, bytes]:
-        """The digests (stored, evicted) since the last call. A digest in both was evicted and then stored again."""
-        changes = b"".join(self._stored), b"".join(self._evicted)
-        self._stored, self._evicted = set(), set()
-        return changes

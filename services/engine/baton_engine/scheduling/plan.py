@@ -15,6 +15,7 @@ from baton_shared.messages.engine import Adapter, Logprobs, Sampling
 from baton_shared.messages.prompt import MediaUnit, TensorRef
 
 LAST_SAMPLED = -1  # in place of a token that the step before is still sampling
+NO_PAGE = -1  # in place of a state page: to read it gives zeros, and to write it does nothing
 NO_END = 2**31 - 1  # a position that no sequence reaches
 
 
@@ -32,6 +33,8 @@ class SchedulerConfig:
     max_drafting_seqs: int = 4  # a larger batch is compute-bound, so drafts would slow it
     cached_media_rows: int = 16384
     stages: int = 1  # of pipeline parallelism; the decodes are split into this many steps, to keep every stage busy
+    num_state_pages: int = 0  # 0 unless the model has recurrent layers
+    checkpoint_interval: int = 2048  # tokens between two recurrent states that stay cached, in whole blocks
 
     @property
     def has_bidirectional_pictures(self) -> bool:
@@ -112,6 +115,10 @@ class StepPlan(Struct):
     counts: list[int] = []
     sample_counts: list[int] = []
     token_ids: list[int] = []  # one for each row
+    # Only with recurrent layers: the page that holds each entry's state before its first row, and (row, page) for each
+    # row after which the state is stored. Only the first page that an entry writes may be the one that it reads.
+    state_reads: list[int] = []
+    state_writes: list[tuple[int, int]] = []
     new_sequences: list[NewSequence] = []
     new_blocks: list[tuple[int, int, int, list[int]]] = []  # (cache group, slot, index in its table, block ids)
     adapter_loads: list[AdapterLoad] = []
@@ -139,7 +146,7 @@ class RanksDiverged(Exception):
 
 
 class SequenceFailed(Exception):
-    """The step cannot run because of one sequence."""
+    """The step cannot run because of one sequence. None of its layers has run."""
 
     def __init__(self, slot: int, error: RequestError) -> None:
         super().__init__(error.message)

@@ -35,7 +35,7 @@ class Scheduler:
     def __init__(self, config: SchedulerConfig) -> None:
         self.config = config
         self._allocator = Allocator(config)
-        self.pool = self._allocator.pool
+        self.pool, self.states = self._allocator.pool, self._allocator.states
         self._media = MediaPlanner(config.cached_media_rows)
         self._budget = TokenBudget(config.max_step_tokens)
         self._running: list[Sequence] = []  # oldest first
@@ -165,13 +165,14 @@ class Scheduler:
             return
         if sequence.request.prompt.media and not (count := self._media.plan(step, sequence, count)):
             return
+        drafts: list[int] = []
         if is_prefill:
             step.prefill_tokens_left -= count
-            step.add(sequence, count)
         elif config.max_drafts:
-            step.add(sequence, count, self._propose_drafts(step, sequence, num_younger))
-        else:
-            step.add(sequence, count)
+            drafts = self._propose_drafts(step, sequence, num_younger)
+        step.add(sequence, count, drafts)
+        if self.states:
+            self.states.advance(step.plan, sequence, len(drafts))
         if start + count >= (sequence.num_cached_blocks + 1) * BLOCK_SIZE:
             self._allocator.cache_full_blocks(sequence)
 
@@ -194,6 +195,8 @@ class Scheduler:
     def _propose_drafts(self, step: ScheduledStep, sequence: Sequence, num_younger: int) -> list[int]:
         length = len(sequence.token_ids)
         limit = min(self.config.max_drafts, step.tokens_left - num_younger - 1, sequence.max_length - length - 1)
+        if self.states:
+            limit = min(limit, self.states.max_drafts)
         is_crowded = len(self._running) > self.config.max_drafting_seqs
         if limit <= 0 or is_crowded or sequence.num_pending_tokens or sequence.request.sampling.depends_on_history:
             return []
@@ -220,6 +223,9 @@ class Scheduler:
                 outcome = self._accept_tokens(sequence, result, sample_stop - num_samples, drafts)
             elif outcome is None and start + count >= sequence.max_length:
                 outcome = sequence.append([], None)  # The request asked for no tokens.
+            if self.states and not isinstance(outcome, RequestError):
+                position = sequence.num_computed_tokens if drafts else start + count
+                self.states.commit(sequence, position, drop_later=bool(drafts))
             if outcome is not None:
                 updates.append((sequence, outcome))
             if isinstance(outcome, RequestError):
@@ -262,6 +268,8 @@ class Scheduler:
 
     def _fail_on_nan(self, sequence: Sequence) -> RequestError:
         self._allocator.uncache(sequence.block_tables, 0)
+        if self.states:
+            self.states.uncache(sequence)
         return RequestError(NOT_A_NUMBER, status=500, code="nan_logits")
 
     def undo(self, step: ScheduledStep, cause: OutOfMemory | SequenceFailed | None) -> list[SequenceUpdate]:
@@ -278,7 +286,7 @@ class Scheduler:
                 continue
             if num_samples:
                 sequence.num_pending_tokens -= 1
-            if not self._allocator.rewind(sequence, start):
+            if not self._allocator.rewind(sequence, start, has_run=not isinstance(cause, SequenceFailed)):
                 must_restart.add(sequence)
         if isinstance(cause, OutOfMemory):
             for sequence in step.with_media.union(step.sequences):

@@ -34,6 +34,7 @@ class Sequence:
         self.prompt_logprobs: list[Logprobs] | None = None if sampling.prompt_logprobs is None else []
         self.lookup: PromptLookup | None = None
         self.failed_steps = 0  # how many of its steps in a row have run out of memory
+        self.has_lost_state = False  # a step that failed may have overwritten its recurrent state
         self.run_id = 0  # rises at each preemption or finish; a step scheduled under an older one is stale
         self._isolated_until = len(self.token_ids) + ISOLATED_TOKENS if request.isolate else 0
         self._stop_ids = frozenset(sampling.stop_token_ids)
