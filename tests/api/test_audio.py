@@ -8,7 +8,7 @@ from baton_api.dialects.audio.formats import respond
 from baton_api.dialects.audio.languages import language_code
 from baton_api.dialects.audio.segments import is_speech, segments_of
 from baton_api.dialects.audio.transcript import Transcript
-from baton_api.generation.events import Answer, Candidate, Echo, Scores, Start, Token
+from baton_api.generation.events import Answer, Candidate, Echo, Start, Token, TokenLogprobs
 from baton_shared.messages.engine import Generate
 from baton_shared.messages.preprocess import Prepare, Prepared
 from baton_shared.messages.prompt import Prompt
@@ -31,7 +31,7 @@ def segments(*said, logprob=-0.5, no_speech=-9.0):
     """Of a window from 3600 s to 3610 s, in which the model said these times and words."""
 
     def token(token_id, text="", top=()):
-        return Token(0, token_id, text, Scores(Candidate(token_id, b"", False, logprob, 1), list(top)))
+        return Token(0, token_id, text, TokenLogprobs(Candidate(token_id, b"", False, logprob, 1), list(top)))
 
     tokens = [token(5, each) if isinstance(each, str) else token(TIME + round(each * 50)) for each in said]
     prompt = [token(1), token(2, top=[Candidate(NO_SPEECH, b"", True, no_speech, 1)])]

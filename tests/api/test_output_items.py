@@ -30,7 +30,7 @@ EVENTS = [
     Token(0, 0, ":", calls=[CallDelta(0, "paint", '{"a"')]),
     Token(0, 0, "", calls=[CallDelta(0, None, ": 1}"), CallDelta(1, "wait", "{")]),
     Token(0, 0, "Done", calls=[CallDelta(1, None, "}")]),
-    End(0, "stop", called=True),
+    End(0, "stop", awaits_tool_results=True),
 ]
 EXCHANGE = SimpleNamespace(id="1")
 MODEL = SimpleNamespace(

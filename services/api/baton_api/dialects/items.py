@@ -11,7 +11,7 @@ from baton_api.dialects.fields import ConversationBody
 from baton_api.generation.events import End, Event, Start, Token, new_call_id
 from baton_api.generation.generation import Generation
 from baton_api.http.exchange import Exchange, Json, json_response
-from baton_api.http.streaming import EventStream, SseEncoder, frame
+from baton_api.http.streaming import EventStream, SseEncoder, sse_event
 from baton_shared.errors import RequestError
 
 
@@ -136,4 +136,4 @@ class ItemReply(SseEncoder):
 
 
 def _frames(events: Iterator[Json]) -> bytes:
-    return b"".join(frame(event, event["type"].encode()) for event in events)
+    return b"".join(sse_event(event, event["type"].encode()) for event in events)

@@ -76,7 +76,7 @@ DIALECT = Dialect(
         Route("GET", "/ping", health),
         Route("POST", "/ping", health),
         Route("POST", "/invocations", completions.create, completions.CompletionBody),
-        Route("POST", "/invocations", chat.create, chat.ChatBody, marker="messages"),
+        Route("POST", "/invocations", chat.create, chat.ChatBody, if_body_has="messages"),
     ],
     error_response,
 )

@@ -109,7 +109,7 @@ class Choice:
         if job.ends_on_stop_token and job.token_ids[-1] in self._request.sampling.stop_token_ids:
             return End(self.index, "stop", job.token_ids[-1])
         reason = self.sequence.finish_reason or "length"
-        return End(self.index, reason, called=self._has_tool_calls and reason == "stop")
+        return End(self.index, reason, awaits_tool_results=self._has_tool_calls and reason == "stop")
 
 
 def _no_text_error() -> RequestError:

@@ -1,4 +1,4 @@
-"""The one stream of events that every dialect translates from, and its fold, which is an unstreamed answer.
+"""The one stream of events that every dialect translates from, and the `Answer` that joins them when not streaming.
 
 Each choice yields a `Start`, a `Token` for each token and an `End`. Its last token and its `End` come in one batch,
 unless its engine was lost and no other has room for another token. Then the `End` comes alone.
@@ -27,7 +27,7 @@ class Candidate(Struct, gc=False):
     rank: int | None
 
 
-class Scores(Struct, gc=False):
+class TokenLogprobs(Struct, gc=False):
     chosen: Candidate
     top: list[Candidate]  # the best first
 
@@ -36,7 +36,7 @@ class Token(Struct, gc=False):
     choice: int
     id: int
     text: str  # what this token released: none while a character or a stop string is incomplete
-    scores: Scores | None = None
+    logprobs: TokenLogprobs | None = None
     reasoning: str = ""  # comes before `text`
     calls: Sequence[CallDelta] = ()  # come after it
 
@@ -45,7 +45,7 @@ class Echo(Struct):
     """The prompt, read back."""
 
     text: str  # as the client sent it; the tokens' text may start with more, such as a BOS
-    tokens: list[Token]  # with scores if prompt logprobs were asked for
+    tokens: list[Token]  # with logprobs if the request asked for those of the prompt
 
 
 class Start(Struct):
@@ -60,7 +60,7 @@ class End(Struct, gc=False):
     choice: int
     reason: FinishReason
     stop: str | int | None = None  # the request's stop string or stop token; None for the model's own end token
-    called: bool = False  # the answer has tool calls, and the model ended it to wait for their results
+    awaits_tool_results: bool = False  # the answer has tool calls, and the model ended it itself
     text: str = ""  # only if it comes alone: the content that was held back, as there is no last token to release it
 
 
@@ -97,7 +97,7 @@ def new_call_id() -> str:
     return f"call_{secrets.token_hex(12)}"
 
 
-def fold(answers: dict[int, Answer], events: list[Event]) -> None:
+def add_to_answers(answers: dict[int, Answer], events: list[Event]) -> None:
     for event in events:
         if isinstance(event, Token):
             answers[event.choice].tokens.append(event)

@@ -8,7 +8,7 @@ from contextlib import aclosing
 from baton_api.admission import ID_BYTES, Ticket
 from baton_api.generation.choice import Choice
 from baton_api.generation.deployment import ServedModel
-from baton_api.generation.events import Answer, Event, fold
+from baton_api.generation.events import Answer, Event, add_to_answers
 from baton_api.generation.prompts import ProcessedPrompt, prepare
 from baton_api.generation.request import PreparedInput, Request
 from baton_api.generation.sampling import check_against_limits
@@ -31,7 +31,7 @@ class Generation:
         self._ticket = ticket
 
     @property
-    def may_be_refused_soon(self) -> bool:
+    def is_preprocessing(self) -> bool:
         """Whether preprocess is at work on the inputs. A stream that began now could not give a refusal its status."""
         return self._preparing and bool(self._deployment.fleet.preprocess.ready)
 
@@ -67,7 +67,7 @@ class Generation:
         async with aclosing(self.events()) as stream:
             async for events in stream:
                 self._ticket.hold_tokens(len(events), self.request.logprobs)
-                fold(answers, events)
+                add_to_answers(answers, events)
         return [answers[index] for index in sorted(answers)]
 
     async def _create_choices(self) -> list[Choice]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from baton_api.generation.events import Candidate, Scores, Token
+from baton_api.generation.events import Candidate, Token, TokenLogprobs
 from baton_api.replicas.detok import DetokPool
 from baton_shared.messages.detok import Job, TextDelta, TextOptions
 from baton_shared.messages.engine import Logprobs
@@ -38,15 +38,15 @@ def to_tokens(
             for token_id, delta in zip(token_ids, deltas, strict=False)
         ]
     return [
-        Token(choice, token_id, delta.text, _scores(token_id, delta, scored), delta.reasoning, delta.calls)
+        Token(choice, token_id, delta.text, _token_logprobs(token_id, delta, scored), delta.reasoning, delta.calls)
         for token_id, delta, scored in zip(token_ids, deltas, logprobs, strict=False)
     ]
 
 
-def _scores(token_id: int, delta: TextDelta, logprobs: Logprobs | None) -> Scores:
+def _token_logprobs(token_id: int, delta: TextDelta, logprobs: Logprobs | None) -> TokenLogprobs:
     chosen, *others = delta.token_bytes
     if logprobs is None:
-        return Scores(Candidate(token_id, chosen.utf8, chosen.special, None, None), [])
+        return TokenLogprobs(Candidate(token_id, chosen.utf8, chosen.special, None, None), [])
     ranked = enumerate(zip(logprobs.top_ids, others, logprobs.top_logprobs, strict=True), 1)
     top = [Candidate(top_id, raw.utf8, raw.special, logprob, rank) for rank, (top_id, raw, logprob) in ranked]
-    return Scores(Candidate(token_id, chosen.utf8, chosen.special, logprobs.logprob, logprobs.rank), top)
+    return TokenLogprobs(Candidate(token_id, chosen.utf8, chosen.special, logprobs.logprob, logprobs.rank), top)

@@ -59,7 +59,7 @@ class App:
         dialect, route = candidates[0]
         try:
             for other_dialect, other_route in candidates[1:]:
-                if other_route.marker in await exchange.peek():
+                if other_route.if_body_has in await exchange.peek():
                     dialect, route = other_dialect, other_route
             response = await route.handler(exchange)
         except Exception as error:

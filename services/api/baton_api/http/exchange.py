@@ -39,7 +39,7 @@ class Exchange:
         self.ticket = ticket
         self.path_values = path_values  # of the placeholders in the route's path
         self.id = uuid.uuid4().hex
-        self.adopt_id(None)
+        self.use_client_id(None)
         self.headers: dict[str, str] = {}  # for the response, whether it is whole, streamed or an error
         self.arrived_at = time.monotonic()
         self.stats: RequestStats | None = None  # of its generation
@@ -47,7 +47,7 @@ class Exchange:
         self._deployment = server.default_deployment  # whose metrics count a failure
         self._fields: dict[str, Any] | None = None
 
-    def adopt_id(self, from_body: str | None) -> None:
+    def use_client_id(self, from_body: str | None) -> None:
         """Use the client's own request id, if it sent one. As in vLLM, the header wins over the body."""
         if REQUEST_ID.fullmatch(given := self.http.headers.get("X-Request-Id") or from_body or ""):
             self.id = given
@@ -124,7 +124,7 @@ class Route:
     path: str
     handler: Callable[[Exchange], Awaitable[web.StreamResponse]]  # its docstring describes the route
     body: type[msgspec.Struct] | None = None  # what the handler reads
-    marker: str | None = None  # If an earlier route has the same path, this one takes the bodies with this field.
+    if_body_has: str | None = None  # a field; a body with it comes here and not to an earlier route of this path
     level: Level = Level.USER
 
 

@@ -39,7 +39,7 @@ class Encoder(ABC):
 
 
 class SseEncoder(Encoder):
-    """Server-sent events, each made by `frame`."""
+    """Server-sent events, each made by `sse_event`."""
 
     headers = {
         "Content-Type": "text/event-stream; charset=utf-8",
@@ -51,7 +51,7 @@ class SseEncoder(Encoder):
         return b": keep-alive\n\n"
 
 
-def frame(data: Any, name: bytes = b"") -> bytes:
+def sse_event(data: Any, name: bytes = b"") -> bytes:
     return b"event: %b\ndata: %b\n\n" % (name, _encode(data)) if name else b"data: %b\n\n" % _encode(data)
 
 
@@ -109,7 +109,7 @@ class EventStream:
                 unread_seconds += settings.keep_alive_interval
                 if unread_seconds >= settings.send_timeout and (transport := self._exchange.http.transport):
                     transport.abort()
-            elif not self._generation.may_be_refused_soon and (data := self._encoder.keep_alive()):
+            elif not self._generation.is_preprocessing and (data := self._encoder.keep_alive()):
                 with suppress(ConnectionError):
                     await self._write(data)
 

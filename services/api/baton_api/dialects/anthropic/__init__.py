@@ -11,7 +11,7 @@ from baton_api.http.exchange import Dialect, Exchange, Route, json_response
 async def create(exchange: Exchange) -> web.StreamResponse:
     """Answer a conversation."""
     body = await exchange.read(MessagesBody)
-    exchange.adopt_id(body.request_id)
+    exchange.use_client_id(body.request_id)
     request = body.to_request([to_chat(body)], input_param="messages")
     generation = exchange.generate(await exchange.find_model(body.model), request)
     return await MessageReply(exchange, generation, body).send()

@@ -102,7 +102,7 @@ class MessageReply(ItemReply):
             return {"stop_reason": "stop_sequence", "stop_sequence": end.stop}
         if end.reason == "length":
             return {"stop_reason": "max_tokens", "stop_sequence": None}
-        return {"stop_reason": "tool_use" if end.called else "end_turn", "stop_sequence": None}
+        return {"stop_reason": "tool_use" if end.awaits_tool_results else "end_turn", "stop_sequence": None}
 
     def _usage(self) -> Json:
         """The three kinds of input tokens add up to the prompt."""

@@ -32,7 +32,7 @@ def segments_of(plan: Transcription, window: Window, answer: Answer, temperature
     """Times never fall, and never leave the window. Words that the model places after its end are made up."""
     first_time = plan.first_timestamp_id or math.inf
     spoken = "".join(token.text for token in answer.tokens if token.id < first_time).encode()
-    logprobs = [token.scores.chosen.logprob or 0.0 for token in answer.tokens if token.scores]
+    logprobs = [token.logprobs.chosen.logprob or 0.0 for token in answer.tokens if token.logprobs]
     figures = (
         temperature,
         sum(logprobs) / len(logprobs),
@@ -49,7 +49,7 @@ def segments_of(plan: Transcription, window: Window, answer: Answer, temperature
                 if is_open:
                     segments[-1].end, is_open = _rounded(now), False
         elif now < window.end and (text := "".join(token.text for token in tokens)).strip():
-            words = [token.scores.chosen for token in tokens if token.scores and not token.scores.chosen.special]
+            words = [token.logprobs.chosen for token in tokens if token.logprobs and not token.logprobs.chosen.special]
             segments.append(
                 Segment(round(window.start * 100), _rounded(now), _rounded(window.end), text, words, *figures)
             )
@@ -64,7 +64,7 @@ def is_speech(segments: list[Segment]) -> bool:
 def _silence(plan: Transcription, answer: Answer) -> float:
     """Zero unless it is among the likeliest tokens to follow the opening."""
     prompt = answer.start.echo.tokens if answer.start.echo else []
-    scores = [*prompt, *answer.tokens][plan.opening + 1].scores if prompt else None
+    scores = [*prompt, *answer.tokens][plan.opening + 1].logprobs if prompt else None
     likeliest = scores.top if scores else []
     return next((math.exp(each.logprob or 0.0) for each in likeliest if each.id == plan.no_speech_id), 0.0)
 

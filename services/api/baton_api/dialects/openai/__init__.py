@@ -16,7 +16,7 @@ DIALECT = Dialect(
         Route("POST", "/v1/load_lora_adapter", models.load_adapter, models.LoadAdapterBody, level=Level.ADMIN),
         Route("POST", "/v1/unload_lora_adapter", models.unload_adapter, models.UnloadAdapterBody, level=Level.ADMIN),
         Route("POST", "/tokenize", tokens.tokenize, tokens.TokenizeBody),
-        Route("POST", "/tokenize", tokens.tokenize_content, tokens.LlamaCppTokenizeBody, marker="content"),
+        Route("POST", "/tokenize", tokens.tokenize_content, tokens.LlamaCppTokenizeBody, if_body_has="content"),
         Route("POST", "/detokenize", tokens.detokenize, tokens.DetokenizeBody),
         Route("GET", "/tokenizer_info", tokens.tokenizer_info),
     ],

@@ -80,7 +80,7 @@ async def count_tokens(exchange: Exchange) -> web.Response:
 
 
 async def _answer(exchange: Exchange, body: ChatOptions, chats: list[Chat]) -> web.StreamResponse:
-    exchange.adopt_id(body.request_id)
+    exchange.use_client_id(body.request_id)
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true.", param="top_logprobs")
     logprobs = body.top_logprobs if body.logprobs else None
@@ -129,7 +129,7 @@ class ChatReply(ChoicesReply):
         return self._choice(event.choice, "delta", delta, [event])
 
     def ending(self, end: End) -> Json:
-        return {"finish_reason": "tool_calls" if end.called else end.reason, "stop_reason": end.stop}
+        return {"finish_reason": "tool_calls" if end.awaits_tool_results else end.reason, "stop_reason": end.stop}
 
     def _message(self, answer: Answer) -> Json:
         content = self._echo(answer.start.choice) + answer.text

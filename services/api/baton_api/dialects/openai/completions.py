@@ -29,7 +29,7 @@ class CompletionBody(GenerationBody, kw_only=True):
 async def create(exchange: Exchange) -> web.StreamResponse:
     """Continue a text, a list of token ids, or a batch of either."""
     body = await exchange.read(CompletionBody)
-    exchange.adopt_id(body.request_id)
+    exchange.use_client_id(body.request_id)
     model = await exchange.find_model(body.model)
     options = msgspec.structs.replace(body)  # The reply goes by what the client itself sent.
     if body.max_tokens is None:

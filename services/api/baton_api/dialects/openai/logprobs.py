@@ -12,7 +12,7 @@ def chat_logprobs(tokens: Iterable[Token], as_ids: bool) -> dict[str, Any]:
     def entry(candidate: Candidate) -> dict[str, Any]:
         return {"token": _name(candidate, as_ids), "logprob": finite_logprob(candidate), "bytes": list(candidate.utf8)}
 
-    scores = (token.scores for token in tokens if token.scores)
+    scores = (token.logprobs for token in tokens if token.logprobs)
     return {"content": [entry(each.chosen) | {"top_logprobs": list(map(entry, each.top))} for each in scores]}
 
 
@@ -20,10 +20,10 @@ def completion_logprobs(tokens: Iterable[Token], offset: int, as_ids: bool) -> d
     """`offset` is where the first token's text starts in the choice's; it is negative for a BOS that was added."""
     columns: dict[str, list[Any]] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
     for token in tokens:
-        assert token.scores
-        chosen = token.scores.chosen
+        assert token.logprobs
+        chosen = token.logprobs.chosen
         top = {_name(chosen, as_ids): finite_logprob(chosen)}  # The actual token comes first, as in vLLM.
-        for candidate in token.scores.top:
+        for candidate in token.logprobs.top:
             name, logprob = _name(candidate, as_ids), finite_logprob(candidate)
             top[name] = max(top.get(name, logprob) or 0.0, logprob or 0.0)  # Two tokens may read alike.
         columns["tokens"].append(_name(chosen, as_ids))
@@ -40,7 +40,7 @@ def prompt_logprobs(tokens: list[Token]) -> list[dict[int, Any] | None]:
     def entry(candidate: Candidate) -> dict[str, Any]:
         return {"logprob": finite_logprob(candidate), "rank": candidate.rank, "decoded_token": _name(candidate, False)}
 
-    scores = (token.scores for token in tokens[1:] if token.scores)
+    scores = (token.logprobs for token in tokens[1:] if token.logprobs)
     return [None, *({candidate.id: entry(candidate) for candidate in (each.chosen, *each.top)} for each in scores)]
 
 

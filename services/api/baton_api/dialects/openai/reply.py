@@ -11,7 +11,7 @@ from baton_api.generation.events import Answer, End, Event, Start, Token
 from baton_api.generation.generation import Generation
 from baton_api.generation.stats import Usage
 from baton_api.http.exchange import Exchange, Json, json_response
-from baton_api.http.streaming import EventStream, SseEncoder, frame
+from baton_api.http.streaming import EventStream, SseEncoder, sse_event
 from baton_shared.errors import RequestError
 
 DONE = b"data: [DONE]\n\n"
@@ -84,15 +84,15 @@ class ChoicesReply(SseEncoder):
                     self._add_chunk(chunks, event, {"choices": [self.chunk_choice(event)]})
                 chunks[-1]["choices"][0] |= self.ending(event)
             previous = event
-        return b"".join(map(frame, chunks))
+        return b"".join(map(sse_event, chunks))
 
     def finish(self) -> bytes:
         if not self._usage_at_end:
             return DONE
-        return frame(self._head | {"choices": [], "usage": _usage(self._generation.stats.usage)}) + DONE
+        return sse_event(self._head | {"choices": [], "usage": _usage(self._generation.stats.usage)}) + DONE
 
     def fail(self, error: RequestError) -> bytes:
-        return frame(error_body(error)) + DONE
+        return sse_event(error_body(error)) + DONE
 
     def _add_chunk(self, chunks: list[Json], event: Event, fields: Json | None) -> None:
         usage = self._usage_after(event) if self._usage_in_each_chunk else None

@@ -85,7 +85,7 @@ async def tokenize_content(exchange: Exchange) -> web.Response:
     if not body.with_pieces:
         return json_response({"tokens": token_ids})
     tokens = await spell_tokens(model.deployment.fleet.detok, 0, token_ids, [None] * len(token_ids))
-    spelt = [token.scores.chosen for token in tokens if token.scores]
+    spelt = [token.logprobs.chosen for token in tokens if token.logprobs]
     return json_response({"tokens": [{"id": each.id, "piece": _piece(each.utf8)} for each in spelt]})
 
 

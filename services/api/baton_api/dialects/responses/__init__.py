@@ -13,7 +13,7 @@ from baton_api.http.exchange import Dialect, Exchange, Route, json_response
 async def create(exchange: Exchange) -> web.StreamResponse:
     """Answer a conversation."""
     body = await exchange.read(ResponsesBody)
-    exchange.adopt_id(body.request_id)
+    exchange.use_client_id(body.request_id)
     toolbox = Toolbox(body)
     # `output_messages` is made of the tokens' own bytes, which come only with logprobs.
     needs_logprobs = body.wants_logprobs or body.enable_response_messages

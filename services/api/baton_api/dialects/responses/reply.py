@@ -60,7 +60,7 @@ class ResponseReply(ItemReply):
         yield self._event("in_progress", response=self.whole())
 
     def on_token(self, token: Token) -> Iterator[Json]:
-        if token.scores:
+        if token.logprobs:
             self._tokens.append(token)
             if self._body.stream:  # The last event repeats them all.
                 self.exchange.ticket.hold_tokens(1, self._body.top_logprobs)
@@ -148,7 +148,9 @@ class ResponseReply(ItemReply):
     def _raw_messages(self) -> Json:
         if not (self.end and self.start and self.start.echo):
             return {"input_messages": None, "output_messages": None}
-        answer = b"".join(token.scores.chosen.utf8 for token in self._tokens if token.scores).decode(errors="replace")
+        answer = b"".join(token.logprobs.chosen.utf8 for token in self._tokens if token.logprobs).decode(
+            errors="replace"
+        )
         return {
             "input_messages": [_raw_message(self.start.echo.text, self.start.prompt_token_ids)],
             "output_messages": [_raw_message(answer, [token.id for token in self._tokens])],

@@ -8,10 +8,10 @@ from baton_api.http.exchange import Dialect, Route
 DIALECT = Dialect(
     [
         Route("POST", "/", generate.either, GenerateBody),
-        Route("POST", "/invocations", generate.either, GenerateBody, marker="inputs"),
+        Route("POST", "/invocations", generate.either, GenerateBody, if_body_has="inputs"),
         Route("POST", "/generate", generate.whole, GenerateBody),
         Route("POST", "/generate_stream", generate.streamed, GenerateBody),
-        Route("POST", "/tokenize", describe.tokenize, GenerateBody, marker="inputs"),
+        Route("POST", "/tokenize", describe.tokenize, GenerateBody, if_body_has="inputs"),
         Route("POST", "/chat_tokenize", describe.tokenize_chat, ChatBody),
         Route("GET", "/info", describe.info),
     ],

@@ -11,7 +11,7 @@ from baton_api.generation.events import Answer, Candidate, End, Event, Start, To
 from baton_api.generation.generation import Generation
 from baton_api.generation.stats import RequestStats
 from baton_api.http.exchange import Exchange, Json, json_response
-from baton_api.http.streaming import EventStream, SseEncoder, frame
+from baton_api.http.streaming import EventStream, SseEncoder, sse_event
 from baton_shared.errors import RequestError
 
 VALIDATION = (422, "validation", "Input validation error: ")
@@ -86,7 +86,7 @@ async def _stream(exchange: Exchange, body: GenerateBody) -> web.StreamResponse:
         return await stream.send()
     except RequestError as error:
         headers = SseEncoder.headers | _compute_headers(body)
-        return web.Response(body=frame(error_body(exchange.note_failure(error))), headers=headers)
+        return web.Response(body=sse_event(error_body(exchange.note_failure(error))), headers=headers)
 
 
 class TokenEvents(SseEncoder):
@@ -115,13 +115,13 @@ class TokenEvents(SseEncoder):
                 if self._body.parameters.details:
                     summary = _summary(self._start, len(self._texts), event, self._body.parameters)
                     chunks[-1]["details"] = summary | {"input_length": len(self._start.prompt_token_ids)}
-        return b"".join(map(frame, chunks))
+        return b"".join(map(sse_event, chunks))
 
     def finish(self) -> bytes:
         return b""
 
     def fail(self, error: RequestError) -> bytes:
-        return frame(error_body(error))
+        return sse_event(error_body(error))
 
 
 def _echoed_prompt(body: GenerateBody) -> str:
@@ -149,14 +149,14 @@ def _details(answer: Answer, parameters: Parameters) -> Json:
 
 def _token(token: Token) -> Json:
     """The texts of the tokens that are not special join to the answer."""
-    assert token.scores
-    entry = _candidate(token.scores.chosen)
+    assert token.logprobs
+    entry = _candidate(token.logprobs.chosen)
     return entry if entry["special"] else entry | {"text": token.text}
 
 
 def _top_tokens(token: Token) -> list[Json]:
-    assert token.scores
-    return list(map(_candidate, token.scores.top))
+    assert token.logprobs
+    return list(map(_candidate, token.logprobs.top))
 
 
 def _candidate(candidate: Candidate) -> Json:
