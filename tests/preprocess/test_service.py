@@ -20,11 +20,11 @@ async def test_the_worker_prepares_prompts_and_refuses_bad_ones_without_torch():
         assert (failure.status, failure.param) == (400, picture.where) and "no image input" in failure.message
         assert (await worker.ask(Prepare(3, Text("a" * 9_000_000)))).code == "context_length_exceeded"
         for given in (Text(HUGE), Chat([Turn("user", [TextPart(HUGE)])])):
-            failure = await worker.ask(Prepare(3, given, context=8192))
+            failure = await worker.ask(Prepare(3, given, max_model_len=8192))
             assert "maximum context length is 8192 tokens" in failure.message and "at least" in failure.message
         sparse = Text(" " * 600_000)
         count = len((await worker.ask(Prepare(3, sparse))).prompt.token_ids)
-        assert len((await worker.ask(Prepare(3, sparse, context=count))).prompt.token_ids) == count
+        assert len((await worker.ask(Prepare(3, sparse, max_model_len=count))).prompt.token_ids) == count
 
         # An isolated request is announced, and its isolation ends even if it is refused.
         assert await worker.ask(Prepare(4, Chat([]), isolate=True)) == Isolating(4)

@@ -39,8 +39,9 @@ class Ticket:
         self._take(self._admission.bytes, count)
 
     def hold_tokens(self, count: int, logprobs: int | None = None) -> None:
-        """`logprobs` is how many of the best candidates each token has beside its own score."""
-        self.hold_bytes(TOKEN_BYTES * count * (1 if logprobs is None else 2 + logprobs))
+        """`logprobs` is how many of the best candidates each token has beside its own logprob."""
+        candidates = 0 if logprobs is None else 1 + logprobs
+        self.hold_bytes(TOKEN_BYTES * count * (1 + candidates))
 
     def _take(self, budget: Budget, amount: int) -> None:
         total = self.amounts.get(budget, 0) + amount

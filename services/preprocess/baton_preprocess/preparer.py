@@ -113,9 +113,9 @@ class Preparer:
     def _build(self, request: Prepare, source: Chat | Text, cuts: Sequence[Cut] = ()) -> tuple[Prepared, list[bytes]]:
         frames: list[bytes] = []
         chat_format = self._chat_format(request)
-        if request.context is not None:
+        if request.max_model_len is not None:
             param = "prompt" if isinstance(source, Text) else "messages"
-            check_could_fit(_certain_texts(source), request.context, self._tokenizer, param)
+            check_could_fit(_certain_texts(source), request.max_model_len, self._tokenizer, param)
         if isinstance(source, Text):
             check_length(_size(source), "prompt")
             prompt = Prompt(self._encode_text(source))

@@ -94,7 +94,7 @@ class Prepare(Message):
     describe_tokens: bool = False  # fill `token_strings` and `offsets`
     isolate: bool = False  # work on it alone, and announce that with `Isolating`
     constraint: Constraint | None = None
-    context: int | None = None  # a huge prompt that surely has more tokens is refused without being encoded whole
+    max_model_len: int | None = None  # a huge prompt that surely has more tokens is refused without being encoded
     bad_words: list[str] = []
     thinking_budget: int | None = None  # tokens
     adapter_templates: ChatTemplates | None = None  # they take the place of the model's own

@@ -45,7 +45,9 @@ class Choice:
                 if job.token_ids:
                     result = await self._detok.run(job)
                     self._state, stop = result.state, result.stop
-                    events += self._count(to_tokens(self.index, job.token_ids, result.deltas, logprobs), result.deltas)
+                    events += self._count_and_trim(
+                        to_tokens(self.index, job.token_ids, result.deltas, logprobs), result.deltas
+                    )
                 if self._silent_tokens >= self._max_silent_tokens:
                     sequence.cancel()
                     yield events
@@ -90,7 +92,7 @@ class Choice:
         job.top_ids = [each.top_ids for each in logprobs]
         return job, logprobs
 
-    def _count(self, tokens: list[Token], deltas: list[TextDelta]) -> list[Token]:
+    def _count_and_trim(self, tokens: list[Token], deltas: list[TextDelta]) -> list[Token]:
         """Count the tokens and return them, less any that follow too long a run of tokens with no text."""
         if not self._request.sampling.ignore_eos:
             for count, delta in enumerate(deltas, 1):

@@ -72,7 +72,7 @@ class ServedModel:
         *,
         describe_tokens: bool = False,
         constraint: Constraint | None = None,
-        context: int | None = None,
+        max_model_len: int | None = None,
         bad_words: Sequence[str] = (),
         thinking_budget: int | None = None,
     ) -> tuple[Prepared, list[bytes]]:
@@ -84,7 +84,7 @@ class ServedModel:
                 describe_tokens=describe_tokens,
                 isolate=isolate,
                 constraint=constraint,
-                context=context,
+                max_model_len=context,
                 bad_words=list(bad_words),
                 thinking_budget=thinking_budget,
                 adapter_templates=self.adapter.chat_templates if self.adapter else None,

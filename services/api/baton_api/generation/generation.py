@@ -32,7 +32,7 @@ class Generation:
 
     @property
     def is_preprocessing(self) -> bool:
-        """Whether preprocess is at work on the inputs. A stream that began now could not give a refusal its status."""
+        """Whether preprocess may still refuse the inputs. No keep-alive may be sent then: it would fix the status at 200."""
         return self._preparing and bool(self._deployment.fleet.preprocess.ready)
 
     async def events(self) -> AsyncGenerator[list[Event]]:

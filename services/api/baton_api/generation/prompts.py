@@ -16,7 +16,10 @@ from baton_shared.prefix import PrefixChain
 
 @dataclass
 class ProcessedPrompt:
-    """A prompt's choices share it, and resume from it: preparing it again might fetch other bytes from a URL."""
+    """Preprocess's result, with the request that it is for.
+
+    Its choices share it and resume from it, since preprocessing again might fetch other bytes from a URL.
+    """
 
     model: ServedModel
     request: Request
@@ -65,8 +68,8 @@ async def _prepare(model: ServedModel, request: Request, given: Input, limits: E
         prepared = await _plan_for_ids(model, request, given)
         processed = ProcessedPrompt(model, request, prepared, [], text=None, continued=True)
     else:
-        context = limits.max_model_len if request.truncate_prompt_tokens is None else None
-        prepared, frames = await _preprocess(model, request, given, context)
+        max_model_len = limits.max_model_len if request.truncate_prompt_tokens is None else None
+        prepared, frames = await _preprocess(model, request, given, max_model_len)
         if isinstance(given, Text):
             processed = ProcessedPrompt(model, request, prepared, frames, given.text, continued=True)
         else:
@@ -76,32 +79,32 @@ async def _prepare(model: ServedModel, request: Request, given: Input, limits: E
 
 
 async def _plan_for_ids(model: ServedModel, request: Request, token_ids: list[int]) -> Prepared:
-    """A prompt of ids goes to preprocess only if its answer has rules. A budget must know if reasoning has begun."""
+    """A prompt of ids goes to preprocess only if its answer has rules. A thinking budget needs its text too."""
     has_budget = request.thinking_budget is not None
     if not (request.constraint or request.sampling.bad_words or has_budget):
         return Prepared(0, Prompt(token_ids))
     text = "".join(token.text for token in await model.detokenize(token_ids)) if has_budget else ""
-    prepared, _ = await _preprocess(model, request, Text(text), context=None)
+    prepared, _ = await _preprocess(model, request, Text(text), max_model_len=None)
     prepared.prompt = Prompt(token_ids)
     return prepared
 
 
 async def _preprocess(
-    model: ServedModel, request: Request, given: Chat | Text, context: int | None
+    model: ServedModel, request: Request, given: Chat | Text, max_model_len: int | None
 ) -> tuple[Prepared, list[bytes]]:
     return await model.preprocess(
         given,
         constraint=request.constraint,
-        context=context,
+        max_model_len=context,
         bad_words=request.sampling.bad_words,
         thinking_budget=request.thinking_budget,
     )
 
 
-def _fit_to_context(processed: ProcessedPrompt, context: int, max_input: int) -> None:
+def _fit_to_context(processed: ProcessedPrompt, max_model_len: int, max_input: int) -> None:
     request, token_ids = processed.request, processed.prompt.token_ids
     param = request.input_param
-    max_length = context if request.sampling.max_tokens == 0 else context - 1
+    max_length = max_model_len if request.sampling.max_tokens == 0 else max_model_len - 1
     if not token_ids:
         raise RequestError(f"{param} is empty: the model needs at least one token to go on from.", param=param)
     keep = min(max_length, max_input) if request.truncate_prompt_tokens == -1 else request.truncate_prompt_tokens
@@ -112,7 +115,7 @@ def _fit_to_context(processed: ProcessedPrompt, context: int, max_input: int) ->
         processed.prepared.prompt, processed.text = Prompt(token_ids), None
     if len(token_ids) > max_length:
         raise RequestError(
-            f"This model's maximum context length is {context} tokens. However, your {param} resulted in"
+            f"This model's maximum context length is {max_model_len} tokens. However, your {param} resulted in"
             f" {len(token_ids)} tokens, which leaves no room for an answer. Please reduce the length of the {param}.",
             param=param,
             code="context_length_exceeded",
@@ -120,6 +123,8 @@ def _fit_to_context(processed: ProcessedPrompt, context: int, max_input: int) ->
     if len(token_ids) > max_input:
         problem = f"{param} has {len(token_ids)} tokens, and may have at most {max_input} (--max-input-tokens)."
         raise RequestError(problem, param=param, code="context_length_exceeded")
-    if request.max_tokens_must_fit and len(token_ids) + (wanted := request.sampling.max_tokens or 0) > context:
-        problem = f"{param} has {len(token_ids)} tokens, so {wanted} new ones do not fit in the context of {context}."
+    if request.max_tokens_must_fit and len(token_ids) + (wanted := request.sampling.max_tokens or 0) > max_model_len:
+        problem = (
+            f"{param} has {len(token_ids)} tokens, so {wanted} new ones do not fit in the context of {max_model_len}."
+        )
         raise RequestError(problem, param=param, code="context_length_exceeded")

@@ -17,7 +17,7 @@ UNCOUNTED_LOGPROBS = 64  # A reader may lag by this many tokens before their log
 
 
 class Sequence:
-    """It takes outputs whether or not anyone reads them, so a slow client holds up no engine."""
+    """Takes outputs whether or not anyone reads them, so a slow client holds up no engine."""
 
     def __init__(self, ticket: Ticket, processed: ProcessedPrompt, sampling: Sampling, choice: int) -> None:
         self.processed = processed
@@ -32,7 +32,7 @@ class Sequence:
         self._observe_gap = processed.model.deployment.metrics.inter_token_latency.observe
         self._ticket = ticket
         self._admitted_logprobs = UNCOUNTED_LOGPROBS
-        self._choice = choice
+        self._choice = choice  # 0 to n - 1 for each prompt, while `Choice.index` counts through all prompts
         self._retries = RetryState()
         self._assignment: tuple[Replica, int] | None = None  # its engine, and the id of its `Generate` there
         self._profile: Profile | None = None  # of the engine that began the answer

@@ -1,4 +1,4 @@
-"""Takes each HTTP request through access, admission and its route's handler, and words any failure in its dialect."""
+"""Takes each HTTP request through access, admission and its route's handler, and gives errors in its dialect's form."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
@@ -19,7 +19,7 @@ Trace: TypeAlias = Callable[[Exchange], None]
 
 
 class App:
-    """The first dialect also words the error for a route that does not exist."""
+    """The first dialect also formats the error for a route that does not exist."""
 
     def __init__(self, server: Server, dialects: Sequence[Dialect], trace: Trace | None = None) -> None:
         self._server = server
@@ -76,7 +76,7 @@ class App:
 
 
 async def _meet_expectation(http: web.BaseRequest) -> None:
-    """curl waits for leave to send a large body."""
+    """Answer `Expect: 100-continue`, for which curl waits before it sends a large body."""
     expectation = http.headers.get("Expect")
     if not expectation or http.version != HttpVersion11:
         return

@@ -29,10 +29,12 @@ log = logging.getLogger(__name__)
 Json: TypeAlias = dict[str, Any]
 
 UPLOAD_SILENCE_SECONDS = 60.0
-REQUEST_ID = re.compile(r"[!-~]{1,128}")  # A client's own is used if it is fit for a header and a log line.
+REQUEST_ID = re.compile(r"[!-~]{1,128}")  # what is safe in a header and in a log line
 
 
 class Exchange:
+    """The request's body, id and share of the admission limits, and the headers and statistics of its response."""
+
     def __init__(self, server: Server, http: web.BaseRequest, ticket: Ticket, path_values: dict[str, str]) -> None:
         self.server = server
         self.http = http
@@ -58,7 +60,8 @@ class Exchange:
         return self.headers | load | {"X-Request-Id": self.id}
 
     async def read(self, kind: type[Body]) -> Body:
-        fields, self._fields = await self.peek(), None
+        fields = await self.peek()
+        self._fields = None  # The raw fields would otherwise stay in memory until the response ends.
         return self.parse(fields, kind)
 
     def parse(self, fields: dict[str, Any], kind: type[Body]) -> Body:

@@ -38,9 +38,9 @@ class EnginePool(Pool):
         return self.limits
 
     def able_to_resume(self, length: int, profile: Profile | None) -> list[Replica]:
-        """The ready engines with room after `length` tokens. Those with `profile` give the same answer, so they win."""
-        roomy = [replica for replica in self.ready if length < self.infos[replica].max_model_len]
-        return [replica for replica in roomy if replica.profile == profile] or roomy
+        """The ready engines whose context exceeds `length`. Those with `profile` are preferred: they give the same bits."""
+        fitting = [replica for replica in self.ready if length < self.infos[replica].max_model_len]
+        return [replica for replica in fitting if replica.profile == profile] or fitting
 
     def submit(
         self,
@@ -113,7 +113,8 @@ class EnginePool(Pool):
         self._router.observe(replica.address, step)
         work, tokens_before = replica.work, self.prompt_tokens + self.generated_tokens
         for output in step.outputs:
-            if sequence := work.pop(output.id, None) if output.finish_reason else work.get(output.id):
+            sequence = work.pop(output.id, None) if output.finish_reason else work.get(output.id)
+            if sequence:  # None if it has been cancelled
                 self.generated_tokens += len(output.token_ids)
                 sequence.deliver(output, frames)
         if step.outputs:

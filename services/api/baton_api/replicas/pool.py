@@ -48,7 +48,7 @@ class Pool:
         self.replicas: dict[str, Replica] = {}  # by address
         self.ready: list[Replica] = []
         self.restarts = self.losses = self.resumes = 0
-        # A malformed address or key is to end the start-up here, not a background task later.
+        # A malformed address or key must fail here, at start-up, and not later in a background task.
         for address in addresses:
             tcp_host_and_port(address)
         find_cluster_key(links)
@@ -139,14 +139,14 @@ class Pool:
 
     def on_state_change(self, replica: Replica) -> None:
         if replica.state == "ready":
-            self._warn_if_unlike_others(replica)
+            self._warn_if_settings_differ(replica)
         self.ready = [each for each in self.replicas.values() if each.state == "ready"]
         if self.ready:
             self._available.set()
         else:
             self._available.clear()
 
-    def _warn_if_unlike_others(self, replica: Replica) -> None:
+    def _warn_if_settings_differ(self, replica: Replica) -> None:
         """Refusing it would stall a rolling update that changes a setting."""
         for other in self.ready:
             if replica.profile and other.profile and replica.profile.settings != other.profile.settings:

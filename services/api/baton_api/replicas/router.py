@@ -18,10 +18,11 @@ WAITING_COST = 256  # a sequence that waits shows that the engine has no room
 MISS_COST = 16
 
 # A prefix is hot if many prompts' cache hits end at its last block; a conversation's hits end further on each turn.
-# A second copy of a hot prefix soon pays for itself, so an engine that has it wins only while its load is little more.
+# A second copy of a hot prefix soon pays for itself. So the cost of missing one is capped, at the cost of
+# HOT_MISS_SEQUENCES sequences plus HOT_MISS_FRACTION of the least loaded engine's load.
 HOT_AFTER_USES = 3
-HOT_LEAD_SEQUENCES = 1.5
-HOT_LEAD_FRACTION = 0.25  # of the least loaded engine's load
+HOT_MISS_SEQUENCES = 1.5
+HOT_MISS_FRACTION = 0.25
 REMEMBERED_PREFIXES = 4096
 
 # What other API replicas have just sent shows only after an engine's next step. In a large fleet they would all pile
@@ -78,14 +79,15 @@ class Router:
         most_cached = max(cached.values())
         max_miss_cost = float("inf")
         if most_cached and self._count_use(digests[most_cached - 1]) >= HOT_AFTER_USES:
-            max_miss_cost = HOT_LEAD_SEQUENCES * SEQUENCE_COST + HOT_LEAD_FRACTION * min(queued.values())
+            max_miss_cost = HOT_MISS_SEQUENCES * SEQUENCE_COST + HOT_MISS_FRACTION * min(queued.values())
         costs = {
             name: queued[name] + min(MISS_COST * BLOCK_SIZE * (most_cached - cached[name]), max_miss_cost)
             for name in names
         }
         ranked = sorted(names, key=lambda name: (costs[name], -cached[name]))
-        max_tied_cost = costs[ranked[max(0, int(TIED_FRACTION * len(names)) - 1)]]
-        # Hashing the prompt with the name sends like prompts to one engine, and unlike ones to different engines.
+        num_tied = max(1, int(TIED_FRACTION * len(names)))
+        max_tied_cost = costs[ranked[num_tied - 1]]
+        # Hashing the prompt with the name sends equal prompts to one engine, and spreads different ones.
         key = digests[-1] if digests else tokens.to_bytes(8, "little")
         tied = (name for name in names if costs[name] <= max_tied_cost and cached[name] >= cached[ranked[0]])
         return min(tied, key=lambda name: blake2b(key + name.encode(), digest_size=8).digest())

@@ -94,7 +94,7 @@ async def _answer(exchange: Exchange, body: ChatOptions, chats: list[Chat]) -> w
 class ChatReply(ChoicesReply):
     body: ChatOptions
     id_prefix = "chatcmpl"
-    whole_object = "chat.completion"
+    response_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
     def __init__(self, exchange: Exchange, generation: Generation, body: ChatOptions, chats: list[Chat]) -> None:
@@ -102,19 +102,20 @@ class ChatReply(ChoicesReply):
         self._chats = chats
         self._shows_reasoning = body.shows_reasoning
 
-    def whole(self, answers: list[Answer]) -> Json:
+    def response_fields(self, answers: list[Answer]) -> Json:
         choices = [
-            self._choice(answer.start.choice, "message", self._message(answer), answer.tokens) | self.ending(answer.end)
+            self._choice(answer.start.choice, "message", self._message(answer), answer.tokens)
+            | self.finish_fields(answer.end)
             for answer in answers
         ]
         if isinstance(self.body, ChatBatchBody):  # Each choice has a prompt of its own.
             for choice, answer in zip(choices, answers, strict=True):
-                choice |= self._about_prompt(answer.start)
-        return {"choices": choices} | self._about_prompt(answers[0].start)
+                choice |= self._prompt_fields(answer.start)
+        return {"choices": choices} | self._prompt_fields(answers[0].start)
 
     def start_chunk(self, start: Start) -> Json:
         choice = self._choice(start.choice, "delta", {"role": "assistant", "content": self._echo(start.choice)}, [])
-        return {"choices": [choice]} | (self._about_prompt(start) if start.choice == 0 else {})
+        return {"choices": [choice]} | (self._prompt_fields(start) if start.choice == 0 else {})
 
     def chunk_choice(self, event: Token | End) -> Json:
         if isinstance(event, End):
@@ -128,7 +129,7 @@ class ChatReply(ChoicesReply):
             delta["content"] = event.text
         return self._choice(event.choice, "delta", delta, [event])
 
-    def ending(self, end: End) -> Json:
+    def finish_fields(self, end: End) -> Json:
         return {"finish_reason": "tool_calls" if end.awaits_tool_results else end.reason, "stop_reason": end.stop}
 
     def _message(self, answer: Answer) -> Json:
@@ -156,7 +157,7 @@ class ChatReply(ChoicesReply):
             "token_ids": [token.id for token in tokens] if self.body.return_token_ids else None,
         }
 
-    def _about_prompt(self, start: Start) -> Json:
+    def _prompt_fields(self, start: Start) -> Json:
         echo, scored = start.echo, self.body.prompt_logprobs is not None
         return {
             "prompt_token_ids": start.prompt_token_ids if self.body.return_token_ids else None,

@@ -58,14 +58,14 @@ def _inputs(body: CompletionBody) -> list[Input]:
 
 class CompletionReply(ChoicesReply):
     id_prefix = "cmpl"
-    whole_object = chunk_object = "text_completion"
+    response_object = chunk_object = "text_completion"
 
     def __init__(self, exchange: Exchange, generation: Generation, body: CompletionBody) -> None:
         super().__init__(exchange, generation, body)
         self._streamed_characters: dict[int, int] = {}  # by choice
 
-    def whole(self, answers: list[Answer]) -> Json:
-        choices = [self._from_start(answer.start, answer.tokens) | self.ending(answer.end) for answer in answers]
+    def response_fields(self, answers: list[Answer]) -> Json:
+        choices = [self._from_start(answer.start, answer.tokens) | self.finish_fields(answer.end) for answer in answers]
         for choice, answer in zip(choices, answers, strict=True):
             choice["text"] += answer.end.text
         return {"choices": choices}

@@ -24,7 +24,7 @@ class ChoicesReply(SseEncoder):
     """
 
     id_prefix: str
-    whole_object: str
+    response_object: str
     chunk_object: str
 
     def __init__(self, exchange: Exchange, generation: Generation, body: GenerationBody) -> None:
@@ -34,9 +34,9 @@ class ChoicesReply(SseEncoder):
         self.tokens_as_ids = body.tokens_as_ids(settings)
         self._exchange = exchange
         self._generation = generation
-        self._head: Json = {
+        self._envelope: Json = {
             "id": f"{self.id_prefix}-{exchange.id}",
-            "object": self.chunk_object if body.stream else self.whole_object,
+            "object": self.chunk_object if body.stream else self.response_object,
             "created": int(time.time()),
             "model": generation.model.name,
             "system_fingerprint": "baton",  # TGI's clients require one.
@@ -45,30 +45,32 @@ class ChoicesReply(SseEncoder):
         self._usage_in_each_chunk = settings.enable_force_include_usage or (
             options.continuous_usage_stats and options.include_usage is not False
         )
-        self._chunk_head = self._head | {"usage": None} if self._usage_at_end else self._head
+        self._chunk_envelope = self._envelope | {"usage": None} if self._usage_at_end else self._envelope
         self._usage_by_choice: dict[int, Usage] = {}
 
     @abstractmethod
-    def whole(self, answers: list[Answer]) -> Json:
-        """The response's fields, other than its head and usage."""
+    def response_fields(self, answers: list[Answer]) -> Json:
+        """The response's fields, other than its envelope and usage."""
 
     @abstractmethod
     def start_chunk(self, start: Start) -> Json | None:
-        """The first chunk's fields, other than its head and usage. None sends no such chunk."""
+        """The first chunk's fields, other than its envelope and usage. None sends no such chunk."""
 
     @abstractmethod
     def chunk_choice(self, event: Token | End) -> Json:
         """The choice in one token's chunk. An `End` has a chunk of its own only if no token comes with it."""
 
-    def ending(self, end: End) -> Json:
+    def finish_fields(self, end: End) -> Json:
         return {"finish_reason": end.reason, "stop_reason": end.stop}
 
     async def send(self) -> web.StreamResponse:
         if self.body.stream:
             return await EventStream(self._exchange, self._generation, self).send()
-        fields = self.whole(await self._generation.answers())
+        fields = self.response_fields(await self._generation.answers())
         usage = _usage(self._generation.stats.usage)
-        return json_response(self._head | fields | {"usage": usage, "service_tier": None, "kv_transfer_params": None})
+        return json_response(
+            self._envelope | fields | {"usage": usage, "service_tier": None, "kv_transfer_params": None}
+        )
 
     def encode(self, events: list[Event]) -> bytes:
         """As in vLLM, `finish_reason` is in the chunk of a choice's last token."""
@@ -82,14 +84,14 @@ class ChoicesReply(SseEncoder):
             else:
                 if not (isinstance(previous, Token) and previous.choice == event.choice):
                     self._add_chunk(chunks, event, {"choices": [self.chunk_choice(event)]})
-                chunks[-1]["choices"][0] |= self.ending(event)
+                chunks[-1]["choices"][0] |= self.finish_fields(event)
             previous = event
         return b"".join(map(sse_event, chunks))
 
     def finish(self) -> bytes:
         if not self._usage_at_end:
             return DONE
-        return sse_event(self._head | {"choices": [], "usage": _usage(self._generation.stats.usage)}) + DONE
+        return sse_event(self._envelope | {"choices": [], "usage": _usage(self._generation.stats.usage)}) + DONE
 
     def fail(self, error: RequestError) -> bytes:
         return sse_event(error_body(error)) + DONE
@@ -97,7 +99,9 @@ class ChoicesReply(SseEncoder):
     def _add_chunk(self, chunks: list[Json], event: Event, fields: Json | None) -> None:
         usage = self._usage_after(event) if self._usage_in_each_chunk else None
         if fields:
-            chunks.append(self._chunk_head | fields | {"usage": _usage(usage)} if usage else self._chunk_head | fields)
+            chunks.append(
+                self._chunk_envelope | fields | {"usage": _usage(usage)} if usage else self._chunk_envelope | fields
+            )
 
     def _usage_after(self, event: Event) -> Usage:
         usages = self._usage_by_choice
