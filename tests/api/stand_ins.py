@@ -100,7 +100,7 @@ class StandIn:
                         self._take_messages()
                         if self.held and self.working.is_set():
                             self.step()
-                            self.worker.advance()
+                            self.worker.note_progress()
             except Death:
                 self.deaths += 1
                 self.held = {}

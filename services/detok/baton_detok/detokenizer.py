@@ -41,9 +41,9 @@ class Detokenizer:
             ending = "finished" if job.ends_on_stop_token else "cut"
         for index, token_id in enumerate(job.token_ids, 1):
             is_last = index == len(job.token_ids)
-            silent = is_last and job.ends_on_stop_token and not options.include_stop
+            hides_stop_token = is_last and job.ends_on_stop_token and not options.include_stop
             state.num_tokens += 1
-            utf8 = b"" if silent else self._visible_bytes(token_id, options)
+            utf8 = b"" if hides_stop_token else self._visible_bytes(token_id, options)
             delta, stop = self._decode(state, utf8, options, stops, ending if is_last else None)
             if options.return_token_bytes:
                 top_ids = job.top_ids[index - 1] if job.top_ids else []
@@ -105,31 +105,31 @@ def _cut_at_stop(
     state: DetokState, new: str, options: TextOptions, stops: list[str], final: bool
 ) -> tuple[str, str | None]:
     """The text that can be released, and the stop string if one has matched."""
-    seen, text = len(state.maybe_stop), state.maybe_stop + new
-    if new and state.num_tokens > options.min_tokens and (found := _first_stop(stops, text, seen)):
+    num_held, text = len(state.maybe_stop), state.maybe_stop + new
+    if new and state.num_tokens > options.min_tokens and (found := _first_stop(stops, text, num_held)):
         start, stop = found
         state.maybe_stop = ""
-        return text[seen : start + len(stop)] if options.include_stop else text[:start], stop
-    keep_from = len(text) if final else _unfinished_from(stops, text)
+        return text[num_held : start + len(stop)] if options.include_stop else text[:start], stop
+    keep_from = len(text) if final else _partial_stop_start(stops, text)
     state.maybe_stop = text[keep_from:]
     # A stop string that stays in the text need not be held back.
     return new if options.include_stop else text[:keep_from], None
 
 
-def _first_stop(stops: list[str], text: str, seen: int) -> tuple[int, str] | None:
-    """The start and the text of the stop string that ends first, past the `seen` characters; the longest of a tie."""
+def _first_stop(stops: list[str], text: str, num_held: int) -> tuple[int, str] | None:
+    """The start and text of the stop string that ends first after `num_held` characters. The longest wins a tie."""
     found = [
         (start + len(stop), start, stop)
         for stop in stops
-        if stop and (start := text.find(stop, max(0, seen - len(stop) + 1))) >= 0
+        if stop and (start := text.find(stop, max(0, num_held - len(stop) + 1))) >= 0
     ]
     return min(found)[1:] if found else None
 
 
-def _unfinished_from(sorted_strings: list[str], text: str) -> int:
-    """Where the longest end of `text` starts that more text could make into one of the strings.
+def _partial_stop_start(sorted_strings: list[str], text: str) -> int:
+    """The start of the longest suffix of `text` that is a prefix of one of the strings.
 
-    The caller keeps only that end, so the time for a token does not grow with the answer.
+    The caller keeps only that suffix, so the time for a token does not grow with the answer.
     """
     for start in range(len(text)):
         end = text[start:]

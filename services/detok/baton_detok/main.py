@@ -35,9 +35,8 @@ class DetokService:
         self._detokenizer: Detokenizer | None = None
         self._background = ThreadPoolExecutor(1, thread_name_prefix="detok")
         self._queued: set[tuple[Session, int]] = set()
-        self._isolation_lock = (
-            threading.Lock()
-        )  # held throughout an isolated call, and by the link thread while it works
+        # Held throughout an isolated call, and by the link thread while it works.
+        self._isolation_lock = threading.Lock()
 
     def start(self, detokenizer: Detokenizer) -> None:
         self._detokenizer = detokenizer
@@ -83,7 +82,7 @@ class DetokService:
 
     def _run(self, job: Job) -> Result:
         assert self._detokenizer is not None
-        self._worker.advance()
+        self._worker.note_progress()
         try:
             return self._detokenizer.run(job)
         except Exception as error:

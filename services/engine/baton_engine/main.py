@@ -45,9 +45,9 @@ def _serve(folder: ModelFolder, rank_info: RankInfo) -> None:
     server = EngineServer(worker)
     leader = None
     if rank_info.world_size > 1:
-        leader = Leader(rank_info, shared_config(folder), read(LinkSettings), worker.advance)
+        leader = Leader(rank_info, shared_config(folder), read(LinkSettings), worker.note_progress)
     with leader.lifetime() if leader else nullcontext(), worker.serving(server):
-        core, info = _start(folder, rank_info, leader, worker.advance)
+        core, info = _start(folder, rank_info, leader, worker.note_progress)
         worker.introduce(WeightsVersion([folder.fingerprint, *folder.fingerprint_aliases]))
         worker.introduce(_profile(rank_info, info))
         server.run(core, info)
@@ -74,7 +74,7 @@ def _follow(folder: ModelFolder, rank_info: RankInfo) -> None:
         logging.getLogger("baton_engine").setLevel(logging.WARNING)
     follower = Follower(rank_info, shared_config(folder), read(LinkSettings))
     with follower.lifetime():
-        core, _ = _start(folder, rank_info, follower, follower.advance)
+        core, _ = _start(folder, rank_info, follower, follower.note_progress)
         follower.ready()
         follower.follow(core.executor)
 

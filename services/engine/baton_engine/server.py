@@ -76,7 +76,7 @@ class EngineServer:
         while not self._worker.drained.is_set():
             if self._process_inbox(wait=not core.has_work):
                 self._deliver(core.step())
-                self._worker.advance()
+                self._worker.note_progress()
         self._background.shutdown(wait=False, cancel_futures=True)
 
     def _process_inbox(self, wait: bool) -> bool:

@@ -56,7 +56,7 @@ class PreprocessService:
         while not self._worker.drained.is_set():
             # A long call into a tokenizer or a download cannot report progress, so this loop reports it for them.
             if self._threads.on_time:
-                self._worker.advance()
+                self._worker.note_progress()
             await asyncio.sleep(TICK_SECONDS)
         self._threads.close()
 

@@ -115,7 +115,7 @@ class Preparer:
         chat_format = self._chat_format(request)
         if request.max_model_len is not None:
             param = "prompt" if isinstance(source, Text) else "messages"
-            check_could_fit(_certain_texts(source), request.max_model_len, self._tokenizer, param)
+            check_could_fit(_texts_always_kept(source), request.max_model_len, self._tokenizer, param)
         if isinstance(source, Text):
             check_length(_size(source), "prompt")
             prompt = Prompt(self._encode_text(source))
@@ -156,8 +156,8 @@ def _media_parts(source: Chat | Text) -> list[MediaPart]:
     return [part for turn in turns for part in turn.parts if isinstance(part, MediaPart)]
 
 
-def _certain_texts(source: Chat | Text) -> list[str]:
-    """Those that any template keeps. Some drop the reasoning or the tool results of earlier turns."""
+def _texts_always_kept(source: Chat | Text) -> list[str]:
+    """The texts that any template keeps. Some drop the reasoning or the tool results of earlier turns."""
     if isinstance(source, Text):
         return [source.text, source.suffix]
     turns = [turn for turn in source.turns if turn.role in ("system", "user")]

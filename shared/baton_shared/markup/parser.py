@@ -34,7 +34,7 @@ def parse(markup: Markup, state: ParserState, text: str, ending: Ending) -> Text
     if state.mode == Mode.CONTENT and state.has_text and not (state.blank or state.held) and _only_content(markup):
         return TextDelta(text)
     parser = Parser(markup, state)
-    parser.delta.parsed = bool(text)
+    parser.delta.had_text = bool(text)
     parser.feed(text)
     if ending:
         parser.finish(ending)

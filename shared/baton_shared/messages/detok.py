@@ -69,7 +69,7 @@ class TextDelta(Struct, array_like=True, omit_defaults=True, gc=False):
     token_bytes: list[TokenBytes] = []  # the token, then its `top_ids`
     reasoning: str = ""  # comes before `text`
     calls: list[CallDelta] = []  # come after it
-    parsed: bool = False  # the token had text, even if all of it was markup or is held back by the parser
+    had_text: bool = False  # the token had text, even if all of it was markup or is held back by the parser
 
 
 class Result(Struct, array_like=True, omit_defaults=True, gc=False):

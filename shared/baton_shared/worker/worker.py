@@ -50,7 +50,7 @@ class Handler(Protocol):
 
     @property
     def pending(self) -> int:
-        """The requests or calls held. While there are any, the service must keep calling `Worker.advance`."""
+        """The requests or calls held. While there are any, the service must keep calling `Worker.note_progress`."""
 
     def on_session_start(self, session: Session) -> None: ...
 
@@ -141,8 +141,8 @@ class Worker:
             self._draining_since = time.monotonic()
             self._change_state("draining")
 
-    def advance(self) -> None:
-        """Note that work has moved on."""
+    def note_progress(self) -> None:
+        """The API replaces a worker that has work and does not call this for --stall-timeout."""
         self._progress += 1
 
     def send(self, session: Session, message: Message, frames: Sequence[bytes] = ()) -> None:

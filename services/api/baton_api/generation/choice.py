@@ -96,7 +96,7 @@ class Choice:
         """Count the tokens and return them, less any that follow too long a run of tokens with no text."""
         if not self._request.sampling.ignore_eos:
             for count, delta in enumerate(deltas, 1):
-                self._silent_tokens = 0 if delta.text or delta.parsed else self._silent_tokens + 1
+                self._silent_tokens = 0 if delta.text or delta.had_text else self._silent_tokens + 1
                 if self._silent_tokens >= self._max_silent_tokens:
                     tokens = tokens[:count]
                     break

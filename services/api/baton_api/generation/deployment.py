@@ -84,7 +84,7 @@ class ServedModel:
                 describe_tokens=describe_tokens,
                 isolate=isolate,
                 constraint=constraint,
-                max_model_len=context,
+                max_model_len=max_model_len,
                 bad_words=list(bad_words),
                 thinking_budget=thinking_budget,
                 adapter_templates=self.adapter.chat_templates if self.adapter else None,

@@ -32,7 +32,7 @@ class Generation:
 
     @property
     def is_preprocessing(self) -> bool:
-        """Whether preprocess may still refuse the inputs. No keep-alive may be sent then: it would fix the status at 200."""
+        """Whether preprocess may still refuse the inputs. A keep-alive would then commit the status to 200."""
         return self._preparing and bool(self._deployment.fleet.preprocess.ready)
 
     async def events(self) -> AsyncGenerator[list[Event]]:

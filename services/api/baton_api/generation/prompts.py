@@ -95,7 +95,7 @@ async def _preprocess(
     return await model.preprocess(
         given,
         constraint=request.constraint,
-        max_model_len=context,
+        max_model_len=max_model_len,
         bad_words=request.sampling.bad_words,
         thinking_budget=request.thinking_budget,
     )

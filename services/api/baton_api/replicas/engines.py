@@ -38,7 +38,7 @@ class EnginePool(Pool):
         return self.limits
 
     def able_to_resume(self, length: int, profile: Profile | None) -> list[Replica]:
-        """The ready engines whose context exceeds `length`. Those with `profile` are preferred: they give the same bits."""
+        """The ready engines whose context exceeds `length`. Those with `profile` win: they give the same bits."""
         fitting = [replica for replica in self.ready if length < self.infos[replica].max_model_len]
         return [replica for replica in fitting if replica.profile == profile] or fitting
 

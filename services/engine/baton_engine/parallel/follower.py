@@ -72,7 +72,7 @@ class Follower(Member):
         lifeline.tell_ready()
         self._watchdog = Watchdog(self._links.stall_timeout, armed=True)
 
-    def advance(self) -> None:
+    def note_progress(self) -> None:
         self._heartbeat.progress += 1
 
     def follow(self, runner: Executor) -> None:

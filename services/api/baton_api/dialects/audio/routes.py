@@ -63,12 +63,12 @@ class AudioBody(Struct, kw_only=True):
 
 
 async def transcribe(exchange: Exchange) -> web.Response:
-    """Write down a recording, sent as the field `file` of a multipart form, in the language that is spoken."""
+    """Transcribe a recording, sent as the field `file` of a multipart form, in the language that is spoken."""
     return await _answer(exchange, "transcribe")
 
 
 async def translate(exchange: Exchange) -> web.Response:
-    """Write down a recording, sent as the field `file` of a multipart form, in English."""
+    """Translate a recording, sent as the field `file` of a multipart form, into English text."""
     return await _answer(exchange, "translate")
 
 

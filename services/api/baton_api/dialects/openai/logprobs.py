@@ -12,8 +12,8 @@ def chat_logprobs(tokens: Iterable[Token], as_ids: bool) -> dict[str, Any]:
     def entry(candidate: Candidate) -> dict[str, Any]:
         return {"token": _name(candidate, as_ids), "logprob": finite_logprob(candidate), "bytes": list(candidate.utf8)}
 
-    scores = (token.logprobs for token in tokens if token.logprobs)
-    return {"content": [entry(each.chosen) | {"top_logprobs": list(map(entry, each.top))} for each in scores]}
+    positions = (token.logprobs for token in tokens if token.logprobs)
+    return {"content": [entry(each.chosen) | {"top_logprobs": list(map(entry, each.top))} for each in positions]}
 
 
 def completion_logprobs(tokens: Iterable[Token], offset: int, as_ids: bool) -> dict[str, Any]:
@@ -40,8 +40,8 @@ def prompt_logprobs(tokens: list[Token]) -> list[dict[int, Any] | None]:
     def entry(candidate: Candidate) -> dict[str, Any]:
         return {"logprob": finite_logprob(candidate), "rank": candidate.rank, "decoded_token": _name(candidate, False)}
 
-    scores = (token.logprobs for token in tokens[1:] if token.logprobs)
-    return [None, *({candidate.id: entry(candidate) for candidate in (each.chosen, *each.top)} for each in scores)]
+    positions = (token.logprobs for token in tokens[1:] if token.logprobs)
+    return [None, *({candidate.id: entry(candidate) for candidate in (each.chosen, *each.top)} for each in positions)]
 
 
 def _name(candidate: Candidate, as_ids: bool) -> str:

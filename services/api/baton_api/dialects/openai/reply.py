@@ -99,9 +99,10 @@ class ChoicesReply(SseEncoder):
     def _add_chunk(self, chunks: list[Json], event: Event, fields: Json | None) -> None:
         usage = self._usage_after(event) if self._usage_in_each_chunk else None
         if fields:
-            chunks.append(
-                self._chunk_envelope | fields | {"usage": _usage(usage)} if usage else self._chunk_envelope | fields
-            )
+            chunk = self._chunk_envelope | fields
+            if usage:
+                chunk["usage"] = _usage(usage)
+            chunks.append(chunk)
 
     def _usage_after(self, event: Event) -> Usage:
         usages = self._usage_by_choice

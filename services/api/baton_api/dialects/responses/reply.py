@@ -148,9 +148,8 @@ class ResponseReply(ItemReply):
     def _raw_messages(self) -> Json:
         if not (self.end and self.start and self.start.echo):
             return {"input_messages": None, "output_messages": None}
-        answer = b"".join(token.logprobs.chosen.utf8 for token in self._tokens if token.logprobs).decode(
-            errors="replace"
-        )
+        utf8 = b"".join(token.logprobs.chosen.utf8 for token in self._tokens if token.logprobs)
+        answer = utf8.decode(errors="replace")
         return {
             "input_messages": [_raw_message(self.start.echo.text, self.start.prompt_token_ids)],
             "output_messages": [_raw_message(answer, [token.id for token in self._tokens])],
