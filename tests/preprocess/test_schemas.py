@@ -127,6 +127,12 @@ CASES = {
     "a format that is only a note": (TEXT | {"format": "file-path", "maxLength": 3}, ['"a/b"'], ['"a/bc"']),
     "look-aheads": (TEXT | {"format": "email", "pattern": EMAIL}, ['"a.b@c"'], ['".a@c"', '"a..b@c"']),
     "look-aheads in groups": (TEXT | {"pattern": DURATION}, ['"P1W"', '"P1DT2M"'], ['"P"', '"P1DT"', '"P1Wa"']),
+    "JavaScript's brackets": (
+        TEXT | {"pattern": r"^{[^[\]]{2}}[^]\p{Lu}[[:digit:]][a-c&&[^b]]$"},
+        ['"{ab}]É1c"'],
+        ['"{a[}]É1c"', '"{a}]É1c"', '"{ab}]É1b"'],
+    ),
+    "those after a look-ahead": (TEXT | {"pattern": r"^(?!.*b){[a-c[]+}$"}, ['"{a[}"'], ['"{b}"', '"a"']),
     "a Rust enum": (
         {"oneOf": [{"enum": ["Unit"]}, tagged("A", FLAG), tagged("B", FLAG)]},
         ['"Unit"', {"B": True}],
@@ -251,6 +257,7 @@ BAD_CONSTRAINTS = [
     ("json_schema", {"minimum": 2, "maximum": 1, "type": "integer"}, "minimum"),
     ("json_schema", TEXT | {"pattern": "(?<=a)b"}, "pattern.*look-around"),
     ("json_schema", TEXT | {"pattern": "((?=a)a)+"}, "pattern.*group that repeats"),
+    ("json_schema", TEXT | {"pattern": "[" * 100_000}, "pattern"),
     ("json_schema", {"oneOf": [WHOLE, {"type": "number"}]}, "may overlap"),
     ("json_schema", record(a=False), "No value fits"),
     ("json_schema", "{", "not JSON"),

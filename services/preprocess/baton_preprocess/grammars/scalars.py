@@ -20,6 +20,12 @@ ATOM = regex.compile(
     regex.DOTALL,
 )
 GROUP = regex.compile(r"\((?P<kind>\?[:=!]|\?P?<\w+>|(?!\?))(?P<inside>.*)\)", regex.DOTALL)
+# An escape, a count, a class, or a brace that is none of these. Rust's named and subtracted classes are kept whole.
+RUST_CLASS = r"\[:\^?\w+:\]|(?:&&|--)\[[^\[\]]*+\]"
+PATTERN_PART = regex.compile(
+    rf"\\[pPux]\{{[^{{}}]*+\}}|\\.|\{{\d+,?\d*\}}|(?P<class>\[(?:\\.|{RUST_CLASS}|[^\]\\])*+\]?)|\{{", regex.DOTALL
+)
+CLASS_PART = regex.compile(rf"\\.|{RUST_CLASS}|\[", regex.DOTALL)
 
 
 def scalar_grammar(branch: Branch) -> Grammar:
@@ -38,10 +44,24 @@ def scalar_grammar(branch: Branch) -> Grammar:
         "exclusiveMaximum": branch.exclusive_maximum,
     }
     schema |= {key: max(-LARGEST_BOUND, min(at, LARGEST_BOUND)) for key, at in bounds.items() if abs(at) != math.inf}
-    repeatable = {"pattern": branch.patterns, "format": branch.formats, "multipleOf": branch.multiples}
+    patterns = tuple(map(_from_javascript, branch.patterns))
+    repeatable = {"pattern": patterns, "format": branch.formats, "multipleOf": branch.multiples}
     if parts := [{keyword: value} for keyword, values in repeatable.items() for value in values]:
         schema["allOf"] = parts
     return {"json_schema": schema}
+
+
+def _from_javascript(pattern: str) -> str:
+    """A schema's pattern in Rust's syntax, which wants a backslash before a plain `{`, and before `[` in a class."""
+
+    def translate(part: regex.Match[str]) -> str:
+        if part["class"] == "[^]":
+            return r"[\s\S]"
+        if part["class"]:
+            return "[" + CLASS_PART.sub(lambda each: r"\[" if each[0] == "[" else each[0], part["class"][1:])
+        return r"\{" if part[0] == "{" else part[0]
+
+    return PATTERN_PART.sub(translate, pattern)
 
 
 def scientific_numbers(branch: Branch) -> list[str]:
@@ -76,7 +96,8 @@ def text_terminal(branch: Branch, other_than: Sequence[str] = (), unmatched: Seq
 
 def _anywhere(pattern: str) -> str:
     """A schema's pattern may match anywhere in the text, unless it has anchors."""
-    alternatives = [(atoms[:1] == [("^", "")], _sequence(atoms, ANY_TEXT)) for atoms in _alternatives(pattern)]
+    options = _alternatives(_from_javascript(pattern))
+    alternatives = [(atoms[:1] == [("^", "")], _sequence(atoms, ANY_TEXT)) for atoms in options]
     return either([terminal if is_anchored else f"{ANY_TEXT} {terminal}" for is_anchored, terminal in alternatives])
 
 
