@@ -145,11 +145,19 @@ def test_a_template_file_with_a_bom_and_crlf_is_the_clean_template(tmp_path):
     assert Prompts(tmp_path).ids(HELLO) == Prompts(smollm_path(), chat_template=str(file)).ids(HELLO) == expected
 
 
-@pytest.mark.parametrize("template", ["no/such/file.jinja", "{% for %}", "empty.jinja"])
-def test_a_wrong_template_ends_start_up(template, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        ("no/such/file.jinja", "--chat-template .* neither"),
+        ("{% for %}", "line 1.*--chat-template"),
+        ("empty.jinja", "--chat-template .* an empty file"),
+        ("{{ if .System }}{{ .System }}{{ end }}{{ .Prompt }}", "Ollama's"),
+    ],
+)
+def test_a_wrong_template_ends_start_up(template, cause, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "empty.jinja").touch()
-    with pytest.raises(StartupError, match="--chat-template"):
+    with pytest.raises(StartupError, match=cause):
         Prompts(smollm_path(), chat_template=template)
 
 
@@ -189,6 +197,13 @@ def test_a_template_that_has_kept_jsons_escapes_is_pointed_out(tmp_path, caplog)
     assert "copied out of a JSON file" in caplog.text
     with pytest.raises(StartupError, match="copied out of a JSON file"):
         Prompts(tmp_path, chat_template=json.dumps(QUOTING)[1:-1])
+
+
+def test_a_template_that_was_copied_with_its_markdown_fence_is_pointed_out(tmp_path, caplog):
+    Prompts(marker_folder(tmp_path), chat_template=f"{QUOTING}```json\n{{}}\n```")
+    assert not caplog.text
+    Prompts(tmp_path, chat_template=f"```jinja\n{QUOTING}\n```\n")
+    assert "Markdown" in caplog.text
 
 
 @pytest.mark.parametrize(("after", "stray"), [("\n", ""), ("\n\n\n", "\n"), ("\n  ", "  "), (" \nx", " \nx")])

@@ -41,6 +41,8 @@ def read_template_setting(given: str) -> ChatTemplates:
     """`given` is a template, a file that holds one, or a JSON file such as chat_template.json."""
     path = os.path.expanduser(given)  # noqa: PTH111 (Path raises for a template that is too long to be a file name)
     text = (read_text(Path(path)) or "") if os.path.isfile(path) else given  # noqa: PTH113
+    if text != given and not text.strip():
+        raise StartupError(f"--chat-template is {given!r}, which is an empty file.")
     templates = _from_json_text(text, "--chat-template") or ChatTemplates(text)
     if "{{" not in templates.default and "{%" not in templates.default:
         raise StartupError(f"--chat-template is {given!r}, which is neither a Jinja template nor a file of one.")

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from datetime import datetime
 from itertools import pairwise
 from typing import Any, NoReturn
@@ -71,11 +72,11 @@ def compile_template(source: str) -> Template:
     try:
         template = ENVIRONMENT.from_string(source)
     except TemplateSyntaxError as error:
-        hint = (
-            COPIED_FROM_JSON
-            if '\\"' in source and _is_one_line(source)
-            else "Pass one that works with --chat-template."
-        )
+        hint = "Pass one that works with --chat-template."
+        if '\\"' in source and _is_one_line(source):
+            hint = COPIED_FROM_JSON
+        elif re.search(r"\.(Prompt|Messages)\b", source):
+            hint = "It looks like Ollama's, which is written for Go. --chat-template takes Jinja."
         raise StartupError(f"The chat template has an error in line {error.lineno}: {error.message}. {hint}") from None
     _warn_of_stray_text(source)
     return template
@@ -87,6 +88,8 @@ def _warn_of_stray_text(source: str) -> None:
     texts = "".join(text for _, kind, text in tokens if kind == "data")
     if _is_one_line(source) and ("\\n" in texts or '\\"' in texts):
         log.warning('The chat template puts a backslash and n, or \\", into every prompt. %s', COPIED_FROM_JSON)
+    if source.lstrip().startswith("```") and source.rstrip().endswith("```"):
+        log.warning("The chat template stands between Markdown's ``` lines, which go into every prompt. Remove them")
     for index, ((_, before, _), (line, kind, text)) in enumerate(pairwise(tokens), 2):
         ends_line_with_spaces = text.lstrip(" \t").startswith("\n") and not text.startswith("\n")
         ends_file_with_blank = index == len(tokens) and text.isspace()
