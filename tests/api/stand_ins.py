@@ -219,15 +219,17 @@ async def until(condition):
 class Api:
     """The server, its stand-ins and clients for it."""
 
-    def __init__(self, folder, engines, links, engine_addresses, adapters, access, settings):
+    def __init__(self, folder, preprocessors, engines, links, engine_addresses, adapters, access, settings):
         self.model = model = stand_in_model(folder)
-        self.preprocess = Preprocess(f"ipc://{folder}/p", model)
+        self.preprocessors = [Preprocess(f"ipc://{folder}/p{index}", model) for index in range(preprocessors)]
+        self.preprocess = self.preprocessors[0]
         self.detok = Detok(f"ipc://{folder}/d", model)
         self.engines = [Engine(f"ipc://{folder}/e{index}", model) for index in range(engines)]
         self.engine = self.engines[0] if engines else None
-        self.workers = [self.preprocess, self.detok, *self.engines]
+        self.workers = [*self.preprocessors, self.detok, *self.engines]
         engine_addresses = engine_addresses or tuple(each.address for each in self.engines)
-        addresses = WorkerAddresses((self.preprocess.address,), engine_addresses, (self.detok.address,))
+        preprocess_addresses = tuple(each.address for each in self.preprocessors)
+        addresses = WorkerAddresses(preprocess_addresses, engine_addresses, (self.detok.address,))
         self.fleet = Fleet(addresses, model, links, settings.failover_timeout)
         self.server = Server(settings, Access(access), [Deployment(model, self.fleet, settings, adapters)])
         self.lifecycle = Lifecycle(self.server, listen("127.0.0.1", 0), links.shutdown_grace)
@@ -261,11 +263,19 @@ async def read_events(response):
 
 @asynccontextmanager
 async def stand_in_api(
-    engines=1, links=PATIENT, engine_addresses=(), resolver=resolve, start=True, adapters=None, access=None, **settings
+    engines=1,
+    links=PATIENT,
+    engine_addresses=(),
+    resolver=resolve,
+    start=True,
+    adapters=None,
+    access=None,
+    preprocessors=1,
+    **settings,
 ):
     with TemporaryDirectory(dir="/tmp") as folder:
         adapters, access = adapters or AdapterSettings(), access or AccessSettings()
-        api = Api(folder, engines, links, engine_addresses, adapters, access, ApiSettings(**settings))
+        api = Api(folder, preprocessors, engines, links, engine_addresses, adapters, access, ApiSettings(**settings))
         api.running = asyncio.create_task(api.lifecycle.run(resolver))
         try:
             if start:

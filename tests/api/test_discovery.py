@@ -10,6 +10,7 @@ from safetensors.numpy import save_file
 
 from baton_api.replicas import discovery, replica
 from baton_shared.messages.engine import Generate
+from baton_shared.messages.session import Profile
 from tests.api.stand_ins import Detok, Engine, read_events, stand_in_api, stand_in_model, until
 from tests.support.ports import free_port
 
@@ -83,6 +84,16 @@ async def test_only_an_engine_needs_the_same_weights_as_the_api(tmp_path, caplog
         await until(lambda: api.fleet.missing == ["engine"] and "Refusing engine" in caplog.text)
         [entry] = await api.replicas("engine")
         assert f"its weights ({tuned.fingerprint})" in entry["problem"] and not api.engine.heard
+
+
+async def test_a_preprocess_worker_with_another_template_is_warned_of(caplog):
+    async with stand_in_api(preprocessors=2, start=False) as api:
+        for worker, digest in zip(api.preprocessors, "ab", strict=True):
+            worker.profile = Profile({"--chat-template": digest})
+            worker.start()
+        await until(lambda: len(api.fleet.preprocess.ready) == 2)
+        assert caplog.text.count("differs from preprocess") == 1 and "in --chat-template" in caplog.text
+        assert {each["settings"]["--chat-template"] for each in await api.replicas("preprocess")} == {"a", "b"}
 
 
 async def test_an_engine_that_joins_takes_work_at_once():

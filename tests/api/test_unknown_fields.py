@@ -38,6 +38,8 @@ HINTS = {
     "id_slot": 0,
     "reasoning_format": "auto",
     "timings_per_token": True,
+    "return_progress": True,
+    "verbose": True,
 }
 
 
@@ -178,6 +180,13 @@ async def test_every_servers_way_to_ask_for_reasoning_or_a_grammar_reaches_prepr
             ):
                 await send(api, path, **fields)
                 assert api.preprocess.messages(Prepare)[-1].constraint.kind == kind
+
+
+async def test_a_suffix_reaches_preprocess_with_its_prompt():
+    async with stand_in_api() as api:
+        assert (await send(api, COMPLETIONS, suffix="end"))[:2] == (200, None)
+        given = api.preprocess.messages(Prepare)[-1].input
+        assert (given.text, given.suffix) == ("hi", "end")
 
 
 async def test_half_an_emoji_in_the_history_becomes_the_replacement_character():

@@ -11,7 +11,7 @@ from jsonschema import Draft202012Validator as Validator
 from pydantic import BaseModel
 
 from tests.support.checkpoints import CHAT_TEMPLATE, tiny_checkpoint
-from tests.support.schemas import FLAG, SCHEMAS, record
+from tests.support.schemas import FLAG, SCHEMAS, WHOLE, record
 from tests.support.stack import Stack
 
 ASK = [{"role": "user", "content": "Paint it."}]
@@ -103,6 +103,21 @@ def test_a_call_that_is_cut_short_ends_with_length_and_is_accepted_back(ask):
     assert choice.finish_reason == "length"
     result = {"role": "tool", "tool_call_id": choice.message.tool_calls[0].id, "content": "cut"}
     assert ask([*ASK, choice.message, result], max_tokens=1, tools=[PAINT]).choices
+
+
+def test_a_call_that_is_cut_before_its_name_leaves_no_markup_in_the_content(ask):
+    choice = ask(tools=[PAINT], tool_choice="required", max_tokens=1).choices[0]
+    assert choice.finish_reason == "length" and not choice.message.content and not choice.message.tool_calls
+
+
+def test_a_closing_turn_that_forbids_calls_has_the_prompt_of_one_that_allows_them(ask):
+    auto, none = (ask(tools=[PAINT], tool_choice=it, max_tokens=1, return_token_ids=True) for it in ("auto", "none"))
+    assert none.prompt_token_ids == auto.prompt_token_ids and none.usage.prompt_tokens_details.cached_tokens > 0
+
+
+def test_a_nullable_number_may_be_null(stack, ask):
+    fields = {"response_format": as_schema(WHOLE | {"nullable": True}), "logit_bias": {token(stack, "n"): 100}}
+    assert ask(**fields).choices[0].message.content == "null"
 
 
 @pytest.mark.parametrize("content", [{}, {"content": None}])

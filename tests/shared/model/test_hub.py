@@ -86,8 +86,12 @@ def test_a_refused_token_is_explained_in_the_hubs_own_words(hub):
     assert fetch(hub)["error"] == f'The Hub refused access to owner/tiny (status 403). The Hub says: "{words}"'
 
 
-def test_a_busy_hub_is_asked_again(hub):
-    hub.errors = [("/revision/", 429, {"Retry-After": 0})]
+@pytest.mark.parametrize(
+    ("path", "status"),
+    [("/revision/", 429), *(pytest.param(path, 503, marks=pytest.mark.full) for path in ("/revision/", "/resolve/"))],
+)
+def test_a_busy_hub_is_asked_again(hub, path, status):
+    hub.errors = [(path, status, {"Retry-After": 0})]
     assert fetch(hub)["commit"] == COMMIT and not hub.errors
 
 
