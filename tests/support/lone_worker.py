@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from baton_shared.links.connection import Connection
 from baton_shared.messages.detok import FromDetok
 from baton_shared.messages.preprocess import FromPreprocess
-from baton_shared.messages.session import Hello, Report
+from baton_shared.messages.session import Report
 from baton_shared.settings.links import LinkSettings
 from tests.support.stack import clean_environment
 
@@ -27,7 +27,8 @@ class LoneWorker:
             self.link = Connection(address, inbound, LinkSettings(), self._hear, lambda _: None)
             while not self.link.closed and self.heard.empty():
                 await asyncio.sleep(0.05)
-        while (await self.next(Hello | Report)).state != "ready":
+        # A `Hello` may already say "ready", but the worker describes itself between that and its first `Report`.
+        while (await self.next(Report)).state != "ready":
             pass
 
     def _hear(self, message, frames):
