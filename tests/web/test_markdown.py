@@ -24,6 +24,8 @@ CASES = {
     "3. a\n   - b\n\n4. c\n\nd": '<ol start="3"><li><p>a</p><ul><li><p>b</p></li></ul></li>'
     "<li><p>c</p></li></ol><p>d</p>",
     "- a\n  ```\n  b\n  ```": '<ul><li><p>a</p><div class="code"><pre><code>b</code></pre></div></li></ul>',
+    "a\n    b\n\n    *c*\n\n      # d\n\ne": "<p>a\n    b</p>"
+    '<div class="code"><pre><code>*c*\n\n  # d</code></pre></div><p>e</p>',
     "> a\n> > b": "<blockquote><p>a</p><blockquote><p>b</p></blockquote></blockquote>",
     "| a | b |\n|---|--:|\n| 1 | 2 |": '<div class="table"><table><thead><tr><th>a</th><th class="right">b</th></tr>'
     '</thead><tbody><tr><td>1</td><td class="right">2</td></tr></tbody></table></div>',

@@ -8,6 +8,7 @@ const MAX_DEPTH = 8;
 const MAX_COLUMNS = 64;
 
 const FENCE = /^( *)(`{3,}|~{3,})([^`]*)$/;
+const INDENTED = /^(?: {4}|\t)/;
 const HEADING = /^ {0,3}(#{1,6}) +(.*)/;
 const RULE = /^ {0,3}([-*_])(?: *\1){2,} *$/;
 const QUOTE = /^ {0,3}> ?/;
@@ -29,7 +30,7 @@ function readBlocks(lines, depth) {
   if (depth > MAX_DEPTH) return [element("p", lines.join("\n"))];
   const blocks = [];
   for (let at = skip(lines, 0, isBlank); at < lines.length; ) {
-    const [block, end] = (readerAt(lines, at) ?? readParagraph)(lines, at, depth);
+    const [block, end] = (readerAt(lines, at) ?? readOther)(lines, at, depth);
     blocks.push(block);
     at = skip(lines, end, isBlank);
   }
@@ -47,6 +48,9 @@ function skip(lines, at, test) {
   return at;
 }
 
+// Indented code is not in BLOCKS, since it cannot interrupt a paragraph.
+const readOther = (lines, at) => (INDENTED.test(lines[at]) ? readIndentedCode : readParagraph)(lines, at);
+
 function readParagraph(lines, at) {
   const end = skip(lines, at + 1, (line, index) => !isBlank(line) && !readerAt(lines, index));
   return [element("p", renderInline(lines.slice(at, end).join("\n"))), end];
@@ -62,8 +66,18 @@ function readCode(lines, at) {
   const closes = (line) => line.trim().startsWith(fence) && !line.trim().replaceAll(fence[0], "");
   const end = skip(lines, at + 1, (line) => !closes(line));
   const code = lines.slice(at + 1, end).map((line) => unindent(line, indent.length)).join("\n");
-  const header = element("header", element("span.note", language.trim()), copyButton("Copy", () => code));
-  return [element("div.code", header, element("pre", element("code", code))), end + 1];
+  return [codeBlock(code, language.trim()), end + 1];
+}
+
+function readIndentedCode(lines, at) {
+  const end = skip(lines, at, (line) => isBlank(line) || INDENTED.test(line));
+  const code = lines.slice(at, end).map((line) => line.replace(INDENTED, "")).join("\n");
+  return [codeBlock(code.trimEnd(), ""), end];
+}
+
+function codeBlock(code, language) {
+  const header = element("header", element("span.note", language), copyButton("Copy", () => code));
+  return element("div.code", header, element("pre", element("code", code)));
 }
 
 function readQuote(lines, at, depth) {
