@@ -63,7 +63,7 @@ class ServedModel:
 
     @property
     def was_trained_on_pictures(self) -> bool:
-        """It is so even if no tower is loaded. A picture is then to be refused, and not to be read as text."""
+        """True even if no tower is loaded, so that a picture is then refused instead of being read as text."""
         return "vision_config" in self.deployment.folder.config
 
     async def preprocess(
@@ -94,6 +94,11 @@ class ServedModel:
     async def tokenize(self, given: Chat | Text) -> list[int]:
         prepared, _ = await self.preprocess(given)
         return prepared.prompt.token_ids
+
+    async def token_bytes(self, token_ids: list[int]) -> list[bytes]:
+        """Each token's exact bytes, which may be part of a character."""
+        tokens = await detokenize(self.deployment.fleet.detok, 0, token_ids, [None] * len(token_ids))
+        return [token.logprobs.chosen.utf8 for token in tokens if token.logprobs]
 
     async def detokenize(self, token_ids: list[int]) -> list[Token]:
         return await detokenize(self.deployment.fleet.detok, 0, token_ids)

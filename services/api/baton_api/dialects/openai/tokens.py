@@ -10,7 +10,6 @@ from baton_api.dialects.openai.messages import Messages, to_chat
 from baton_api.dialects.openai.tools import FunctionTool, to_tools
 from baton_api.generation.request import TokenId, require_sendable
 from baton_api.generation.sampling import check_token_ids
-from baton_api.generation.tokens import detokenize as spell_tokens
 from baton_api.http.exchange import Exchange, json_response
 from baton_shared.errors import RequestError
 from baton_shared.messages.preprocess import Chat, Text
@@ -84,9 +83,8 @@ async def tokenize_content(exchange: Exchange) -> web.Response:
     exchange.ticket.hold_tokens(len(token_ids))
     if not body.with_pieces:
         return json_response({"tokens": token_ids})
-    tokens = await spell_tokens(model.deployment.fleet.detok, 0, token_ids, [None] * len(token_ids))
-    spelt = [token.logprobs.chosen for token in tokens if token.logprobs]
-    return json_response({"tokens": [{"id": each.id, "piece": _piece(each.utf8)} for each in spelt]})
+    tokens = zip(token_ids, await model.token_bytes(token_ids), strict=True)
+    return json_response({"tokens": [{"id": token_id, "piece": _piece(utf8)} for token_id, utf8 in tokens]})
 
 
 async def detokenize(exchange: Exchange) -> web.Response:
