@@ -65,7 +65,7 @@ async def _ask_for_model(http: aiohttp.ClientSession, url: str) -> ServedModel:
 @asynccontextmanager
 async def own_server(tasks: asyncio.TaskGroup, keys: tuple[str, ...]) -> AsyncIterator[tuple[str, tuple[str, ...]]]:
     """Yields its URL and keys once it is ready. If it cannot go on, it fails `tasks` with the reason."""
-    # A log line for each request would bury the progress bar.
+    # A log line for each request would scroll the progress bar away.
     settings = ServerSettings.read({"BATON_LOG_LEVEL": "warning", **os.environ})
     api, model, keys = settings[ApiSettings], settings[ModelSettings].model, keys or (secrets.token_hex(),)
     with listen(api.host, api.port if os.environ.get("BATON_PORT") else 0) as listener:  # finds a port that is free

@@ -69,17 +69,17 @@ def test_adapter_works_on_quantized_bases(original, path, adapter, tmp_path, bac
 
 
 @pytest.mark.parametrize("backend", CPU_BACKENDS)
-def test_adapters_share_a_batch_and_a_slot_forgets_what_it_held(original, expected, adapter, tmp_path, backend):
+def test_adapters_share_a_batch_and_an_index_forgets_what_it_held(original, expected, adapter, tmp_path, backend):
     other = logits_of(peft_adapter(original, tmp_path, seed=1, r=2, target_modules=["v_proj"]), IDS)
     model = load(original, backend)
-    for slot, folder in [(0, adapter[0]), (7, adapter[0]), (7, tmp_path)]:
-        model.model.load_adapter(slot, str(folder))
-    slots = [0, -1, 7, 0]
-    mixed = model.together([Sequence(IDS, slot) for slot in slots], [9, 50, 1, 16])
-    for slot, logits, wanted in zip(slots, mixed, [adapter[1], expected, other, adapter[1]], strict=True):
+    for index, folder in [(0, adapter[0]), (7, adapter[0]), (7, tmp_path)]:
+        model.model.load_adapter(index, str(folder))
+    indices = [0, -1, 7, 0]
+    mixed = model.together([Sequence(IDS, index) for index in indices], [9, 50, 1, 16])
+    for index, logits, wanted in zip(indices, mixed, [adapter[1], expected, other, adapter[1]], strict=True):
         model.assert_close(logits, wanted)
         if backend == "cpu":
-            assert torch.equal(logits, model.logits(IDS, adapter_index=slot))
+            assert torch.equal(logits, model.logits(IDS, adapter_index=index))
 
 
 def test_adapter_in_a_torch_file_with_a_windows_config_loads(original, adapter, tmp_path):
@@ -146,7 +146,7 @@ def config(**changes):
         (config(lora_alpha="big"), "lora_alpha"),
     ],
 )
-def test_adapter_that_does_not_fit_is_refused_and_leaves_its_slot_alone(original, adapter, tmp_path, damage, message):
+def test_adapter_that_does_not_fit_is_refused_and_leaves_its_index_alone(original, adapter, tmp_path, damage, message):
     model, before = with_adapter(original, adapter[0])
     damage(broken := copy_of(adapter[0], tmp_path / "broken"))
     with pytest.raises(RequestError, match=message):

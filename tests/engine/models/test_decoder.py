@@ -85,11 +85,11 @@ def test_tower_output_is_not_scaled_and_gets_the_per_layer_input_of_the_pad_toke
     [({"attn_factor": 0.878}, 0.878 * (1 + 0.1 * math.log(YARN["factor"]))), ({"apply_yarn_scaling": False}, 1.0)],
 )
 def test_vllms_keys_for_yarns_magnitude_are_obeyed(tmp_path, keys, magnitude):
-    """transformers passes over them, so it is given a twin that states the result."""
+    """transformers passes over them, so it is given a copy that states the result."""
     published = tiny_checkpoint(tmp_path / "published", "qwen3", rope_scaling=YARN | keys)
-    twin = tiny_checkpoint(tmp_path / "twin", "qwen3", rope_scaling=YARN | {"attention_factor": magnitude})
+    explicit = tiny_checkpoint(tmp_path / "explicit", "qwen3", rope_scaling=YARN | {"attention_factor": magnitude})
     model = load(published)
-    model.assert_close(model.logits(IDS), logits_of(transformers_model(twin), IDS))
+    model.assert_close(model.logits(IDS), logits_of(transformers_model(explicit), IDS))
 
 
 @pytest.mark.parametrize(

@@ -39,25 +39,25 @@ def assert_matches(engine, reference, tolerance=TOLERANCE):
 
 
 @pytest.fixture(scope="module")
-def voxtral_twins(original, tmp_path_factory):
+def fp8_voxtral(original, tmp_path_factory):
     """(native FP8, Hugging Face FP8, the reference on the dequantized weights). Part of the tower is FP8 too."""
-    root = tmp_path_factory.mktemp("twins")
-    quantized, twin = (copy_of(original("voxtral"), root / name) for name in ("fp8", "twin"))
-    save_tensors(twin, rewrites.make_fp8(quantized, keep=["audio_tower.layers.0"]))
+    root = tmp_path_factory.mktemp("voxtral")
+    quantized, dequantized = (copy_of(original("voxtral"), root / name) for name in ("fp8", "dequantized"))
+    save_tensors(dequantized, rewrites.make_fp8(quantized, keep=["audio_tower.layers.0"]))
     scheme = rewrites.compressed_tensors()
     native = make_native_voxtral(copy_of(quantized, root / "native"), quantization=scheme | {"ignore": ["output"]})
     edit_json(quantized / "config.json", quantization_config=scheme)
-    return native, quantized, Reference(twin, "voxtral")
+    return native, quantized, Reference(dequantized, "voxtral")
 
 
 @pytest.mark.parametrize("layout", [0, 1], ids=["native", "hugging face"])
-def test_fp8_voxtral_matches_its_twin_on_dequantized_weights(voxtral_twins, layout):
-    assert_matches(Engine(voxtral_twins[layout], threads=1), voxtral_twins[2])
+def test_fp8_voxtral_matches_transformers_on_dequantized_weights(fp8_voxtral, layout):
+    assert_matches(Engine(fp8_voxtral[layout], threads=1), fp8_voxtral[2])
 
 
 @pytest.mark.full
-def test_native_fp8_voxtral_is_served_with_the_flags_that_mistral_gives(voxtral_twins):
-    native, _, reference = voxtral_twins
+def test_native_fp8_voxtral_is_served_with_the_flags_that_mistral_gives(fp8_voxtral):
+    native, _, reference = fp8_voxtral
     sound = (reference.part(1) * 32768).round() / 32768  # as a WAV file holds it
     case = reference.case([sound, "What is this?"])
     [expected] = run(Engine(reference.path, threads=1), case)
@@ -163,8 +163,8 @@ def test_a_config_cannot_choose_the_towers_attention_code(original):
     assert tower.vision_model.config._attn_implementation == "baton"
 
 
-def test_a_native_audio_encoder_of_another_kind_is_refused(voxtral_twins, tmp_path):
-    path = copy_of(voxtral_twins[0], tmp_path / "copy")
+def test_a_native_audio_encoder_of_another_kind_is_refused(fp8_voxtral, tmp_path):
+    path = copy_of(fp8_voxtral[0], tmp_path / "copy")
     params = json.loads((path / "params.json").read_text())
     params["multimodal"]["whisper_model_args"]["encoder_args"]["causal"] = True
     write_json(path / "params.json", params)
