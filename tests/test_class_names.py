@@ -10,7 +10,6 @@ ROOT = Path(__file__).parents[1]
 PACKAGES = sorted([*ROOT.glob("services/*/baton_*"), ROOT / "shared/baton_shared", ROOT / "cli/baton_cli"])
 
 
-@pytest.mark.xfail(reason="The engine has three classes called Tile.", strict=False)
 @pytest.mark.parametrize("package", PACKAGES, ids=lambda package: package.name)
 def test_no_class_name_is_defined_twice_in_one_service(package):
     files = defaultdict(list)

@@ -1,4 +1,7 @@
-"""`baton check`: says what a model is and whether it will load here, from its configs and headers alone."""
+"""`baton check`: says what a model is and whether it will load here, from its configs and headers alone.
+
+With --device and no model it reports on the machine instead.
+"""
 
 from baton_engine import inspection as engine
 from baton_preprocess import inspection as preprocess
@@ -9,7 +12,12 @@ from baton_shared.settings.model import ModelSettings
 
 def run() -> None:
     """Each finding is printed as it is made, so a refusal comes after all that is in order."""
-    folder = open_model(read(ModelSettings))
+    if not (settings := read(ModelSettings)).model:
+        from baton_engine.device_report import report_device
+
+        report_device(_say)
+        return
+    folder = open_model(settings)
     _say("Model", f"{folder.name} at {folder.commit}" if folder.commit else str(folder.path.absolute()))
     model = engine.inspect(folder, engine.EngineConfig(), _say)
     preprocess.inspect(folder, preprocess.PreprocessConfig(), _say)

@@ -48,7 +48,7 @@ COMMANDS = {
         "input_file",
     ),
     "check": Command(
-        "Say what a model is and whether it will load here, without its weights.",
+        "Say what a model is and whether it will load here, without its weights. With only --device, try the device.",
         "baton_cli.check",
         (ModelSettings, *ENGINE, *PREPROCESS, LogSettings),
     ),

@@ -45,7 +45,8 @@ def _run(arguments: list[str]) -> None:
     command = COMMANDS[name]
     for group in command.groups:
         read(group)  # A bad value is refused now, and not by a worker that has already loaded its weights.
-    if command.positional == "model" and not read(ModelSettings).model:
+    checks_the_device = name == "check" and "BATON_DEVICE" in invocation.variables
+    if command.positional == "model" and not (read(ModelSettings).model or checks_the_device):
         raise StartupError(f"Name a model, as in `baton {name} HuggingFaceTB/SmolLM2-360M-Instruct`.")
     set_up_logs(name, read(LogSettings))
     for notice in invocation.notices:

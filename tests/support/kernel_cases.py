@@ -143,14 +143,18 @@ def soft_cap(rig):
     return [logits, activations]
 
 
-def lora(rig):
-    a, b, ranks = rig.activations(4, 24, 83, scale=0.1), rig.activations(4, 24, 45, scale=0.2), [24, 0, 3, 8]
+def lora(rig, inputs=83):
+    a, b, ranks = (
+        rig.activations(4, 24, inputs, scale=inputs**-0.5),
+        rig.activations(4, 24, 45, scale=0.2),
+        [24, 0, 3, 8],
+    )
     for index, rank in enumerate(ranks):
         a[index, rank:] = b[index, rank:] = torch.nan
     adapter_indices = [0, -1, 2, 1, 3, 3, -1] + [0] * 17 + [2] * 5
     out = rig.matrix(len(adapter_indices), 45)
     rig.kernels.add_lora(
-        out, rig.matrix(len(adapter_indices), 83), LoraWeights(a, b, rig.ints(ranks)), rig.ints(adapter_indices)
+        out, rig.matrix(len(adapter_indices), inputs), LoraWeights(a, b, rig.ints(ranks)), rig.ints(adapter_indices)
     )
     return [out]
 
@@ -334,6 +338,7 @@ CASES = {
     "soft-cap": soft_cap,
     "rotate": rotate,
     "lora": lora,
+    "lora-wide": partial(lora, inputs=600),
     "attention-grouped": partial(attention, heads=9, kv_heads=3, head_size=64, rotated=64),
     "attention-one-kv-head": partial(attention, heads=29, kv_heads=1, head_size=8, rotated=8),
     "attention-partial-rotary": partial(attention, heads=2, kv_heads=2, head_size=80, rotated=20),
@@ -346,6 +351,7 @@ CASES = {
         attention, heads=4, kv_heads=1, head_size=MAX_HEAD_SIZE, rotated=128, steps=[(0, 9), (140, 1)]
     ),
     "attention-cross": cross_attention,
+    "attention-shared-memory": caches_in_shared_memory,
     "attention-pool-limits": pool_limits,
     "sample-greedy": partial(sample, temperature=0),
     "sample-unfiltered": partial(sample, temperature=[1e-5, 0.5, 1, 100] * 6),

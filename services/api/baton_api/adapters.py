@@ -7,14 +7,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-import msgspec
-
 from baton_api.adapter_copies import AdapterCopies
-from baton_api.adapter_registry import Entry, FolderRegistry, MemoryRegistry
+from baton_api.adapter_registry import FolderRegistry, MemoryRegistry
 from baton_api.replicas.engines import EnginePool
 from baton_shared.errors import RequestError, StartupError
 from baton_shared.messages.engine import Adapter
-from baton_shared.model.adapter import open_adapter
+from baton_shared.model.adapter import open_adapter, parse_module
 from baton_shared.settings.adapters import AdapterSettings
 
 log = logging.getLogger(__name__)
@@ -40,13 +38,13 @@ class Adapters:
         self._copies = AdapterCopies(settings.lora_registry)
         self._next_sweep = 0.0
         self._given: dict[str, Adapter] = {}
-        for entry in map(_parse_module, settings.lora_modules):
-            if entry.name in self._given or entry.name in base_names:
-                raise StartupError(f"--lora-modules: the name {entry.name} is used twice. Give each its own.")
+        for name, path in map(parse_module, settings.lora_modules):
+            if name in self._given or name in base_names:
+                raise StartupError(f"--lora-modules: the name {name} is used twice. Give each its own.")
             try:
-                self._given[entry.name] = open_adapter(entry.path, download_dir)
+                self._given[name] = open_adapter(path, download_dir)
             except RequestError as error:
-                raise StartupError(f"--lora-modules {entry.name}: {error.message}") from None
+                raise StartupError(f"--lora-modules {name}: {error.message}") from None
 
     async def check_given(self) -> None:
         for name, adapter in self._given.items():
@@ -112,18 +110,6 @@ class Adapters:
             raise RequestError("Adapters can be loaded and unloaded only under --allow-runtime-lora.", status=403)
         if name in self._base_names or name in self._given:
             raise RequestError(f"{name} was given at start, so it cannot be changed while running.", param="lora_name")
-
-
-def _parse_module(text: str) -> Entry:
-    """NAME=PATH, or vLLM's other form: a JSON object with a name and a path."""
-    try:
-        entry = msgspec.json.decode(text, type=Entry)
-    except msgspec.DecodeError:
-        name, _, path = text.partition("=")
-        entry = Entry(name, path)
-    if not (entry.name and entry.path):
-        raise StartupError(f"--lora-modules takes NAME=PATH, not {text!r}.")
-    return entry
 
 
 async def _in_thread(method: Callable[..., Value], *arguments: object) -> Value:

@@ -34,6 +34,7 @@ KV_DTYPES = {
     "float32": torch.float32,
 }
 INSTALL = "Install the build of torch for this GPU and driver from https://pytorch.org/get-started/locally/"
+SLOW_QUANTIZED = "It widens quantized weights at every step, so a 16-bit model is many times faster on it."
 OR_CPU = "or pass --device cpu to run on the processor."
 
 
@@ -74,7 +75,7 @@ def choose_backend(name: str, device: torch.device) -> str:
         if device.type != "cuda":
             return "cpu" if device.type == "cpu" else "reference"
         if obstacle := _triton_obstacle(device):
-            log.warning("Using the slow reference back end, because %s", obstacle)
+            log.warning("Using the slow reference back end, because %s. %s", obstacle, SLOW_QUANTIZED)
         return "reference" if obstacle else "triton"
     if name == "cpu" and device.type != "cpu":
         raise StartupError(f"--backend cpu cannot run on --device {device}. Leave out one of the two.")
@@ -98,6 +99,13 @@ def choose_target(
     if device.type != "cpu" and not settings.deterministic:
         log.info("On this device rounding may depend on the batch; --deterministic prevents that")
     return Target(device, dtype, threads, kv_dtype, settings.deterministic)
+
+
+def smaller_weights_advice(backend: str, quantization: str | None) -> str:
+    """What to do about weights that do not fit. On the reference back end, int8 would give about a token a second."""
+    if quantization or backend == "reference":
+        return "Try a smaller model"
+    return "Try --quantization int8, or a smaller model"
 
 
 def check_device_for_ranks(device: torch.device, local_ranks: int) -> None:

@@ -10,7 +10,7 @@ from typing import TypeAlias
 import torch
 
 from baton_engine.cache_groups import CacheGroup, blocks_to_hold, blocks_to_run, tokens_held
-from baton_engine.device import check_device_for_ranks, choose_kernels
+from baton_engine.device import check_device_for_ranks, choose_kernels, smaller_weights_advice
 from baton_engine.kernels.interface import Target, storage_dtypes
 from baton_engine.loading.architecture import Architecture, CheckpointContents, match_tensors, read_architecture
 from baton_engine.loading.estimate import adapter_bytes, block_bytes, parameter_count, read_tensor_headers, weight_bytes
@@ -18,6 +18,7 @@ from baton_engine.loading.files import main_dtype
 from baton_engine.loading.formats.interface import format_of
 from baton_engine.loading.load import describe_files, stated_dtype
 from baton_engine.models.sharding import Shard
+from baton_engine.running.adapters import fit_to_given
 from baton_engine.running.device_memory import DeviceMemory
 from baton_engine.running.memory import TOWER_OUTPUT_BYTES, MemoryBudget, context_length, host_budget, pool_blocks
 from baton_engine.scheduling.plan import SchedulerConfig
@@ -30,6 +31,7 @@ from baton_shared.settings.adapters import AdapterSettings
 from baton_shared.settings.declare import read
 from baton_shared.settings.device import DeviceSettings
 from baton_shared.settings.engine import EngineSettings
+from baton_shared.settings.model import ModelSettings
 from baton_shared.settings.parallel import ParallelSettings
 
 Report: TypeAlias = Callable[[str, str], None]  # takes a topic and what was found
@@ -64,6 +66,10 @@ class Inspection:
             target = replace(target, kv_dtype=target.kv_dtype or torch.float32)
         return backend, target
 
+    def adapters_on(self, device: torch.device) -> AdapterSettings:
+        adapters = self.settings.adapters
+        return adapters if device.type == "cpu" else fit_to_given(adapters, read(ModelSettings).download_dir)
+
     def scheduler_config(self, device: torch.device, activation_dtype: torch.dtype) -> SchedulerConfig:
         """Its pool has no blocks yet, since their number depends on the largest step that it allows."""
         engine, stages = self.settings.engine, self.settings.parallel.pipeline_parallel_size
@@ -76,7 +82,7 @@ class Inspection:
             interleaved_prefill_tokens=engine.interleaved_prefill_tokens or (128 if on_cpu else 2048),
             cache_groups=tuple(group.spec.kind for group in self.cache_groups),
             prefix_caching=engine.enable_prefix_caching,
-            max_loras=self.settings.adapters.max_loras,
+            max_loras=self.adapters_on(device).max_loras,
             # A CPU step is over when `submit` returns, and a draft or a pipeline's first stage needs the last token.
             async_scheduling=not on_cpu and not engine.speculative_ngram and stages == 1,
             stages=stages,
@@ -123,7 +129,7 @@ class Inspection:
             empty = self._device_budget(device, dtype, shards, engines)
             free, budget = empty.free, MemoryBudget(max(0, empty.free - needed), max(0, empty.allowed - needed))
         if (budget.free if engine.kv_cache_tokens else budget.allowed) < block:
-            advice = "Try a smaller model" if engine.quantization else "Try --quantization int8, or a smaller model"
+            advice = smaller_weights_advice(backend, engine.quantization)
             if device.type != "cpu":
                 advice += ", a higher --gpu-memory-utilization, or more GPUs with --tensor-parallel-size"
             raise StartupError(
@@ -138,7 +144,7 @@ class Inspection:
         self, device: torch.device, dtype: torch.dtype, shards: list[Shard], engines: int
     ) -> MemoryBudget:
         """With no weights on the device yet."""
-        memory, adapters = DeviceMemory(device, self.settings.devices, engines), self.settings.adapters
+        memory, adapters = DeviceMemory(device, self.settings.devices, engines), self.adapters_on(device)
         spec = self.architecture.spec
         memory.keep_for_adapters(adapters, max(adapter_bytes(spec, dtype, shard, adapters) for shard in shards))
         if self.architecture.tower is not None:

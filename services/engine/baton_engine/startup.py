@@ -12,9 +12,10 @@ import torch
 
 from baton_engine.cache_groups import tokens_held
 from baton_engine.core import EngineCore
-from baton_engine.device import choose_device
+from baton_engine.device import choose_device, smaller_weights_advice
 from baton_engine.inspection import EngineConfig, inspect
 from baton_engine.kernels import create_kernels
+from baton_engine.kernels.self_check import SelfCheck
 from baton_engine.loading import LoadOptions, checkpoint_dtype, load_model
 from baton_engine.models.interface import Model
 from baton_engine.models.sharding import Communicator
@@ -22,7 +23,8 @@ from baton_engine.parallel.collectives import TorchCommunicator
 from baton_engine.parallel.executor import executor_for
 from baton_engine.parallel.follower import Follower
 from baton_engine.parallel.leader import Leader
-from baton_engine.parallel.rank_runner import RankRunner
+from baton_engine.parallel.rank_runner import OutOfMemoryGuard, RankRunner
+from baton_engine.running.adapters import reserve_adapters
 from baton_engine.running.device_memory import DeviceMemory, device_memory
 from baton_engine.running.grammars import GrammarCache
 from baton_engine.running.memory import MemoryBudget, host_budget
@@ -67,8 +69,14 @@ def start_engine(
     backend, target = inspection.choose_kernels(partial(checkpoint_dtype, folder))
     torch.set_num_threads(target.threads)
     kernels = create_kernels(backend, target)
+    if self_check := SelfCheck(kernels) if backend == "triton" else None:
+        kernels = self_check.kernels
+    guard = OutOfMemoryGuard(kernels)
+    if group:
+        kernels = guard.kernels
+    adapters = comm.all_gather_object(inspection.adapters_on(target.device), AdapterSettings)[0]  # the leader's
     config = inspection.scheduler_config(target.device, kernels.activation_dtype)
-    with _must_fit(target.device):
+    with _must_fit(target.device, smaller_weights_advice(backend, settings.quantization)):
         memory = device_memory(target.device, devices, settings.local_engines)
         model = load_model(folder, kernels, _load_options(settings, adapters, target.dtype, comm))
         capacity = _capacity(config, inspection.context)
@@ -77,19 +85,23 @@ def start_engine(
         capture = not (
             devices.enforce_eager or inspection.architecture.is_fallback or (group and target.device.type == "cpu")
         )
-        make_runner = partial(RankRunner, group) if group else ModelRunner
+        make_runner = partial(RankRunner, group, guard) if group else ModelRunner
         runner = make_runner(model, kernels, capacity, grammars, on_progress, capture)
 
-        warm_up = WarmUp(runner, model, kernels, capacity, comm)
-        if backend == "triton":
-            warm_up.check_kernels()
-        budget = _measure_budget(memory, warm_up, model, comm, inspection.settings)
+        # The kernels and graphs of steps with adapters are made now, so that no stream has to wait for them later.
+        with_adapters = adapters.are_expected and bool(memory or self_check)
+        if with_adapters:
+            reserve_adapters(model)
+        warm_up = WarmUp(runner, model, kernels, capacity, comm, with_adapters)
+        if self_check:
+            warm_up.check_kernels(self_check)
+        budget = _measure_budget(memory, warm_up, model, comm, settings)
         # Block ids are common to all ranks, so the pool is that of the rank with the least memory.
         own_blocks = inspection.pool_blocks(budget, model.block_bytes)
         config = replace(config, num_blocks=min(comm.all_gather_object(own_blocks, int)))
         max_model_len = inspection.context_length(config)
         warm_up.allocate_pool(config.num_blocks)
-        if backend == "triton":
+        if self_check:
             warm_up.capture_graphs()
 
         executor = executor_for(runner, member) if member else runner
@@ -121,15 +133,15 @@ def connect_ranks(member: Leader | Follower, settings: EngineSettings, devices: 
 
 
 @contextmanager
-def _must_fit(device: torch.device) -> Iterator[None]:
+def _must_fit(device: torch.device, advice: str) -> Iterator[None]:
     try:
         with translate_oom():
             yield
     except (OutOfMemory, RanksDiverged):
         raise StartupError(
-            f"The model and its largest step do not fit in the memory of {device}. Free it of other programs, or try"
-            " --quantization int8, a lower --max-num-batched-tokens or --max-num-seqs, or more devices with"
-            " --tensor-parallel-size."
+            f"The model and its largest step do not fit in the memory of {device}. {advice}, a lower"
+            " --max-num-batched-tokens or --max-num-seqs, or more devices with --tensor-parallel-size. Other programs"
+            " may hold some of the memory."
         ) from None
 
 
@@ -152,13 +164,12 @@ def _capacity(config: SchedulerConfig, max_model_len: int) -> Capacity:
 
 
 def _measure_budget(
-    memory: DeviceMemory | None, warm_up: WarmUp, model: Model, comm: Communicator, settings: EngineConfig
+    memory: DeviceMemory | None, warm_up: WarmUp, model: Model, comm: Communicator, settings: EngineSettings
 ) -> MemoryBudget:
     # Every rank keeps the outputs of the leader's tower. Asking also waits until all have loaded their weights.
     has_tower = any(comm.all_gather_object(model.tower is not None, bool))
     if memory is None:
-        return host_budget(free_memory(), settings.engine.local_engines)
-    memory.keep_for_adapters(settings.adapters, model.adapter_bytes)
+        return host_budget(free_memory(), settings.local_engines)
     if has_tower:
         memory.keep_for_tower_outputs()
     return memory.left_for_pool(warm_up.reach_peak)

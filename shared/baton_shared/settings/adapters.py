@@ -22,3 +22,7 @@ class AdapterSettings:
     lora_registry: str | None = setting(
         None, "A folder, shared by the API replicas, that records the adapters loaded at run time."
     )
+
+    @property
+    def are_expected(self) -> bool:
+        return bool(self.lora_modules) or self.allow_runtime_lora

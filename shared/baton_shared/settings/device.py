@@ -10,7 +10,9 @@ from baton_shared.settings.declare import setting
 class DeviceSettings:
     """Device"""
 
-    device: str = setting("auto", "cpu, cuda, cuda:N, mps, xpu or hpu; auto takes a GPU where there is one.")
+    device: str = setting(
+        "auto", "cpu, cuda, cuda:N, mps, xpu or hpu; auto takes a GPU where there is one.", bare="auto"
+    )
     gpu_memory_utilization: float = setting(
         0.9,
         "The fraction of a GPU's memory that weights, activations and the KV cache may take together.",

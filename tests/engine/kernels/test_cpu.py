@@ -6,7 +6,7 @@ import torch
 from baton_engine.kernels import create_kernels
 from baton_engine.kernels.interface import AttentionOptions, Target
 from baton_engine.kernels.weight import Weight
-from tests.support.kernel_cases import CASES, Pool, Rig, caches_in_shared_memory, check, sampling_rows
+from tests.support.kernel_cases import CASES, Pool, Rig, check, sampling_rows
 
 CPU = torch.device("cpu")
 
@@ -24,10 +24,6 @@ def test_operation_matches_the_reference(name):
 @pytest.mark.parametrize("name", [name for name in CASES if name.startswith("attention")])
 def test_attention_matches_the_reference_on_other_pools(name, kv_dtype):
     check(CASES[name], cpu_kernels(kv_dtype))
-
-
-def test_layers_of_different_shapes_share_the_same_memory():
-    check(caches_in_shared_memory, cpu_kernels())
 
 
 def test_pool_is_float16_unless_the_model_is_float32():

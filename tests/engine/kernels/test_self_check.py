@@ -2,16 +2,19 @@
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from baton_engine import startup
 from baton_engine.cache_groups import MAX_CROSS_KEYS
 from baton_engine.kernels.reference import ReferenceKernels
-from baton_engine.kernels.self_check import WRITES
+from baton_engine.kernels.wrapper import WRITES
 from baton_shared.errors import StartupError
+from baton_shared.settings.adapters import AdapterSettings
 from baton_shared.settings.device import DeviceSettings
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.engines import Engine, ask
 from tests.support.family_checkpoints import family_checkpoint
+from tests.support.groups import random_adapter
 from tests.support.media_checkpoints import tiny_media_checkpoint
 
 pytest.importorskip("triton")
@@ -25,6 +28,9 @@ class Accelerated(ReferenceKernels):
 
     def buckets(self, max_rows):
         return sorted({1, min(4, max_rows)})
+
+    def token_buckets(self, max_rows):
+        return [min(32, max_rows)]
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +47,8 @@ def right_tokens(model):
 
 @pytest.fixture
 def start(model, monkeypatch):
-    def start(devices=None, settings=None, model=model, **methods):
+    def start(devices=None, settings=None, model=model, adapters=False, **methods):
+        monkeypatch.setattr(startup, "AdapterSettings", lambda: AdapterSettings(allow_runtime_lora=adapters))
         spoiled = type("Spoiled", (Accelerated,), methods)
         monkeypatch.setattr(startup, "create_kernels", lambda backend, target: spoiled(target))
         return Engine(model, devices, backend="triton", threads=1, **settings or {})
@@ -72,13 +79,23 @@ def one_value_off(name):
 def test_right_kernels_are_kept_and_every_bucket_is_captured_before_ready(start, right_tokens):
     captures = []
     engine = start(capture=lambda self, step: captures.append(step) or step)
-    assert (engine.info.fallbacks, len(captures)) == ([], 2)
-    assert tokens_of(engine) == right_tokens and len(captures) == 2
+    assert (engine.info.fallbacks, len(captures)) == ([], 3)
+    assert tokens_of(engine) == right_tokens and len(captures) == 3
+
+
+def test_steps_with_adapters_have_their_graphs_before_ready_too(start, model, tmp_path):
+    captures, adapter = [], random_adapter(model, tmp_path / "adapter")
+    requests = [REQUESTS[0], replace(REQUESTS[1], adapter=adapter)]
+    expected = Engine(model, backend="reference", threads=1).run(*requests)
+    engine = start(adapters=True, capture=lambda self, step: captures.append(step) or step)
+    assert (engine.info.fallbacks, len(captures)) == ([], 6)
+    assert [answer.token_ids for answer in engine.run(*requests)] == [answer.token_ids for answer in expected]
+    assert len(captures) == 6
 
 
 @pytest.mark.parametrize("name", [name for name in WRITES if name not in GEMMA_OPERATIONS])
 def test_a_wrong_kernel_is_replaced(start, right_tokens, name, caplog):
-    engine = start(**{name: one_value_off(name)})
+    engine = start(adapters=name == "add_lora", **{name: one_value_off(name)})
     keeps_graphs = name not in ("attention", "rotate_and_store", "add_lora")
     assert names_of(engine) == ([name] if keeps_graphs else [name, "graphs"])
     assert f"SELF-CHECK FAILED for {name}" in caplog.text
@@ -132,7 +149,7 @@ def cross_model(request, tmp_path_factory):
 def test_steps_with_media_have_their_graphs_before_ready_too(start, cross_model, settings):
     captures = []
     engine = start(settings=settings, model=cross_model, capture=lambda self, step: captures.append(step) or step)
-    assert (engine.info.fallbacks, len(captures)) == ([], 2 * len(engine.core.executor.buckets))
+    assert (engine.info.fallbacks, len(captures)) == ([], 2 * (len(engine.core.executor.buckets) + 1))
 
 
 @pytest.mark.parametrize(

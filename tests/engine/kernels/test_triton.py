@@ -59,11 +59,12 @@ def test_a_narrow_pool_matches_the_reference(name, kv_dtype):
     ids=["decodes", "mixed"],
 )
 def test_a_context_split_among_programs_matches_the_reference(shape):
-    kernels, launches = interpreted(processors=132), []
+    kernels, launches = interpreted(processors=8), []
     launch = kernels.chip.launch
-    kernels.chip = replace(kernels.chip, launch=lambda *a, **k: (launches.append(a[:2]), launch(*a, **k)))
+    kernels.chip = replace(kernels.chip, launch=lambda *a, **k: (launches.append(a), launch(*a, **k)))
     check(partial(attention, **shape), kernels)
-    assert min(grid[2] for kernel, grid in launches if kernel.__name__ == "_attend") >= 4
+    # The fifth argument of the merge starts with the number of tiles that were split.
+    assert all(call[6][0] > 0 for call in launches if call[0].__name__ == "_merge") and len(launches) >= 5
 
 
 def test_sampling_reads_a_vocabulary_of_several_chunks():

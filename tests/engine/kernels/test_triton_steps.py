@@ -13,7 +13,7 @@ pytest.importorskip("triton")
 from baton_engine.kernels.interface import Target
 from baton_engine.kernels.triton import TritonKernels
 from baton_engine.kernels.triton.chip import Chip
-from baton_engine.kernels.triton.graphs import GraphRecorder, buckets
+from baton_engine.kernels.triton.graphs import DECODE_BUCKETS, GraphRecorder, buckets
 from baton_engine.loading import LoadOptions, load_model
 from baton_engine.running.runner import Capacity, ModelRunner
 from baton_engine.scheduling.plan import LAST_SAMPLED, NewSequence, PromptScoring, StepPlan
@@ -62,7 +62,7 @@ def test_a_step_reads_nothing_back_and_hands_kernels_only_device_memory(tiny_mod
 def recording():
     """Like a CUDA graph, its capture keeps the launches with their grids and scalars, and replays only those."""
     kernels = TritonKernels(Target(torch.device("cpu"), torch.float32))
-    kernels.chip = chip = replace(kernels.chip, processors=132)
+    kernels.chip = chip = replace(kernels.chip, processors=8)
 
     def capture(step):
         launches = []
@@ -93,9 +93,22 @@ def test_launches_recorded_on_short_contexts_serve_long_ones_and_padding_writes_
     assert written.tolist() == [[4, 6], [5, 2], [10, 1]]
 
 
+def test_launches_recorded_on_one_prompt_serve_any_mix_of_prompts_and_decodes(tiny_model, recording):
+    runner, captures, capture = make_runner(tiny_model, recording), [], recording.capture
+    recording.capture = lambda step: captures.append(step) or capture(step)
+    runner.submit(prompts([16]))
+    runner.submit(prompts(LENGTHS))
+    plan = StepPlan([0, 1, 2], LENGTHS, [1, 11, 2], [1, 0, 2], random_ids(14))
+    runner.forward(plan)
+    replayed, runner.buckets = runner.logits[:3].clone(), []
+    runner.forward(plan)
+    torch.testing.assert_close(replayed, runner.logits[:3], atol=1e-4, rtol=1e-4)
+    assert len(captures) == 1
+
+
 @pytest.mark.parametrize("max_rows", [1, 3, 100, 256, 8192])
 def test_buckets_rise_to_the_largest_decode_step(max_rows):
-    sizes = buckets(max_rows)
+    sizes = buckets(DECODE_BUCKETS, max_rows)
     assert sizes == sorted(set(sizes)) and (sizes[0], sizes[-1]) == (1, min(max_rows, 512))
 
 

@@ -170,7 +170,7 @@ def test_the_other_back_ends_match_in_a_mixed_batch(rig, backend, monkeypatch):
     if backend == "triton":
         pytest.importorskip("triton")
         for slow in ("check_kernels", "capture_graphs"):  # so no kernel can be swapped for its fallback, either
-            monkeypatch.setattr(f"baton_engine.startup.WarmUp.{slow}", lambda _: None)
+            monkeypatch.setattr(f"baton_engine.startup.WarmUp.{slow}", lambda *_: None)
     engine = Engine(rig.reference.path, backend=backend, threads=1, max_num_seqs=2)
     case = rig.reference.case(["a", rig.reference.part(1), "b", rig.reference.part(3), "c"])
     assert rig.reference.distance(case, run(engine, text_case(3), case, max_tokens=2)[1]) < 0.05

@@ -1,5 +1,8 @@
 """A GPU's KV pool takes what the weights, the graphs and the largest step leave of the engine's share."""
 
+import json
+from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -8,7 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from baton_engine import startup
+from baton_engine.models.linear import Linear
 from baton_engine.models.towers.tower import Tower
+from baton_engine.running.adapters import fit_to_given
 from baton_engine.running.device_memory import MARGIN_BYTES, DeviceMemory, pool_budget
 from baton_engine.running.memory import TOWER_OUTPUT_BYTES
 from baton_engine.running.runner import ModelRunner
@@ -17,6 +22,7 @@ from baton_shared.errors import StartupError
 from baton_shared.settings.adapters import AdapterSettings
 from baton_shared.settings.device import DeviceSettings
 from tests.support.engines import Engine
+from tests.support.groups import random_adapter
 from tests.support.media_checkpoints import tiny_media_checkpoint
 
 GB = 1 << 30
@@ -88,13 +94,40 @@ def test_engines_on_one_gpu_divide_the_share(gpu, tiny_model):
     assert 40 <= start(tiny_model, local_engines=2).num_blocks < 128
 
 
-def test_room_is_kept_for_adapters_if_any_may_be_loaded(gpu, tiny_model, monkeypatch):
+def test_adapters_that_may_be_loaded_have_their_memory_before_the_pool_is_sized(gpu, tiny_model, monkeypatch):
+    reserve = Linear.reserve_adapters
+
+    def measured_reserve(linear, *limits):
+        gpu.step += linear.adapter_bytes(*limits)
+        reserve(linear, *limits)
+
+    monkeypatch.setattr(Linear, "reserve_adapters", measured_reserve)
     gpu.step = 9 * GB - 100 * BLOCK_BYTES
     plain, gpu.taken = start(tiny_model).num_blocks, 0
     adapters = AdapterSettings(max_loras=2, max_lora_rank=8, allow_runtime_lora=True)
     monkeypatch.setattr(startup, "AdapterSettings", lambda: adapters)
     adapter_bytes = 2 * 2 * 8 * (2 * 128 + 2 * 96 + 3 * 160) * 4  # layers, slots, rank, inputs and outputs, float32
     assert plain - start(tiny_model).num_blocks == pytest.approx(adapter_bytes / BLOCK_BYTES, abs=1)
+
+
+def test_adapters_are_sized_by_those_given_unless_others_may_come(tiny_model, tmp_path):
+    path = random_adapter(tiny_model, tmp_path / "adapter").path
+    rank = json.loads(Path(path, "adapter_config.json").read_text())["r"]
+    given = AdapterSettings(lora_modules=(f"one={path}", json.dumps({"name": "two", "path": path})))
+    assert fit_to_given(given, None) == replace(given, max_loras=2, max_lora_rank=rank)
+    changeable, missing = replace(given, allow_runtime_lora=True), replace(given, lora_modules=(f"a={tmp_path}/no",))
+    assert fit_to_given(changeable, None) == changeable
+    assert fit_to_given(missing, None).max_lora_rank == given.max_lora_rank
+
+
+def test_adapters_that_do_not_fit_are_named_as_the_cause(gpu, tiny_model, monkeypatch):
+    def refuse(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(Linear, "reserve_adapters", refuse)
+    monkeypatch.setattr(startup, "AdapterSettings", lambda: AdapterSettings(allow_runtime_lora=True))
+    with pytest.raises(StartupError, match=r"more for adapters does not\. Lower --max-loras"):
+        start(tiny_model)
 
 
 def test_room_is_kept_for_a_towers_largest_unit_and_its_outputs(gpu, tmp_path, monkeypatch):

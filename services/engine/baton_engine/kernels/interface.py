@@ -255,6 +255,10 @@ class Kernels(ABC):
         """The rising row counts at which a decode step is worth capturing; a step is padded to the next one."""
         return []
 
+    def token_buckets(self, max_rows: int) -> list[int]:
+        """The same for any other step, such as one with a short prompt or drafts, whatever its sequences."""
+        return []
+
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         """Return a faster way to call `step` again, on the same buffers with new contents.
 

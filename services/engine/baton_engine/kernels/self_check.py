@@ -4,7 +4,7 @@ The back end must keep the reference's layouts of weights and pool, as a subclas
 """
 
 import logging
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass, replace
 from functools import partial
@@ -14,92 +14,72 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from baton_engine.kernels.interface import Kernels, LoraWeights
+from baton_engine.kernels.interface import Kernels
 from baton_engine.kernels.reference import ReferenceKernels
+from baton_engine.kernels.wrapper import WRITES, KernelsWrapper
 from baton_shared.errors import StartupError
 
 log = logging.getLogger(__name__)
 
-WRITES = {  # each operation, and the arguments that it writes to
-    "embed": ["out"],
-    "norm": ["out", "residual"],
-    "linear": ["out"],
-    "add_lora": ["out"],
-    "activate": ["out"],
-    "add": ["out"],
-    "clamp": ["x"],
-    "soft_cap": ["x"],
-    "scale": ["x"],
-    "gather_rows": ["out"],
-    "rotate": ["q"],
-    "rotate_and_store": ["q", "cache"],
-    "attention": ["out"],
-    "sample": ["out"],
-    "gather_logprobs": ["out"],
-}
 # The reference's forms of these read values on the host, which a captured step cannot do.
 NOT_CAPTURABLE = {"add_lora", "rotate_and_store", "attention"}
 # A few steps of each type's rounding, as a share of a value's size plus the typical size in its row.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.04, torch.float8_e4m3fn: 0.13}
-TRIAL_RANK = 16
 REPLACED = "the reference takes its place, which is slower and not batch-invariant even with --deterministic"
 
 
-class SelfCheck:
-    def __init__(self, kernels: ReferenceKernels) -> None:
-        self._kernels = kernels
-        self._operations = {name: getattr(kernels, name) for name in WRITES}
+class SelfCheck(KernelsWrapper):
+    def __init__(self, inner: Kernels) -> None:
+        assert isinstance(inner, ReferenceKernels)
+        super().__init__(inner)
+        self._is_watching = False
         self._seen: set[Hashable] = set()
         self.replaced: set[str] = set()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Meanwhile each operation's first call at each shape is made twice. That copies the pool, so keep it small."""
-        for name in WRITES:
-            setattr(self._kernels, name, partial(self._call, name))
+        self._is_watching = True
         try:
             yield
         finally:
-            for name, operation in self._operations.items():
-                setattr(self._kernels, name, operation)
+            self._is_watching = False
 
-    def _call(self, name: str, *positional: Any, **named: Any) -> None:
-        fallback = partial(getattr(ReferenceKernels, name), self._kernels)
-        arguments = signature(fallback).bind(*positional, **named).arguments
+    def call(self, name: str, operation: Callable[..., None], /, *positional: Any, **named: Any) -> None:
+        if name in self.replaced:
+            getattr(ReferenceKernels, name)(self._inner, *positional, **named)
+        elif self._is_watching:
+            self._compare(name, operation, positional, named)
+        else:
+            operation(*positional, **named)
+
+    def _compare(
+        self, name: str, operation: Callable[..., None], positional: tuple[Any, ...], named: dict[str, Any]
+    ) -> None:
+        reference = partial(getattr(ReferenceKernels, name), self._inner)
+        arguments = signature(reference).bind(*positional, **named).arguments
         key = (name, *map(_describe, arguments.values()))
-        if key in self._seen or name in self.replaced:
-            self._operations[name](**arguments)
+        if key in self._seen:
+            operation(**arguments)
             return
         self._seen.add(key)
         expected = {written: _copy(arguments[written]) for written in WRITES[name] if written in arguments}
-        fallback(**arguments | expected)
+        reference(**arguments | expected)
         outputs = [tensor for written in expected for tensor in _tensors(arguments[written])]
         pairs = list(zip(outputs, [tensor for copy in expected.values() for tensor in _tensors(copy)], strict=True))
-        if fault := self._find_fault(name, arguments, pairs):
-            give_up(self._kernels, name, fault, REPLACED)
-            self._operations[name] = fallback
+        if fault := self._find_fault(name, partial(operation, **arguments), pairs):
+            give_up(self._inner, name, fault, REPLACED)
             self.replaced.add(name)
             for found, right in pairs:
                 found.copy_(right)
-        if name == "linear":
-            self._try_adapters(arguments["x"], arguments["out"])
 
-    def _find_fault(self, name: str, arguments: dict[str, Any], pairs: list[tuple[Tensor, Tensor]]) -> str | None:
+    def _find_fault(self, name: str, run: Callable[[], None], pairs: list[tuple[Tensor, Tensor]]) -> str | None:
         try:
-            self._operations[name](**arguments)
-            wrong = sum(count_disagreements(found, right, self._kernels.activation_dtype) for found, right in pairs)
+            run()
+            wrong = sum(count_disagreements(found, right, self._inner.activation_dtype) for found, right in pairs)
         except Exception as error:
-            return explain(self._kernels, name, error)
+            return explain(self._inner, name, error)
         return f"{wrong} values differ from the reference's" if wrong else None
-
-    def _try_adapters(self, x: Tensor, product: Tensor) -> None:
-        """No adapter is loaded at start-up, so give each projection two random ones."""
-        if product.dtype == x.dtype:
-            generator, rows = torch.Generator().manual_seed(0), min(len(x), 3)
-            a, b = (torch.randn(2, TRIAL_RANK, t.shape[1], generator=generator) for t in (x, product))
-            ranks, slots = (torch.tensor(v, dtype=torch.int32, device=x.device) for v in ([TRIAL_RANK, 3], [0, 1, -1]))
-            lora = LoraWeights((a / x.shape[1] ** 0.5).to(x), (b / TRIAL_RANK).to(x), ranks)
-            self._call("add_lora", torch.zeros_like(product[:rows]), x[:rows], lora, slots[:rows])
 
 
 def give_up(kernels: Kernels, name: str, fault: str, consequence: str) -> None:

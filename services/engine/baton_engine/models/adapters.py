@@ -10,6 +10,8 @@ from baton_engine.models.spec import WeightSpec
 from baton_engine.sizes import spell_bytes
 from baton_shared.errors import RequestError
 
+TRIAL_RANK = 4
+
 
 class AdapterSource(Protocol):
     """Reads adapters for one model. Both methods raise `RequestError` for one that does not fit."""
@@ -29,6 +31,13 @@ class Adapters:
 
     def check(self, path: str) -> None:
         self._source.check(path)
+
+    def load_random(self) -> None:
+        """It changes every projection a little, and the first real adapter at index 0 replaces it whole."""
+        rank, generator = min(TRIAL_RANK, self._source.max_rank), torch.Generator().manual_seed(0)
+        for linear in self._linears:
+            linear.reserve_adapters(self._source.slots, self._source.max_rank)
+            linear.set_random_adapter(rank, generator)
 
     def load(self, index: int, path: str) -> None:
         """An adapter that is refused leaves the one at that index as it was."""

@@ -131,6 +131,9 @@ class Decoder:
                 sublayer.store(chunk, indices, adapters, self._buffers.view(len(chunk)))
                 on_progress()
 
+    def load_random_adapter(self) -> None:
+        self._adapters.load_random()
+
     def check_adapter(self, path: str) -> None:
         self._adapters.check(path)
 

@@ -67,5 +67,8 @@ class Model(Protocol):
     def load_adapter(self, adapter_index: int, path: str) -> None:
         """Replace the adapter at this index. Raises `RequestError` if the adapter does not fit."""
 
+    def load_random_adapter(self) -> None:
+        """Reserve the adapters' memory and put a made-up one at index 0, for start-up to check and capture with."""
+
     def check_adapter(self, path: str) -> None:
         """Raise what `load_adapter` would. It changes nothing, and is safe on another thread."""

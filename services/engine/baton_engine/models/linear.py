@@ -64,6 +64,12 @@ class Linear:
             for width in self.widths
         ]
 
+    def set_random_adapter(self, rank: int, generator: torch.Generator) -> None:
+        for lora, width in zip(self._adapters, self.widths, strict=True):
+            lora.a[0, :rank] = torch.randn(rank, self._inputs, generator=generator) / self._inputs**0.5
+            lora.b[0, :rank] = torch.randn(rank, width, generator=generator) / (8 * rank)
+            lora.ranks[0] = rank
+
     def set_adapter(self, slot: int, changes: Mapping[WeightSpec, LoraDelta]) -> None:
         for weight_spec, lora in zip(self._weight_specs, self._adapters, strict=True):
             rank = 0

@@ -3,9 +3,11 @@
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import timedelta
 from pathlib import Path
+from queue import Empty, SimpleQueue
+from threading import Thread
 from typing import Any
 
 import torch
@@ -22,6 +24,8 @@ from baton_shared.errors import StartupError
 
 BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
 NO_TIMEOUT = timedelta(days=7)  # The links and the watchdog decide when a rank is lost.
+TRIAL_SECONDS = 120  # NCCL takes up to a minute to set up a large group
+TRIAL_ELEMENTS = 1 << 20  # enough for the transport that steps use
 SCRATCH_BYTES = 64 << 20  # a gather that is larger goes through it in runs of rows
 
 all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # its name before torch 2.13
@@ -40,6 +44,7 @@ class TorchCommunicator(Communicator):
         if rank_info.pp_size > 1 and rank_info.tp_size > 1:
             self._tp_group, _ = dist.new_subgroups(rank_info.tp_size, timeout=NO_TIMEOUT)
         _deprioritize_gloo_threads()
+        _try_a_sum(device)
         self._scratch = torch.empty(SCRATCH_BYTES, dtype=torch.uint8, device=device)
         # NCCL takes its buffers at the first use, which must come before the KV pool takes what is left.
         self.broadcast(self._scratch[:1024])
@@ -88,6 +93,34 @@ def _check_devices(member: Member, device: torch.device) -> None:
     kinds = member.all_gather_object(device.type, str)
     if odd := [rank for rank, kind in enumerate(kinds) if kind != kinds[0]]:
         raise StartupError(f"Rank 0 runs on {kinds[0]} and rank {odd[0]} on {kinds[odd[0]]}. Give all one --device.")
+
+
+def _try_a_sum(device: torch.device) -> None:
+    """Where peer-to-peer transfers over PCIe are broken, NCCL's first collective hangs or gives wrong numbers."""
+    ranks, sums = dist.get_world_size(), SimpleQueue[bool | Exception]()
+
+    def add_up() -> None:
+        try:
+            with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+                x = torch.full((TRIAL_ELEMENTS,), dist.get_rank() + 1, dtype=torch.float32, device=device)
+                dist.all_reduce(x)
+                sums.put(bool((x == ranks * (ranks + 1) // 2).all()))
+        except RuntimeError as error:
+            sums.put(error)
+
+    Thread(target=add_up, daemon=True).start()
+    try:
+        outcome = sums.get(timeout=TRIAL_SECONDS)
+    except Empty:
+        fault = f"did not end within {TRIAL_SECONDS} s"
+    else:
+        if outcome is True:
+            return
+        fault = f"failed ({' '.join(str(outcome).split())[:300]})" if outcome else "gave a wrong sum"
+    advice = "Check the network between the hosts."
+    if device.type == "cuda":
+        advice = "If the GPUs share a host with no NVLink, set NCCL_P2P_DISABLE=1. NCCL_DEBUG=INFO says more."
+    raise StartupError(f"The ranks' first all-reduce {fault}. {advice}")
 
 
 def _deprioritize_gloo_threads() -> None:

@@ -2,17 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
 from msgspec import Struct
 from msgspec.structs import replace
 
-from baton_engine.kernels.self_check import WRITES
+from baton_engine.kernels.interface import Kernels
+from baton_engine.kernels.wrapper import KernelsWrapper
 from baton_engine.parallel.collectives import TorchCommunicator
 from baton_engine.parallel.leader import Leader
-from baton_engine.running.inputs import BatchShape
 from baton_engine.running.runner import ModelRunner, is_out_of_memory, translate_oom
 from baton_engine.running.sampler import LaunchedStep, PromptLogprobs
 from baton_engine.scheduling.plan import OutOfMemory, RanksDiverged, SequenceFailed, StepPlan
@@ -34,21 +33,40 @@ def needs_vote(plan: StepPlan) -> bool:
     return bool(plan.adapter_loads or plan.tower_runs)
 
 
+class OutOfMemoryGuard(KernelsWrapper):
+    """Skips a kernel of the model that finds no memory, so that the rank still takes part in each collective."""
+
+    def __init__(self, inner: Kernels) -> None:
+        super().__init__(inner)
+        self.has_skipped = False
+
+    def call(self, name: str, operation: Callable[..., None], /, *positional: Any, **named: Any) -> None:
+        if name in ("sample", "gather_logprobs"):
+            operation(*positional, **named)
+        else:
+            self.attempt(operation, *positional, **named)
+
+    def attempt(self, operation: Callable[..., None], /, *positional: Any, **named: Any) -> None:
+        try:
+            operation(*positional, **named)
+        except (MemoryError, RuntimeError) as error:
+            is_capturing = self._inner.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+            if is_capturing or not is_out_of_memory(error):  # A graph would lack this kernel for good.
+                raise
+            self.has_skipped = True
+
+
 class RankRunner(ModelRunner):
     """Every rank is given every plan. Only the leader runs the tower, and only the leader draws.
 
     Adapters and media are dealt with first, and all ranks vote on whether to go on. After that only memory can fail.
-    A kernel that finds none is skipped, so that the rank still takes part in each collective, and the leader hears
-    of it before it draws.
+    The guard skips a kernel that finds none, and the leader hears of it before it draws.
     """
 
-    def __init__(self, comm: TorchCommunicator, *arguments: Any) -> None:
+    def __init__(self, comm: TorchCommunicator, guard: OutOfMemoryGuard, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._member, self._comm = comm.member, comm
+        self._member, self._comm, self._guard = comm.member, comm, guard
         self._is_leader = isinstance(comm.member, Leader)
-        self._ran_out_of_memory = False
-        for name in WRITES.keys() - {"sample", "gather_logprobs"}:
-            setattr(self._kernels, name, partial(self._try, getattr(self._kernels, name)))
 
     def prepare(self, plan: StepPlan) -> None:
         self._update_state(plan)
@@ -60,14 +78,14 @@ class RankRunner(ModelRunner):
             with self._in_step():  # Grammars have been compiled by `compile_grammar`.
                 self._add_to_sampler(plan)
         if plan.cross_stores:
-            self._try(self._store_cross, plan)
+            self._guard.attempt(self._store_cross, plan)
 
     def forward(self, plan: StepPlan) -> PromptLogprobs:
         if not self._comm.shard.has_head:
             plan = replace(plan, scorings=[])
         with self._in_step():
             prompt_logprobs = super().forward(plan)
-        ran_out_of_memory, self._ran_out_of_memory = self._ran_out_of_memory, False
+        ran_out_of_memory, self._guard.has_skipped = self._guard.has_skipped, False
         if isinstance(self._member, Leader):
             ran_out_of_memory |= any(self._member.gather(bool))
         else:
@@ -84,9 +102,9 @@ class RankRunner(ModelRunner):
             super()._fill_last_sampled(plan)
         self._comm.broadcast(self._inputs.token_ids[: len(plan.token_ids)])
 
-    def _replay(self, shape: BatchShape) -> None:
+    def _capture(self, step: Callable[[], None]) -> Callable[[], None]:
         try:
-            super()._replay(shape)
+            return super()._capture(step)
         except RuntimeError as error:
             if is_out_of_memory(error):
                 raise
@@ -119,15 +137,6 @@ class RankRunner(ModelRunner):
     def _make_room_for_outputs(self, plan: StepPlan) -> None:
         for unit in (tower_run.unit for tower_run in plan.tower_runs):
             self._tower_outputs[unit.digest] = self._sampled_hidden.new_empty(unit.rows, self._model.media_width)
-
-    def _try(self, operation: Callable[..., None], *positional: Any, **named: Any) -> None:
-        try:
-            operation(*positional, **named)
-        except (MemoryError, RuntimeError) as error:
-            is_capturing = self._kernels.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-            if is_capturing or not is_out_of_memory(error):  # A graph would lack this kernel for good.
-                raise
-            self._ran_out_of_memory = True
 
     @contextmanager
     def _in_step(self) -> Iterator[None]:

@@ -1,11 +1,54 @@
-"""Finds the very files that a LoRA adapter was loaded with, although its folder may have changed since."""
+"""Sizes the memory for LoRA adapters, and finds the very files that one was loaded with."""
 
+import logging
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
+import torch
+
+from baton_engine.models.interface import Model
+from baton_engine.sizes import spell_bytes
 from baton_shared.errors import RequestError, StartupError
 from baton_shared.messages.engine import Adapter
-from baton_shared.model.adapter import adapter_digest, adapter_files
+from baton_shared.model.adapter import adapter_digest, adapter_files, open_adapter, parse_module
+from baton_shared.model.headers import read_header
+from baton_shared.settings.adapters import AdapterSettings
+
+log = logging.getLogger(__name__)
+
+
+def fit_to_given(settings: AdapterSettings, download_dir: str | None) -> AdapterSettings:
+    """If only --lora-modules can bring adapters, lower the limits to what those need.
+
+    At the default limits an 8B model's adapters take 5 GiB of a GPU, which host memory would not even touch.
+    """
+    if settings.allow_runtime_lora or settings.lora_registry or not settings.lora_modules:
+        return settings
+    rank = max(_rank(parse_module(text)[1], download_dir) or settings.max_lora_rank for text in settings.lora_modules)
+    count = min(settings.max_loras, len(settings.lora_modules))
+    return replace(settings, max_loras=count, max_lora_rank=min(settings.max_lora_rank, rank))
+
+
+def _rank(name: str, download_dir: str | None) -> int | None:
+    """None if the header cannot say. It is the API that reports an adapter that cannot be opened."""
+    try:
+        tensors = read_header(adapter_files(Path(open_adapter(name, download_dir).path)).weights)
+    except (RequestError, StartupError):
+        return None
+    return max((min(info.shape) for name, info in tensors.items() if "lora_" in name and info.shape), default=None)
+
+
+def reserve_adapters(model: Model) -> None:
+    size = spell_bytes(model.adapter_bytes)
+    try:
+        model.load_random_adapter()
+    except torch.OutOfMemoryError:
+        raise StartupError(
+            f"The weights fit on the device, but {size} more for adapters does not. Lower --max-loras or"
+            " --max-lora-rank."
+        ) from None
+    log.info("Adapters take %s; a lower --max-loras or --max-lora-rank needs less", size)
 
 
 def read_adapter(adapter: Adapter, read: Callable[[str], None]) -> None:

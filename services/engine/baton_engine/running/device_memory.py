@@ -1,16 +1,13 @@
 """Measures how much of a GPU's memory is left for the KV pool."""
 
-import logging
 from collections.abc import Callable
 
 import torch
 
 from baton_engine.running.memory import TOWER_OUTPUT_BYTES, MemoryBudget
-from baton_engine.sizes import ceil_div, spell_bytes
+from baton_engine.sizes import ceil_div
 from baton_shared.settings.adapters import AdapterSettings
 from baton_shared.settings.device import DeviceSettings
-
-log = logging.getLogger(__name__)
 
 MARGIN_BYTES = 256 << 20  # for the allocator's rounding, and for kernels and graphs that are first needed later
 
@@ -37,9 +34,8 @@ class DeviceMemory:
         self._kept = 0
 
     def keep_for_adapters(self, settings: AdapterSettings, size: int) -> None:
-        """Their memory is taken when the first one is used, long after the pool's."""
-        if settings.lora_modules or settings.allow_runtime_lora:
-            log.info("Keeping %s for adapters; a lower --max-loras or --max-lora-rank needs less", spell_bytes(size))
+        """For an estimate. Start-up reserves their memory before it measures."""
+        if settings.are_expected:
             self._kept += size
 
     def keep_for_tower_outputs(self) -> None:

@@ -102,8 +102,12 @@ class InputBuffers:
             if new.cross_spans:
                 self._cross_spans[slot] = new.cross_spans
 
-    def stage(self, plan: StepPlan, padded_rows: int) -> BatchShape:
-        """Fill the buffers. Each row from the plan's end to `padded_rows` becomes a padding sequence of one row."""
+    def stage(self, plan: StepPlan, padded_rows: int, any_sequences: bool = False) -> BatchShape:
+        """Fill the buffers. Each row from the plan's end to `padded_rows` becomes a padding sequence of one row.
+
+        With `any_sequences` the shape depends on `padded_rows` alone. The padding rows are then one sequence, and
+        sequences with no rows follow it.
+        """
         host, rows, sequences = self._staging.host, len(plan.token_ids), len(plan.slots)
         slots, starts, counts, samples = np.array([plan.slots, plan.starts, plan.counts, plan.sample_counts], np.int32)
         query_ends = counts.cumsum()
@@ -129,16 +133,21 @@ class InputBuffers:
             self._stage_pictures(plan)
         if self._prompt_positions:
             self._stage_positions(plan)
-        if padding := padded_rows - rows:
-            host["query_starts"][sequences + 1 : sequences + padding + 1] = np.arange(rows, padded_rows) + 1
-            host["slots"][sequences : sequences + padding] = 0
+        if any_sequences:
+            padded_sequences, max_rows = min(padded_rows, len(self.adapter_indices) + 1), padded_rows
+            host["query_starts"][sequences + 1 : padded_sequences + 1] = padded_rows
+        else:
+            padded_sequences, max_rows = sequences + padded_rows - rows, max(plan.counts)
+            host["query_starts"][sequences + 1 : padded_sequences + 1] = range(rows + 1, padded_rows + 1)
+        if padded_sequences > sequences:
+            host["slots"][sequences:padded_sequences] = 0
             for name, value in PADDING.items():
                 host[name][..., rows:padded_rows] = value
         self._staging.upload()
         return BatchShape(
             rows=padded_rows,
-            sequences=sequences + padding,
-            max_rows=max(plan.counts),
+            sequences=padded_sequences,
+            max_rows=max_rows,
             max_keys=int(indices.max()) + 1,
             has_adapters=bool(adapters.max() >= 0),
             has_cross=has_cross,

@@ -51,8 +51,8 @@ def context_length(wanted: int | None, max_positions: int, config: SchedulerConf
     fits = longest_sequence(groups, config.num_blocks, context, 0, config.max_step_tokens)
     if not fits:
         raise StartupError(
-            "The weights leave no memory for the KV pool. Try a smaller model, --quantization int8, or on a GPU a"
-            " higher --gpu-memory-utilization."
+            "The weights leave no memory for the KV pool. Try a smaller model, or on a GPU a higher"
+            " --gpu-memory-utilization."
         )
     if fits < context and wanted:
         raise StartupError(

@@ -62,10 +62,17 @@ class ModelRunner:
         # A ring of buffers for sampled tokens, so that a step does not overwrite those of a step still in flight.
         self._token_ids = deque(torch.zeros(HOST_COPIES, logit_rows, dtype=torch.int32, device=device))
         self._tower_outputs: dict[bytes, Tensor] = {}  # by digest; the scheduler says when to drop one
-        self._captured: dict[BatchShape, Callable[[], None]] = {}
+        self._captured: dict[tuple[BatchShape, Callable[[Batch], None]], Callable[[], None]] = {}
         self._previous: LaunchedStep | None = None
         # The row counts at which decode steps are captured. A step is padded to the next one.
         self.buckets = kernels.buckets(min(logit_rows, capacity.max_sample_rows)) if capture else []
+        self._token_buckets = kernels.token_buckets(capacity.max_rows)
+        self._hidden: dict[int, Tensor] = {}  # where the captured layers leave their result, by the number of rows
+
+    @property
+    def token_buckets(self) -> list[int]:
+        """The row counts at which the layers of other steps are captured. Emptying `buckets` turns these off too."""
+        return self._token_buckets if self.buckets else []
 
     def compile_grammar(self, sampling: Sampling) -> None:
         if sampling.grammar is not None:
@@ -151,43 +158,57 @@ class ModelRunner:
         if not plan.slots:
             return []
         num_samples = sum(plan.sample_counts)
-        bucket = self._bucket(plan, num_samples)
-        shape = self._inputs.stage(plan, bucket or len(plan.token_ids))
+        decode_bucket = self._decode_bucket(plan, num_samples)
+        token_bucket = None if decode_bucket or plan.embeddings else _next_bucket(self.token_buckets, plan)
+        shape = self._inputs.stage(plan, decode_bucket or token_bucket or len(plan.token_ids), bool(token_bucket))
         if LAST_SAMPLED in plan.token_ids:
             self._fill_last_sampled(plan)
-        if bucket:
-            self._replay(shape._replace(max_keys=self._max_model_len))
+        if decode_bucket:
+            self._replay(shape, self._layers_and_head)
             return []
-        outputs = self._tower_outputs
-        embeddings = [(span.row, outputs[span.digest].narrow(0, span.offset, span.count)) for span in plan.embeddings]
-        hidden = self._model.forward(replace(self._inputs.batch(shape), embeddings=embeddings), self._on_progress)
+        if token_bucket:
+            self._replay(shape, self._layers)
+            hidden = self._hidden[token_bucket]
+        else:
+            outputs = self._tower_outputs
+            embeddings = [
+                (span.row, outputs[span.digest].narrow(0, span.offset, span.count)) for span in plan.embeddings
+            ]
+            hidden = self._model.forward(replace(self._inputs.batch(shape), embeddings=embeddings), self._on_progress)
         prompt_logprobs = [run for scoring in plan.scorings for run in self._score_prompt(hidden, scoring)]
-        if 0 < num_samples < shape.rows:
+        if 0 < num_samples < len(plan.token_ids):
             sampled = self._sampled_hidden[:num_samples]
             self._kernels.gather_rows(sampled, hidden, self._inputs.sample_rows[:num_samples])
             hidden = sampled
         if num_samples:
-            self._model.logits(self.logits[:num_samples], hidden)
+            self._model.logits(self.logits[:num_samples], hidden[:num_samples])
         return prompt_logprobs
 
-    def _bucket(self, plan: StepPlan, num_samples: int) -> int | None:
-        """The padded size of a step that can be replayed: one that samples from every row."""
+    def _decode_bucket(self, plan: StepPlan, num_samples: int) -> int | None:
+        """The padded size of a step that can be replayed with its head: one that samples from every row."""
         rows = len(plan.token_ids)
-        if num_samples < rows or plan.embeddings or not self.buckets or rows > self.buckets[-1]:
+        if num_samples < rows or plan.embeddings:
             return None
-        # Drafts come in many shapes, and only on a CPU is a capture cheap enough to make for each.
-        if rows > len(plan.slots) and self._kernels.device.type != "cpu":
+        # Drafts come in many shapes, and only where there are no token buckets is a capture made for each.
+        if rows > len(plan.slots) and self._token_buckets:
             return None
-        return self.buckets[bisect_left(self.buckets, rows)]
+        return _next_bucket(self.buckets, plan)
 
-    def _replay(self, shape: BatchShape) -> None:
-        if shape not in self._captured:
-            batch = self._inputs.batch(shape)
-            self._captured[shape] = self._kernels.capture(lambda: self._decode(batch, shape.rows))
-        self._captured[shape]()
+    def _replay(self, shape: BatchShape, step: Callable[[Batch], None]) -> None:
+        shape = shape._replace(max_keys=self._max_model_len)
+        if (shape, step) not in self._captured:
+            self._captured[shape, step] = self._capture(partial(step, self._inputs.batch(shape)))
+        self._captured[shape, step]()
 
-    def _decode(self, batch: Batch, rows: int) -> None:
-        self._model.logits(self.logits[:rows], self._model.forward(batch, self._on_progress))
+    def _capture(self, step: Callable[[], None]) -> Callable[[], None]:
+        return self._kernels.capture(step)
+
+    def _layers(self, batch: Batch) -> None:
+        self._hidden[len(batch.token_ids)] = self._model.forward(batch, self._on_progress)
+
+    def _layers_and_head(self, batch: Batch) -> None:
+        hidden = self._model.forward(batch, self._on_progress)
+        self._model.logits(self.logits[: hidden.shape[0]], hidden)
 
     def _fill_last_sampled(self, plan: StepPlan) -> None:
         """Copy the tokens that the last step is sampling into this one's input, without leaving the device."""
@@ -207,6 +228,11 @@ class ModelRunner:
             # A media token may lie beyond the vocabulary.
             yield scoring.slot, self._sampler.gather_logprobs(logits, ids.clamp(max=logits.shape[1] - 1), scoring.top)
             self._on_progress()
+
+
+def _next_bucket(buckets: list[int], plan: StepPlan) -> int | None:
+    index = bisect_left(buckets, len(plan.token_ids))
+    return buckets[index] if index < len(buckets) else None
 
 
 @contextmanager

@@ -8,7 +8,6 @@ import torch
 
 from baton_engine.cache_groups import blocks_for
 from baton_engine.kernels.interface import Kernels
-from baton_engine.kernels.reference import ReferenceKernels
 from baton_engine.kernels.self_check import NOT_CAPTURABLE, SelfCheck, explain, give_up
 from baton_engine.models.interface import Model
 from baton_engine.models.sharding import Communicator
@@ -28,13 +27,14 @@ from baton_shared.prefix import BLOCK_SIZE
 
 # The new rows of each sequence in a prompt step, a mixed step and a decode step: one for each size of matrix tile.
 CHECKED_STEPS = ([260, 9, 5, 1], [36, 1, 1, 1], [1, 1, 1, 1])
+REPLAYED_STEPS = ([1, 1, 1], [1, 9, 2])  # a decode step and a mixed one
 FIRST_SLOT_BLOCKS = 20  # of each cache group; every other checked sequence has one block
 # Enough for the checked sequences to have blocks of their own. Larger steps share blocks, as their results are unread.
 BLOCKS_PER_GROUP = FIRST_SLOT_BLOCKS + 3
 CROSS_KEYS = 72  # of made-up media, which all sequences share
 # Some rows see all of them and the rest a part, as in a conversation about two pictures.
 CROSS_SPANS = [CrossSpan(0, 2, 0, CROSS_KEYS, is_leading=True), CrossSpan(2, NO_END, 7, CROSS_KEYS - 3)]
-TEXT_SLOT = 1  # has no media
+TEXT_SLOT = 1  # has no media and no adapter
 # A replay splits attention differently, and rounding grows layer by layer. A stale input changes logits by their size.
 REPLAY_TOLERANCE = 0.1
 SAMPLINGS = [
@@ -43,7 +43,7 @@ SAMPLINGS = [
     Sampling(seed=2, max_tokens=1, temperature=2, min_p=0.001, typical_p=0.8),
     Sampling(seed=3, max_tokens=1, allowed_token_ids=[0, 1]),
 ]
-EAGER = "decode steps run without graphs, which is slower"
+EAGER = "steps run without graphs, which is slower"
 
 
 class WarmUp:
@@ -53,15 +53,23 @@ class WarmUp:
     """
 
     def __init__(
-        self, runner: ModelRunner, model: Model, kernels: Kernels, capacity: Capacity, comm: Communicator
+        self,
+        runner: ModelRunner,
+        model: Model,
+        kernels: Kernels,
+        capacity: Capacity,
+        comm: Communicator,
+        with_adapters: bool,
     ) -> None:
+        """`with_adapters` says that the model has a made-up adapter at index 0."""
         self._comm = comm
         self._runner = runner
         self._model = model
         self._kernels = kernels
         self._capacity = capacity
         self._num_blocks = 0
-        # A step with media runs more layers, and so has graphs of its own.
+        # A step with media or adapters runs more kernels, and so has graphs of its own.
+        self._with_and_without_adapters = (True, False) if with_adapters else (False,)
         self._with_and_without_media = (True, False) if model.cross_keys else (False,)
         self._random = Random(0)
         self._lengths: Counter[int] = Counter()
@@ -74,16 +82,15 @@ class WarmUp:
         self._model.allocate_cache(self._num_blocks)
         self._lengths.clear()
 
-    def check_kernels(self) -> None:
+    def check_kernels(self, check: SelfCheck) -> None:
         """Compare each operation with the reference. This also compiles what requests will need."""
-        assert isinstance(self._kernels, ReferenceKernels)
         self.allocate_pool()
-        check, buckets = SelfCheck(self._kernels), self._runner.buckets
-        self._runner.buckets = []
+        buckets, self._runner.buckets = self._runner.buckets, []
         with check.watching():
             self._store_cross_keys()
             for counts in CHECKED_STEPS:
-                self._run(self._plan(counts, cross=self._model.cross_keys > 0, scored=counts is CHECKED_STEPS[0]))
+                cross, adapters = self._with_and_without_media[0], self._with_and_without_adapters[0]
+                self._run(self._plan(counts, cross, adapters, scored=counts is CHECKED_STEPS[0]))
         replaced = set().union(*self._comm.all_gather_object(check.replaced, set[str]))
         if buckets and (blocking := replaced & NOT_CAPTURABLE):
             give_up(self._kernels, "graphs", f"the fallback of {min(blocking)} cannot be captured", EAGER)
@@ -97,11 +104,13 @@ class WarmUp:
             return
         self._store_cross_keys()
         try:
-            for rows, cross in product(reversed(runner.buckets), self._with_and_without_media):
+            kinds = list(product(self._with_and_without_media, self._with_and_without_adapters))
+            steps = [self._fill(rows) for rows in runner.token_buckets] + [[1] * rows for rows in runner.buckets]
+            for counts, kind in product(sorted(steps, key=sum, reverse=True), kinds):
                 self._lengths.clear()
-                self._run(self._plan([1] * rows, cross))
+                self._run(self._plan(counts, *kind))
             # Every comparison is made even after a fault, since the other ranks go on to the next one.
-            faults = [self._compare_a_replay(cross) for cross in self._with_and_without_media]
+            faults = [self._compare_a_replay(counts, *kind) for counts, kind in product(REPLAYED_STEPS, kinds)]
             fault = next(filter(None, faults), None)
         except (OutOfMemory, RanksDiverged, StartupError):
             raise
@@ -133,6 +142,11 @@ class WarmUp:
             self._model.encode(on_device, options, lambda: None)
         return self._num_blocks * self._model.block_bytes
 
+    def _fill(self, rows: int) -> list[int]:
+        """The lengths of the fewest prompts that have so many rows together."""
+        whole, rest = divmod(rows, self._capacity.max_model_len)
+        return [self._capacity.max_model_len] * whole + ([rest] if rest else [])
+
     def _store_cross_keys(self) -> None:
         """Random numbers stand in for a tower's output, so that no rank needs the tower."""
         model, device = self._model, self._kernels.device
@@ -151,12 +165,12 @@ class WarmUp:
             first += FIRST_SLOT_BLOCKS + slot - 1
         return [(first + index) % self._num_blocks for index in range(blocks_for(num_keys))]
 
-    def _compare_a_replay(self, cross: bool) -> str | None:
+    def _compare_a_replay(self, counts: list[int], cross: bool, adapters: bool) -> str | None:
         """Replay a step with tokens, lengths and padding that no capture has seen, and say what is wrong with it."""
         runner, buckets = self._runner, self._runner.buckets
         self._lengths.clear()
-        self._run(self._plan([5, 3, 2], cross))
-        plan = self._plan([1, 1, 1], cross)
+        self._run(self._plan([5, 3, 2], cross, adapters))
+        plan = self._plan(counts, cross, adapters)
         self._run(plan)
         replayed = runner.logits[: len(plan.slots)].clone()
         runner.buckets = []
@@ -170,7 +184,7 @@ class WarmUp:
     def _run(self, plan: StepPlan) -> None:
         self._runner.submit(plan).result()
 
-    def _plan(self, counts: list[int], cross: bool = False, scored: bool = False) -> StepPlan:
+    def _plan(self, counts: list[int], cross: bool = False, adapters: bool = False, scored: bool = False) -> StepPlan:
         """Continue the sequence in each slot by so many random tokens, as far as the runner's capacity allows."""
         plan, capacity = StepPlan(), self._capacity
         for slot, wanted in enumerate(counts[: capacity.num_slots]):
@@ -183,6 +197,8 @@ class WarmUp:
             new = NewSequence(slot, token_ids, length, SAMPLINGS[slot % len(SAMPLINGS)], choice=0)
             if cross and slot != TEXT_SLOT:
                 new.cross_spans = CROSS_SPANS
+            if adapters and slot != TEXT_SLOT:
+                new.adapter_index = 0
             plan.new_sequences.append(new)
             for index, group in enumerate(self._model.cache_groups):
                 blocks = self._blocks(index, slot, length) if group.holds_tokens else self._blocks(index, 0, CROSS_KEYS)

@@ -1,7 +1,8 @@
 """Paged attention with an online softmax on tensor cores, for any mix of prompts and decodes.
 
-A program takes one tile of queries, which share a sequence and a KV head, through one split of their keys. Splits are
-cut on the device from each tile's real range, and a second kernel merges them.
+A program takes one tile of queries, which share a sequence and a KV head, through one split of their keys. The splits
+are cut on the device, by each sequence's real number of keys, so one long context among short ones is spread over the
+whole chip, also in a captured step. A second kernel merges the results of the tiles that were split.
 """
 
 import torch
@@ -11,17 +12,19 @@ from torch import Tensor
 
 from baton_engine.kernels.interface import AttentionMetadata, AttentionOptions
 from baton_engine.kernels.reference.attention import PagedKV
-from baton_engine.kernels.triton.attention_plan import ANY_ROWS, plan
+from baton_engine.kernels.triton.attention_plan import plan
 from baton_engine.kernels.triton.chip import Chip
 from baton_engine.kernels.triton.elementwise import capped
 from baton_engine.kernels.triton.fp8 import as_bytes, widen
-from baton_engine.sizes import ceil_div
+from baton_engine.sizes import ceil_div, power_of_two
 from baton_shared.prefix import BLOCK_SIZE
 
 BLOCK = tl.constexpr(BLOCK_SIZE)
 LOG2_E = tl.constexpr(1.4426950408889634)  # Scores are kept in base 2, for which the chip has an instruction.
 NO_KEY = tl.constexpr(2**31 - 1)
 MERGED_ELEMENTS = 8192  # what one program of the merge holds in registers
+# `_attend` leaves `_merge` the number of split tiles, and then for each its first row, rows, first part and splits.
+MERGE_FIELDS = tl.constexpr(4)
 
 
 def attention(
@@ -29,82 +32,112 @@ def attention(
     out: Tensor,
     q: Tensor,
     cache: PagedKV,
-    view: AttentionMetadata,
+    metadata: AttentionMetadata,
     options: AttentionOptions,
     deterministic: bool,
 ) -> None:
     kv_heads, head_size = cache.keys.shape[2:]
-    group = q.shape[1] // (kv_heads * head_size)
-    for launch in plan(chip, view, kv_heads, group, head_size, q.element_size(), deterministic):
-        tile, splits = launch.tile, launch.splits
-        parts = launch.tiles * kv_heads * tile.queries * splits if splits > 1 else 1
+    group, sequences, table = q.shape[1] // (kv_heads * head_size), len(metadata.table_rows), metadata.block_table
+    for launch in plan(chip, metadata, kv_heads, group, head_size, q.element_size(), deterministic):
+        tile, policy = launch.tile, launch.policy
+        # A tile that is split has more than one share of keys, so it has fewer than twice as many parts as shares.
+        parts = max(1, 2 * launch.shares * kv_heads * tile.queries)
         means, masses = (q.new_empty(parts * size, dtype=torch.float32) for size in (tile.columns, 1))
-        common = (out, out.stride(0), means, masses, splits, view.query_starts, len(view.table_rows), launch.min_rows)
-        shape = {"KV_HEADS": kv_heads, "GROUP": group, "HEAD_SIZE": head_size, "ONE_TILE": launch.max_rows != ANY_ROWS}
+        merges = q.new_empty(1 + MERGE_FIELDS.value * launch.shares, dtype=torch.int32)
+        results = (out, out.stride(0), means, masses, merges)
+        shape = {"KV_HEADS": kv_heads, "GROUP": group, "HEAD_SIZE": head_size, "MAX_SPLITS": policy.max_splits}
         shape |= {"QUERIES": tile.queries, "COLUMNS": tile.columns}
         chip.launch(
-            _attend, (launch.tiles, kv_heads, splits), *common,
-            q, q.stride(0), as_bytes(cache.keys), as_bytes(cache.values), view.block_table, view.block_table.stride(0),
-            view.table_rows, view.key_starts, view.key_ends,
+            _attend, (kv_heads, launch.programs), *results,
+            metadata.query_starts, sequences, launch.min_rows, launch.max_rows, launch.shares,
+            q, q.stride(0), as_bytes(cache.keys), as_bytes(cache.values), cache.keys.stride(0),
+            table, table.stride(0), metadata.table_rows, metadata.key_starts, metadata.key_ends,
             float(options.scale), options.slopes, float(options.soft_cap) or None,
-            **shape, KEYS=tile.keys, CONVERTS_FP8=chip.converts_fp8,
-            num_warps=8 if tile.queries * tile.columns >= 128 * 128 else 4, num_stages=tile.stages,
+            **shape, KEYS=tile.keys, MIN_SPLIT_KEYS=policy.min_keys,
+            SEQUENCES=power_of_two(max(sequences, len(table) + 1)), CONVERTS_FP8=chip.converts_fp8,
+            num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
-        if splits > 1:
-            merged = max(1, MERGED_ELEMENTS // (launch.max_splits * tile.columns))
-            grid = (launch.tiles, kv_heads, ceil_div(min(tile.queries, view.max_rows * group), merged))
-            chip.launch(_merge, grid, *common, **shape, SPLITS=launch.max_splits, MERGED=merged)
+        if launch.shares:
+            merged = max(1, MERGED_ELEMENTS // (policy.max_splits * tile.columns))
+            queries = min(tile.queries, metadata.max_rows * group)
+            grid = (kv_heads, min(launch.shares, launch.tiles), ceil_div(queries, merged))
+            chip.launch(_merge, grid, *results, **shape, MERGED=merged)
 
 
 @triton.jit
-def _locate(query_starts, sequences, min_rows, ROWS: tl.constexpr, ONE_TILE: tl.constexpr):
-    """This program's sequence, its first row, and its number of rows, which is not positive if it has no work."""
-    if ONE_TILE:
-        sequence = tl.program_id(0)
-        first = tl.load(query_starts + sequence)
-        count = tl.load(query_starts + sequence + 1) - first
-        count = tl.where(count <= ROWS, count, 0)
-    else:
-        # The last rows of a prompt have the most keys, so they start first.
-        tile = tl.num_programs(0) - 1 - tl.program_id(0)
-        # The tiles of sequence s begin at query_starts[s] // ROWS + s, which leaves room for all and needs no scan.
-        sequence, beyond = 0, sequences
-        while beyond - sequence > 1:
-            middle = (sequence + beyond) // 2
-            reached = tl.load(query_starts + middle) // ROWS + middle <= tile
-            sequence, beyond = tl.where(reached, middle, sequence), tl.where(reached, beyond, middle)
-        start, stop = tl.load(query_starts + sequence), tl.load(query_starts + sequence + 1)
-        skipped = tile - start // ROWS - sequence
-        first = start + skipped * ROWS
-        count = tl.where((stop - start >= min_rows) & (skipped >= 0), tl.minimum(stop - first, ROWS), 0)
-    return sequence, first, count
+def _count_splits(
+    query_starts, key_starts, key_ends, sequences, min_rows, max_rows, shares,
+    SEQUENCES: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr, MIN_SPLIT_KEYS: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
+):  # fmt: skip
+    """For each sequence, its number of query tiles in this launch, and the number of splits of each of them."""
+    sequence = tl.arange(0, SEQUENCES)
+    first = tl.load(query_starts + sequence, sequence < sequences, other=0)
+    stop = tl.load(query_starts + sequence + 1, sequence < sequences, other=0)
+    served = (stop - first >= min_rows) & (stop - first <= max_rows)
+    tiles = tl.where(served, tl.cdiv(stop - first, ROWS), 0)
+    splits = tl.full((SEQUENCES,), 1, tl.int32)
+    if MAX_SPLITS > 1:
+        # This only balances the work. Each program cuts its own range from the keys that its rows really see.
+        keys = tl.load(key_ends + stop - 1, served, other=0) - tl.load(key_starts + first, served, other=0)
+        key_tiles = tl.cdiv(tl.maximum(keys, 0), KEYS)
+        share = tl.maximum(tl.cdiv(tl.sum(tiles * key_tiles), tl.maximum(shares, 1)), tl.cdiv(MIN_SPLIT_KEYS, KEYS))
+        splits = tl.minimum(tl.maximum(tl.cdiv(key_tiles, share), 1), tl.where(shares > 0, MAX_SPLITS, 1))
+    return tiles, splits
 
 
 @triton.jit(
     do_not_specialize=[
-        "splits", "query_starts", "sequences", "min_rows", "block_table", "table_stride", "table_rows", "key_starts",
-        "key_ends",
+        "query_starts", "sequences", "min_rows", "max_rows", "shares", "block_table", "table_stride", "table_rows",
+        "key_starts", "key_ends",
     ]
 )  # fmt: skip
 def _attend(
-    out, out_stride, means, masses, splits, query_starts, sequences, min_rows,
-    queries, query_stride, keys, values, block_table, table_stride, table_rows, key_starts, key_ends,
+    out, out_stride, means, masses, merges, query_starts, sequences, min_rows, max_rows, shares,
+    queries, query_stride, keys, values, block_stride, block_table, table_stride, table_rows, key_starts, key_ends,
     scale, slopes, soft_cap,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_SIZE: tl.constexpr, ONE_TILE: tl.constexpr,
-    QUERIES: tl.constexpr, COLUMNS: tl.constexpr, KEYS: tl.constexpr, CONVERTS_FP8: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_SIZE: tl.constexpr, MAX_SPLITS: tl.constexpr,
+    QUERIES: tl.constexpr, COLUMNS: tl.constexpr, KEYS: tl.constexpr, MIN_SPLIT_KEYS: tl.constexpr,
+    SEQUENCES: tl.constexpr, CONVERTS_FP8: tl.constexpr,
 ):  # fmt: skip
-    sequence, first, count = _locate(query_starts, sequences, min_rows, QUERIES // GROUP, ONE_TILE)
-    if count <= 0:
+    # Programs are dealt out by sequence, then by tile, then by split.
+    ROWS: tl.constexpr = QUERIES // GROUP
+    kv_head, program = tl.program_id(0), tl.program_id(1)
+    all_tiles, all_splits = _count_splits(
+        query_starts, key_starts, key_ends, sequences, min_rows, max_rows, shares,
+        SEQUENCES, ROWS, KEYS, MIN_SPLIT_KEYS, MAX_SPLITS,
+    )  # fmt: skip
+    split_tiles = tl.where(all_splits > 1, all_tiles, 0)
+    if (kv_head == 0) & (program == 0):
+        tl.store(merges, tl.sum(split_tiles))
+    earlier = tl.cumsum(all_tiles * all_splits, 0) <= program
+    sequence = tl.sum(earlier.to(tl.int32))
+    if sequence >= sequences:
         return
-    kv_head, split = tl.program_id(1), tl.program_id(2)
+    splits = tl.sum(tl.where(tl.arange(0, SEQUENCES) == sequence, all_splits, 0))
+    within = program - tl.sum(tl.where(earlier, all_tiles * all_splits, 0))
+    tile, split = within // splits, within % splits
+    # The last rows of a prompt have the most keys, so its tiles are counted from the end, and those start first.
+    stop = tl.load(query_starts + sequence + 1) - tile * ROWS
+    first = tl.maximum(stop - ROWS, tl.load(query_starts + sequence))
+    first_part = 0
+    if splits > 1:
+        first_part = tl.sum(tl.where(earlier, split_tiles * all_splits, 0)) + tile * splits
+        if (kv_head == 0) & (split == 0):
+            merge = merges + 1 + MERGE_FIELDS * (tl.sum(tl.where(earlier, split_tiles, 0)) + tile)
+            tl.store(merge, first)
+            tl.store(merge + 1, stop - first)
+            tl.store(merge + 2, first_part)
+            tl.store(merge + 3, splits)
+
     query, column = tl.arange(0, QUERIES), tl.arange(0, COLUMNS)[None, :]
-    row, head, live = (first + query // GROUP).to(tl.int64), kv_head * GROUP + query % GROUP, query < count * GROUP
-    in_head, place = column < HEAD_SIZE, head[:, None] * HEAD_SIZE + column
-    q = tl.load(queries + row[:, None] * query_stride + place, live[:, None] & in_head, other=0)
+    row, head = (first + query // GROUP).to(tl.int64), kv_head * GROUP + query % GROUP
+    live, in_head, offset = query < (stop - first) * GROUP, column < HEAD_SIZE, head[:, None] * HEAD_SIZE + column
+    q = tl.load(queries + row[:, None] * query_stride + offset, live[:, None] & in_head, other=0)
     starts, ends = tl.load(key_starts + row, live, other=0), tl.load(key_ends + row, live, other=0)
     table = block_table + tl.load(table_rows + sequence).to(tl.int64) * table_stride
     if slopes is not None:
-        slope = tl.load(slopes + head)[:, None] * LOG2_E
+        slope = tl.load(slopes + head)[:, None] / scale
 
     best = tl.full((QUERIES,), -1e30, tl.float32)  # finite, so that a row with no key yet never takes inf - inf
     mass = tl.zeros((QUERIES,), tl.float32)
@@ -117,24 +150,28 @@ def _attend(
         taken = waiting <= tl.max(tl.where(waiting == low, ends, 0))
         limits = tl.where(taken, ends, 0)
         high = tl.max(limits)
+        # Every row sees the keys between these two, so most tiles of a long prompt need no mask.
+        common_start, common_end = tl.max(starts), tl.min(tl.where(live, limits, NO_KEY))
         # Key tiles lie at absolute positions, so a row is summed alike whatever rows share its tile.
-        share = tl.cdiv(tl.cdiv(high, KEYS) - low // KEYS, splits) * KEYS
-        begin = low // KEYS * KEYS + split * share
-        for start in range(begin, tl.minimum(begin + share, high), KEYS):
+        length = tl.cdiv(tl.cdiv(high, KEYS) - low // KEYS, splits) * KEYS
+        begin = low // KEYS * KEYS + split * length
+        for start in range(begin, tl.minimum(begin + length, high), KEYS):
             j = start + tl.arange(0, KEYS)
-            index = tl.load(table + j // BLOCK, j < high, other=0).to(tl.int64) * BLOCK + j % BLOCK
-            offsets = (index[:, None] * KV_HEADS + kv_head) * HEAD_SIZE + column
-            wanted = ((j >= low) & (j < high))[:, None] & in_head
-            k = widen(tl.load(keys + offsets, wanted, other=0), q.dtype, CONVERTS_FP8)
-            v = widen(tl.load(values + offsets, wanted, other=0), q.dtype, CONVERTS_FP8)
-            scores = tl.dot(q, tl.trans(k), input_precision="ieee") * (scale * LOG2_E)
+            wanted = (j >= low) & (j < high)
+            block = tl.load(table + j // BLOCK, wanted, other=0).to(tl.int64)
+            offsets = (block * block_stride)[:, None] + ((j[:, None] % BLOCK * KV_HEADS + kv_head) * HEAD_SIZE + column)
+            k = widen(tl.load(keys + offsets, wanted[:, None] & in_head, other=0), q.dtype, CONVERTS_FP8)
+            v = widen(tl.load(values + offsets, wanted[:, None] & in_head, other=0), q.dtype, CONVERTS_FP8)
+            scores = tl.dot(q, tl.trans(k), input_precision="ieee")  # The scale is applied with the exponent.
             if soft_cap is not None:
-                scores = capped(scores, soft_cap * LOG2_E)
+                scores = capped(scores, soft_cap / scale)
             if slopes is not None:
                 scores += slope * (j[None, :] - ends[:, None] + 1).to(tl.float32)
-            scores = tl.where((j[None, :] >= starts[:, None]) & (j[None, :] < limits[:, None]), scores, -float("inf"))
-            new_best = tl.maximum(best, tl.max(scores, 1))
-            weights, decay = tl.exp2(scores - new_best[:, None]), tl.exp2(best - new_best)
+            if (start < common_start) | (start + KEYS > common_end):
+                seen = (j[None, :] >= starts[:, None]) & (j[None, :] < limits[:, None])
+                scores = tl.where(seen, scores, -float("inf"))
+            new_best = tl.maximum(best, tl.max(scores, 1) * (scale * LOG2_E))
+            weights, decay = tl.exp2(scores * (scale * LOG2_E) - new_best[:, None]), tl.exp2(best - new_best)
             best, mass = new_best, mass * decay + tl.sum(weights, 1)
             total = tl.dot(weights.to(q.dtype), v, total * decay[:, None], input_precision="ieee")
         waiting = tl.where(taken, NO_KEY, waiting)
@@ -142,29 +179,30 @@ def _attend(
 
     mean = total / tl.where(mass == 0, 1, mass)[:, None]
     if splits == 1:
-        tl.store(out + row[:, None] * out_stride + place, mean, live[:, None] & in_head)
+        tl.store(out + row[:, None] * out_stride + offset, mean, live[:, None] & in_head)
     else:
-        part = ((tl.program_id(0) * KV_HEADS + kv_head) * QUERIES + query) * splits + split
+        part = ((first_part + split) * KV_HEADS + kv_head) * QUERIES + query
         tl.store(masses + part, best + tl.log2(mass), live)
-        tl.store(means + part[:, None] * COLUMNS + column, mean, (live & (mass != 0))[:, None])
+        tl.store(means + part[:, None] * COLUMNS + column, mean, live[:, None])
 
 
-@triton.jit(do_not_specialize=["splits", "query_starts", "sequences", "min_rows"])
+@triton.jit(do_not_specialize=["merges"])
 def _merge(
-    out, out_stride, means, masses, splits, query_starts, sequences, min_rows,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_SIZE: tl.constexpr, ONE_TILE: tl.constexpr,
-    QUERIES: tl.constexpr, COLUMNS: tl.constexpr, SPLITS: tl.constexpr, MERGED: tl.constexpr,
+    out, out_stride, means, masses, merges,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_SIZE: tl.constexpr, MAX_SPLITS: tl.constexpr,
+    QUERIES: tl.constexpr, COLUMNS: tl.constexpr, MERGED: tl.constexpr,
 ):  # fmt: skip
     """For MERGED queries, weigh the mean value from each split by that split's mass, stored as its logarithm."""
-    _, first, count = _locate(query_starts, sequences, min_rows, QUERIES // GROUP, ONE_TILE)
-    if tl.program_id(2) * MERGED >= count * GROUP:
+    merge = merges + 1 + MERGE_FIELDS * tl.program_id(1)
+    first, rows, first_part, splits = tl.load(merge), tl.load(merge + 1), tl.load(merge + 2), tl.load(merge + 3)
+    if (tl.program_id(1) >= tl.load(merges)) | (tl.program_id(2) * MERGED >= rows * GROUP):
         return
-    kv_head, query = tl.program_id(1), (tl.program_id(2) * MERGED + tl.arange(0, MERGED))[:, None]
-    split, column, live = tl.arange(0, SPLITS)[None, :], tl.arange(0, COLUMNS)[None, :], query < count * GROUP
-    part = ((tl.program_id(0) * KV_HEADS + kv_head) * QUERIES + query) * splits + split
-    logarithms = tl.load(masses + part, live & (split < splits), other=-float("inf"))
+    kv_head, query = tl.program_id(0), (tl.program_id(2) * MERGED + tl.arange(0, MERGED))[:, None]
+    split, column, live = tl.arange(0, MAX_SPLITS)[None, :], tl.arange(0, COLUMNS)[None, :], query < rows * GROUP
+    part, written = ((first_part + split) * KV_HEADS + kv_head) * QUERIES + query, live & (split < splits)
+    logarithms = tl.load(masses + part, written, other=-float("inf"))
+    mean = tl.load(means + part[:, :, None] * COLUMNS + column[:, None, :], written[:, :, None], other=0)
     weights = tl.exp2(logarithms - tl.maximum(tl.max(logarithms, 1), -1e30)[:, None])
-    mean = tl.load(means + part[:, :, None] * COLUMNS + column[:, None, :], (weights != 0)[:, :, None], other=0)
     mass = tl.sum(weights, 1)[:, None]
     merged = tl.sum(mean * (weights / tl.where(mass == 0, 1, mass))[:, :, None], 1)
     row, head = (first + query // GROUP).to(tl.int64), kv_head * GROUP + query % GROUP

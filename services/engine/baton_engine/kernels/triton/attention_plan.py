@@ -1,4 +1,4 @@
-"""Chooses the tiles and splits of an attention call. It reads only shapes, so a captured launch stays right."""
+"""Chooses the tiles and grids of an attention call. It reads only shapes, so a captured launch stays right."""
 
 from dataclasses import dataclass
 
@@ -6,63 +6,101 @@ from baton_engine.kernels.interface import AttentionMetadata
 from baton_engine.kernels.triton.chip import Chip
 from baton_engine.sizes import ceil_div, power_of_two
 
-MAX_DECODE_SPLITS = 64
-MAX_PROMPT_SPLITS = 16
-MIN_SPLIT_KEYS = 128  # a shorter split costs more to merge than it saves
-PROGRAMS_PER_PROCESSOR = 4
 ANY_ROWS = 1 << 30
 
 
 @dataclass(frozen=True)
-class Tile:
+class AttentionTile:
     queries: int  # pairs of a row and a query head, all of one sequence and one KV head
     keys: int
     columns: int  # the head size, padded
     stages: int
 
+    @property
+    def warps(self) -> int:
+        return 8 if self.queries * self.columns >= 128 * 128 else 4
+
     def shared_bytes(self, itemsize: int) -> int:
-        """An upper bound: the queries, the softmax weights, and keys and values for each stage of the pipeline."""
-        return itemsize * (self.queries * (self.columns + self.keys) + 2 * self.stages * self.keys * self.columns)
+        """An upper bound: the queries, the softmax weights, and the buffers for keys and values.
+
+        Keys are found through the block table, so each buffer takes two stages of the pipeline.
+        """
+        buffers = ceil_div(self.stages, 2)
+        return itemsize * (self.queries * (self.columns + self.keys) + 2 * buffers * self.keys * self.columns)
 
 
 @dataclass(frozen=True)
-class Launch:
+class SplitPolicy:
+    """How finely the keys of one tile of queries may be divided among programs."""
+
+    programs_per_processor: int  # how many programs keep one of the chip's processors busy
+    min_keys: int  # a shorter split costs more to merge than it saves
+    max_splits: int
+
+
+DECODE_SPLITS = SplitPolicy(programs_per_processor=3, min_keys=128, max_splits=64)
+PROMPT_SPLITS = SplitPolicy(programs_per_processor=2, min_keys=512, max_splits=16)
+NO_SPLITS = SplitPolicy(programs_per_processor=0, min_keys=ANY_ROWS, max_splits=1)
+DECODE_TILE = (16, 64, 5)  # queries, keys and stages, where shared memory allows them
+PROMPT_TILE = (128, 64, 5)
+INVARIANT_TILE = (64, 64, 5)
+
+
+@dataclass(frozen=True)
+class AttentionLaunch:
     """Serves the sequences that have from `min_rows` to `max_rows` rows."""
 
-    tile: Tile
+    tile: AttentionTile
+    policy: SplitPolicy
     min_rows: int
     max_rows: int
     tiles: int  # no fewer than those sequences need
-    splits: int  # programs that share the keys of one tile
-    max_splits: int  # the same for every step, so that the merge is compiled once
+    shares: int  # the keys of all tiles together are cut into this many equal shares; 0 if no tile is split
+
+    @property
+    def programs(self) -> int:
+        """For each KV head. A tile's last split may be short, so each tile can need one beyond its shares."""
+        return min(self.tiles + self.shares, self.tiles * self.policy.max_splits)
 
 
 def plan(
-    chip: Chip, view: AttentionMetadata, kv_heads: int, group: int, head_size: int, itemsize: int, deterministic: bool
-) -> list[Launch]:
+    chip: Chip,
+    metadata: AttentionMetadata,
+    kv_heads: int,
+    group: int,
+    head_size: int,
+    itemsize: int,
+    deterministic: bool,
+) -> list[AttentionLaunch]:
     """Decodes get small tiles, in which little is padding, and prompts get large ones, which read keys less often."""
-    rows, sequences = len(view.key_ends), len(view.table_rows)
+    rows, sequences = len(metadata.key_ends), len(metadata.table_rows)
 
-    def launch(queries: int, min_rows: int, one_tile: bool) -> Launch:
-        tile = _fit(chip, queries, group, head_size, itemsize)
-        tile_rows = tile.queries // group
-        tiles = sequences if one_tile else rows // tile_rows + sequences
-        wanted = PROGRAMS_PER_PROCESSOR * chip.processors // (tiles * kv_heads)
-        most = MAX_DECODE_SPLITS if one_tile else MAX_PROMPT_SPLITS
-        splits = 1 if deterministic else max(1, min(wanted, most, ceil_div(view.max_keys, MIN_SPLIT_KEYS)))
-        return Launch(tile, min_rows, tile_rows if one_tile else ANY_ROWS, tiles, splits, most)
+    def shares(policy: SplitPolicy, at_least: int) -> int:
+        if metadata.max_keys <= policy.min_keys:
+            return 0
+        return max(at_least, policy.programs_per_processor * chip.processors // kv_heads)
+
+    def for_any_length(tile: AttentionTile, policy: SplitPolicy, min_rows: int) -> AttentionLaunch:
+        tiles = rows // (tile.queries // group) + min(sequences, rows // min_rows)
+        return AttentionLaunch(tile, policy, min_rows, ANY_ROWS, tiles, shares(policy, at_least=1))
 
     if deterministic:
-        # One tile shape and no split: a row's keys are summed in one order, whether it is in a prompt or a decode.
-        return [launch(64, 1, one_tile=False)]
-    short = launch(16, 1, one_tile=True)
-    return [short] if view.max_rows <= short.max_rows else [short, launch(128, short.max_rows + 1, one_tile=False)]
+        # With one tile shape and no split, a row's keys are summed in one order, in a prompt as in a decode.
+        return [for_any_length(_fit(chip, *INVARIANT_TILE, group, head_size, itemsize), NO_SPLITS, 1)]
+    tile = _fit(chip, *DECODE_TILE, group, head_size, itemsize)
+    # With a share for each sequence, no program walks more keys than a sequence has on average.
+    short = AttentionLaunch(tile, DECODE_SPLITS, 1, tile.queries // group, sequences, shares(DECODE_SPLITS, sequences))
+    if metadata.max_rows <= short.max_rows:
+        return [short]
+    tile = _fit(chip, *PROMPT_TILE, group, head_size, itemsize)
+    return [short, for_any_length(tile, PROMPT_SPLITS, short.max_rows + 1)]
 
 
-def _fit(chip: Chip, queries: int, group: int, head_size: int, itemsize: int) -> Tile:
+def _fit(chip: Chip, queries: int, keys: int, stages: int, group: int, head_size: int, itemsize: int) -> AttentionTile:
     """The largest tile that shared memory holds, with sums that fit the registers."""
     columns, fewest = max(16, power_of_two(head_size)), max(16, power_of_two(group))
-    queries = min(queries, 128 * 128 // columns)
-    choices = [(queries, 64, 3), (queries, 64, 2), (queries, 32, 2), (queries // 2, 32, 2), (16, 16, 2), (16, 16, 1)]
-    tiles = [Tile(max(fewest, queries), keys, columns, stages) for queries, keys, stages in choices]
+    queries, keys = min(queries, 128 * 128 // columns), min(keys, 128 * 128 // columns)
+    choices = [(queries, keys, stages), (queries, 32, stages), (queries, 32, 3), (queries // 2, 32, 3), (16, 16, 3)]
+    tiles = [AttentionTile(max(fewest, queries), keys, columns, stages) for queries, keys, stages in choices]
+    tiles.append(AttentionTile(fewest, 16, columns, 1))
     return next((tile for tile in tiles if tile.shared_bytes(itemsize) <= chip.shared_memory), tiles[-1])

@@ -18,8 +18,8 @@ from baton_engine.kernels.interface import (
 )
 from baton_engine.kernels.reference import ReferenceKernels
 from baton_engine.kernels.reference.attention import PagedKV
-from baton_engine.kernels.triton import attention, elementwise, graphs, linear, norm, sampling, scores
-from baton_engine.kernels.triton.chip import Chip
+from baton_engine.kernels.triton import attention, elementwise, graphs, linear, logprobs, norm, sampling
+from baton_engine.kernels.triton.chip import Chip, require_launcher
 from baton_engine.kernels.triton.lora import add_lora
 from baton_engine.kernels.triton.rotary import rotate, rotate_and_store
 from baton_engine.kernels.weight import Weight
@@ -40,6 +40,7 @@ class TritonKernels(ReferenceKernels):
         self.deterministic = target.deterministic
         self._recorder = None
         if target.device.type == "cuda":
+            require_launcher(self.chip, target.device)
             self._recorder = graphs.GraphRecorder(target.device)
             # By default cuBLAS may add up the parts of a product in 16 bits.
             torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
@@ -116,11 +117,14 @@ class TritonKernels(ReferenceKernels):
         sampling.sample(self.chip, out, logits, rows)
 
     def gather_logprobs(self, out: LogprobsTensors, logits: Tensor, ids: Tensor) -> None:
-        scores.score(self.chip, out, logits, ids)
+        logprobs.gather_logprobs(self.chip, out, logits, ids)
 
     def buckets(self, max_rows: int) -> list[int]:
         # The interpreter captures nothing, and pads only so that padded steps can be tested.
-        return graphs.buckets(min(max_rows, 4) if self.device.type == "cpu" else max_rows)
+        return graphs.buckets(graphs.DECODE_BUCKETS, min(max_rows, 4) if self.device.type == "cpu" else max_rows)
+
+    def token_buckets(self, max_rows: int) -> list[int]:
+        return graphs.buckets(graphs.TOKEN_BUCKETS, min(max_rows, 16) if self.device.type == "cpu" else max_rows)
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         return self._recorder.capture(step) if self._recorder else step

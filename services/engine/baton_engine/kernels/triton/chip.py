@@ -5,6 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import triton
+import triton.language as tl
+
+from baton_shared.errors import StartupError
 
 TILE_ELEMENTS = 2048  # what one program of a memory-bound kernel takes: 16 for each thread of four warps
 
@@ -33,6 +37,24 @@ class Chip:
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, warmup: bool = False, **constants: Any) -> Any:
     """Compile the kernel if it is new, and run it unless this is a `warmup`. Returns what was compiled."""
     return kernel.run(*arguments, grid=grid, warmup=warmup, enable_fp_fusion=True, **constants)
+
+
+def require_launcher(chip: Chip, device: torch.device) -> None:
+    """Triton builds its launcher with the machine's C compiler. Without one, every kernel would fail its self-check."""
+    try:
+        chip.launch(_touch, (1,), torch.zeros(1, device=device))
+    except Exception as error:
+        reason = " ".join(str(error).split())[:300]
+        raise StartupError(
+            f"Triton cannot launch a kernel ({type(error).__name__}: {reason}). It needs a C compiler and Python's"
+            " headers; on Debian or Ubuntu, run `apt install gcc python3-dev`. --backend reference needs neither, but"
+            " is slow."
+        ) from None
+
+
+@triton.jit
+def _touch(x):
+    tl.store(x, 1)
 
 
 def rows_per_tile(columns: int) -> int:

@@ -7,11 +7,12 @@ from contextlib import contextmanager
 import torch
 
 # Above the last, a step is long enough to hide its launches.
-BUCKETS = (1, 2, 4, 8, 16, 24, 32, 40, 48, 64, 80, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
+DECODE_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 40, 48, 64, 80, 96, 128, 160, 192, 224, 256, 320, 384, 448, 512)
+TOKEN_BUCKETS = (16, 32, 64, 96, 128, 192, 256, 320, 384, 448, 512)
 
 
-def buckets(max_rows: int) -> list[int]:
-    return sorted({min(rows, max_rows) for rows in BUCKETS})
+def buckets(sizes: tuple[int, ...], max_rows: int) -> list[int]:
+    return sorted({min(rows, max_rows) for rows in sizes})
 
 
 class GraphRecorder:
@@ -24,8 +25,9 @@ class GraphRecorder:
         self._device = device
         self._stream = torch.cuda.Stream(device)
         self._pool = torch.cuda.graph_pool_handle()
-        # torch frees a pool with its last graph and then refuses the handle, so the first graph is kept for good.
-        self._first: torch.cuda.CUDAGraph | None = None
+        # No graph is ever destroyed, not even one whose capture failed. torch would free the cuBLAS workspace that the
+        # others use, and with the last graph the pool.
+        self._graphs: list[torch.cuda.CUDAGraph] = []
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         # Compiling a kernel and giving cuBLAS its workspace for this stream cannot be recorded, so run the step first.
@@ -35,6 +37,7 @@ class GraphRecorder:
             step()
         main.wait_stream(self._stream)
         graph = torch.cuda.CUDAGraph()
+        self._graphs.append(graph)
         # If a capture fails, `torch.cuda.graph` leaves its stream current; the outer context puts ours back.
         # "thread_local" lets other threads, such as NCCL's watchdog, go on calling CUDA.
         with (
@@ -43,7 +46,6 @@ class GraphRecorder:
             torch.cuda.graph(graph, self._pool, self._stream, "thread_local"),
         ):
             step()
-        self._first = self._first or graph
         return graph.replay
 
 

@@ -1,5 +1,6 @@
 """LoRA for a batch in which each row may have its own adapter: one launch down to the rank, and one back up."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -11,62 +12,72 @@ from baton_engine.sizes import ceil_div
 ROWS = tl.constexpr(16)
 RANKS = tl.constexpr(16)
 COLUMNS = tl.constexpr(128)
+# The way down has a long sum and few outputs, so programs share the inputs. The count follows from the width alone.
+MAX_SPLITS = 8
+MIN_SPLIT_INPUTS = 512
 
 
-def add_lora(chip: Chip, out: Tensor, x: Tensor, lora: LoraWeights, slots: Tensor) -> None:
-    num_slots, max_rank, inputs = lora.a.shape
-    tiles, low = ceil_div(len(x), ROWS.value), x.new_empty(len(x), max_rank)
+def add_lora(chip: Chip, out: Tensor, x: Tensor, lora: LoraWeights, adapter_indices: Tensor) -> None:
+    num_adapters, max_rank, inputs = lora.a.shape
+    rows, splits = len(x), min(MAX_SPLITS, ceil_div(inputs, MIN_SPLIT_INPUTS))
+    tiles, low = ceil_div(rows, ROWS.value), x.new_empty(rows, splits, max_rank, dtype=torch.float32)
+    shared = (lora.ranks, adapter_indices, rows, max_rank)
     chip.launch(
-        _shrink, (tiles, num_slots, ceil_div(max_rank, RANKS.value)),
-        low, x, x.stride(0), lora.a, *lora.a.stride()[:2], lora.ranks, slots, len(x), max_rank, INPUTS=inputs,
+        _shrink, (tiles, num_adapters, ceil_div(max_rank, RANKS.value) * splits),
+        low, x, x.stride(0), lora.a, *lora.a.stride()[:2], *shared, INPUTS=inputs, SPLITS=splits,
     )  # fmt: skip
     chip.launch(
         _expand, (tiles, ceil_div(out.shape[1], COLUMNS.value)),
-        out, out.stride(0), low, lora.b, *lora.b.stride()[:2], lora.ranks, slots, len(x), max_rank,
-        OUTPUTS=out.shape[1],
+        out, out.stride(0), low, lora.b, *lora.b.stride()[:2], *shared, OUTPUTS=out.shape[1], SPLITS=splits,
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["ranks", "slots", "rows"])
+@triton.jit(do_not_specialize=["ranks", "adapter_indices", "rows"])
 def _shrink(
-    low, inputs, input_stride, a, slot_stride, rank_stride, ranks, slots, rows, max_rank, INPUTS: tl.constexpr,
+    low, inputs, input_stride, a, adapter_stride, rank_stride, ranks, adapter_indices, rows, max_rank,
+    INPUTS: tl.constexpr, SPLITS: tl.constexpr,
 ):  # fmt: skip
-    """A program serves the rows of its tile that use one slot. The sum is long, so the slots run side by side."""
+    """A program sums one split of the inputs, for the rows of its tile that use one adapter."""
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
-    slot, first = tl.program_id(1), tl.program_id(2) * RANKS
-    own, rank = tl.load(slots + row, row < rows, other=-1) == slot, tl.load(ranks + slot)
+    adapter, first, split = tl.program_id(1), tl.program_id(2) // SPLITS * RANKS, tl.program_id(2) % SPLITS
+    own, rank = tl.load(adapter_indices + row, row < rows, other=-1) == adapter, tl.load(ranks + adapter)
     if (first >= rank) | (tl.sum(own.to(tl.int32)) == 0):
         return
     column = (first + tl.arange(0, RANKS))[None, :]
-    weight = a + slot.to(tl.int64) * slot_stride + column * rank_stride
+    weight = a + adapter.to(tl.int64) * adapter_stride + column * rank_stride
+    STEPS: tl.constexpr = (INPUTS + COLUMNS * SPLITS - 1) // (COLUMNS * SPLITS)
     total = tl.zeros((ROWS, RANKS), tl.float32)
-    for start in range(0, INPUTS, COLUMNS):
-        at = start + tl.arange(0, COLUMNS)
+    for step in range(STEPS):
+        at = (split * STEPS + step) * COLUMNS + tl.arange(0, COLUMNS)
         x = tl.load(inputs + row[:, None] * input_stride + at[None, :], own[:, None] & (at[None, :] < INPUTS), other=0)
         w = tl.load(weight + at[:, None], (column < rank) & (at[:, None] < INPUTS), other=0)
         total = tl.dot(x, w, total, input_precision="ieee")
-    tl.store(low + row[:, None] * max_rank + column, total, own[:, None] & (column < rank))
+    tl.store(low + (row[:, None] * SPLITS + split) * max_rank + column, total, own[:, None] & (column < rank))
 
 
-@triton.jit(do_not_specialize=["ranks", "slots", "rows"])
+@triton.jit(do_not_specialize=["ranks", "adapter_indices", "rows"])
 def _expand(
-    out, out_stride, low, b, slot_stride, rank_stride, ranks, slots, rows, max_rank, OUTPUTS: tl.constexpr,
+    out, out_stride, low, b, adapter_stride, rank_stride, ranks, adapter_indices, rows, max_rank,
+    OUTPUTS: tl.constexpr, SPLITS: tl.constexpr,
 ):  # fmt: skip
-    """A program takes the slots of its tile in turn, from the highest down."""
+    """A program takes the adapters of its tile in turn, from the highest index down."""
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    row_slots = tl.load(slots + row, row < rows, other=-1)
-    slot = tl.max(row_slots)
-    while slot >= 0:
-        own, rank = (row_slots == slot)[:, None], tl.load(ranks + slot)
-        weight = b + slot.to(tl.int64) * slot_stride + column
+    adapters = tl.load(adapter_indices + row, row < rows, other=-1)
+    adapter = tl.max(adapters)
+    while adapter >= 0:
+        own, rank = (adapters == adapter)[:, None], tl.load(ranks + adapter)
+        weight = b + adapter.to(tl.int64) * adapter_stride + column
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for start in range(0, rank, RANKS):
             at = start + tl.arange(0, RANKS)
-            x = tl.load(low + row[:, None] * max_rank + at[None, :], own & (at[None, :] < rank), other=0)
+            x = tl.zeros((ROWS, RANKS), tl.float32)
+            for split in tl.static_range(SPLITS):
+                part = low + (row[:, None] * SPLITS + split) * max_rank + at[None, :]
+                x += tl.load(part, own & (at[None, :] < rank), other=0)
             w = tl.load(weight + at[:, None] * rank_stride, (at[:, None] < rank) & (column < OUTPUTS), other=0)
-            total = tl.dot(x, w, total, input_precision="ieee")
+            total = tl.dot(x.to(w.dtype), w, total, input_precision="ieee")
         if rank > 0:
             target, live = out + row[:, None] * out_stride + column, own & (column < OUTPUTS)
             tl.store(target, tl.load(target, live).to(tl.float32) + total, live)
-        slot = tl.max(tl.where(row_slots < slot, row_slots, -1))
+        adapter = tl.max(tl.where(adapters < adapter, adapters, -1))

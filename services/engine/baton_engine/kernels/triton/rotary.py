@@ -10,6 +10,9 @@ from baton_engine.kernels.reference.attention import PagedKV
 from baton_engine.kernels.triton.chip import Chip, rows_per_tile
 from baton_engine.kernels.triton.fp8 import as_bytes, narrow
 from baton_engine.sizes import ceil_div, power_of_two
+from baton_shared.prefix import BLOCK_SIZE
+
+BLOCK = tl.constexpr(BLOCK_SIZE)
 
 
 def rotate(chip: Chip, q: Tensor, head_size: int, rotary: Rotary, positions: Tensor) -> None:
@@ -43,7 +46,7 @@ def rotate_and_store(
     chip.launch(
         _rotate_and_store, (ceil_div(rows * kv_heads, tile) + ceil_div(rows * heads, tile),),
         q, 0 if q is None else q.stride(0), k, k.stride(0), v, v.stride(0),
-        as_bytes(cache.keys), as_bytes(cache.values), cache_indices, rows, *angles,
+        as_bytes(cache.keys), as_bytes(cache.values), cache.keys.stride(0), cache_indices, rows, *angles,
         HEADS=heads, KV_HEADS=kv_heads, HEAD_SIZE=head_size, HALF=half, LARGEST=torch.finfo(cache.keys.dtype).max,
         TILE=tile, COLUMNS=power_of_two(head_size), PAIRS=power_of_two(half),
     )  # fmt: skip
@@ -51,7 +54,7 @@ def rotate_and_store(
 
 @triton.jit(do_not_specialize=["cache_indices", "rows", "positions", "axis_stride"])
 def _rotate_and_store(
-    q, q_stride, k, k_stride, v, v_stride, keys, values, cache_indices, rows,
+    q, q_stride, k, k_stride, v, v_stride, keys, values, block_stride, cache_indices, rows,
     table, axes, positions, axis_stride, position_stride,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, HALF: tl.constexpr, LARGEST: tl.constexpr,
     TILE: tl.constexpr, COLUMNS: tl.constexpr, PAIRS: tl.constexpr,
@@ -63,7 +66,7 @@ def _rotate_and_store(
     if tl.program_id(0) < kv_programs:
         row, head = _heads(tl.program_id(0), KV_HEADS, TILE)
         index = tl.load(cache_indices + row, row < rows, other=-1).to(tl.int64)
-        live, place = index >= 0, (index * KV_HEADS + head) * HEAD_SIZE
+        live, place = index >= 0, index // BLOCK * block_stride + (index % BLOCK * KV_HEADS + head) * HEAD_SIZE
         key, value = k + row * k_stride + head * HEAD_SIZE, v + row * v_stride + head * HEAD_SIZE
         _copy(values + place + column, value + column, live & (column < HEAD_SIZE), LARGEST)
         if 2 * HALF < HEAD_SIZE:

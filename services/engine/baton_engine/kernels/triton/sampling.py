@@ -1,7 +1,8 @@
 """Draws tokens on the device, with the reference's noise, no sort and no word to the host.
 
 A token's cost is (best logit - its logit) / temperature. Each filter keeps the tokens within some distance of a
-centre on that scale, and its edge is found by bisection over a row that stays in the L2 cache.
+centre on that scale, and its edge is found by bisection. One pass over the vocabulary first sets aside the candidates,
+the few tokens that may pass the filters, so that the bisections read only those.
 """
 
 import torch
@@ -16,6 +17,8 @@ from baton_engine.sizes import ceil_div, power_of_two
 LARGEST = tl.constexpr(3.4028234663852886e38)
 LARGEST_BITS = tl.constexpr(0x7F7FFFFF)
 EDITS = tl.constexpr(256)
+BOUND_ROUNDS = tl.constexpr(9)  # They find the bound for top_k to within 1/8 of a unit of cost.
+FARTHEST_BOUND = tl.constexpr(64.0)
 
 
 def row_scan(vocab_size: int) -> dict[str, int]:
@@ -38,7 +41,8 @@ def sample(chip: Chip, out: Tensor, logits: Tensor, rows: SamplingMetadata) -> N
     )  # fmt: skip
     chip.launch(
         _draw, (count,),
-        out, edited, rows.temperature, rows.top_k, rows.top_p, rows.min_p, rows.typical_p,
+        out, edited, torch.empty_like(edited, dtype=torch.int16),
+        rows.temperature, rows.top_k, rows.top_p, rows.min_p, rows.typical_p,
         rows.noise_keys, *rows.noise_keys.stride(), **row_scan(vocab_size),
     )  # fmt: skip
 
@@ -72,7 +76,7 @@ def _edit(edited, starts, ids, penalties, offsets, VOCABULARY: tl.constexpr):
     do_not_specialize=["out", "temperatures", "top_ks", "top_ps", "min_ps", "typical_ps", "noise_keys", "key_stride"]
 )
 def _draw(
-    out, edited, temperatures, top_ks, top_ps, min_ps, typical_ps, noise_keys, key_stride, word_stride,
+    out, edited, origins, temperatures, top_ks, top_ps, min_ps, typical_ps, noise_keys, key_stride, word_stride,
     VOCABULARY: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
@@ -87,25 +91,33 @@ def _draw(
     if tl.abs(best) > LARGEST:
         chosen = -1
     elif temperature != 0:
-        source = (logits, best, temperature)
         top_k, top_p = tl.load(top_ks + row), tl.load(top_ps + row)
         min_p, typical_p = tl.load(min_ps + row), tl.load(typical_ps + row)
-        limit, centre, radius = LARGEST, 0.0, LARGEST  # A token stays if cost <= limit and |cost - centre| <= radius.
-        if (top_k > 0) & (top_k < VOCABULARY):
-            limit = _edge(source, limit, 0.0, top_k.to(tl.float32), False, VOCABULARY, CHUNK)
+        has_top_k, origins = (top_k > 0) & (top_k < VOCABULARY), origins + row * VOCABULARY
+        if has_top_k:
+            bound = _bound_top_k(tl.div_rn(best - highest, temperature), top_k)
+        else:
+            # The best token has a mass of 1, so all tokens beyond the first bound hold less than 1 - top_p together.
+            bound = tl.minimum(tl.minimum(1 + tl.log(VOCABULARY / (1 - top_p)), -tl.log(min_p)), LARGEST)
+        counts, mass = _keep_candidates(logits, origins, best, temperature, bound, VOCABULARY, CHUNK)
+        candidates = (logits, counts, tl.max(counts))
+        limit, centre, radius = bound, 0.0, LARGEST  # A token stays if cost <= limit and |cost - centre| <= radius.
+        if has_top_k:
+            limit = _edge(candidates, limit, 0.0, top_k.to(tl.float32), False, CHUNK)
+            mass, _ = _moments(candidates, limit, CHUNK)
         if top_p < 1:
-            mass, _ = _moments(source, limit, VOCABULARY, CHUNK)
-            limit = tl.minimum(limit, _edge(source, limit, 0.0, top_p * mass, True, VOCABULARY, CHUNK))
+            limit = tl.minimum(limit, _edge(candidates, limit, 0.0, top_p * mass, True, CHUNK))
         limit = tl.minimum(limit, -tl.log(min_p))
         if typical_p < 1:
             # A token's surprise less the entropy equals its cost less the mean cost.
-            mass, centre = _moments(source, limit, VOCABULARY, CHUNK)
-            radius = _edge(source, limit, centre, typical_p * mass, True, VOCABULARY, CHUNK)
+            mass, centre = _moments(candidates, limit, CHUNK)
+            radius = _edge(candidates, limit, centre, typical_p * mass, True, CHUNK)
         key = noise_keys + row * key_stride
         first, second = tl.load(key).to(tl.uint32, bitcast=True), tl.load(key + word_stride).to(tl.uint32, bitcast=True)
-        highest = tl.full((CHUNK,), -float("inf"), tl.float32)
-        for start in range(0, VOCABULARY, CHUNK):
-            token, cost = _costs(source, start, VOCABULARY, CHUNK)
+        highest, lane = tl.full((CHUNK,), -float("inf"), tl.float32), tl.arange(0, CHUNK)
+        for depth in range(candidates[2]):
+            cost = _costs(candidates, depth, CHUNK)
+            token = tl.load(origins + depth * CHUNK + lane, depth < counts, other=0).to(tl.int32) * CHUNK + lane
             kept = (cost <= limit) & (tl.abs(cost - centre) <= radius)
             noisy = tl.where(kept, _gumbel_noise(token, first, second) - cost, -float("inf"))
             highest, tokens = tl.maximum(highest, noisy), tl.where(noisy > highest, token, tokens)
@@ -121,20 +133,50 @@ def first_best(values, tokens, VOCABULARY: tl.constexpr):
 
 
 @triton.jit
-def _costs(source, start, VOCABULARY: tl.constexpr, CHUNK: tl.constexpr):
-    logits, best, temperature = source
-    token = start + tl.arange(0, CHUNK)
-    logit = tl.load(logits + token, token < VOCABULARY, other=-float("inf"))
-    # Rounded exactly, so that every pass gets the same bits and a token at an edge stays on its side.
-    return token, tl.div_rn(best - logit, temperature)
+def _bound_top_k(lowest_costs, top_k):
+    """A cost within which there are at least `top_k` tokens, found from the best token of each lane alone."""
+    low, high, bound = 0.0, FARTHEST_BOUND, LARGEST
+    for _ in range(BOUND_ROUNDS):
+        middle = (low + high) / 2
+        enough = tl.sum((lowest_costs <= middle).to(tl.int32)) >= top_k
+        low, high = tl.where(enough, low, middle), tl.where(enough, middle, high)
+        bound = tl.where(enough, middle, bound)
+    return bound
 
 
 @triton.jit
-def _moments(source, limit, VOCABULARY: tl.constexpr, CHUNK: tl.constexpr):
+def _keep_candidates(logits, origins, best, temperature, bound, VOCABULARY: tl.constexpr, CHUNK: tl.constexpr):
+    """Overwrite the start of the row with the costs that are within `bound`. Returns (their counts, the row's mass).
+
+    Token t belongs to lane t % CHUNK. A lane's nth candidate goes to element n * CHUNK + lane, and the same element of
+    `origins` says which chunk it came from. So no lane needs to know where another's candidates went.
+    """
+    lane = tl.arange(0, CHUNK)
+    counts, mass = tl.zeros((CHUNK,), tl.int32), tl.zeros((CHUNK,), tl.float32)
+    for start in range(0, VOCABULARY, CHUNK):
+        logit = tl.load(logits + start + lane, start + lane < VOCABULARY, other=-float("inf"))
+        cost = tl.div_rn(best - logit, temperature)
+        tl.debug_barrier()  # Every thread has read this chunk before any writes to it.
+        tl.store(logits + counts * CHUNK + lane, cost, cost <= bound)
+        tl.store(origins + counts * CHUNK + lane, start // CHUNK, cost <= bound)
+        counts, mass = counts + (cost <= bound).to(tl.int32), mass + tl.exp(-cost)
+    tl.debug_barrier()
+    return counts, tl.sum(mass)
+
+
+@triton.jit
+def _costs(candidates, depth, CHUNK: tl.constexpr):
+    """The cost of each lane's candidate number `depth`, or infinity where it has none."""
+    costs, counts, _ = candidates
+    return tl.load(costs + depth * CHUNK + tl.arange(0, CHUNK), depth < counts, other=float("inf"))
+
+
+@triton.jit
+def _moments(candidates, limit, CHUNK: tl.constexpr):
     """The mass of the tokens within `limit`, and their mean cost."""
     mass, weighted = tl.zeros((CHUNK,), tl.float32), tl.zeros((CHUNK,), tl.float32)
-    for start in range(0, VOCABULARY, CHUNK):
-        _, cost = _costs(source, start, VOCABULARY, CHUNK)
+    for depth in range(candidates[2]):
+        cost = _costs(candidates, depth, CHUNK)
         weight = tl.exp(-cost)
         mass += tl.where(cost <= limit, weight, 0)
         weighted += tl.where(cost <= limit, weight * cost, 0)
@@ -142,7 +184,7 @@ def _moments(source, limit, VOCABULARY: tl.constexpr, CHUNK: tl.constexpr):
 
 
 @triton.jit
-def _edge(source, limit, centre, target, BY_MASS: tl.constexpr, VOCABULARY: tl.constexpr, CHUNK: tl.constexpr):
+def _edge(candidates, limit, centre, target, BY_MASS: tl.constexpr, CHUNK: tl.constexpr):
     """The least distance from `centre` within which there is a token, and `target` in mass or in number.
 
     Floats that are not negative are ordered as their bits are, so the search is exact and takes at most 31 rounds.
@@ -153,8 +195,8 @@ def _edge(source, limit, centre, target, BY_MASS: tl.constexpr, VOCABULARY: tl.c
         middle = low + (high - low) // 2
         held = tl.zeros((CHUNK,), tl.float32)
         below, above = tl.full((CHUNK,), -1, tl.int32), tl.full((CHUNK,), LARGEST_BITS, tl.int32)
-        for start in range(0, VOCABULARY, CHUNK):
-            _, cost = _costs(source, start, VOCABULARY, CHUNK)
+        for depth in range(candidates[2]):
+            cost = _costs(candidates, depth, CHUNK)
             distance = tl.where(cost <= limit, tl.abs(cost - centre), LARGEST).to(tl.int32, bitcast=True)
             inside = distance <= middle
             held += tl.where(inside, tl.exp(-cost) if BY_MASS else 1.0, 0)

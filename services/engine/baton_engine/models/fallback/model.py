@@ -155,6 +155,9 @@ class FallbackModel:
     ) -> None:
         raise RequestError(TEXT_ONLY)
 
+    def load_random_adapter(self) -> None:
+        self._adapters.load_random()
+
     def check_adapter(self, path: str) -> None:
         self._adapters.check(path)
 

@@ -9,16 +9,16 @@ from baton_engine.kernels.triton.chip import Chip
 from baton_engine.kernels.triton.sampling import first_best, row_scan
 
 
-def score(chip: Chip, out: LogprobsTensors, logits: Tensor, ids: Tensor) -> None:
+def gather_logprobs(chip: Chip, out: LogprobsTensors, logits: Tensor, ids: Tensor) -> None:
     chip.launch(
-        _score, (len(logits),),
+        _gather_logprobs, (len(logits),),
         out.logprobs, out.ranks, out.top_ids, out.top_ids.stride(0), out.top_logprobs, out.top_logprobs.stride(0),
         out.top_ids.shape[1], logits, logits.stride(0), ids, **row_scan(logits.shape[1]),
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["logprobs", "ranks", "top_ids", "id_stride", "top_logprobs", "top_stride", "k", "ids"])
-def _score(
+def _gather_logprobs(
     logprobs, ranks, top_ids, id_stride, top_logprobs, top_stride, k, all_logits, stride, ids,
     VOCABULARY: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
