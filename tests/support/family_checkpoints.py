@@ -77,8 +77,11 @@ GRANITE = TEXT | {
     "tie_word_embeddings": True,
 }
 GLM = TEXT | {"head_dim": 24, "partial_rotary_factor": 0.5, "rope_theta": 100.0}
+QWEN_MOE = TEXT | {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
 
 CONFIGS = {
+    "qwen2_moe": QWEN_MOE | {"shared_expert_intermediate_size": 56},
+    "qwen3_moe": QWEN_MOE | {"head_dim": 24, "norm_topk_prob": True, "num_hidden_layers": 3, "mlp_only_layers": [1]},
     "ministral3": MINISTRAL3,
     "mistral3": {"text_config": MINISTRAL3 | {"tie_word_embeddings": True}, "vision_config": VISION | {"head_dim": 8}},
     "gemma2": GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0, "hidden_act": "gelu"},

@@ -21,6 +21,7 @@ pytest.importorskip("triton")
 
 REQUESTS = [ask(range(5, 25), logprobs=2, temperature=0), ask([9], seed=3, top_p=0.9), ask([7, 8], seed=4)]
 GEMMA_OPERATIONS = ("add", "soft_cap", "rotate")
+EXPERT_OPERATIONS = ("route", "sort_by_expert", "grouped_linear", "combine")
 
 
 class Accelerated(ReferenceKernels):
@@ -35,7 +36,7 @@ class Accelerated(ReferenceKernels):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """It uses every operation but GEMMA_OPERATIONS."""
+    """It uses every operation but GEMMA_OPERATIONS and EXPERT_OPERATIONS."""
     options = {"logit_scale": 0.7, "attn_config": {"alibi": True, "clip_qkv": 1}}
     return tiny_checkpoint(tmp_path_factory.mktemp("checked"), "mpt", **options)
 
@@ -69,6 +70,8 @@ def one_value_off(name):
         getattr(ReferenceKernels, name)(self, **named)
         if name == "rotate_and_store":
             target = named["cache"].values
+        elif "routing" in WRITES[name]:
+            target = named["routing"].weights if name == "route" else named["routing"].places
         else:
             target = named["out"].logprobs if name == "gather_logprobs" else named[WRITES[name][0]]
         target[(0,) * target.dim()] += 1
@@ -93,7 +96,7 @@ def test_steps_with_adapters_have_their_graphs_before_ready_too(start, model, tm
     assert len(captures) == 6
 
 
-@pytest.mark.parametrize("name", [name for name in WRITES if name not in GEMMA_OPERATIONS])
+@pytest.mark.parametrize("name", [name for name in WRITES if name not in GEMMA_OPERATIONS + EXPERT_OPERATIONS])
 def test_a_wrong_kernel_is_replaced(start, right_tokens, name, caplog):
     engine = start(adapters=name == "add_lora", **{name: one_value_off(name)})
     keeps_graphs = name not in ("attention", "rotate_and_store", "add_lora")
@@ -108,6 +111,14 @@ def test_the_wrong_kernels_of_a_model_that_shares_keys_and_caps_logits_are_repla
     right_tokens = tokens_of(Engine(gemma, backend="reference", threads=1))
     engine = start(model=gemma, **{name: one_value_off(name) for name in GEMMA_OPERATIONS})
     assert sorted(names_of(engine)) == sorted(GEMMA_OPERATIONS)
+    assert tokens_of(engine) == right_tokens
+
+
+def test_the_wrong_kernels_of_a_mixture_of_experts_are_replaced(start, tmp_path):
+    mixture = family_checkpoint(tmp_path, "qwen2_moe")
+    right_tokens = tokens_of(Engine(mixture, backend="reference", threads=1))
+    engine = start(model=mixture, **{name: one_value_off(name) for name in EXPERT_OPERATIONS})
+    assert names_of(engine) == [*EXPERT_OPERATIONS, "graphs"]
     assert tokens_of(engine) == right_tokens
 
 

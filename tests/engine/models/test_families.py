@@ -29,6 +29,7 @@ IDS = random_ids()
 TOLERANCE = 0.003
 TOWER_MODULES = r".*(vision|visual|projector|audio).*"
 TABLES = r"embed_(tokens|in)|wte|wpe|lm_head"
+ROUTERS = r"\.(gate|shared_expert_gate|router|router\.proj)\.weight|proj_bias"
 # Between them these have every building block.
 VARIED = ["llama", "mpt", "gemma4", "gemma4_text", "muse_glimmer", "ministral3", "olmo3", "gpt_neox"]
 QUICK = [case for case in CASES if case in FAMILY_CASES or case.startswith(("rotary", "mpt"))]
@@ -104,9 +105,12 @@ def test_quantizing_while_loading_matches_transformers_on_the_rounded_weights(bu
     reference = transformers_model(path)
     rounded, left_alone = (rounded_to_int8, "wpe") if quantization == "int8" else (rounded_to_fp8, TABLES)
     for name, weight in reference.named_parameters():
-        if weight.dim() == 2 and not re.search(left_alone, name):
+        if weight.dim() == 2 and not re.search(f"{left_alone}|{ROUTERS}", name):
             is_transposed = re.search(r"\.c_(attn|proj|fc)\.", name)
             weight.data = rounded(weight.data.T).T if is_transposed else rounded(weight.data)
+        elif weight.dim() == 3 and ".experts." in name:
+            is_transposed = reference.get_submodule(name.rpartition(".")[0]).is_transposed
+            weight.data = torch.stack([rounded(each.T).T if is_transposed else rounded(each) for each in weight.data])
     expected = logits_of(reference, IDS)
     logits = load(path, "cpu", LoadOptions(quantization=quantization)).logits(IDS, 7)
     # The cpu back end rounds the activations of an int8 product to 16 bits.

@@ -9,13 +9,14 @@ the number of rows and the number of threads.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor
 
+from baton_engine.kernels.routing import RouterOptions, Routing
 from baton_engine.kernels.weight import Weight
 from baton_shared.prefix import BLOCK_SIZE
 
@@ -23,6 +24,7 @@ MAX_HEAD_SIZE = 512
 
 Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid"]
 PackedWeight: TypeAlias = Any  # a `Weight` in the layout of the back end that packed it
+GroupedWeight: TypeAlias = Any  # one projection of several experts, in the layout of the back end that grouped them
 KVCache: TypeAlias = Any  # one layer's part of the paged KV cache, in the layout of the back end that made it
 
 
@@ -185,6 +187,32 @@ class Kernels(ABC):
     @abstractmethod
     def add_lora(self, out: Tensor, x: Tensor, lora: LoraWeights, adapter_indices: Tensor) -> None:
         """out[r] += x[r] @ a[i].T @ b[i] with i = adapter_indices[r]. A row whose index is -1 keeps its bits."""
+
+    @abstractmethod
+    def group_experts(self, experts: Sequence[PackedWeight], top_k: int) -> GroupedWeight:
+        """Take over packed weights of one shape, for `grouped_linear`. A row uses at most `top_k` of them."""
+
+    @abstractmethod
+    def route(self, routing: Routing, logits: Tensor, options: RouterOptions) -> None:
+        """Choose and weigh each row's experts from float32 [rows, experts]. The ids are valid even for NaN logits."""
+
+    @abstractmethod
+    def sort_by_expert(self, routing: Routing, first_expert: int, adapter_indices: Tensor | None) -> None:
+        """Sort the pairs of the experts that this rank holds, which are a run that starts at `first_expert`."""
+
+    @abstractmethod
+    def grouped_linear(self, out: Tensor, x: Tensor, weight: GroupedWeight, routing: Routing, gather: bool) -> None:
+        """At each place p of the sorted order, out[p] is `linear` of x[p] with the weight of that place's expert.
+
+        With `gather` it reads x[source_rows[p]] in place of x[p]. The places that are left over are not written.
+        """
+
+    @abstractmethod
+    def combine(self, out: Tensor, x: Tensor, routing: Routing, add: bool) -> None:
+        """out[r] = the sum of weights[r, j] * x[places[r, j]] over the pairs that have a place, or += with `add`.
+
+        The terms are added in float32, in the order of j.
+        """
 
     @abstractmethod
     def activate(self, out: Tensor, x: Tensor, kind: Activation, multiplier: Tensor | None = None) -> None:

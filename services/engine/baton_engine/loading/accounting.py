@@ -19,7 +19,7 @@ CAUSES = {
     ),
     r"^(score|classifier|v_head|qa_outputs)\.": "It is a classifier or a reward model, not one that generates text",
     r"^(module|_orig_mod|_fsdp_wrapped_module)\.": "It was saved from inside a training wrapper: save the model itself",
-    r"\.experts\.": "It is a mixture of experts, which Baton does not implement",
+    r"\.experts\.": "Its experts are not those that the config describes",
 }
 WRONG_CONFIG = "The config probably belongs to another model, or was edited"
 
@@ -38,7 +38,7 @@ def account_for(
         else:
             floats[stored.weight_name] = stored.file_shape
         if stored.bias:
-            floats[f"{stored.name}.bias"] = stored.shape[:1]
+            floats[stored.bias_name] = stored.bias_shape
     shapes = {**floats, **packed}
     missing = [name for name in shapes if name not in tensors]
     surplus = [
@@ -80,7 +80,7 @@ def _likely_cause(
 ) -> str:
     if 0 in found or len(found) < len(wanted):
         return "It was probably saved from one rank of a sharded training run; gather the weights and save them again"
-    role = next(stored.parts[0].role for stored in expected if f"{name}.".startswith(f"{stored.name}."))
+    role = next(stored.parts[0].role for stored in expected if name.startswith(stored.name))
     if role == "embed" and found[1:] == wanted[1:]:
         return f"Tokens were probably added or removed; pass --hf-overrides '{{\"vocab_size\": {found[0]}}}'"
     return WRONG_CONFIG

@@ -1,6 +1,6 @@
 """Works out what a checkpoint is from its config and headers alone. Loading and `baton check` share this."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -115,15 +115,36 @@ def match_tensors(
             tensors, unused = converted.tensors, [*spec.name_rules.ignored, TOWER_TENSORS]
         else:
             contents = _detect_contents(spec, layouts, tensors)
-            unused = [pattern for pattern in (contents.layout.unused, architecture.skipped_tensors) if pattern]
+            patterns = contents.layout.unused, architecture.skipped_tensors, _prediction_layers(spec)
+            unused = [pattern for pattern in patterns if pattern]
         account_for(tensors, contents.layout.checkpoint_tensors(contents.spec.weight_specs()), formats, unused)
     except TensorError as error:
         raise StartupError(f"{folder.name} cannot be loaded: {error}.") from None
     return contents
 
 
-def _detect_contents(spec: DecoderSpec, layouts: Sequence[Layout], tensors: Collection[str]) -> CheckpointContents:
+def _prediction_layers(spec: DecoderSpec) -> str | None:
+    """A pattern for the tensors of the heads that predict further tokens, which are stored as more layers."""
+    indices = range(len(spec.layers), len(spec.layers) + spec.prediction_layers)
+    return rf"(^|\.)(layers|blk)\.({'|'.join(map(str, indices))})\." if indices else None
+
+
+def _has_transposed_stacks(layout: Layout, spec: DecoderSpec, tensors: Mapping[str, TensorInfo]) -> bool:
+    """The same names are used both ways. One of a gated expert's two tensors may be square, but never both."""
+    stacks = layout.checkpoint_tensors(each for each in spec.weight_specs() if each.experts)
+    return any(
+        (info := tensors.get(stack.weight_name)) and info.shape[1:] == stack.shape[::-1] != stack.shape
+        for stack in stacks
+        if stack.stacked and stack.is_bare
+    )
+
+
+def _detect_contents(
+    spec: DecoderSpec, layouts: Sequence[Layout], tensors: Mapping[str, TensorInfo]
+) -> CheckpointContents:
     layout = detect_layout(layouts, spec.weight_specs(), {name.rpartition(".")[0] for name in tensors})
+    if layout.bare_stacks:
+        layout = replace(layout, transposed_stacks=_has_transposed_stacks(layout, spec, tensors))
     if f"{layout.names['head']}.weight" in tensors:
         if spec.tied and f"{layout.names['embed']}.weight" not in tensors:
             # safetensors keeps one name of a shared tensor, and it may be this one.

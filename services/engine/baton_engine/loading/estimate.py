@@ -46,7 +46,7 @@ def read_tensor_headers(folder: ModelFolder) -> dict[str, TensorInfo] | None:
 
 
 def parameter_count(spec: DecoderSpec) -> int:
-    return sum(prod(weight_spec.shape) for weight_spec in spec.weight_specs())
+    return sum(weight_spec.size for weight_spec in spec.weight_specs())
 
 
 def weight_bytes(
@@ -62,7 +62,7 @@ def weight_bytes(
     layout = contents.layout if contents else architecture.family.layouts[0]
     total = 0.0
     for stored in layout.checkpoint_tensors(shard.weight_specs(architecture.spec)):
-        size = sum(prod(part.shape) * shard.fraction(part) for part in stored.parts)
+        size = sum(prod(part.shape) * shard.fraction(part) for part in stored.parts) * (stored.stacked or 1)
         if stored.parts[0].in_tower:
             total += size * tower_dtype(device, dtype).itemsize
         elif len(stored.shape) == 1:

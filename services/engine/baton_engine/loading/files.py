@@ -99,6 +99,10 @@ class TensorFiles:
     def read(self, name: str) -> Tensor:
         return self._files[self.tensors[name].file].read(name)
 
+    def read_expert(self, name: str, expert: int) -> Tensor:
+        """One expert's part of a stack. The file is mapped anew for each, so that the whole stack is never resident."""
+        return self.read(name)[expert]
+
     def read_floats(self, name: str) -> Tensor:
         """A float32 copy that keeps no file mapped."""
         return self.read(name).to(torch.float32, copy=True)

@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from math import prod
 from pathlib import Path
 
 import torch
@@ -71,7 +70,7 @@ def load_model(folder: ModelFolder, kernels: Kernels, options: LoadOptions) -> M
     tensors = contents.layout.checkpoint_tensors(weight_specs)
     base = BaseCheckpoint(paths, tensors, architecture.skipped_tensors)
     adapters = AdapterReader(weight_specs, architecture.family.layouts, options.max_loras, options.max_lora_rank, base)
-    total = sum(prod(weight_spec.shape) for weight_spec in shard.weight_specs(spec))
+    total = sum(weight_spec.size for weight_spec in shard.weight_specs(spec))
     with progress("Loading weights", total) as on_progress:
         source = CheckpointWeights(
             files,
@@ -80,7 +79,7 @@ def load_model(folder: ModelFolder, kernels: Kernels, options: LoadOptions) -> M
             dtype=options.dtype,
             quantization=options.quantization,
             shard=shard,
-            on_read=lambda weight_spec: on_progress(prod(weight_spec.shape)),
+            on_read=lambda weight_spec: on_progress(weight_spec.size),
         )
         if isinstance(spec, FallbackSpec):
             from baton_engine.models.fallback.model import FallbackModel

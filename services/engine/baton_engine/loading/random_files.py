@@ -24,12 +24,17 @@ class RandomFiles(TensorFiles):
         for stored in tensors:
             self.tensors[stored.weight_name] = TensorInfo("", spelling, stored.file_shape)
             if stored.bias:
-                self.tensors[f"{stored.name}.bias"] = TensorInfo("", spelling, stored.shape[:1])
+                self.tensors[stored.bias_name] = TensorInfo("", spelling, stored.bias_shape)
 
     def read(self, name: str) -> Tensor:
+        return self._random(name, self.tensors[name].shape)
+
+    def read_expert(self, name: str, expert: int) -> Tensor:
+        return self._random(f"{expert}.{name}", self.tensors[name].shape[1:])
+
+    def _random(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """Matrices keep the activations near their size, so that 16-bit types do not overflow."""
-        shape = self.tensors[name].shape
         if len(shape) == 1:
-            return torch.full(shape, 0.0 if name.endswith(".bias") else 1.0, dtype=self._dtype)
+            return torch.full(shape, 0.0 if name.endswith("bias") else 1.0, dtype=self._dtype)
         bound, generator = prod(shape[1:]) ** -0.5, torch.Generator().manual_seed(crc32(name.encode()))
         return torch.empty(shape, dtype=self._dtype).uniform_(-bound, bound, generator=generator)

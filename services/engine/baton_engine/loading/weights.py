@@ -16,6 +16,7 @@ from baton_engine.loading.accounting import abbreviate
 from baton_engine.loading.files import TensorFiles
 from baton_engine.loading.formats.fp8 import quantize_fp8
 from baton_engine.loading.formats.interface import WeightFormat, format_of
+from baton_engine.loading.stacks import ExpertFiles, ExpertView
 from baton_engine.models.layout import CheckpointTensor
 from baton_engine.models.sharding import Shard
 from baton_engine.models.spec import WeightSpec
@@ -24,6 +25,7 @@ from baton_engine.sizes import ceil_div
 log = logging.getLogger(__name__)
 
 ROWS_CHECKED_AT_ONCE = 16
+EXPERTS_PER_CHECK = 8  # a damaged file has its zeros in long runs
 
 # glibc keeps the memory of the copies that packing frees, since small objects land between them. Other C libraries
 # lack this call.
@@ -35,7 +37,7 @@ Quantization: TypeAlias = Literal["int8", "fp8"] | None
 
 def quantization_of(weight_spec: WeightSpec, asked: Quantization) -> Quantization:
     """What `--quantization` makes of a matrix. FP8 is too coarse for the tables, which vLLM leaves alone too."""
-    if weight_spec.role == "positions" or (asked == "fp8" and weight_spec.is_table):
+    if weight_spec.role == "positions" or weight_spec.is_router or (asked == "fp8" and weight_spec.is_table):
         return None
     return asked
 
@@ -57,6 +59,7 @@ class CheckpointWeights:
         self._files, self._formats, self._dtype, self._quantization = files, formats, dtype, quantization
         self._shard, self._on_read = shard, on_read
         self._stored = {part: stored for stored in tensors for part in stored.parts}
+        self._by_expert = {(part, stored.expert): stored for stored in tensors for part in stored.parts if part.experts}
         self._stacked: dict[str, Weight] = {}  # read once, and held until its last part has been taken
         self._all_zero: dict[str, list[str]] = defaultdict(list)  # the names of such matrices, by file
 
@@ -66,10 +69,33 @@ class CheckpointWeights:
         whole = self._stacked.pop(stored.name, None) or self._read(stored)
         if weight_spec != stored.parts[-1]:
             self._stacked[stored.name] = whole
+        self._on_read(weight_spec)
+        return self._own_shard(stored, whole, weight_spec)
+
+    def expert_matrices(self, *weight_specs: WeightSpec) -> Iterator[list[Weight]]:
+        return_freed_memory(0)
+        tensors = [self._stored[weight_spec] for weight_spec in weight_specs]
+        views = {stored.name: ExpertView(stored, self._files.tensors) for stored in tensors if stored.stacked}
+        for expert in self._shard.experts(weight_specs[0].experts):
+            wholes: dict[str, Weight] = {}  # Gate and up may share a tensor.
+            parts = []
+            files: TensorFiles
+            for weight_spec, stored in zip(weight_specs, tensors, strict=True):
+                if view := views.get(stored.name):
+                    files, stored = ExpertFiles(self._files, stored, view, expert), view.stored
+                else:
+                    files, stored = self._files, self._by_expert[weight_spec, expert]
+                if stored.name not in wholes:
+                    wholes[stored.name] = self._read(stored, files, check=expert % EXPERTS_PER_CHECK == 0)
+                parts.append(self._own_shard(stored, wholes[stored.name], weight_spec))
+            yield parts
+        for weight_spec in weight_specs:
+            self._on_read(weight_spec)
+
+    def _own_shard(self, stored: CheckpointTensor, whole: Weight, weight_spec: WeightSpec) -> Weight:
         # Up to here it is a view of the file, so what is sliced off is never read.
         weight = stored.extract(whole, weight_spec, self._shard.outputs(weight_spec))
         inputs = self._shard.inputs(weight_spec)
-        self._on_read(weight_spec)
         if weight.scales is not None:
             return weight.take_columns(inputs.start, inputs.stop)
         # Whole rows or groups are rounded, so that the weights are the same however the model is split.
@@ -81,12 +107,13 @@ class CheckpointWeights:
                 rounded = quantize_int8(weight.take_columns(first, last))
                 return rounded.take_columns(inputs.start - first, inputs.stop - first)
         weight = weight.take_columns(inputs.start, inputs.stop)
-        return replace(weight, values=weight.values.to(self._dtype).contiguous())
+        keeps_type = weight_spec.is_router and weight.values.dtype == torch.float32
+        return replace(weight, values=weight.values.to(torch.float32 if keeps_type else self._dtype).contiguous())
 
     def vector(self, weight_spec: WeightSpec) -> tuple[Tensor, Tensor | None]:
         stored = self._stored[weight_spec]
         self._on_read(weight_spec)
-        return self._files.read_finite(stored.weight_name), self._bias(stored)
+        return self._files.read_finite(stored.weight_name), _bias(stored, self._files)
 
     def plain(self, weight_spec: WeightSpec, dtype: torch.dtype) -> tuple[Tensor, Tensor | None] | None:
         if weight_spec not in self._stored:
@@ -115,20 +142,21 @@ class CheckpointWeights:
                 *(abbreviate(names), file),
             )
 
-    def _read(self, stored: CheckpointTensor) -> Weight:
-        files = self._files
+    def _read(self, stored: CheckpointTensor, files: TensorFiles | None = None, check: bool = True) -> Weight:
+        files = files or self._files
         if weight_format := format_of(self._formats, stored, files.tensors):
-            weight = weight_format.read(stored, files, self._bias(stored))
+            weight = weight_format.read(stored, files, _bias(stored, files))
             name = next(iter(weight_format.shapes(stored, files.tensors)))
         else:
             values, name = files.read(stored.weight_name), stored.weight_name
-            weight = Weight(values.T if stored.transposed else values, self._bias(stored))
-        if len(stored.shape) == 2 and _is_all_zero(weight):
+            weight = Weight(values.T if stored.transposed else values, _bias(stored, files))
+        if check and len(stored.shape) == 2 and _is_all_zero(weight):
             self._all_zero[files.tensors[name].file].append(name)
         return weight
 
-    def _bias(self, stored: CheckpointTensor) -> Tensor | None:
-        return self._files.read_finite(f"{stored.name}.bias") if stored.bias else None
+
+def _bias(stored: CheckpointTensor, files: TensorFiles) -> Tensor | None:
+    return files.read_finite(stored.bias_name) if stored.bias else None
 
 
 def _is_all_zero(weight: Weight) -> bool:

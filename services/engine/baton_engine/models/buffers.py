@@ -1,12 +1,14 @@
 """The activations of a step. They are reserved once, and a view of them is made once for each number of rows."""
 
-from functools import lru_cache
+from collections.abc import Callable
+from functools import cache, lru_cache, partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from baton_engine.kernels.interface import Kernels
+from baton_engine.kernels.routing import Routing
 
 CACHED_ROW_COUNTS = 1024
 
@@ -27,6 +29,13 @@ class Scratch(dict[tuple[int, ...], Columns]):
 
     def __init__(self, memory: Tensor, rows: int) -> None:
         self._memory, self._rows = memory, rows
+        self._repeated: dict[int, Scratch] = {}
+
+    def repeated(self, times: int) -> "Scratch":
+        """The same memory with that many rows for each of the step's, one for each of its experts."""
+        if times not in self._repeated:
+            self._repeated[times] = Scratch(self._memory, self._rows * times)
+        return self._repeated[times]
 
     def __missing__(self, widths: tuple[int, ...]) -> Columns:
         whole = self._memory[: self._rows * sum(widths)].view(self._rows, sum(widths))
@@ -44,6 +53,8 @@ class Activations(NamedTuple):
     intermediate: Scratch  # the output of attention or of the MLP's activation, before the last projection
     per_layer_inputs: Tensor  # [rows, layers * size]; it has no columns in most models
     row_factors: Tensor  # float32 [rows, 1]
+    # Gives a router's logits and choices, from the number of experts, `top_k` and the experts that this rank holds.
+    routing: Callable[[int, int, int], tuple[Columns, Routing]]
 
 
 class Buffers:
@@ -59,6 +70,16 @@ class Buffers:
         projected_memory, intermediate_memory = reserve(max_rows * projected), reserve(max_rows * intermediate)
         per_layer, row_factors = reserve(max_rows, per_layer_inputs), torch.empty(max_rows, 1, device=kernels.device)
 
+        @cache
+        def reserve_routing(experts: int, top_k: int, held: int) -> tuple[Tensor, Routing]:
+            return torch.empty(max_rows, experts, device=kernels.device), Routing.empty(
+                max_rows, top_k, held, kernels.device
+            )
+
+        def view_routing(rows: int, experts: int, top_k: int, held: int) -> tuple[Columns, Routing]:
+            logits, routing = reserve_routing(experts, top_k, held)
+            return Columns.undivided(logits[:rows]), routing.first_rows(rows)
+
         @lru_cache(CACHED_ROW_COUNTS)
         def view(rows: int) -> Activations:
             assert rows <= max_rows, "the step is larger than the buffers"
@@ -70,6 +91,7 @@ class Buffers:
                 intermediate=Scratch(intermediate_memory, rows),
                 per_layer_inputs=per_layer[:rows],
                 row_factors=row_factors[:rows],
+                routing=cache(partial(view_routing, rows)),
             )
 
         self.view = view

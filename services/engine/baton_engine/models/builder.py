@@ -10,6 +10,7 @@ from torch import Tensor
 from baton_engine.kernels.interface import Kernels, PackedWeight, Rotary
 from baton_engine.kernels.weight import Weight
 from baton_engine.models.buffers import Scratch
+from baton_engine.models.expert_linear import ExpertLinear
 from baton_engine.models.kv_pool import KVPool
 from baton_engine.models.linear import Linear
 from baton_engine.models.positions import QueryScaling, RotarySpec
@@ -22,6 +23,9 @@ class WeightSource(Protocol):
 
     def matrix(self, weight_spec: WeightSpec) -> Weight:
         """This rank's shard of it, and only that is read."""
+
+    def expert_matrices(self, *weight_specs: WeightSpec) -> Iterator[list[Weight]]:
+        """For each expert that this rank holds, its shard of these matrices."""
 
     def vector(self, weight_spec: WeightSpec) -> tuple[Tensor, Tensor | None]:
         """A vector and its bias, in float32."""
@@ -84,10 +88,17 @@ class LayerBuilder:
     def weightless_norm(self, width: int) -> Norm:
         return Norm(self.kernels, self._norm_spec, torch.ones(width, device=self.kernels.device), None)
 
-    def linear(self, *weight_specs: WeightSpec) -> Linear:
+    def linear(self, *weight_specs: WeightSpec, reduce: bool = True) -> Linear:
+        """Without `reduce`, a product that is split by its inputs is left for the caller to add up over the ranks."""
         weights = {weight_spec: self._source.matrix(weight_spec) for weight_spec in weight_specs}
-        self.linears.append(Linear(self.kernels, weights, self.comm))
+        self.linears.append(Linear(self.kernels, weights, self.comm if reduce else Communicator(self.comm.shard)))
         return self.linears[-1]
+
+    def expert_linear(self, top_k: int, *weight_specs: WeightSpec) -> ExpertLinear:
+        return ExpertLinear(self.kernels, self._source.expert_matrices(*weight_specs), top_k)
+
+    def vector(self, weight_spec: WeightSpec) -> Tensor:
+        return self._source.vector(weight_spec)[0].to(self.kernels.device)
 
     def table(self, weight_spec: WeightSpec) -> PackedWeight:
         return self.kernels.pack(self._source.matrix(weight_spec))

@@ -7,6 +7,7 @@ from torch import Tensor
 from baton_engine.kernels.interface import Kernels, PackedWeight
 from baton_engine.models.buffers import Activations, Columns
 from baton_engine.models.builder import LayerBuilder, Norm
+from baton_engine.models.experts import EXPERT_SUBLAYERS
 from baton_engine.models.interface import Batch
 from baton_engine.models.spec import DecoderSpec, WeightSpec
 from baton_engine.models.sublayers import SUBLAYERS, Sublayer
@@ -124,7 +125,7 @@ class DecoderLayer:
         self._normed_sublayers = [
             NormedSublayer(
                 norm(f"{sublayer.name}_norm"),
-                SUBLAYERS[type(sublayer)](sublayer, index, weights, builder),
+                (SUBLAYERS | EXPERT_SUBLAYERS)[type(sublayer)](sublayer, index, weights, builder),
                 norm(f"{sublayer.name}_post_norm"),
             )
             for sublayer in spec.layers[index]

@@ -9,6 +9,8 @@ import torch
 from baton_engine.kernels.weight import Weight
 from baton_engine.models.spec import WeightSpec
 
+EXPERT = "{expert}"
+
 
 @dataclass(frozen=True)
 class CheckpointTensor:
@@ -17,6 +19,12 @@ class CheckpointTensor:
     name: str  # without .weight or .bias
     parts: tuple[WeightSpec, ...]
     layout: "Layout"
+    expert: int | None = None  # whose matrix it is, if each expert has a tensor of its own
+
+    @property
+    def stacked(self) -> int:
+        """The number of experts along its first axis, or 0. `shape` is then that of one expert's matrix."""
+        return self.parts[0].experts if self.expert is None else 0
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -25,15 +33,33 @@ class CheckpointTensor:
 
     @property
     def file_shape(self) -> tuple[int, ...]:
-        return self.shape[::-1] if self.transposed else self.shape
+        return self._with_stack(self.shape[::-1] if self.transposed else self.shape)
+
+    @property
+    def bias_shape(self) -> tuple[int, ...]:
+        return self._with_stack(self.shape[:1])
+
+    def _with_stack(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return (self.stacked, *shape) if self.stacked else shape
 
     @property
     def transposed(self) -> bool:
+        if self.stacked:
+            return self.layout.transposed_stacks
         return self.layout.transposed and self.parts[0].is_projection
 
     @property
+    def is_bare(self) -> bool:
+        """Whether it is a parameter by itself, and not a module's weight."""
+        return self.layout.bare_stacks if self.stacked else self.parts[0].is_parameter
+
+    @property
     def weight_name(self) -> str:
-        return self.name if self.parts[0].is_parameter else f"{self.name}.weight"
+        return self.name if self.is_bare else f"{self.name}.weight"
+
+    @property
+    def bias_name(self) -> str:
+        return f"{self.name}_bias" if self.is_bare else f"{self.name}.bias"
 
     @property
     def bias(self) -> bool:
@@ -45,6 +71,8 @@ class CheckpointTensor:
         if self.layout.qkv_by_head and part.role in ("q", "k", "v"):
             by_head = torch.arange(weight.outputs).view(-1, len(self.parts), part.head_size)
             weight = weight.take_rows(by_head[:, index].flatten()[rows])
+        elif self.layout.alternating_experts and part.experts and len(self.parts) > 1:
+            weight = weight.take_rows(slice(index, None, len(self.parts))).take_rows(rows)
         else:
             start = sum(earlier.shape[0] for earlier in self.parts[:index])
             weight = weight.take_rows(slice(start, start + part.shape[0])).take_rows(rows)
@@ -58,11 +86,16 @@ class CheckpointTensor:
 @dataclass(frozen=True)
 class Layout:
     title: str
-    names: Mapping[str, str]  # by role, with {} for the layer; roles that share a name are stacked in one tensor
+    # By role, with {} for the layer. Roles that share a name share a tensor. The name of the experts' matrices has
+    # {expert} in it, or else is that of a stack: one tensor whose first axis is the expert.
+    names: Mapping[str, str]
     unused: str | None = None  # a pattern for the tensors that checkpoints carry and that the decoder has no use for
     paired_rotary: bool = False  # a head rotates rows 2i and 2i + 1, where the decoder rotates i and i + size / 2
     qkv_by_head: bool = False  # the stacked tensor has q, k and v of the first head, then of the second, and so on
     transposed: bool = False  # the projections are [inputs, outputs]
+    bare_stacks: bool = False  # a stack's name does not end in .weight, and that of its bias ends in _bias
+    transposed_stacks: bool = False  # they are [experts, inputs, outputs]
+    alternating_experts: bool = False  # an expert's rows of gate and of up take turns
     tower_prefix: str = ""  # comes before a module's path in the tower
     tower_renames: Mapping[str, str] = field(default_factory=dict)  # parts of such a path, and what the file has
     tower_computed: Collection[str] = ()  # the paths that the file leaves out, for the tower to compute
@@ -81,11 +114,19 @@ class Layout:
         for weight_spec in weight_specs:
             if weight_spec.role not in self.tower_computed:
                 parts_by_name[self._name(weight_spec)].append(weight_spec)
-        return [CheckpointTensor(name, tuple(parts), self) for name, parts in parts_by_name.items()]
+        tensors = []
+        for name, listed in parts_by_name.items():
+            parts = tuple(listed)
+            if EXPERT in name:
+                experts = range(parts[0].experts)
+                tensors += [CheckpointTensor(name.replace(EXPERT, str(each)), parts, self, each) for each in experts]
+            else:
+                tensors.append(CheckpointTensor(name, parts, self))
+        return tensors
 
     def _name(self, weight_spec: WeightSpec) -> str:
         if not weight_spec.in_tower:
-            return self.names[weight_spec.role].format(weight_spec.layer)
+            return self.names[weight_spec.role].format(weight_spec.layer, expert=EXPERT)
         path = weight_spec.role
         for old, new in self.tower_renames.items():
             path = path.replace(old, new)

@@ -25,6 +25,7 @@ class Shard:
     tp_size: int = 1
     pp_rank: int = 0
     pp_size: int = 1
+    expert_parallel: bool = False  # the tensor-parallel ranks hold some experts whole, in place of a slice of each
 
     @property
     def has_embedding(self) -> bool:
@@ -43,10 +44,16 @@ class Shard:
         """Rounded so that the last stage, which also has the head and the tower, never has the most."""
         return range(ceil_div(count * self.pp_rank, self.pp_size), ceil_div(count * (self.pp_rank + 1), self.pp_size))
 
+    def experts(self, count: int) -> range:
+        """The experts that this rank holds all or part of."""
+        if not self.expert_parallel:
+            return range(count)
+        return range(count * self.tp_rank // self.tp_size, count * (self.tp_rank + 1) // self.tp_size)
+
     def slices(self, weight_spec: WeightSpec) -> list[slice]:
         """Each rank's part of the side that is split. With fewer heads than ranks, neighbours hold the same head."""
         size, tp_size = weight_spec.split_size, self.tp_size
-        if weight_spec.split is None:
+        if weight_spec.split is None or (weight_spec.experts and self.expert_parallel):
             return [slice(0, size)] * tp_size
         fitting = [each for each in ALIGNMENTS if size >= each * MIN_ALIGNED_RUNS * tp_size]
         alignment = weight_spec.head_size or max(fitting, default=1)
@@ -70,6 +77,8 @@ class Shard:
         """How much this rank holds of one of its stage's weights."""
         if weight_spec.split is None:
             return 1
+        if weight_spec.experts and self.expert_parallel:
+            return len(self.experts(weight_spec.experts)) / weight_spec.experts
         own = self.slices(weight_spec)[self.tp_rank]
         return int(own.stop - own.start) / weight_spec.split_size
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from math import prod
 from typing import ClassVar, Literal, Protocol
 
 from baton_engine.cache_groups import CacheGroup, CacheSpec, Cross, Full, Window, group_layers
@@ -35,11 +36,17 @@ class WeightSpec:
     is_table: bool = False  # it has a row for each token or position
     is_parameter: bool = False  # a bare parameter, whose name does not end in .weight
     in_tower: bool = False  # its role is then its path in the tower, and it may have any shape
+    experts: int = 0  # if not 0, there is one such matrix for each of this many experts
+    is_router: bool = False  # it is never rounded while loading, since a small error in it flips a choice of experts
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape) * (self.experts or 1)
 
     @property
     def is_projection(self) -> bool:
         """Whether it belongs to one of the decoder's linear layers, which are what an adapter may change."""
-        return len(self.shape) == 2 and not (self.is_table or self.in_tower)
+        return len(self.shape) == 2 and not (self.is_table or self.in_tower or self.experts)
 
     @property
     def split_size(self) -> int:
@@ -215,6 +222,7 @@ class DecoderSpec:
     logit_scale: float = 1.0
     logit_soft_cap: float = 0.0  # applied after `logit_scale`; 0 is none
 
+    prediction_layers: int = 0  # the layers after the last one, which only draft tokens and are not loaded
     tower_weights: tuple[WeightSpec, ...] = ()
 
     def outer_weights(self) -> dict[str, WeightSpec]:

@@ -109,10 +109,10 @@ class Attention(Sublayer):
 
 
 class Mlp(Sublayer):
-    def __init__(self, spec: MlpSpec, layer: int, weights: Weights, builder: LayerBuilder) -> None:
+    def __init__(self, spec: MlpSpec, layer: int, weights: Weights, builder: LayerBuilder, reduce: bool = True) -> None:
         self._spec, self._kernels = spec, builder.kernels
         self._up = builder.linear(weights["gate"], weights["up"]) if spec.gated else builder.linear(weights["up"])
-        self._down = builder.linear(weights["down"])
+        self._down = builder.linear(weights["down"], reduce=reduce)
         self.projected_width, self.intermediate_width = sum(self._up.widths), self._up.widths[0]
 
     def run(self, x: Tensor, batch: Batch, buffers: Activations) -> None:

@@ -1,6 +1,6 @@
 """Encodes each operation of the kernel interface for the thread pool, and runs it at once or records it for replay."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +9,12 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from baton_engine.kernels.cpu.compiler import Kernel, address_of
+from baton_engine.kernels.cpu.experts import Operation, PackedExperts, grouped_product
 from baton_engine.kernels.cpu.language.elements import INT8_PAIR
 from baton_engine.kernels.cpu.language.processor import LANES, PROCESSOR
 from baton_engine.kernels.cpu.language.vectors import pad_to_lanes
 from baton_engine.kernels.cpu.memory import Arena, reserve
-from baton_engine.kernels.cpu.operations import attention, kv_cache, linear, rowwise, sampling, weights
+from baton_engine.kernels.cpu.operations import attention, experts, kv_cache, linear, rowwise, sampling, weights
 from baton_engine.kernels.cpu.operations.kv_cache import PackedKV
 from baton_engine.kernels.cpu.operations.lora import LoraArgs, add_lora
 from baton_engine.kernels.cpu.operations.weights import TILE_COLUMNS, PanelWeight
@@ -30,6 +31,7 @@ from baton_engine.kernels.interface import (
     Target,
     storage_dtypes,
 )
+from baton_engine.kernels.routing import RouterOptions, Routing
 from baton_engine.kernels.weight import Weight
 from baton_engine.sizes import ceil_div
 from baton_shared.prefix import BLOCK_SIZE
@@ -103,7 +105,7 @@ class CpuKernels(Kernels):
         self._threads, self._arena = ThreadPool(max(1, target.threads)), Arena()
         self._captured: list[tuple[bytes, Any]] | None = None  # a list while a step is being captured
         self._num_weights = 0
-        self._int16_inputs = torch.empty(0)
+        self._int16_inputs = self._sorted_inputs = torch.empty(0)
         for kernel in FLOAT32_KERNELS:
             address_of(kernel, "")
         address_of(kv_cache.rotate_and_store, self._kv_element)
@@ -225,9 +227,14 @@ class CpuKernels(Kernels):
         rows, inputs = x.shape
         if (rows, weight.outputs, inputs) != (*out.shape, weight.inputs):
             raise ValueError(f"cannot multiply {x.shape} by [{weight.outputs}, {weight.inputs}].T into {out.shape}")
-        group_size = weight.group_size
         if weight.element == INT8_PAIR:
-            x, inputs, group_size = self._round_to_int16(x, weight), inputs // 2, group_size // 2
+            x = self._round_to_int16(x, weight)
+        self._run(*self._product(out, x, weight, rows))
+
+    def _product(self, out: Tensor | None, x: Tensor | None, weight: PanelWeight, rows: int) -> Operation:
+        inputs, group_size = weight.inputs, weight.group_size
+        if weight.element == INT8_PAIR:
+            inputs, group_size = inputs // 2, group_size // 2
         item_rows = linear.rows_per_item(max(1, rows), inputs)
         arguments = linear.LinearArgs(
             out=out,
@@ -243,7 +250,7 @@ class CpuKernels(Kernels):
             item_rows=item_rows,
         )
         items = ceil_div(rows, item_rows) * ceil_div(weight.outputs, TILE_COLUMNS)
-        self._run(linear.linear, items, arguments, weight.element)
+        return Operation(linear.linear, items, arguments, weight.element)
 
     def _round_to_int16(self, x: Tensor, weight: PanelWeight) -> Tensor:
         """The result is valid until the next product. A captured step keeps the buffer that it was made with."""
@@ -269,6 +276,59 @@ class CpuKernels(Kernels):
             outputs=out.shape[1],
         )
         self._run(add_lora, x.shape[0], arguments)
+
+    def group_experts(self, experts: Sequence[PanelWeight], top_k: int) -> PackedExperts:
+        first = experts[0]
+        self._num_weights -= max(0, len(experts) - top_k) * first.outputs * first.inputs  # A row does not read these.
+        max_rows = linear.rows_per_item(1 << 16, first.inputs)
+        return PackedExperts.of(experts, [self._product(None, None, each, max_rows) for each in experts])
+
+    def route(self, routing: Routing, logits: Tensor, options: RouterOptions) -> None:
+        arguments = experts.RouteArgs(
+            expert_ids=routing.expert_ids,
+            weights=routing.weights,
+            logits=logits,
+            experts=logits.shape[1],
+            top_k=routing.expert_ids.shape[1],
+            has_bias=options.bias is not None,
+            has_expert_scales=options.expert_scales is not None,
+            **vars(options),
+        )
+        self._run(experts.route, len(logits), arguments)
+
+    def sort_by_expert(self, routing: Routing, first_expert: int, adapter_indices: Tensor | None) -> None:
+        arguments = experts.SortArgs(
+            expert_ids=routing.expert_ids,
+            places=routing.places,
+            starts=routing.starts,
+            source_rows=routing.source_rows,
+            adapter_indices=routing.adapter_indices,
+            row_adapters=adapter_indices,
+            has_adapters=adapter_indices is not None,
+            pairs=routing.expert_ids.numel(),
+            top_k=routing.expert_ids.shape[1],
+            first_expert=first_expert,
+            held=len(routing.starts) - 1,
+        )
+        self._run(experts.sort_by_expert, 1, arguments)
+
+    def grouped_linear(self, out: Tensor, x: Tensor, weight: PackedExperts, routing: Routing, gather: bool) -> None:
+        if gather:
+            size = len(out) * x.shape[1]
+            if size > self._sorted_inputs.numel():
+                self._sorted_inputs = reserve(4 << size.bit_length()).view(torch.float32)
+            rows, x = x, self._sorted_inputs[:size].view(len(out), x.shape[1])
+            self.gather_rows(x, rows, routing.source_rows)
+        if weight.weights[0].element == INT8_PAIR:
+            x = self._round_to_int16(x, weight.weights[0])
+        for operation in grouped_product(out, x, weight, routing, self._threads.threads):
+            self._run(*operation)
+
+    def combine(self, out: Tensor, x: Tensor, routing: Routing, add: bool) -> None:
+        (rows, width), top_k = out.shape, routing.places.shape[1]
+        self._run(
+            experts.combine, rows, experts.CombineArgs(out, x, routing.places, routing.weights, top_k, width, add)
+        )
 
     def activate(self, out: Tensor, x: Tensor, kind: Activation, multiplier: Tensor | None = None) -> None:
         rows, width = out.shape

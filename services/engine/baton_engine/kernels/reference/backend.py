@@ -1,8 +1,9 @@
 """Each operation of the kernel interface as a few lines of torch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -20,8 +21,10 @@ from baton_engine.kernels.interface import (
     Target,
     storage_dtypes,
 )
-from baton_engine.kernels.reference import sampling
+from baton_engine.kernels.reference import experts, sampling
 from baton_engine.kernels.reference.attention import PagedKV, paged_attention, rotate
+from baton_engine.kernels.reference.experts import ExpertStack
+from baton_engine.kernels.routing import RouterOptions, Routing
 from baton_engine.kernels.weight import Weight
 from baton_shared.prefix import BLOCK_SIZE
 
@@ -90,6 +93,24 @@ class ReferenceKernels(Kernels):
             if index >= 0 and (rank := int(lora.ranks[index])):
                 rows = adapter_indices == index
                 out[rows] += x[rows] @ lora.a[index, :rank].T @ lora.b[index, :rank]
+
+    def group_experts(self, experts: Sequence[Weight], top_k: int) -> ExpertStack:
+        return ExpertStack.of(experts)
+
+    def route(self, routing: Routing, logits: Tensor, options: RouterOptions) -> None:
+        experts.route(routing, logits, options)
+
+    def sort_by_expert(self, routing: Routing, first_expert: int, adapter_indices: Tensor | None) -> None:
+        experts.sort_by_expert(routing, first_expert, adapter_indices)
+
+    def grouped_linear(self, out: Tensor, x: Tensor, weight: ExpertStack, routing: Routing, gather: bool) -> None:
+        for expert, (start, stop) in zip(weight.experts, pairwise(routing.starts.tolist()), strict=True):
+            if stop > start:
+                rows = x[routing.source_rows[start:stop].long()] if gather else x[start:stop]
+                ReferenceKernels.linear(self, out[start:stop], rows, expert)
+
+    def combine(self, out: Tensor, x: Tensor, routing: Routing, add: bool) -> None:
+        experts.combine(out, x, routing, add)
 
     def activate(self, out: Tensor, x: Tensor, kind: Activation, multiplier: Tensor | None = None) -> None:
         result = ACTIVATIONS[kind](x.float())

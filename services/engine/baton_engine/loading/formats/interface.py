@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import TypeAlias
 
 from torch import Tensor
 
 from baton_engine.kernels.weight import Weight
 from baton_engine.loading.files import TensorFiles
+from baton_engine.loading.stacks import ExpertView
 from baton_engine.models.config import ConfigError
 from baton_engine.models.layout import CheckpointTensor
 from baton_shared.model.headers import TensorInfo
@@ -47,7 +49,41 @@ class WeightFormat(ABC):
         """For `baton check`, given the weights that it holds."""
 
 
+@dataclass(frozen=True)
+class StackedFormat(WeightFormat):
+    """A stack of experts, each of which is a matrix in another format."""
+
+    inner: WeightFormat
+
+    def holds(self, stored: CheckpointTensor, tensors: Headers) -> bool:
+        view = ExpertView(stored, tensors)
+        return self.inner.holds(view.stored, view.tensors)
+
+    def shapes(self, stored: CheckpointTensor, tensors: Headers) -> dict[str, tuple[int, ...] | None]:
+        view = ExpertView(stored, tensors)
+        return view.in_file(self.inner.shapes(view.stored, view.tensors))
+
+    def check(self, stored: CheckpointTensor, tensors: Headers) -> None:
+        view = ExpertView(stored, tensors)
+        self.inner.check(view.stored, view.tensors)
+
+    def read(self, stored: CheckpointTensor, files: TensorFiles, bias: Tensor | None) -> Weight:
+        raise AssertionError("a stack is read one expert at a time")
+
+    def bytes_per_weight(self, stored: CheckpointTensor, tensors: Headers) -> float:
+        view = ExpertView(stored, tensors)
+        return self.inner.bytes_per_weight(view.stored, view.tensors)
+
+    def describe(self, held: Sequence[CheckpointTensor], tensors: Headers) -> str:
+        views = [ExpertView(stored, tensors) for stored in held]
+        experts = [view.stored for view, stored in zip(views, held, strict=True) for _ in range(stored.stacked)]
+        headers = {name: info for view in views for name, info in view.tensors.items()}
+        return f"{self.inner.describe(experts, headers)} of experts"
+
+
 def format_of(formats: Sequence[WeightFormat], stored: CheckpointTensor, tensors: Headers) -> WeightFormat | None:
+    if stored.stacked:
+        formats = [StackedFormat(each) for each in formats]
     return next((each for each in formats if each.holds(stored, tensors)), None)
 
 

@@ -23,6 +23,7 @@ from baton_engine.models.families.phi import PHI3
 from baton_engine.models.families.qwen import QWEN2, QWEN3
 from baton_engine.models.families.qwen2_vl import QWEN2_5_VL, QWEN2_VL
 from baton_engine.models.families.qwen3_vl import QWEN3_VL
+from baton_engine.models.families.qwen_moe import QWEN2_MOE, QWEN3_MOE
 from baton_engine.models.families.smollm3 import SMOLLM3
 from baton_engine.models.families.voxtral import VOXTRAL
 from baton_engine.models.families.whisper import WHISPER
@@ -36,6 +37,8 @@ FAMILIES = {
     "mistral3": MISTRAL3,
     "qwen2": QWEN2,
     "qwen3": QWEN3,
+    "qwen2_moe": QWEN2_MOE,
+    "qwen3_moe": QWEN3_MOE,
     "gemma2": GEMMA2,
     "gemma3": GEMMA3,
     "gemma3_text": GEMMA3,

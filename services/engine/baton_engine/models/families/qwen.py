@@ -25,8 +25,8 @@ class Qwen2Keys(LlamaKeys):
     max_window_layers: int = 28  # despite its name, the first layer that has a window
     dual_chunk_attention_config: DualChunkKeys | None = None
 
-    def qwen(self, **attention_changes: Any) -> DecoderSpec:
-        layers = self.sliding_layers(lambda layer: layer >= self.max_window_layers)
+    def qwen(self, windows: list[bool] | None = None, **attention_changes: Any) -> DecoderSpec:
+        layers = windows or self.sliding_layers(lambda layer: layer >= self.max_window_layers)
         spec = self.decoder(self.attention(each and self.use_sliding_window, **attention_changes) for each in layers)
         if dual := self.dual_chunk_attention_config:
             # Up to this length dual chunk attention is ordinary attention, so the context ends there.

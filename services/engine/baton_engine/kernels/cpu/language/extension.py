@@ -196,7 +196,8 @@ def stride(matrix: Pointer) -> Value:
 
 
 @cache
-def _offsets(fields: Any) -> dict[str, int]:
+def word_offsets(fields: Any) -> dict[str, int]:
+    """Where each field of a kernel's arguments starts."""
     offsets, words = {}, 0
     for name, annotation in fields.__annotations__.items():
         offsets[name] = words
@@ -214,7 +215,7 @@ class _Fields(AttributeTemplate):  # type: ignore[misc]
 
 @lower_getattr_generic(KernelType)  # type: ignore[untyped-decorator]
 def _get_field(context: Any, builder: Any, of: Any, words: Any, name: str) -> Any:
-    field, offset = numba_type(of.fields.__annotations__[name], of.element), _offsets(of.fields)[name]
+    field, offset = numba_type(of.fields.__annotations__[name], of.element), word_offsets(of.fields)[name]
     if _kind(field) == "matrix":
         return builder.gep(words, [I64(8 * offset)])
     if field == types.float32:
