@@ -94,7 +94,7 @@ class StandIn:
             try:
                 with self.worker.serving(self, owns_process=False):
                     self.worker._watchdog.give_up = lambda: self.heard.append((GiveUp(), []))
-                    self.worker.introduce(self.profile)
+                    self.worker.add_description(self.profile)
                     self.worker.ready()
                     while True:
                         self._take_messages()

@@ -49,6 +49,7 @@ class EngineCore:
             step = self.scheduler.schedule()
             if step is None:
                 break
+            # An API hears only of the isolation that it asked for, not of one for running out of memory.
             if step.isolated and step.isolated.request.isolate:
                 with self.announce_isolation(step.isolated):
                     return self._launch_or_undo(step) or self._finish()
@@ -57,7 +58,7 @@ class EngineCore:
         return self._finish()
 
     def _launch_or_undo(self, step: ScheduledStep) -> list[SequenceUpdate] | None:
-        """Returns None if the step is in flight, and otherwise the updates of taking it back."""
+        """None if the step was launched. If it failed, it is undone, and the resulting updates are returned."""
         try:
             self._in_flight.append((step, self.executor.submit(step.plan)))
         except (OutOfMemory, SequenceFailed) as cause:
@@ -77,7 +78,7 @@ class EngineCore:
         try:
             result = pending.result()
         except OutOfMemory as cause:
-            while self._in_flight:  # These may have read the KV that it was to write.
+            while self._in_flight:  # The later steps may have read KV that the failed one never wrote.
                 self.scheduler.undo(self._in_flight.pop()[0], None)
             self._note_out_of_memory(step)
             return self.scheduler.undo(step, cause)

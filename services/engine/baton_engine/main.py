@@ -48,8 +48,8 @@ def _serve(folder: ModelFolder, rank_info: RankInfo) -> None:
         leader = Leader(rank_info, shared_config(folder), read(LinkSettings), worker.note_progress)
     with leader.lifetime() if leader else nullcontext(), worker.serving(server):
         core, info = _start(folder, rank_info, leader, worker.note_progress)
-        worker.introduce(WeightsVersion([folder.fingerprint, *folder.fingerprint_aliases]))
-        worker.introduce(_profile(rank_info, info))
+        worker.add_description(WeightsVersion([folder.fingerprint, *folder.fingerprint_aliases]))
+        worker.add_description(_profile(rank_info, info))
         server.run(core, info)
 
 

@@ -29,9 +29,9 @@ def inspect(
     file, is_mistral = find_tokenizer(folder)
     reader = " through mistral-common" if is_mistral else ""
     report("Tokenizer", f"{file.name}{reader}, {preparer.num_tokens:,} tokens; answers end at {folder.end_token_ids}")
-    if isinstance(preparer.chats, NoChat):
+    if isinstance(preparer.chat_encoder, NoChat):
         report("Template", "none, so it serves only completions; --chat-template adds one")
-    elif isinstance(preparer.chats, TemplateEncoder):
+    elif isinstance(preparer.chat_encoder, TemplateEncoder):
         report("Template", "from --chat-template" if folder.settings.chat_template else "the model's own")
     else:
         report("Template", "mistral-common's chat encoding")

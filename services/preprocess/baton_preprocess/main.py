@@ -28,8 +28,8 @@ def run() -> None:
         with worker.serving(service):
             settings = PreprocessConfig()
             preparer = inspect(folder, settings)
-            worker.introduce(preparer.tokenizer_info)
-            worker.introduce(
+            worker.add_description(preparer.tokenizer_info)
+            worker.add_description(
                 Profile.of(
                     chat_template=sha256((preparer.tokenizer_info.chat_template or "").encode()).hexdigest()[:16],
                     tokenizer_mode=folder.settings.tokenizer_mode,

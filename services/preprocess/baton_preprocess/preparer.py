@@ -49,15 +49,17 @@ class ChatFormat:
         media: MediaSettings,
         adapter: ChatTemplates | None = None,
     ) -> None:
-        self.chats = load_chat_encoder(folder, tokenizer, adapter)
-        self.planner = AnswerPlanner(markup, self.chats, tokenizer, folder.end_token_ids, is_adapter=bool(adapter))
-        self.model = Model(folder, tokenizer, self.chats, media.mm_processor_kwargs or {})
+        self.chat_encoder = load_chat_encoder(folder, tokenizer, adapter)
+        self.planner = AnswerPlanner(
+            markup, self.chat_encoder, tokenizer, folder.end_token_ids, is_adapter=bool(adapter)
+        )
+        self.model = Model(folder, tokenizer, self.chat_encoder, media.mm_processor_kwargs or {})
         self.processor = load_processor(self.model)
 
     def prompt(self, chat: Chat, cuts: Sequence[Cut]) -> tuple[Prompt, list[bytes]]:
         chat = self.planner.adapt(chat)
         # A chat with no media goes through the processor too, which keeps a typed placeholder plain text.
-        return self.processor.prompt(chat, cuts) if self.processor else (Prompt(self.chats.encode(chat)), [])
+        return self.processor.prompt(chat, cuts) if self.processor else (Prompt(self.chat_encoder.encode(chat)), [])
 
 
 class Preparer:
@@ -69,7 +71,9 @@ class Preparer:
         media = media or MediaSettings()
         self._base = ChatFormat(folder, self._tokenizer, markup, media)
         self._adapter_format = lru_cache(CACHED_TEMPLATES)(partial(ChatFormat, folder, self._tokenizer, markup, media))
-        template = self._base.chats.default_source if isinstance(self._base.chats, TemplateEncoder) else None
+        template = (
+            self._base.chat_encoder.default_source if isinstance(self._base.chat_encoder, TemplateEncoder) else None
+        )
         self.tokenizer_info = TokenizerInfo(self._tokenizer.named_tokens, template)
         self._processor = self._base.processor
         if self._processor:
@@ -78,8 +82,8 @@ class Preparer:
             self._media = MediaLoader(self._base.model, self._processor, media)
 
     @property
-    def chats(self) -> ChatEncoder:
-        return self._base.chats
+    def chat_encoder(self) -> ChatEncoder:
+        return self._base.chat_encoder
 
     @property
     def num_tokens(self) -> int:

@@ -28,7 +28,7 @@ class Connect(Message):
 
 
 class Hello(Message):
-    """Who the worker is. It only gains fields with defaults, so any two versions can refuse each other in words."""
+    """Who the worker is. It only gains fields with defaults, so a version mismatch can always be read and reported."""
 
     protocol: int
     service: str

@@ -94,8 +94,8 @@ class Worker:
         self._progress = 0
         self._sessions: dict[Session, threading.Semaphore] = {}  # each counts the session's `IsolatingAck` messages
         self._broken: set[Session] = set()
-        self._introductions: list[Message] = []
-        self._introduced: dict[Session, int] = {}  # how many of them each session has had
+        self._descriptions: list[Message] = []
+        self._num_descriptions_sent: dict[Session, int] = {}  # how many of them each session has had
         self._next_report = 0.0
         self._draining_since = 0.0
         self._closing = False
@@ -126,9 +126,9 @@ class Worker:
                 probes.shutdown()
                 probes.server_close()
 
-    def introduce(self, message: Message) -> None:
+    def add_description(self, message: Message) -> None:
         """Have `message` sent once to every session, present or future, ahead of its next `Report`."""
-        self._introductions.append(message)
+        self._descriptions.append(message)
 
     def ready(self) -> None:
         if self.state == "loading":
@@ -198,8 +198,8 @@ class Worker:
         self._next_report = now + min(REPORT_SECONDS, self._links.stall_timeout / 4)
         report = Report(self.state, self._progress, self._handler.pending)
         for session in list(self._sessions):
-            unsent = self._introductions[self._introduced[session] :]
-            self._introduced[session] += len(unsent)
+            unsent = self._descriptions[self._num_descriptions_sent[session] :]
+            self._num_descriptions_sent[session] += len(unsent)
             for message in (*unsent, report):
                 self.send(session, message)
         if report.state != "loading":
@@ -237,7 +237,7 @@ class Worker:
         hello = msgspec.structs.replace(self._hello, state=self.state)
         if self._listener.send(session, hello) and protocol == PROTOCOL_VERSION and session not in self._sessions:
             self._sessions[session] = threading.Semaphore(0)
-            self._introduced[session] = 0
+            self._num_descriptions_sent[session] = 0
             self._handler.on_session_start(session)
             self._next_report = 0.0
 
@@ -245,6 +245,6 @@ class Worker:
         self._listener.send(session, Goodbye(reason))
         if acks := self._sessions.pop(session, None):
             acks.release()
-            del self._introduced[session]
+            del self._num_descriptions_sent[session]
             self._handler.on_session_end(session)
         self._broken.discard(session)

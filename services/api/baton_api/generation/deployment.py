@@ -68,7 +68,7 @@ class ServedModel:
 
     async def preprocess(
         self,
-        given: Chat | Text | Recording,
+        source: Chat | Text | Recording,
         *,
         describe_tokens: bool = False,
         constraint: Constraint | None = None,
@@ -80,7 +80,7 @@ class ServedModel:
         return await self.deployment.fleet.preprocess.call(
             lambda call_id, isolate: Prepare(
                 call_id,
-                given,
+                source,
                 describe_tokens=describe_tokens,
                 isolate=isolate,
                 constraint=constraint,
@@ -91,8 +91,8 @@ class ServedModel:
             )
         )
 
-    async def tokenize(self, given: Chat | Text) -> list[int]:
-        prepared, _ = await self.preprocess(given)
+    async def tokenize(self, source: Chat | Text) -> list[int]:
+        prepared, _ = await self.preprocess(source)
         return prepared.prompt.token_ids
 
     async def token_bytes(self, token_ids: list[int]) -> list[bytes]:

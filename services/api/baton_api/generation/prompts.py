@@ -54,26 +54,26 @@ async def prepare(model: ServedModel, request: Request, index: int, limits: Engi
         raise RequestError(f"{param}: {error.message}", param=param, status=error.status, code=error.code) from None
 
 
-async def _prepare(model: ServedModel, request: Request, given: Input, limits: EngineInfo) -> ProcessedPrompt:
-    if isinstance(given, PreparedInput):
-        prepared = Prepared(0, given.prompt, grammar=given.grammar)
-        processed = ProcessedPrompt(model, request, prepared, given.frames, text=None, continued=False)
+async def _prepare(model: ServedModel, request: Request, source: Input, limits: EngineInfo) -> ProcessedPrompt:
+    if isinstance(source, PreparedInput):
+        prepared = Prepared(0, source.prompt, grammar=source.grammar)
+        processed = ProcessedPrompt(model, request, prepared, source.frames, text=None, continued=False)
     elif "generate" not in limits.tasks:
         raise RequestError(
-            "This model only writes down speech. Send a recording to /v1/audio/transcriptions.",
+            "This model only transcribes speech. Send a recording to /v1/audio/transcriptions.",
             code="transcription_only",
         )
-    elif isinstance(given, list):
-        check_token_ids(given, limits, request.input_param)
-        prepared = await _plan_for_ids(model, request, given)
+    elif isinstance(source, list):
+        check_token_ids(source, limits, request.input_param)
+        prepared = await _plan_for_ids(model, request, source)
         processed = ProcessedPrompt(model, request, prepared, [], text=None, continued=True)
     else:
         max_model_len = limits.max_model_len if request.truncate_prompt_tokens is None else None
-        prepared, frames = await _preprocess(model, request, given, max_model_len)
-        if isinstance(given, Text):
-            processed = ProcessedPrompt(model, request, prepared, frames, given.text, continued=True)
+        prepared, frames = await _preprocess(model, request, source, max_model_len)
+        if isinstance(source, Text):
+            processed = ProcessedPrompt(model, request, prepared, frames, source.text, continued=True)
         else:
-            processed = ProcessedPrompt(model, request, prepared, frames, None, continued=given.continue_final_message)
+            processed = ProcessedPrompt(model, request, prepared, frames, None, continued=source.continue_final_message)
     _fit_to_context(processed, limits.max_model_len, model.deployment.settings.max_input_tokens or limits.max_model_len)
     return processed
 
@@ -90,10 +90,10 @@ async def _plan_for_ids(model: ServedModel, request: Request, token_ids: list[in
 
 
 async def _preprocess(
-    model: ServedModel, request: Request, given: Chat | Text, max_model_len: int | None
+    model: ServedModel, request: Request, source: Chat | Text, max_model_len: int | None
 ) -> tuple[Prepared, list[bytes]]:
     return await model.preprocess(
-        given,
+        source,
         constraint=request.constraint,
         max_model_len=max_model_len,
         bad_words=request.sampling.bad_words,

@@ -1,4 +1,4 @@
-"""The one request type that every dialect translates to. Making one checks all that needs no worker."""
+"""The one request type that every dialect translates to. It checks all that can be checked without a worker."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, TypeAlias
@@ -24,7 +24,7 @@ MAX_BAD_WORD_LENGTH = 256  # characters
 
 @dataclass(frozen=True)
 class PreparedInput:
-    """A prompt that a dialect has from preprocess already, and whose frames it has counted against its ticket."""
+    """A prompt that the dialect got from preprocess itself. Its frames already count against the ticket."""
 
     prompt: Prompt
     frames: list[bytes]
@@ -56,7 +56,8 @@ class SamplingOptions(Struct, kw_only=True):
     logit_bias: dict[TokenId, Annotated[float, Meta(ge=-100, le=100)]] = {}
     stop_token_ids: Annotated[list[TokenId], Meta(max_length=MAX_STOP_TOKENS)] = []
     allowed_token_ids: Annotated[list[TokenId], Meta(min_length=1)] | None = None
-    bad_words: Annotated[list[BadWord], Meta(max_length=MAX_BAD_WORDS // 2)] = []  # Each has two spellings.
+    # Each bad word is banned with and without a leading space, so it counts twice against the engine's limit.
+    bad_words: Annotated[list[BadWord], Meta(max_length=MAX_BAD_WORDS // 2)] = []
     ignore_eos: bool = False
     prompt_logprobs: TopCount | None = None
     logprob_token_ids: Annotated[list[TokenId], Meta(min_length=1, max_length=MAX_LOGPROB_TOKEN_IDS)] | None = None

@@ -59,7 +59,8 @@ class SamplingDefaults:
             raise RequestError(
                 "allowed_token_ids holds only stop tokens, which min_tokens forbids.", param="allowed_token_ids"
             )
-        thinking = prepared.thinking  # A budget turns drafts off, so one that cannot be reached is left out.
+        # A thinking budget turns speculative decoding off, so it is dropped if `max_tokens` would end the answer first.
+        thinking = prepared.thinking
         return Sampling(
             seed=secrets.randbits(64) if options.seed is None or options.seed == -1 else options.seed % 2**64,
             max_tokens=max_tokens,

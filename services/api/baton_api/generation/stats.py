@@ -69,7 +69,7 @@ class RequestStats:
         return StageSeconds(self.preprocess_seconds, queue, prefill, decode)
 
     def count_first_token(self, metrics: RequestMetrics) -> None:
-        """Call this at once and not at the answer's end, or the metric would lag by the length of an answer."""
+        """Recorded when the token comes: in `close`, the metric would lag by a whole answer."""
         first = min(choice.sequence.first_token_at for choice in self.choices if choice.sequence.started)
         metrics.time_to_first_token.observe(first - self._arrived_at)
 

@@ -103,8 +103,8 @@ class Exchange:
     def note_failure(self, error: Exception) -> RequestError:
         """Count and log a failure, and return the error that the client is to get."""
         if not isinstance(error, RequestError):
-            log.error("Request %s met a fault in the server", self.id, exc_info=error)
-            error = RequestError(f"The server met a fault of its own; its log has it under {self.id}.", status=500)
+            log.error("Request %s failed with an internal error", self.id, exc_info=error)
+            error = RequestError(f"The server had an internal error; its log has it under {self.id}.", status=500)
         elif error.status == 500:
             log.warning("Request %s failed: %s", self.id, error.message)
         self._deployment.metrics.count_error(error.status)

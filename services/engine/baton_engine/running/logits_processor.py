@@ -102,7 +102,8 @@ class LogitsProcessor:
             column = self._column_of.setdefault(token, len(self._column_of))
             if column == len(self._ids):
                 tables: list[Array] = [self._ids, self._bias, self._in_prompt, self._counts]
-                self._ids, self._bias, self._in_prompt, self._counts = (np.pad(x, (0, column + 16)) for x in tables)
+                grown = [np.pad(table, (0, column + 16)) for table in tables]
+                self._ids, self._bias, self._in_prompt, self._counts = grown
             self._ids[column] = token
             self._counts[column] += 1
 
@@ -120,7 +121,7 @@ class LogitsProcessor:
         """A bit for each token that may come next, or None if any may."""
         masks = [self._grammar.mask()] if self._grammar else []
         if self._thinking and (forced := self._thinking.forced_token(self._answer)) is not None:
-            # Only a grammar can put the end of reasoning off, as it does in the middle of a character.
+            # The forced token waits while a grammar forbids it, such as in the middle of a character.
             only_forced = _bits([forced], self._vocab_size)
             if all((mask & only_forced).any() for mask in masks):
                 return only_forced

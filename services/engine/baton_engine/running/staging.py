@@ -11,7 +11,7 @@ from baton_engine.sizes import ceil_div
 
 Array: TypeAlias = NDArray[Any]
 
-HOST_COPIES = 3  # more than the steps in flight, so that the device has long read a copy when its turn comes again
+HOST_COPIES = 3  # more than the steps in flight, so that no copy is refilled before the device has read it
 
 
 class Staging:
@@ -34,7 +34,7 @@ class Staging:
         self.host: dict[str, Array] = self._hosts[0]
 
     def upload(self) -> None:
-        """`host` is then another copy, with stale contents."""
+        """Copy `host` to the device. `host` then names the next copy, whose contents are stale."""
         words = self._host_words[self._turn]
         if words is self._device_words:
             return
@@ -42,7 +42,7 @@ class Staging:
         following = (self._turn + 1) % HOST_COPIES
         if self._uploaded:
             self._uploaded[self._turn].record()
-            # This waits only where nobody awaits the steps: after ones that failed, and on a group's followers.
+            # This blocks only if no one waited for that step: after a failed step, or on a follower rank.
             self._uploaded[following].synchronize()
         self._turn, self.host = following, self._hosts[following]
 

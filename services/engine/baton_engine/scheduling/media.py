@@ -62,9 +62,9 @@ class MediaPlanner:
         plan.freed_tower_outputs, self._undone = self._undone, []
         if not plan.tower_runs:
             return
-        read = {x.digest for x in plan.embeddings} | {x.digest for x in plan.cross_stores}
-        read |= {x.unit.digest for x in plan.tower_runs}
-        for digest in [digest for digest in self._rows_of if digest not in read]:
+        in_use = {span.digest for span in plan.embeddings} | {store.digest for store in plan.cross_stores}
+        in_use |= {run.unit.digest for run in plan.tower_runs}
+        for digest in [digest for digest in self._rows_of if digest not in in_use]:
             if self._rows <= self._max_rows:
                 break
             self._rows -= self._rows_of.pop(digest)

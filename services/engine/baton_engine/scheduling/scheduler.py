@@ -100,11 +100,10 @@ class Scheduler:
         """A step for this isolated sequence alone or, given None, for all sequences that are not isolated."""
         max_tokens, preemptions = self._budget.tokens, self._stats.preemptions
         has_decodes = any(len(sequence.token_ids) - sequence.num_computed_tokens <= 1 for sequence in self._running)
-        step = ScheduledStep(
-            max_tokens, self.config.interleaved_prefill_tokens if has_decodes else max_tokens, isolated
-        )
+        max_prefill_tokens = self.config.interleaved_prefill_tokens if has_decodes else max_tokens
+        step = ScheduledStep(max_tokens, max_prefill_tokens, isolated)
         self._schedule_running(step)
-        if self._stats.preemptions == preemptions:
+        if self._stats.preemptions == preemptions:  # A step that had to preempt admits no new sequence.
             self._schedule_waiting(step)
         if not step.sequences and not step.with_media:
             return None
@@ -215,6 +214,7 @@ class Scheduler:
             sample_stop += num_samples
             if sequence.run_id != run_id:
                 continue  # The sequence has finished or been preempted. If it runs again, it samples the same token.
+            # The sequence's sampled rows are its last real token and then its drafts.
             drafts = plan.token_ids[row_stop - num_samples + 1 : row_stop]
             outcome: Output | RequestError | None = None
             if sequence.prompt_logprobs is not None:
