@@ -9,7 +9,7 @@ from queue import Empty, SimpleQueue
 
 from baton_engine.core import EngineCore
 from baton_engine.intake import accept
-from baton_engine.running.adapters import read_adapter, sees_copies
+from baton_engine.running.adapters import can_read_copies, read_adapter
 from baton_engine.scheduling.scheduler import SequenceUpdate
 from baton_engine.scheduling.sequence import Sequence
 from baton_shared.errors import RequestError
@@ -133,7 +133,7 @@ class EngineServer:
         def answer() -> None:
             try:
                 read_adapter(check.adapter, self._core.executor.check_adapter)
-                self._worker.send(session, AdapterFits(check.id, sees_copies(check.adapter)))
+                self._worker.send(session, AdapterFits(check.id, can_read_copies(check.adapter)))
             except Exception as error:
                 self._worker.send(session, Failure.of(check.id, error))
 

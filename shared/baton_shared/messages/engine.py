@@ -85,7 +85,7 @@ class CheckAdapter(Message):
 
 class AdapterFits(Message):
     id: int
-    sees_copies: bool = False  # the engine can read the folder in which the API keeps copies
+    can_read_copies: bool = False  # the engine can read the folder in which the API keeps copies
 
 
 class Logprobs(Struct, array_like=True, gc=False):

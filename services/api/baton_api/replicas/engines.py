@@ -69,7 +69,7 @@ class EnginePool(Pool):
             return CheckAdapter(call_id, adapter)
 
         answer, _ = await self.call(message)
-        return bool(answer.sees_copies)
+        return bool(answer.can_read_copies)
 
     def kv_usage(self, replica: Replica) -> float:
         info = self.infos.get(replica)

@@ -86,13 +86,13 @@ class AdapterReader:
         self,
         weight_specs: Sequence[WeightSpec],
         layouts: Sequence[Layout],
-        slots: int,
+        max_loras: int,
         max_rank: int,
         base: BaseCheckpoint | None = None,
     ) -> None:
         self._weight_specs, self._layouts, self._base = weight_specs, layouts, base
         self._projections = [weight_spec for weight_spec in weight_specs if weight_spec.is_projection]
-        self.slots, self.max_rank = slots, max_rank
+        self.max_loras, self.max_rank = max_loras, max_rank
         # Comparing an embedding table takes long, so `read`, which runs inside a step, reuses the result of `check`.
         self._cleared: deque[tuple[Path, int]] = deque(maxlen=CLEARED_FILES)
 

@@ -16,7 +16,7 @@ TRIAL_RANK = 4
 class AdapterSource(Protocol):
     """Reads adapters for one model. Both methods raise `RequestError` for one that does not fit."""
 
-    slots: int
+    max_loras: int
     max_rank: int
 
     def check(self, path: str) -> None: ...
@@ -27,7 +27,7 @@ class AdapterSource(Protocol):
 class Adapters:
     def __init__(self, source: AdapterSource, linears: Sequence[Linear]) -> None:
         self._source, self._linears = source, linears
-        self.bytes = sum(linear.adapter_bytes(source.slots, source.max_rank) for linear in linears)
+        self.bytes = sum(linear.adapter_bytes(source.max_loras, source.max_rank) for linear in linears)
 
     def check(self, path: str) -> None:
         self._source.check(path)
@@ -36,7 +36,7 @@ class Adapters:
         """It changes every projection a little, and the first real adapter at index 0 replaces it whole."""
         rank, generator = min(TRIAL_RANK, self._source.max_rank), torch.Generator().manual_seed(0)
         for linear in self._linears:
-            linear.reserve_adapters(self._source.slots, self._source.max_rank)
+            linear.reserve_adapters(self._source.max_loras, self._source.max_rank)
             linear.set_random_adapter(rank, generator)
 
     def load(self, index: int, path: str) -> None:
@@ -44,7 +44,7 @@ class Adapters:
         changes = self._source.read(path)
         try:
             for linear in self._linears:
-                linear.reserve_adapters(self._source.slots, self._source.max_rank)
+                linear.reserve_adapters(self._source.max_loras, self._source.max_rank)
         except torch.OutOfMemoryError:
             raise RequestError(
                 f"Adapters need {spell_bytes(self.bytes)} of device memory, which is not free. "

@@ -48,18 +48,18 @@ class Linear:
         if self._is_partial:
             self._comm.all_reduce(out.whole)
 
-    def adapter_bytes(self, slots: int, max_rank: int) -> int:
+    def adapter_bytes(self, max_loras: int, max_rank: int) -> int:
         elements = sum(self._inputs + width for width in self.widths)
-        return slots * max_rank * elements * self._kernels.activation_dtype.itemsize
+        return max_loras * max_rank * elements * self._kernels.activation_dtype.itemsize
 
-    def reserve_adapters(self, slots: int, max_rank: int) -> None:
+    def reserve_adapters(self, max_loras: int, max_rank: int) -> None:
         """Once, so that captured steps stay valid. In host memory only the ranks that get loaded are ever touched."""
         device, dtype = self._kernels.device, self._kernels.activation_dtype
         self._adapters = self._adapters or [
             LoraWeights(
-                a=torch.empty(slots, max_rank, self._inputs, dtype=dtype, device=device),
-                b=torch.empty(slots, max_rank, width, dtype=dtype, device=device),
-                ranks=torch.zeros(slots, dtype=torch.int32, device=device),
+                a=torch.empty(max_loras, max_rank, self._inputs, dtype=dtype, device=device),
+                b=torch.empty(max_loras, max_rank, width, dtype=dtype, device=device),
+                ranks=torch.zeros(max_loras, dtype=torch.int32, device=device),
             )
             for width in self.widths
         ]
@@ -70,11 +70,11 @@ class Linear:
             lora.b[0, :rank] = torch.randn(rank, width, generator=generator) / (8 * rank)
             lora.ranks[0] = rank
 
-    def set_adapter(self, slot: int, changes: Mapping[WeightSpec, LoraDelta]) -> None:
+    def set_adapter(self, index: int, changes: Mapping[WeightSpec, LoraDelta]) -> None:
         for weight_spec, lora in zip(self._weight_specs, self._adapters, strict=True):
             rank = 0
             if change := changes.get(weight_spec):
                 rank, shard = len(change.a), self._comm.shard
-                lora.a[slot, :rank] = change.a[:, shard.inputs(weight_spec)]
-                lora.b[slot, :rank] = change.b[:, shard.outputs(weight_spec)]
-            lora.ranks[slot] = rank
+                lora.a[index, :rank] = change.a[:, shard.inputs(weight_spec)]
+                lora.b[index, :rank] = change.b[:, shard.outputs(weight_spec)]
+            lora.ranks[index] = rank

@@ -64,7 +64,7 @@ def read_adapter(adapter: Adapter, read: Callable[[str], None]) -> None:
             _check_digest(adapter)  # Only a check after the reading covers a change during it.
 
 
-def sees_copies(adapter: Adapter) -> bool:
+def can_read_copies(adapter: Adapter) -> bool:
     return adapter.kept_copy is not None and Path(adapter.kept_copy).parent.is_dir()
 
 

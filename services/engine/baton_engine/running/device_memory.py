@@ -27,8 +27,8 @@ class DeviceMemory:
     def __init__(self, device: torch.device, settings: DeviceSettings, local_engines: int) -> None:
         self._device = device
         self._module = torch.get_device_module(device)
-        spread = device.type == "cuda" and ":" not in settings.device
-        self._sharers = ceil_div(local_engines, self._module.device_count() if spread else 1)
+        uses_every_gpu = device.type == "cuda" and ":" not in settings.device
+        self._sharers = ceil_div(local_engines, self._module.device_count() if uses_every_gpu else 1)
         self._utilization = settings.gpu_memory_utilization / self._sharers
         self._free_at_start, self._total = self._measure()
         self._kept = 0
