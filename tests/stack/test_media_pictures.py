@@ -14,6 +14,7 @@ import openai
 import pytest
 from PIL import Image, ImageDraw
 
+from tests.support.families import case_params
 from tests.support.media_checkpoints import tiny_media_checkpoint
 from tests.support.media_files import asking, image_part, photo, saved, square
 from tests.support.media_servers import NO_PROXIES, Origin, Proxy, without_test_names
@@ -22,6 +23,7 @@ from tests.support.streams import Streams
 
 FAR = "http://pictures.test"  # Only the proxy knows this name.
 PNG = saved(photo(96, 48))
+FAMILIES = ["qwen2_vl", "mllama", "qwen3_vl", "gemma3", "gemma4", "mistral3"]
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +41,7 @@ def proxy(origin):
         yield proxy
 
 
-@pytest.fixture(scope="module", params=["qwen2_vl", pytest.param("mllama", marks=pytest.mark.full)])
+@pytest.fixture(scope="module", params=case_params(FAMILIES, quick=["qwen2_vl"]))
 def stack(request, tmp_path_factory, proxy):
     model = tiny_media_checkpoint(tmp_path_factory.mktemp("model"), request.param)
     variables = NO_PROXIES | without_test_names(tmp_path_factory.mktemp("site"))
@@ -141,6 +143,17 @@ def test_every_dialect_gives_chats_answer(stack):
     texts = [response["output"][0]["content"][0]["text"], message["content"][0]["text"], generated["generated_text"]]
     assert texts == [chat["choices"][0]["message"]["content"]] * 3
     assert response["usage"]["input_tokens"] == chat["usage"]["prompt_tokens"]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("stack", ["gemma4"], indirect=True)
+def test_media_that_only_the_checkpoint_could_read_is_refused_with_the_reason(stack):
+    assert "Baton reads no audio or video with Gemma 4" in stack.log
+    sound = {"type": "audio_url", "audio_url": {"url": f"{FAR}/a.wav"}}
+    video = {"type": "video_url", "video_url": {"url": f"{FAR}/a.mp4"}}
+    for part, words in ((sound, "a tower for audio input, which Baton does not implement"), (video, "no video")):
+        with pytest.raises(openai.BadRequestError, match=words):
+            stack.client().chat.completions.create(model=stack.model, messages=asking(part, "What is it?"))
 
 
 def test_killing_preprocess_during_a_download_changes_nothing(stack, origin):

@@ -22,7 +22,17 @@ IMAGE_PROCESSORS = {
     "qwen2_vl": "Qwen2VL",
     "qwen2_5_vl": "Qwen2VL",
     "qwen3_vl": "Qwen2VL",
+    "gemma3": "Gemma3",
+    "gemma4": "Gemma4",
+    "gemma4_unified": "Gemma4",
+    "mistral3": "Pixtral",
     "mllama": "Mllama",
+}
+# What transformers' processor of a whole prompt passes on. Gemma 4 12B's has no version for Pillow, and gives what
+# Gemma 4's does with patches as large as the pooled ones.
+IMAGE_PROCESSOR_OPTIONS = {
+    "mistral3": {"patch_size": 16},
+    "gemma4_unified": {"patch_size": 6, "pooling_kernel_size": 1},
 }
 
 
@@ -87,7 +97,10 @@ class Reference:
             windows = [detach(case.frames, unit.tensors["features"]) for unit in case.prompt.media]
             return inputs | {"input_features": torch.from_numpy(np.stack(windows))}
         kind = getattr(transformers, f"{IMAGE_PROCESSORS[self.family]}ImageProcessorPil")
-        inputs |= kind.from_pretrained(self.path, **self._kwargs)([case.parts], return_tensors="pt")
+        options = IMAGE_PROCESSOR_OPTIONS.get(self.family, {}) | self._kwargs
+        inputs |= kind.from_pretrained(self.path, **options)([case.parts], return_tensors="pt")
+        for counts in ("num_crops", "num_soft_tokens_per_image"):
+            inputs.pop(counts, None)
         slot = self.model.config.image_token_id
         if self.family == "mllama":
             spans = processing_mllama.get_cross_attention_token_mask(ids, slot)
@@ -96,6 +109,13 @@ class Reference:
             return inputs | {"cross_attention_mask": torch.tensor(mask)}
         # transformers would take a placeholder in a random model's answer for one more picture.
         assert slot not in ids[len(case.prompt.token_ids) :]
-        return inputs | (
-            {} if self.family == "idefics3" else {"mm_token_type_ids": (inputs["input_ids"] == slot).int()}
-        )
+        if self.family in ("idefics3", "mistral3"):
+            return inputs
+        is_picture = (inputs["input_ids"] == slot).int()
+        if self.family == "gemma4_unified":
+            # Its `forward` lets full layers look ahead too, unlike the masks that it makes for `generate`.
+            masks = self.model.create_masks_for_generate(
+                self.model.config, torch.zeros(1, len(ids), 1), None, None, None, mm_token_type_ids=is_picture
+            )
+            return inputs | {"attention_mask": masks}
+        return inputs | {"token_type_ids" if self.family == "gemma3" else "mm_token_type_ids": is_picture}

@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 from transformers.models.whisper.modeling_whisper import sinusoids
 
 from tests.support.checkpoints import END_TOKEN_ID, VOCAB_SIZE, write_json, write_tokenizer
-from tests.support.processor_folders import TEKKEN_IDS, write_audio_tekken, write_picture_files
+from tests.support.processor_folders import TEKKEN_IDS, write_audio_tekken, write_picture_files, write_picture_tekken
 from tests.support.rewrites import native_tensors, save_tensors, tensors_of
 
 CLASSES = {
@@ -22,6 +22,10 @@ CLASSES = {
     "qwen2_vl": "Qwen2VLForConditionalGeneration",
     "qwen2_5_vl": "Qwen2_5_VLForConditionalGeneration",
     "qwen3_vl": "Qwen3VLForConditionalGeneration",
+    "gemma3": "Gemma3ForConditionalGeneration",
+    "gemma4": "Gemma4ForConditionalGeneration",
+    "gemma4_unified": "Gemma4UnifiedForConditionalGeneration",
+    "mistral3": "Mistral3ForConditionalGeneration",
     "mllama": "MllamaForConditionalGeneration",
     "voxtral": "VoxtralForConditionalGeneration",
 }
@@ -39,6 +43,8 @@ TEXT = TOKENS | {
     "max_position_embeddings": 4096,
     "rms_norm_eps": 1e-5,
 }
+VISION = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+SLIDING, FULL = "sliding_attention", "full_attention"
 WHISPER_TOKENS = "endoftext startoftranscript en translate transcribe startofprev nospeech notimestamps"
 FRAMES_PER_SECOND = 50  # of an audio tower's output
 
@@ -50,12 +56,17 @@ def tiny_media_checkpoint(path, family, *, seed=0, window_seconds=30.0, dtype=to
     if family in AUDIO_FAMILIES:
         keys = {"whisper": _whisper, "voxtral": _voxtral}[family](path, window_seconds)
     else:
-        keys = {"idefics3": _idefics3, "mllama": _mllama}.get(family, _qwen)(write_picture_files(path, family), family)
+        configs = {"idefics3": _idefics3, "mllama": _mllama, "mistral3": _mistral3, "gemma3": _gemma3}
+        configs |= {"gemma4": _gemma4, "gemma4_unified": _gemma4}
+        keys = configs.get(family, _qwen)(write_picture_files(path, family), family)
     keys.get("text_config", keys).update(text)
     kind = getattr(transformers, CLASSES[family])
     model, generator = kind(kind.config_class(**keys)), torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         parameter.data = _random(name, parameter.shape, generator)
+    for name, buffer in model.named_buffers():
+        if name in model.state_dict():
+            buffer.copy_(_random(name, buffer.shape, generator))
     model.to(dtype).save_pretrained(path)
     return path
 
@@ -65,16 +76,17 @@ def _random(name, shape, generator):
     if "audio_tower.embed_positions" in name:
         return sinusoids(*shape)  # which the native layout takes for granted
     noise = torch.randn(shape, generator=generator)
+    if name.endswith(("put_min", "put_max")):  # Gemma 4 clips the inputs and outputs of its tower's projections.
+        return (noise * 0.2 + 1.5) * (-1 if name.endswith("min") else 1)
     if len(shape) > 1:
         return noise * 1.2 / shape[1:].numel() ** 0.5
     return noise * 0.2 + (0 if name.endswith(".bias") else 1)
 
 
 def _idefics3(ids, family):
-    vision = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
     return {
         "text_config": TEXT | {"model_type": "llama"},
-        "vision_config": vision | {"image_size": 32, "patch_size": 4},
+        "vision_config": VISION | {"image_size": 32, "patch_size": 4},
         "image_token_id": ids["<image>"],
     }
 
@@ -98,6 +110,42 @@ def _qwen(ids, family):
         "video_token_id": ids["<|video_pad|>"],
         "vision_start_token_id": ids["<|vision_start|>"],
         "vision_end_token_id": ids["<|vision_end|>"],
+    }
+
+
+def _gemma3(ids, family):
+    """A picture has 25 tokens, which is more than the window."""
+    text = {"head_dim": 16, "sliding_window": 20, "query_pre_attn_scalar": 64, "layer_types": [SLIDING, FULL]}
+    return {
+        "text_config": TEXT | text,
+        "vision_config": VISION | {"image_size": 40, "patch_size": 4, "vision_use_head": False},
+        "mm_tokens_per_image": 25,
+        "image_token_index": ids["<image_soft_token>"],
+    }
+
+
+def _gemma4(ids, family):
+    """It has what the small models have and what the large ones have, and an audio tower that Baton leaves out."""
+    text = TEXT | {"head_dim": 16, "global_head_dim": 32, "sliding_window": 20, "use_bidirectional_attention": "vision"}
+    text |= {"num_hidden_layers": 3, "layer_types": [FULL, SLIDING, FULL], "final_logit_softcapping": 8.0}
+    if family == "gemma4":
+        text |= {"num_hidden_layers": 4, "layer_types": [SLIDING, FULL] * 2, "num_kv_shared_layers": 2}
+        text |= {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": TEXT["vocab_size"]}
+        vision = VISION | {"num_key_value_heads": 1, "head_dim": 16, "position_embedding_size": 256}
+        vision |= {"use_clipped_linears": True, "standardize": True}
+        audio = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 16}
+    else:
+        vision, audio = {"mm_embed_dim": 32, "mm_posemb_size": 80, "output_proj_dims": 32}, {"audio_embed_dim": 8}
+    towers = {"vision_config": vision | {"patch_size": 2}, "audio_config": audio}
+    return {"text_config": text, "image_token_id": ids["<|image|>"], **towers}
+
+
+def _mistral3(ids, family):
+    return {
+        "text_config": TEXT | {"model_type": "mistral", "head_dim": 16, "sliding_window": None},
+        "vision_config": VISION | {"image_size": 96, "patch_size": 8, "hidden_act": "silu"},
+        "image_token_index": ids["[IMG]"],
+        "tie_word_embeddings": False,
     }
 
 
@@ -174,17 +222,67 @@ def make_native_voxtral(path, **params):
     mel = {"sampling_rate": 16000, "num_mel_bins": audio["num_mel_bins"], "hop_length": 160, "window_size": 400}
     encoder = _native_sizes(audio) | {"max_source_positions": audio["max_source_positions"], "audio_encoding_args": mel}
     whisper = {"encoder_args": encoder, "downsample_args": {"downsample_factor": 4}}
-    translated = _native_sizes(text) | {
-        "n_kv_heads": text["num_key_value_heads"],
-        "norm_eps": text["rms_norm_eps"],
-        "rope_theta": text["rope_parameters"]["rope_theta"],
-        "max_position_embeddings": text["max_position_embeddings"],
-        "multimodal": {"whisper_model_args": whisper},
-    }
+    translated = _native_text(text) | {"multimodal": {"whisper_model_args": whisper}}
     write_json(path / "params.json", translated | params)
     for file in ("model.safetensors", "config.json", "generation_config.json"):
         (path / file).unlink()
     return path
+
+
+NATIVE_VISION = VISION | {
+    "image_size": 96,
+    "max_image_size": 96,
+    "patch_size": 8,
+    "num_channels": 3,
+    "rope_theta": 1e4,
+    "spatial_merge_size": 2,
+    "mm_projector_id": "patch_merge",
+    "add_pre_mm_projector_layer_norm": True,
+    "adapter_bias": False,
+    "image_token_id": 10,
+    "image_break_token_id": 12,
+    "image_end_token_id": 13,
+}
+NATIVE_VISION_NAMES = {
+    r"vision_tower": "vision_encoder",
+    r"\.([qkvo])_proj": r".w\1",
+    r"gate_proj": "w1",
+    r"down_proj": "w2",
+    r"up_proj": "w3",
+    r"multi_modal_projector\.linear_1": "vision_language_adapter.w_in",
+    r"multi_modal_projector\.linear_2": "vision_language_adapter.w_out",
+    r"multi_modal_projector\.norm": "pre_mm_projector_norm",
+    r"multi_modal_projector\.": "",
+}
+
+
+def make_native_mistral3(path):
+    """Rewrite a tiny Mistral 3 as Mistral publishes it, and leave nothing of Hugging Face's layout."""
+    config, tensors = json.loads((path / "config.json").read_text()), tensors_of(path)
+    text, vision = config["text_config"], config["vision_config"]
+    own = {name: tensors.pop(name) for name in list(tensors) if name.startswith("language_model.")}
+    native = native_tensors({name.removeprefix("language_model."): it for name, it in own.items()}, text["head_dim"])
+    for name, tensor in tensors.items():
+        if re.search("[qk]_proj", name):  # The two halves of each head are interleaved.
+            tensor = tensor.unflatten(0, (vision["num_attention_heads"], 2, -1)).transpose(1, 2).flatten(0, 2)
+        for pattern, spelling in NATIVE_VISION_NAMES.items():
+            name = re.sub(pattern, spelling, name)
+        native[name] = tensor
+    for file in list(path.iterdir()):
+        file.unlink()
+    save_tensors(path, native, "consolidated.safetensors")
+    write_picture_tekken(path)
+    write_json(path / "params.json", _native_text(text) | {"vision_encoder": NATIVE_VISION})
+    return path
+
+
+def _native_text(text):
+    return _native_sizes(text) | {
+        "n_kv_heads": text["num_key_value_heads"],
+        "norm_eps": text["rms_norm_eps"],
+        "rope_theta": text["rope_parameters"]["rope_theta"],
+        "max_position_embeddings": text["max_position_embeddings"],
+    }
 
 
 def _native_sizes(config):

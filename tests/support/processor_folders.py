@@ -27,7 +27,15 @@ PICTURE_FAMILIES = {
     ),
     "qwen2_vl": (QWEN_TOKENS, "<|vision_start|><|image_pad|><|vision_end|>", {"min_pixels": 3136, "max_pixels": 50176}),
     "mllama": (["<|image|>"], "<|image|>", {"size": {"height": 28, "width": 28}, "max_image_tiles": 4}),
+    "gemma3": (
+        ["<start_of_image>", "<image_soft_token>", "<end_of_image>"],
+        "<start_of_image>",
+        {"size": {"height": 40, "width": 40}, "do_pan_and_scan": None},
+    ),
+    "gemma4": (["<|image>", "<|image|>", "<image|>"], "<|image|>", {"patch_size": 2, "max_soft_tokens": 70}),
+    "mistral3": (["[IMG]", "[IMG_BREAK]", "[IMG_END]"], "[IMG]", {"size": {"longest_edge": 96}, "patch_size": 8}),
 }
+PICTURE_FAMILIES["gemma4_unified"] = PICTURE_FAMILIES["gemma4"]
 PICTURE_FAMILIES["qwen2_5_vl"] = PICTURE_FAMILIES["qwen2_vl"]
 PICTURE_FAMILIES["qwen3_vl"] = (
     *PICTURE_FAMILIES["qwen2_vl"][:2],
@@ -42,7 +50,7 @@ TEMPLATE = (
 )
 
 TEKKEN_SPECIALS = 64
-TEKKEN_IDS = {"[AUDIO]": 24, "[BEGIN_AUDIO]": 25, "[TRANSCRIBE]": 34}
+TEKKEN_IDS = {"[AUDIO]": 24, "[BEGIN_AUDIO]": 25, "[ARGS]": 32, "[CALL_ID]": 33, "[TRANSCRIBE]": 34}
 
 
 def write_picture_files(path, family, **options):
@@ -59,14 +67,27 @@ def write_picture_files(path, family, **options):
 
 
 def write_audio_tekken(path, mel_bins=128, window_seconds=30.0):
-    """Voxtral's kind of tekken.json, with VOCAB_SIZE tokens: the special ones, and then every byte."""
+    """Voxtral's kind of tekken.json."""
+    mel = {"num_mel_bins": mel_bins, "hop_length": 160, "window_size": 400}
+    audio = {"sampling_rate": 16000, "frame_rate": 12.5, "chunk_length_s": window_seconds, "audio_encoding_config": mel}
+    _write_tekken(path, "v7", audio=audio)
+
+
+def write_picture_tekken(path, version="v7"):
+    """Mistral 3's kind of tekken.json, for the tiny checkpoint's tower."""
+    _write_tekken(path, version, image={"image_patch_size": 8, "max_image_size": 96, "spatial_merge_size": 2})
+
+
+def _write_tekken(path, version, **sections):
+    """With VOCAB_SIZE tokens: the special ones, and then every byte."""
     from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
     names = {entry["rank"]: str(entry["token_str"].value) for entry in Tekkenizer.DEPRECATED_SPECIAL_TOKENS}
     names |= {rank: name for name, rank in TEKKEN_IDS.items()}
+    names |= {36: "[MODEL_SETTINGS]", 37: "[/MODEL_SETTINGS]"}
     sizes = {"default_vocab_size": VOCAB_SIZE, "num_vocab_tokens": 256, "default_num_special_tokens": TEKKEN_SPECIALS}
     tekken = {
-        "config": {"pattern": r"\s?\S+|\s+", "version": "v7"} | sizes,
+        "config": {"pattern": r"\s?\S+|\s+", "version": version} | sizes,
         "vocab": [
             {"rank": byte, "token_bytes": base64.b64encode(bytes([byte])).decode(), "token_str": None}
             for byte in range(256)
@@ -75,14 +96,8 @@ def write_audio_tekken(path, mel_bins=128, window_seconds=30.0):
             {"rank": rank, "token_str": names.get(rank, f"<SPECIAL_{rank}>"), "is_control": True}
             for rank in range(TEKKEN_SPECIALS)
         ],
-        "audio": {
-            "sampling_rate": 16000,
-            "frame_rate": 12.5,
-            "chunk_length_s": window_seconds,
-            "audio_encoding_config": {"num_mel_bins": mel_bins, "hop_length": 160, "window_size": 400},
-        },
     }
-    Path(path, "tekken.json").write_text(json.dumps(tekken))
+    Path(path, "tekken.json").write_text(json.dumps(tekken | sections))
 
 
 def open_processor(path, kwargs=None, **settings):

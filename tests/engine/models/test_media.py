@@ -9,7 +9,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from baton_engine.cache_groups import blocks_to_hold
+from baton_engine.cache_groups import Window, blocks_to_hold
 from baton_engine.models.towers import configs
 from baton_engine.scheduling.sequence import count_cross_keys
 from baton_shared.errors import RequestError
@@ -66,6 +66,9 @@ def test_every_position_matches_with_one_and_two_parts(rig):
 def test_chunks_and_batch_mates_change_no_bit(rig, limits):
     cases = [text_case(), rig.two, rig.one, text_case(40, 1), rig.adjacent, rig.like_one]
     expected = [alone(rig, case) for case in cases]
+    if "max_step_tokens" in limits and any(group.bidirectional for group in rig.engine.cache_groups):
+        largest = max(unit.rows for case in cases for unit in case.prompt.media)  # It must fit a step.
+        limits = {"max_step_tokens": largest, "interleaved_prefill_tokens": 7}
     assert run(rig.engine.restart(**limits), *cases) == expected
     if rig.reference.family != "whisper":  # transformers has no Whisper without audio
         assert rig.reference.distance(cases[0], expected[0]) < TOLERANCE
@@ -91,11 +94,14 @@ def test_the_same_words_about_other_media_get_their_own_answer(rig):
 
 def test_a_preempted_sequence_resumes_with_the_same_answer_though_its_media_was_dropped(rig):
     cases = [rig.one, rig.two, rig.like_one]
-    options = {"max_tokens": 60, "allowed_token_ids": list(range(100, 300))}
+    groups = rig.engine.cache_groups
+    has_window = any(isinstance(group, Window) for group in groups)  # It frees blocks, so the pool fills later.
+    options = {"max_tokens": 200 if has_window else 60, "allowed_token_ids": list(range(100, 300))}
     expected = [alone(rig, case, **options) for case in cases]
     prompts = [case.prompt for case in cases[:2]]
-    groups = rig.engine.cache_groups
     room = sum(blocks_to_hold(groups, len(each.token_ids) + 16, count_cross_keys(each.media)) for each in prompts)
+    if has_window:
+        room = blocks_to_hold(groups, len(rig.two.prompt.token_ids) + 200)
     engine = rig.engine.restart(num_blocks=room, cached_media_rows=0, prefix_caching=False)
     assert run(engine, *cases, **options) == expected and engine.load.preemptions
     assert rig.reference.distance(rig.two, expected[1]) < TOLERANCE
@@ -118,7 +124,8 @@ def test_a_tower_reports_progress_within_its_layers_and_takes_its_largest_unit(r
     whole = tower.encode(tensors, unit.options, lambda: calls.append("whole"))
     monkeypatch.setattr(configs, "SLICE_SCORES", 200)
     torch.testing.assert_close(tower.encode(tensors, unit.options, lambda: calls.append("sliced")), whole)
-    assert calls.count("sliced") > calls.count("whole") >= 10
+    if rig.reference.family != "gemma4_unified":  # Its tower has no layers.
+        assert calls.count("sliced") > calls.count("whole") >= 10
     assert len(tower.encode(*tower.largest_unit(100), lambda: None)) >= unit.rows
 
 

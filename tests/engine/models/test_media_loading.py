@@ -9,17 +9,25 @@ from functools import cache
 import openai
 import pytest
 import torch
+from torch.nn import functional
 
 from baton_engine.cache_groups import blocks_to_hold
 from baton_shared.errors import StartupError
+from baton_shared.links.tensors import detach
 from tests.support import rewrites
 from tests.support.checkpoints import write_json
 from tests.support.engines import Engine
 from tests.support.families import write_case
 from tests.support.media_cases import TOP, Reference, run
-from tests.support.media_checkpoints import MEDIA_FAMILIES, make_native_voxtral, tiny_media_checkpoint
-from tests.support.media_files import asking, audio_part, recorded
+from tests.support.media_checkpoints import (
+    MEDIA_FAMILIES,
+    make_native_mistral3,
+    make_native_voxtral,
+    tiny_media_checkpoint,
+)
+from tests.support.media_files import asking, audio_part, photo, recorded
 from tests.support.models import load, random_ids
+from tests.support.processor_folders import open_processor, process
 from tests.support.rewrites import copy_of, edit_json, edit_tensors, save_tensors, tensors_of
 from tests.support.stack import Stack
 
@@ -92,12 +100,58 @@ def test_voxtral_transcribes_and_translates_and_then_stops_quietly(original):
         assert stack.process.wait(30) == 0 and "leaked" not in stack.log
 
 
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "mllama", "voxtral"])
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "mllama", "voxtral", "gemma3", "gemma4_unified", "mistral3"])
 def test_tensors_may_be_named_as_transformers_holds_them(original, family, tmp_path):
     reference, path = Reference(original(family), family), copy_of(original(family), tmp_path / "copy")
     assert reference.model.state_dict().keys() != tensors_of(path).keys()
     save_tensors(path, {name: tensor.clone() for name, tensor in reference.model.state_dict().items()})
     assert_matches(Engine(path, threads=1), reference)
+
+
+def test_gemma3_loads_with_siglip_at_either_depth(original, tmp_path):
+    reference, path = Reference(original("gemma3"), "gemma3"), copy_of(original("gemma3"), tmp_path / "copy")
+    flat = {name.replace("vision_model.", ""): tensor for name, tensor in tensors_of(path).items()}
+    for prefix in ("vision_tower.", "vision_tower.vision_model."):
+        save_tensors(path, {name.replace("vision_tower.", prefix): tensor for name, tensor in flat.items()})
+        assert_matches(Engine(path, threads=1), reference)
+
+
+def test_gemma4s_small_models_read_a_picture_from_left_to_right(original, tmp_path):
+    path = tiny_media_checkpoint(tmp_path, "gemma4", use_bidirectional_attention=None)
+    engine = Engine(path, threads=1).restart(max_step_tokens=7)
+    assert_matches(engine, Reference(path, "gemma4"))
+    with pytest.raises(AssertionError):  # It has the same weights, so only the direction differs.
+        assert_matches(engine, Reference(original("gemma4"), "gemma4"), tolerance=0.1)
+
+
+def test_native_mistral3_matches_transformers_on_the_prompt_of_mistrals_tokenizer(original, tmp_path):
+    native = make_native_mistral3(copy_of(original("mistral3"), tmp_path / "native"))
+    reference = Reference(original("mistral3"), "mistral3")
+    reference.processor, reference.model.config.image_token_id = open_processor(native), 10
+    assert_matches(Engine(native, threads=1), reference)
+
+
+def test_pixtral_12b_has_biases_and_neither_a_norm_nor_merged_patches(original, tmp_path):
+    native, file = make_native_mistral3(copy_of(original("mistral3"), tmp_path / "native")), "consolidated.safetensors"
+    params = json.loads((native / "params.json").read_text())
+    for key in ("spatial_merge_size", "mm_projector_id", "add_pre_mm_projector_layer_norm", "adapter_bias"):
+        del params["vision_encoder"][key]
+    write_json(native / "params.json", params)
+    biases = {f"vision_language_adapter.{name}.bias": torch.linspace(-1, 1, 128) for name in ("w_in", "w_out")}
+    dropped = {"patch_merger.merging_layer.weight": None, "pre_mm_projector_norm.weight": None}
+    edit_tensors(native, biases | dropped, file)
+    prompt, frames = process(open_processor(native), [photo(48, 32, 0)])
+    [unit], tensors = prompt.media, tensors_of(native, file)
+    pixels = torch.from_numpy(detach(frames, unit.tensors["pixels"]))
+    normalised = (pixels - torch.tensor(unit.options["mean"])) / torch.tensor(unit.options["std"])
+    vision = Reference(original("mistral3"), "mistral3").model.model.vision_tower
+    states = vision(normalised.permute(2, 0, 1)[None]).last_hidden_state[0]
+    w_in, w_out = (
+        [tensors[f"vision_language_adapter.{name}.{leaf}"] for leaf in ("weight", "bias")] for name in ("w_in", "w_out")
+    )
+    expected = functional.linear(functional.gelu(functional.linear(states, *w_in)), *w_out)
+    torch.testing.assert_close(load(native).model.encode({"pixels": pixels}, unit.options, lambda: None), expected)
+    assert unit.rows == len(expected) == 24
 
 
 def test_qwen2_vl_loads_as_it_was_first_published(tmp_path):
@@ -118,7 +172,8 @@ def test_qwen2_vl_loads_as_it_was_first_published(tmp_path):
 def test_a_tower_also_runs_in_16_bits_as_on_a_gpu(original, family, monkeypatch):
     def encode():
         tower = load(original(family)).model.tower
-        return tower.encode(*tower.largest_unit(16), lambda: None)
+        tensors, options = tower.largest_unit(16)
+        return tower.encode({name: blank + 1 for name, blank in tensors.items()}, options, lambda: None)
 
     exact = encode()
     monkeypatch.setattr("baton_engine.models.towers.tower.tower_dtype", lambda *_: torch.bfloat16)
@@ -155,6 +210,21 @@ def test_whisper_cannot_do_without_its_tower(original):
 def test_a_model_whose_tower_baton_lacks_says_that_it_serves_only_text(tmp_path, caplog):
     assert load(write_case(tmp_path, "muse_glimmer")).model.tower is None
     assert "Baton has no tower for Muse Glimmer, so only the model's text part is served." in caplog.text
+
+
+def test_a_model_that_reads_more_than_pictures_says_what_is_left_out(original, caplog):
+    assert load(original("gemma4")).model.tower is not None
+    assert "Baton reads no audio or video with Gemma 4, so only text and pictures are served." in caplog.text
+
+
+def test_a_model_that_was_saved_without_its_tower_says_how_to_serve_its_text(original, tmp_path):
+    path = copy_of(original("gemma3"), tmp_path / "copy")
+    save_tensors(path, {name: tensor for name, tensor in tensors_of(path).items() if "language_model" in name})
+    with pytest.raises(StartupError, match=r"lacks vision_tower.*--language-model-only"):
+        load(path)
+    assert load(path, language_model_only=True).model.tower is None
+    edit_json(path / "config.json", vision_config=None)
+    assert load(path).model.tower is None and open_processor(path) is None
 
 
 def test_a_config_cannot_choose_the_towers_attention_code(original):

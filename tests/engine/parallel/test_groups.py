@@ -26,7 +26,17 @@ TEXT_CASES = {
     "fp8": ("llama", {}),
     **{name: CASES[name] for name in ("mpt", "mpt-grouped-normed", "gpt2", "qwen3", "mistral", "gemma4_text", "olmo2")},
 }
-MEDIA_CASES = ["mllama", "qwen2_vl", "voxtral", "whisper", "idefics3", "qwen3_vl"]
+MEDIA_CASES = [
+    "mllama",
+    "qwen2_vl",
+    "voxtral",
+    "whisper",
+    "idefics3",
+    "qwen3_vl",
+    "gemma3",
+    "gemma4_unified",
+    "mistral3",
+]
 BIG = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 32, "vocab_size": 8192}
 
 

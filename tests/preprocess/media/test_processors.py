@@ -2,6 +2,8 @@
 
 import io
 import random
+import sys
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -12,21 +14,25 @@ from mistral_common.protocol.instruct.request import ChatCompletionRequest
 from mistral_common.protocol.transcription.request import TranscriptionRequest
 from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 from PIL import Image
+from transformers.models.gemma4.image_processing_pil_gemma4 import convert_image_to_patches
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 from transformers.models.mllama.image_processing_pil_mllama import MllamaImageProcessorPil
+from transformers.models.pixtral import image_processing_pil_pixtral
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from baton_shared.errors import RequestError, StartupError
 from baton_shared.links.tensors import detach
-from baton_shared.messages.preprocess import Chat, MediaPart, TextPart, Turn
+from baton_shared.messages.preprocess import Chat, MediaPart, TextPart, ToolCall, Turn, unreadable
 from tests.support.checkpoints import write_json
 from tests.support.processor_folders import (
     SMOLVLM,
+    TEKKEN_SPECIALS,
     WHISPER,
     open_processor,
     process,
     write_audio_tekken,
     write_picture_files,
+    write_picture_tekken,
 )
 from tests.support.tokenizer_folders import tokenizer_of
 
@@ -34,8 +40,18 @@ VISION = {
     "idefics3": {"patch_size": 8},
     "qwen2_vl": {},
     "mllama": {"image_size": 28, "patch_size": 14},
+    "gemma3": {"image_size": 40, "patch_size": 4},
+    "gemma4": {"patch_size": 2},
+    "mistral3": {"patch_size": 8},
 }
-PLACEHOLDERS = {"idefics3": "<image>", "qwen2_vl": "<|image_pad|>", "mllama": "<|image|>"}
+PLACEHOLDERS = {
+    "gemma3": "<image_soft_token>",
+    "gemma4": "<|image|>",
+    "mistral3": "[IMG]",
+    "idefics3": "<image>",
+    "qwen2_vl": "<|image_pad|>",
+    "mllama": "<|image|>",
+}
 _sides = random.Random(0)
 SIZES = [(1, 1), (28, 28), (64, 64), (190, 1), (2, 150), *(_sides.sample(range(3, 400), 2) for _ in range(25))]
 
@@ -128,6 +144,110 @@ def test_qwen2_vl_gets_the_ids_and_positions_of_transformers(tmp_path):
     assert detach(frames, prompt.positions).tolist() == positions[:, 0].tolist()
 
 
+def assert_same_prompt(tmp_path, reference, **options):
+    """Compares the ids of a chat with three pictures. Returns the ids, and where the tower's rows go."""
+    pictures = noise(200, 90), noise(60, 170), noise(56, 56)
+    turns = ["One\n", pictures[0], pictures[1]], ["Yes."], [pictures[2], "\nWhy?"]
+    expected = reference(text=rendered(reference.tokenizer, *turns), images=[list(pictures)], **options)
+    prompt, _ = process(open_processor(tmp_path, options), *turns)
+    ids = np.array(expected["input_ids"][0])
+    assert prompt.token_ids == ids.tolist()
+    return ids, covered(prompt)
+
+
+@pytest.mark.parametrize("crops", [False, True], ids=["whole", "pan and scan"])
+def test_gemma3_gets_the_ids_and_pixels_of_transformers(tmp_path, crops):
+    slot = tiny_folder(tmp_path, "gemma3")["<image_soft_token>"]
+    names = {"boi_token": "<start_of_image>", "image_token": "<image_soft_token>", "eoi_token": "<end_of_image>"}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path, extra_special_tokens=names)
+    reference = transformers.Gemma3Processor(transformers.Gemma3ImageProcessorPil.from_pretrained(tmp_path), tokenizer)
+    options = {"do_pan_and_scan": crops, "pan_and_scan_min_crop_size": 50}
+    ids, rows = assert_same_prompt(tmp_path, reference, **options)
+    assert rows == np.flatnonzero(ids == slot).tolist() and len(rows) == 256 * (8 if crops else 3)
+    processor = open_processor(tmp_path, options)
+    for size in SIZES:
+        prompt, frames = process(processor, [noise(*size)])
+        expected = reference(text="<start_of_image>", images=noise(*size), **options)["pixel_values"]
+        np.testing.assert_allclose([normalised(unit, frames) for unit in prompt.media], expected, atol=1e-5)
+
+
+def test_gemma4_gets_the_ids_and_pixels_of_transformers(tmp_path):
+    slot = tiny_folder(tmp_path, "gemma4")["<|image|>"]
+    names = {"boi_token": "<|image>", "image_token": "<|image|>", "eoi_token": "<image|>"}
+    names |= {"boa_token": "<|audio>", "audio_token": "<|audio|>", "eoa_token": "<audio|>"}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path, extra_special_tokens=names)
+    pictures = transformers.Gemma4ImageProcessorPil.from_pretrained(tmp_path)
+    with patch.object(transformers.Gemma4Processor, "check_argument_for_proper_class"):  # Video needs torchvision.
+        reference = transformers.Gemma4Processor(transformers.Gemma4AudioFeatureExtractor(), pictures, tokenizer, None)
+    ids, rows = assert_same_prompt(tmp_path, reference, max_soft_tokens=140)
+    assert rows == np.flatnonzero(ids == slot).tolist()
+    processor = open_processor(tmp_path)
+    for size in SIZES:
+        prompt, frames = process(processor, [noise(*size)])
+        patches = convert_image_to_patches(normalised(prompt.media[0], frames), 2)
+        expected = pictures([noise(*size)])
+        assert prompt.media[0].rows == expected["num_soft_tokens_per_image"][0]
+        np.testing.assert_allclose(patches, expected["pixel_values"][0, : len(patches)], atol=1e-5)
+
+
+def test_mistral3_gets_the_ids_and_pixels_of_transformers(tmp_path, monkeypatch):
+    # It imports one function from the module that needs torchvision, and the module for Pillow has the same one.
+    monkeypatch.setitem(
+        sys.modules, "transformers.models.pixtral.image_processing_pixtral", image_processing_pil_pixtral
+    )
+    from transformers.models.pixtral.processing_pixtral import PixtralProcessor
+
+    slot = tiny_folder(tmp_path, "mistral3")["[IMG]"]
+    pictures = transformers.PixtralImageProcessorPil.from_pretrained(tmp_path)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    ids, rows = assert_same_prompt(tmp_path, PixtralProcessor(pictures, tokenizer, 8, 2))
+    assert rows == np.flatnonzero(ids == slot).tolist()
+    processor = open_processor(tmp_path)
+    for size in SIZES:
+        prompt, frames = process(processor, [noise(*size)])
+        if size == (190, 1):  # transformers shrinks it to nothing.
+            assert prompt.media[0].rows == 6
+            continue
+        expected = pictures([noise(*size)], patch_size=16)["pixel_values"][0]
+        np.testing.assert_allclose(normalised(prompt.media[0], frames), expected, atol=1e-5)
+
+
+def native_mistral3(path, version="v7"):
+    sizes = {"dim": 8, "n_layers": 1, "n_heads": 1, "hidden_dim": 8, "norm_eps": 1e-5, "vocab_size": 320}
+    vision = {"patch_size": 8, "spatial_merge_size": 2, "max_image_size": 96}
+    write_json(path / "params.json", sizes | {"vision_encoder": vision})
+    write_picture_tekken(path, version)
+    return open_processor(path)
+
+
+def test_native_mistral3_gets_the_ids_of_mistral_common(tmp_path, monkeypatch):
+    # Its resizing needs OpenCV, and decides no id.
+    monkeypatch.setattr("mistral_common.tokens.tokenizers.image.transform_image", lambda *_: np.zeros(1))
+    processor, reference = native_mistral3(tmp_path), MistralTokenizer.from_file(tmp_path / "tekken.json")
+
+    def chunk(part):
+        return {"type": "text", "text": part} if isinstance(part, str) else {"type": "image", "image": part}
+
+    for size in [*SIZES, (200, 35)]:
+        turns = ["See [IMG]", noise(*size)], ["Yes."], [noise(40, 20), "and", noise(*size), "?"]
+        roles = ("user", "assistant", "user")
+        messages = [{"role": role, "content": list(map(chunk, each))} for role, each in zip(roles, turns, strict=True)]
+        prompt, _ = process(processor, *turns)
+        assert prompt.token_ids == reference.encode_chat_completion(ChatCompletionRequest(messages=messages)).tokens
+        assert covered(prompt) == [index for index, token_id in enumerate(prompt.token_ids) if token_id == 10]
+
+
+@pytest.mark.parametrize(("version", "rows"), [("v13", []), ("v15", [1, 2])])
+def test_native_mistral3_shows_each_tools_picture_in_its_own_result_or_says_that_it_cannot(tmp_path, version, rows):
+    processor, calls = native_mistral3(tmp_path, version), [ToolCall(name * 9, "look", "{}") for name in "ab"]
+    results = [Turn("tool", [MediaPart("image", "", "part")], tool_call_id=call.id) for call in reversed(calls)]
+    chat = Chat([Turn("user", [TextPart("Look.")]), Turn("assistant", [], tool_calls=calls), *results])
+    prompt, _ = processor.prompt(chat, [processor.cut(noise(32, 16)), processor.cut(noise(16, 16))])
+    assert [unit.rows for unit in prompt.media] == rows
+    text = bytes(each - TEKKEN_SPECIALS for each in prompt.token_ids if each >= TEKKEN_SPECIALS).decode()
+    assert text.count(unreadable("an image").text) == 2 - len(rows)
+
+
 def test_mllama_fits_pictures_of_any_shape_as_transformers_does(tmp_path):
     tiny_folder(tmp_path, "mllama")
     processor, reference = open_processor(tmp_path), MllamaImageProcessorPil.from_pretrained(tmp_path)
@@ -170,11 +290,12 @@ def test_a_typed_placeholder_is_plain_text(tmp_path, family):
 
 @pytest.mark.parametrize("family", VISION)
 def test_units_are_named_by_their_content_and_low_detail_is_cheaper(tmp_path, family):
-    tiny_folder(tmp_path, family, max_pixels=1 << 20)
+    large = {"size": {"longest_edge": 700}} if family == "mistral3" else {}
+    tiny_folder(tmp_path, family, max_pixels=1 << 20, max_soft_tokens=280, do_pan_and_scan=True, **large)
     processor = open_processor(tmp_path)
-    first, again, other = (process(processor, [noise(width, 600)])[0].media for width in (700, 700, 701))
+    first, again, other = (process(processor, [noise(width, 500)])[0].media for width in (700, 700, 701))
     assert first[0].digest == again[0].digest != other[0].digest
-    low = process(processor, [noise(700, 600)], low_detail=True)[0].media
+    low = process(processor, [noise(700, 500)], low_detail=True)[0].media
     assert sum(unit.cross_keys or unit.rows for unit in low) < sum(unit.cross_keys or unit.rows for unit in first)
 
 

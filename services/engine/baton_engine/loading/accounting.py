@@ -9,6 +9,12 @@ from baton_engine.models.layout import CheckpointTensor
 
 # Activations and the KV cache are not quantized, so their scales go unused.
 ACTIVATION_SCALES = r"\.(input_scale|activation_scale|qscale_act|(q|k|v|kv|prob|output)_scale)$"
+# The tensors of towers and of their connectors, in every family and layout.
+TOWER_TENSORS = (
+    r"^(base_model\.model\.)?(model\.)?(vision_\w+|visual|audio_tower|multi_modal_projector|connector|embed_vision"
+    r"|embed_audio|patch_merger|pre_mm_projector_norm|mm_whisper_embeddings\.(whisper_encoder|audio_\w+))\."
+)
+AUDIO_TENSORS = r"^(base_model\.model\.)?(model\.)?(audio_tower|embed_audio)\."
 SHOWN = 3
 
 # What a tensor that has no place says about the checkpoint.
@@ -70,6 +76,8 @@ def _mismatch(missing: Sequence[str], surplus: Sequence[str]) -> TensorError:
     causes = [cause for pattern, cause in CAUSES.items() if any(re.search(pattern, name) for name in surplus)]
     if not surplus and list(missing) in (["lm_head.weight"], ["output.weight"]):
         causes.append("If the head is the embedding table, pass --hf-overrides '{\"tie_word_embeddings\": true}'")
+    if not surplus and all(re.search(TOWER_TENSORS, name) for name in missing):
+        causes.append("If it was saved without its tower, pass --language-model-only")
     if not surplus:
         causes.append("The save is probably incomplete, or the config belongs to another model")
     return TensorError(f"{', and '.join(faults)}. {causes[0] if causes else WRONG_CONFIG}")

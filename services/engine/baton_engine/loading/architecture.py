@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from baton_engine.loading.accounting import account_for
+from baton_engine.loading.accounting import AUDIO_TENSORS, TOWER_TENSORS, account_for
 from baton_engine.loading.formats import read_formats
 from baton_engine.loading.formats.interface import TensorError, WeightFormat
 from baton_engine.models.config import ConfigError
@@ -19,12 +19,6 @@ from baton_shared.errors import StartupError
 from baton_shared.model.folder import ModelFolder
 from baton_shared.model.headers import TensorInfo
 
-# The tensors of towers and of their connectors, in every family and layout.
-TOWER_TENSORS = (
-    r"^(base_model\.model\.)?(model\.)?(vision_\w+|visual|audio_tower|multi_modal_projector|connector|embed_vision"
-    r"|embed_audio|patch_merger|pre_mm_projector_norm|mm_whisper_embeddings\.(whisper_encoder|audio_\w+))\."
-)
-
 
 @dataclass(frozen=True)
 class Architecture:
@@ -35,6 +29,7 @@ class Architecture:
     formats: Sequence[WeightFormat]
     tower: Tower | None = None  # with no weights yet
     text_only_because: str = ""  # why a checkpoint that has a tower is served without it
+    unread_media: Sequence[str] = ()  # what a checkpoint that is served with a tower could also read
 
     @property
     def is_fallback(self) -> bool:
@@ -43,7 +38,9 @@ class Architecture:
     @property
     def skipped_tensors(self) -> str | None:
         """A pattern for the names of the tensors that are left out on purpose."""
-        return TOWER_TENSORS if self.text_only_because else None
+        if self.text_only_because:
+            return TOWER_TENSORS
+        return AUDIO_TENSORS if "audio" in self.unread_media else None
 
     def context(self, max_model_len: int | None) -> int:
         if max_model_len and max_model_len > self.spec.max_positions:
@@ -70,16 +67,22 @@ def read_architecture(folder: ModelFolder) -> Architecture:
             return _fallback_architecture(folder, formats, has_tower)
         family = family_of(folder.config)
         text_model = Architecture(family, family.translate(folder.config), formats)
-        if family.tower is None:
+        if family.tower is None or (family.tower_kind == "image" and "image" not in folder.tower_kinds):
             return replace(text_model, text_only_because=f"Baton has no tower for {family.title}" if has_tower else "")
         if folder.settings.language_model_only:
             if "generate" not in family.tower().tasks:
                 raise StartupError(f"{family.title} cannot run without its tower. Leave out --language-model-only.")
             return replace(text_model, text_only_because="--language-model-only is set")
         tower = _tower_without_weights(family.tower(), folder, text_model.spec.hidden_size)
-        return replace(text_model, spec=replace(text_model.spec, tower_weights=tower.weights()), tower=tower)
+        spec = replace(text_model.spec, tower_weights=tower.weights())
+        return replace(text_model, spec=spec, tower=tower, unread_media=_unread_media(folder, family))
     except ConfigError as error:
         raise StartupError(f"{folder.name} cannot be loaded: in its {folder.config_file}, {error}.") from None
+
+
+def _unread_media(folder: ModelFolder, family: Family) -> list[str]:
+    video = ["video"] if folder.config.get("video_token_id") is not None else []
+    return [*sorted(folder.tower_kinds - {family.tower_kind}), *video]
 
 
 def _fallback_architecture(folder: ModelFolder, formats: Sequence[WeightFormat], has_tower: bool) -> Architecture:

@@ -119,6 +119,9 @@ def notices(architecture: Architecture, activation_dtype: torch.dtype) -> Iterat
         )
     if architecture.text_only_because:
         yield f"{architecture.text_only_because}, so only the model's text part is served."
+    if architecture.unread_media:
+        unread = " or ".join(architecture.unread_media)
+        yield f"Baton reads no {unread} with {architecture.family.title}, so only text and pictures are served."
     if architecture.family.overflows_float16 and activation_dtype == torch.float16:
         yield f"{architecture.family.title} is known to overflow float16. Pass --dtype bfloat16 or float32."
 

@@ -118,7 +118,10 @@ class CheckpointWeights:
     def plain(self, weight_spec: WeightSpec, dtype: torch.dtype) -> tuple[Tensor, Tensor | None] | None:
         if weight_spec not in self._stored:
             return None
-        weight = self._read(self._stored[weight_spec])
+        stored = self._stored[weight_spec]
+        weight = self._read(stored)
+        if weight_spec.rotary_size:
+            weight = stored.extract(weight, weight_spec)
         self._on_read(weight_spec)
         values = weight.values.to(dtype, copy=True) if weight.scales is None else weight.dequantize(dtype)
         return values, None if weight.bias is None else weight.bias.to(dtype)

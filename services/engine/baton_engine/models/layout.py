@@ -29,6 +29,8 @@ class CheckpointTensor:
     @property
     def shape(self) -> tuple[int, ...]:
         """With the outputs first, even if the file is transposed."""
+        if len(self.parts) == 1:  # It may be a scalar.
+            return self.parts[0].shape
         return (sum(part.shape[0] for part in self.parts), *self.parts[0].shape[1:])
 
     @property

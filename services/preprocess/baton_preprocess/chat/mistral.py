@@ -1,5 +1,6 @@
 """Encodes a conversation with mistral-common, which builds it from ids: a marker that a user types stays plain text."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from mistral_common.exceptions import MistralCommonException
@@ -25,6 +26,7 @@ class MistralEncoder:
         self._instruct = tokenizer.native.instruct_tokenizer
         words = self._instruct.tokenizer
         self._version = int(words.version.value.removeprefix("v"))
+        self.takes_media_from_tools = self._version >= 15
         self._takes_settings = words.model_settings_builder is not None
         self._normalizer = get_normalizer(words.version, words.model_settings_builder)
 
@@ -52,10 +54,14 @@ class MistralEncoder:
         except (MistralCommonException, ValueError, AssertionError, RecursionError) as error:
             raise RequestError(f"The model's chat format refused the messages: {error}", param="messages") from None
 
-    def message(self, turn: Turn) -> dict[str, Any]:
-        chunks = [
-            {"type": "text", "text": part.text} for part in turn.parts if isinstance(part, TextPart) and part.text
-        ]
+    def message(self, turn: Turn, media_chunks: Iterator[dict[str, Any]] | None = None) -> dict[str, Any]:
+        """Each `MediaPart` becomes the next of `media_chunks`."""
+        chunks = []
+        for part in turn.parts:
+            if not isinstance(part, TextPart):
+                chunks += [next(media_chunks)] if media_chunks else []
+            elif part.text:
+                chunks.append({"type": "text", "text": part.text})
         message: dict[str, Any] = {"role": turn.role, "content": chunks or ""}
         if turn.role == "tool":
             message |= {"name": turn.name, "tool_call_id": turn.tool_call_id}

@@ -1,5 +1,6 @@
 """Gemma 3: norms that multiply by 1 + w, also on q and k, and a rotary base of their own for the windowed layers."""
 
+from dataclasses import replace
 from typing import Any
 
 from baton_engine.models.config import Count, Positive, read_config
@@ -10,6 +11,12 @@ from baton_engine.models.families.nested import as_in_memory, as_published, in_t
 from baton_engine.models.families.rotary import Theta, read_rotary
 from baton_engine.models.positions import RotarySpec
 from baton_engine.models.spec import DecoderSpec, NormSpec
+from baton_engine.models.towers.tower import Tower
+
+WRAPPED = [as_published(WITH_POST_NORMS), as_in_memory(WITH_POST_NORMS)]
+# Until version 5, transformers held SigLIP one level deeper, and the published checkpoints still do.
+NESTED_SIGLIP = {"vision_tower.": "vision_tower.vision_model."}
+LAYOUTS = [*text_layouts(WITH_POST_NORMS), *(replace(each, tower_renames=NESTED_SIGLIP) for each in WRAPPED), *WRAPPED]
 
 
 class Gemma3Keys(GemmaKeys):
@@ -25,13 +32,17 @@ class Gemma3Keys(GemmaKeys):
 def translate(config: dict[str, Any]) -> DecoderSpec:
     keys = read_config(config, Gemma3Keys)
     layers = keys.sliding_layers(lambda layer: (layer + 1) % keys.sliding_window_pattern != 0)
-    attentions = [keys.attention(sliding, scale=keys.query_pre_attn_scalar**-0.5, qk_norm="head") for sliding in layers]
+    scale = keys.query_pre_attn_scalar**-0.5
+    attentions = [
+        keys.attention(sliding, scale=scale, qk_norm="head", bidirectional_pictures=True) for sliding in layers
+    ]
     return keys.gemma(attentions, NormSpec(keys.rms_norm_eps, weight_offset=1.0))
 
 
-GEMMA3 = Family(
-    "Gemma 3",
-    in_text_config(translate),
-    [*text_layouts(WITH_POST_NORMS), as_published(WITH_POST_NORMS), as_in_memory(WITH_POST_NORMS)],
-    overflows_float16=True,
-)
+def tower() -> type[Tower]:
+    from baton_engine.models.towers.gemma3 import Gemma3Tower
+
+    return Gemma3Tower
+
+
+GEMMA3 = Family("Gemma 3", in_text_config(translate), LAYOUTS, tower, overflows_float16=True)

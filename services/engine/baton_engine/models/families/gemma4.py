@@ -15,6 +15,7 @@ from baton_engine.models.families.nested import as_in_memory, as_published, in_t
 from baton_engine.models.families.rotary import read_rotary
 from baton_engine.models.positions import RotarySpec
 from baton_engine.models.spec import AttentionSpec, DecoderSpec, NormSpec, PerLayerInputSpec, SublayerSpec
+from baton_engine.models.towers.tower import Tower
 
 LAYOUT = replace(
     WITH_POST_NORMS.with_names(
@@ -44,7 +45,7 @@ class Gemma4Keys(GemmaKeys):
     num_hidden_layers: LayerCount = 30
     sliding_window: int | None = 512
     pad_token_id: Size | None = 0
-    use_bidirectional_attention: Literal["vision"] | None = None  # among a picture's tokens; text is causal
+    use_bidirectional_attention: Literal["vision"] | None = None  # among a picture's tokens, in the sliding layers
     attention_k_eq_v: bool = False
     num_kv_shared_layers: Size = 0
     use_double_wide_mlp: bool = False
@@ -74,7 +75,13 @@ class Gemma4Keys(GemmaKeys):
         )
         from_keys = self.attention_k_eq_v and not sliding
         return keys.attention(
-            sliding, scale=1.0, qk_norm="head", value_norm=True, values_from_keys=from_keys, kv_source=kv_source
+            sliding,
+            scale=1.0,
+            qk_norm="head",
+            value_norm=True,
+            values_from_keys=from_keys,
+            kv_source=kv_source,
+            bidirectional_pictures=sliding and self.use_bidirectional_attention == "vision",
         )
 
 
@@ -112,10 +119,33 @@ def _attentions(keys: Gemma4Keys) -> list[AttentionSpec]:
     return attentions
 
 
+def tower() -> type[Tower]:
+    from baton_engine.models.towers.gemma4 import Gemma4Tower
+
+    return Gemma4Tower
+
+
+def unified_tower() -> type[Tower]:
+    from baton_engine.models.towers.gemma4 import Gemma4UnifiedTower
+
+    return Gemma4UnifiedTower
+
+
 LAYOUTS = [*text_layouts(LAYOUT), as_in_memory(LAYOUT), as_published(LAYOUT)]
-GEMMA4 = Family("Gemma 4", in_text_config(translate), LAYOUTS)
+GEMMA4 = Family("Gemma 4", in_text_config(translate), LAYOUTS, tower)
+UNIFIED_DEFAULTS = {
+    "hidden_size_per_layer_input": 0,
+    "sliding_window": 1024,
+    "max_position_embeddings": 262144,
+    "use_bidirectional_attention": "vision",
+}
+UNIFIED_PUBLISHED_NAMES = {
+    "embed_vision.p": "vision_embedder.p",  # patch_... and pos_...
+    "embed_vision.multimodal_embedder.": "embed_vision.",
+}
 GEMMA4_UNIFIED = Family(
     "Gemma 4 12B",
-    in_text_config(translate, hidden_size_per_layer_input=0, sliding_window=1024, max_position_embeddings=262144),
-    LAYOUTS,
+    in_text_config(translate, **UNIFIED_DEFAULTS),
+    [*LAYOUTS, replace(as_in_memory(LAYOUT), tower_renames=UNIFIED_PUBLISHED_NAMES)],
+    unified_tower,
 )

@@ -53,4 +53,4 @@ LAYOUTS = [
     MISTRAL_NATIVE,
     MISTRAL_NATIVE.with_names(embed="tok_embeddings"),  # as some fine-tunes are saved
 ]
-VOXTRAL = Family("Voxtral", in_text_config(llama_or_mistral, **DEFAULTS), LAYOUTS, tower)
+VOXTRAL = Family("Voxtral", in_text_config(llama_or_mistral, **DEFAULTS), LAYOUTS, tower, tower_kind="audio")

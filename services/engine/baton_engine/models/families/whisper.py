@@ -70,4 +70,4 @@ def tower() -> type[Tower]:
     return WhisperTower
 
 
-WHISPER = Family("Whisper", translate, [LAYOUT], tower)
+WHISPER = Family("Whisper", translate, [LAYOUT], tower, tower_kind="audio")

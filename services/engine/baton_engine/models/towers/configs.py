@@ -36,14 +36,15 @@ def tower_config(kind: Any, config: dict[str, Any], section: str | None = None) 
 
 
 def _attention(
-    weight_spec: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None, scaling: float, **_: Any
+    module: Any, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None, scaling: float, **_: Any
 ) -> tuple[Tensor, None]:
     """All are [batch, heads, rows, head size]. Off a GPU one call could take minutes, so the queries go in slices."""
     size = q.shape[2] if q.is_cuda else max(1, SLICE_SCORES // k.shape[2])
     slices = []
     for start in range(0, q.shape[2], size):
         mask = None if attention_mask is None else attention_mask[:, :, start : start + size]
-        attended = scaled_dot_product_attention(q[:, :, start : start + size], k, v, mask, scale=scaling)
+        queries = q[:, :, start : start + size]
+        attended = scaled_dot_product_attention(queries, k, v, mask, scale=scaling, enable_gqa=q.shape[1] > k.shape[1])
         slices.append(attended.transpose(1, 2))
         ON_PROGRESS.get()()
     return torch.cat(slices, dim=1) if len(slices) > 1 else slices[0].contiguous(), None

@@ -13,7 +13,7 @@ from transformers.models.qwen2_vl.modeling_qwen2_vl import Qwen2VisionTransforme
 from baton_engine.models.config import ConfigError
 from baton_engine.models.towers.configs import tower_config
 from baton_engine.models.towers.tower import Tower, Unit
-from baton_engine.models.towers.units import blank_picture, malformed, read_pixels
+from baton_engine.models.towers.units import blank_picture, read_whole_patches
 
 PUBLISHED_MAX_ROWS = 16384  # what the published checkpoints' max_pixels comes to
 
@@ -32,20 +32,15 @@ class Qwen2VlTower(Tower):
             )
         self._step = vision.patch_size * vision.spatial_merge_size
         self.visual = self.model_class(vision)
-        with torch.device("cpu"):  # no checkpoint holds its frequencies
-            self.visual.rotary_emb = type(self.visual.rotary_emb)(vision)
-        # On an H100 torch prefers cuDNN's attention, which would stop to build a plan for each new size of picture.
-        torch.backends.cuda.enable_cudnn_sdp(False)
+        self._rebuild_rotary(self.visual, vision)
 
     def forward(self, tensors: dict[str, Tensor], options: dict[str, Any]) -> Tensor:
         rows: Tensor = self._run(tensors, options).pooler_output
         return rows
 
     def _run(self, tensors: dict[str, Tensor], options: dict[str, Any]) -> Any:
-        pixels = read_pixels(tensors, options, None, None).to(self.dtype)
+        pixels = read_whole_patches(tensors, options, self._step).to(self.dtype)
         (height, width, _), step = pixels.shape, self._step
-        if height % step or width % step:
-            raise malformed(f"the sides of {width} x {height} are no multiples of {step}")
         patch, merged = self._config.patch_size, self._config.spatial_merge_size
         # The patches that will be merged follow each other. A still picture fills every frame of a patch.
         patches = pixels.reshape(height // step, merged, patch, width // step, merged, patch, 3, 1)

@@ -51,7 +51,8 @@ class Tower(nn.Module, ABC):
         """A blank one, to measure memory with."""
 
     def weights(self) -> tuple[WeightSpec, ...]:
-        parameters, weight_specs = dict(self.named_parameters()), []
+        """The parameters, and the buffers that a checkpoint holds."""
+        parameters, weight_specs = self.state_dict(), []
         for name, parameter in parameters.items():
             path, _, leaf = name.rpartition(".")
             if leaf == "weight":
@@ -74,9 +75,16 @@ class Tower(nn.Module, ABC):
                         state[name] = tensor.to(device)
         self.load_state_dict(state, strict=False, assign=True)
         self.to(device).requires_grad_(False).eval()  # `to` fails if anything is still without data
+        # On an H100 torch prefers cuDNN's attention, which would stop to build a plan for each new size of picture.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         for layer in self.modules():
             if isinstance(layer, nn.Linear):
                 layer.register_forward_hook(_report_progress)
+
+    def _rebuild_rotary(self, owner: Any, config: Any) -> None:
+        """No checkpoint holds the rotary frequencies, so they cannot stay on the meta device."""
+        with torch.device("cpu"):
+            owner.rotary_emb = type(owner.rotary_emb)(config)
 
     @torch.no_grad()
     def encode(self, tensors: dict[str, Tensor], options: dict[str, Any], on_progress: Callable[[], None]) -> Tensor:

@@ -36,6 +36,15 @@ def read_pixels(tensors: dict[str, Tensor], options: dict[str, Any], *shape: int
     return pixels.sub_(pixels.new_tensor(keys.mean)).div_(pixels.new_tensor(keys.std))
 
 
+def read_whole_patches(tensors: dict[str, Tensor], options: dict[str, Any], step: int) -> Tensor:
+    """`read_pixels` for a picture of any shape whose sides are multiples of `step`."""
+    pixels = read_pixels(tensors, options, None, None)
+    height, width, _ = pixels.shape
+    if height % step or width % step:
+        raise malformed(f"the sides of {width} x {height} are no multiples of {step}")
+    return pixels
+
+
 def read_features(tensors: dict[str, Tensor], bins: int, frames: int) -> Tensor:
     features = _read(tensors, "features", torch.float32, (bins, frames))
     if not features.isfinite().all():

@@ -4,11 +4,13 @@ They use Pillow and numpy alone: transformers' own would bring torch into every 
 """
 
 import logging
-from collections.abc import Callable
 
+from baton_preprocess.media.processors.gemma3 import Gemma3Processor
+from baton_preprocess.media.processors.gemma4 import Gemma4Processor
 from baton_preprocess.media.processors.idefics3 import Idefics3Processor
-from baton_preprocess.media.processors.interface import Model, Processor
+from baton_preprocess.media.processors.interface import Model, Processor, ProcessorClass
 from baton_preprocess.media.processors.mllama import MllamaProcessor
+from baton_preprocess.media.processors.pixtral import PixtralProcessor
 from baton_preprocess.media.processors.qwen2_vl import Qwen2VlProcessor, Qwen3VlProcessor
 from baton_preprocess.media.processors.voxtral import VoxtralProcessor
 from baton_preprocess.media.processors.whisper import WhisperProcessor
@@ -17,12 +19,16 @@ from baton_shared.model.folder import ModelFolder
 
 log = logging.getLogger(__name__)
 
-PROCESSORS: dict[str, Callable[[Model], Processor]] = {
+PROCESSORS: dict[str, ProcessorClass] = {
     "idefics3": Idefics3Processor,
     "smolvlm": Idefics3Processor,
     "qwen2_vl": Qwen2VlProcessor,
     "qwen2_5_vl": Qwen2VlProcessor,
     "qwen3_vl": Qwen3VlProcessor,
+    "gemma3": Gemma3Processor,
+    "gemma4": Gemma4Processor,
+    "gemma4_unified": Gemma4Processor,
+    "mistral3": PixtralProcessor,
     "mllama": MllamaProcessor,
     "voxtral": VoxtralProcessor,
     "whisper": WhisperProcessor,
@@ -33,7 +39,8 @@ def load_processor(model: Model) -> Processor | None:
     """None for a model that reads only text."""
     if _flag_that_leaves_out_towers(model.folder):
         return None
-    if family := PROCESSORS.get(model.folder.config.get("model_type", "")):
+    family = PROCESSORS.get(model.folder.config.get("model_type", ""))
+    if family and (family.kind == "audio" or "image" in model.folder.tower_kinds):
         return _build(family, model)
     if model.kwargs:
         raise StartupError(f"--mm-processor-kwargs is set, but {model.folder.name} takes no images or audio.")
@@ -55,10 +62,10 @@ def _flag_that_leaves_out_towers(folder: ModelFolder) -> str | None:
     return "--model-impl transformers" if folder.settings.model_impl == "transformers" else None
 
 
-def _build(family: Callable[[Model], Processor], model: Model) -> Processor:
+def _build(family: ProcessorClass, model: Model) -> Processor:
     """A fine-tune is often saved without the file that says how pictures are cut. Its family's defaults may not fit."""
     folder = model.folder
-    if "vision_config" not in folder.config or model.stored_options:
+    if family.kind == "audio" or model.stored_options or folder.config_file == "params.json":
         return family(model)
     missing = f"{folder.name} has no preprocessor_config.json"
     try:

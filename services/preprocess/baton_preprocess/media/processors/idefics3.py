@@ -8,23 +8,18 @@ from collections.abc import Sequence
 from typing import Final
 
 import numpy as np
-from msgspec import Struct
 from PIL.Image import Image, Resampling
 
 from baton_preprocess.media.processors.cost import decoder_of, layers_of
 from baton_preprocess.media.processors.interface import Cut, Model, Piece
-from baton_preprocess.media.processors.pictures import PictureOptions, Side
-from baton_preprocess.media.processors.placeholders import Placeholders, place_in_order
+from baton_preprocess.media.processors.pictures import Edge, PictureOptions
+from baton_preprocess.media.processors.placeholders import Placeholders
 from baton_shared.errors import StartupError
 from baton_shared.messages.preprocess import Chat
 from baton_shared.messages.prompt import Prompt
 
 AROUND = "<fake_token_around_image>"
 MAX_SIDE = 4096
-
-
-class Edge(Struct, frozen=True):
-    longest_edge: Side
 
 
 class Idefics3Options(PictureOptions, kw_only=True):
@@ -70,9 +65,7 @@ class Idefics3Processor:
         return Cut(pieces, f"{text}{AROUND}<global-img>{slots}{AROUND}")
 
     def prompt(self, chat: Chat, cuts: Sequence[Cut]) -> tuple[Prompt, list[bytes]]:
-        ids = self._placeholders.encode(chat, cuts)
-        frames: list[bytes] = []
-        return Prompt(ids, place_in_order(ids, self._placeholders.id, cuts, frames)), frames
+        return self._placeholders.prompt(chat, cuts)
 
 
 def _scaled(width: int, height: int, longest: int) -> tuple[int, int]:

@@ -67,11 +67,10 @@ class Piece:
         digest.update(self._array.data)
         self._digest = digest.digest()
 
-    def place(self, frames: list[bytes], start: int, seen_until: int | None = None) -> MediaUnit:
-        """Its rows replace the tokens from `start` on, or with `seen_until` are attended to by the tokens up to it."""
-        stop, cross_keys = (start + self.rows, 0) if seen_until is None else (seen_until, self.rows)
+    def place(self, frames: list[bytes], spans: list[tuple[int, int]], cross_attention: bool = False) -> MediaUnit:
+        """Its rows replace the tokens of the spans, or with `cross_attention` are attended to by those tokens."""
         tensors = {self._name: attach(frames, self._array)}
-        return MediaUnit(self._digest, [(start, stop)], self._cost, tensors, cross_keys, self._options)
+        return MediaUnit(self._digest, spans, self._cost, tensors, self.rows if cross_attention else 0, self._options)
 
 
 @dataclass(frozen=True)
@@ -84,6 +83,13 @@ class Cut:
     @property
     def nbytes(self) -> int:
         return sum(piece.nbytes for piece in self.pieces)
+
+
+class ProcessorClass(Protocol):
+    @property
+    def kind(self) -> Literal["image", "audio"]: ...
+
+    def __call__(self, model: Model) -> "Processor": ...
 
 
 class Processor(Protocol):

@@ -54,7 +54,9 @@ class MllamaProcessor:
         groups = [start for start in starts if start - 1 not in starts]
         frames: list[bytes] = []
         units = [
-            cut.pieces[0].place(frames, start, seen_until=next((group for group in groups if group > start), -1))
+            cut.pieces[0].place(
+                frames, [(start, next((group for group in groups if group > start), -1))], cross_attention=True
+            )
             for cut, start in zip(cuts, starts, strict=True)
         ]
         for unit in units:

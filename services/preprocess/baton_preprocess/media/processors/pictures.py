@@ -8,6 +8,13 @@ from PIL.Image import Image, Resampling
 Side: TypeAlias = Annotated[int, Meta(ge=1, le=16384)]
 Positive: TypeAlias = Annotated[float, Meta(gt=0)]
 
+CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
+CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
+
+
+class Edge(Struct, frozen=True):
+    longest_edge: Side
+
 
 class PictureOptions(Struct, kw_only=True):
     resample: Resampling = Resampling.BILINEAR

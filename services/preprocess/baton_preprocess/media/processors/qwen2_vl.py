@@ -15,8 +15,8 @@ from PIL.Image import Image, Resampling
 
 from baton_preprocess.media.processors.cost import Layers, decoder_of
 from baton_preprocess.media.processors.interface import Cut, Model, Piece
-from baton_preprocess.media.processors.pictures import PictureOptions, Positive
-from baton_preprocess.media.processors.placeholders import Placeholders, place_in_order
+from baton_preprocess.media.processors.pictures import CLIP_MEAN, CLIP_STD, PictureOptions, Positive
+from baton_preprocess.media.processors.placeholders import Placeholders
 from baton_shared.errors import RequestError, StartupError
 from baton_shared.links.tensors import attach
 from baton_shared.messages.preprocess import Chat
@@ -39,8 +39,8 @@ class Bounds(Struct, frozen=True):
 
 class Qwen2VLOptions(PictureOptions, kw_only=True):
     resample: Resampling = Resampling.BICUBIC
-    image_mean: tuple[float, float, float] = (0.48145466, 0.4578275, 0.40821073)
-    image_std: tuple[Positive, Positive, Positive] = (0.26862954, 0.26130258, 0.27577711)
+    image_mean: tuple[float, float, float] = CLIP_MEAN
+    image_std: tuple[Positive, Positive, Positive] = CLIP_STD
     size: Bounds = Bounds()
     min_pixels: Area | None = None
     max_pixels: Area | None = None
@@ -89,10 +89,10 @@ class Qwen2VlProcessor:
         return Cut([piece], self._placeholders.name * rows)
 
     def prompt(self, chat: Chat, cuts: Sequence[Cut]) -> tuple[Prompt, list[bytes]]:
-        ids = self._placeholders.encode(chat, cuts)
-        frames: list[bytes] = []
-        units = place_in_order(ids, self._placeholders.id, cuts, frames)
-        return Prompt(ids, units, attach(frames, self._positions(len(ids), units)) if units else None), frames
+        prompt, frames = self._placeholders.prompt(chat, cuts)
+        if prompt.media:
+            prompt.positions = attach(frames, self._positions(len(prompt.token_ids), prompt.media))
+        return prompt, frames
 
     def _positions(self, length: int, units: list[MediaUnit]) -> NDArray[np.int32]:
         """[3, length]. Text counts on from the largest position of the picture before it."""

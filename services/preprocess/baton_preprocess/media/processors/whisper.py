@@ -51,7 +51,7 @@ class WhisperProcessor:
 
     def window_prompt(self, window: Piece, token_ids: list[int]) -> tuple[Prompt, list[bytes]]:
         frames: list[bytes] = []
-        return Prompt(token_ids, [window.place(frames, 0, seen_until=-1)]), frames
+        return Prompt(token_ids, [window.place(frames, [(0, -1)], cross_attention=True)]), frames
 
     def prompt(self, chat: Chat, cuts: Sequence[Cut]) -> tuple[Prompt, list[bytes]]:
         raise RequestError(
