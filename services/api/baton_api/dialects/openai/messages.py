@@ -56,6 +56,12 @@ class AudioContent(Struct, tag="input_audio"):
     input_audio: AudioData
 
 
+class VideoContent(Struct, tag="video_url"):
+    """vLLM takes it. It is known here only so that the refusal can say why."""
+
+    video_url: Any = None
+
+
 VisibleContent: TypeAlias = (
     TextContent | InputTextContent | OutputTextContent | RefusalContent | ImageContent | AudioUrlContent | AudioContent
 )
@@ -80,7 +86,7 @@ class ChatMessage(Struct):
     NO_EFFECT: ClassVar[set[str]] = {"id", "annotations", "parsed", "cache_control"}
 
     role: Annotated[str, Meta(pattern=r"^[\w-]{1,64}$")]  # The chat template decides which roles exist.
-    content: str | list[VisibleContent | ThinkingContent | str] | None = None
+    content: str | list[VisibleContent | ThinkingContent | VideoContent | str] | None = None
     name: str | None = None
     refusal: str | None = None
     reasoning: str | None = None
@@ -131,6 +137,9 @@ def _turn(message: ChatMessage, where: str) -> Turn:
         if isinstance(part, ThinkingContent):
             thought = part.thinking if isinstance(part.thinking, str) else "".join(it.text for it in part.thinking)
             turn.reasoning = (turn.reasoning or "") + thought
+        elif isinstance(part, VideoContent):
+            param = f"{where}.content[{index}].type"
+            raise RequestError(f"{param}: Baton reads no video. Send some of its frames as images.", param=param)
         else:
             turn.parts.append(_part(part, f"{where}.content[{index}]"))
     return turn
