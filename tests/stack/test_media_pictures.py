@@ -23,7 +23,7 @@ from tests.support.streams import Streams
 
 FAR = "http://pictures.test"  # Only the proxy knows this name.
 PNG = saved(photo(96, 48))
-FAMILIES = ["qwen2_vl", "mllama", "qwen3_vl", "gemma3", "gemma4", "mistral3"]
+FAMILIES = ["qwen2_vl", "mllama", "qwen2_5_vl", "qwen3_vl", "gemma3", "gemma4", "mistral3"]
 
 
 @pytest.fixture(scope="module")

@@ -97,6 +97,8 @@ def _write_tekken(path, version, **sections):
             for rank in range(TEKKEN_SPECIALS)
         ],
     }
+    if version == "v15":
+        tekken["model_settings_builder"] = {}
     Path(path, "tekken.json").write_text(json.dumps(tekken | sections))
 
 

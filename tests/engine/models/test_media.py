@@ -17,15 +17,18 @@ from baton_shared.links.tensors import attach, detach
 from baton_shared.messages.engine import Adapter
 from baton_shared.messages.prompt import TensorRef
 from tests.support.engines import Engine
+from tests.support.families import case_params
 from tests.support.media_cases import TOP, Case, Reference, run, text_case
 from tests.support.media_checkpoints import MEDIA_FAMILIES, tiny_media_checkpoint
 
 TOLERANCE = 2e-3  # everything is float32
 BEFORE = "Here is something that fills more than a block: "
 AFTER = "Now tell me, in as many words as you like, what that is."
+# Between them these have every way in which a tower's output reaches the decoder.
+VARIED = ["idefics3", "whisper", "qwen3_vl", "gemma4", "mistral3", "mllama", "voxtral"]
 
 
-@pytest.fixture(scope="module", params=MEDIA_FAMILIES)
+@pytest.fixture(scope="module", params=case_params(MEDIA_FAMILIES, quick=VARIED))
 def rig(request, tmp_path_factory):
     path = tiny_media_checkpoint(tmp_path_factory.mktemp(request.param), request.param, window_seconds=2.56)
     reference = Reference(path, request.param)

@@ -12,7 +12,7 @@ from tests.support.engines import ask
 from tests.support.families import CASES, FAMILY_CASES, write_case, write_checkpoint
 from tests.support.groups import Job, distance, random_adapter, run_in_group, run_job
 from tests.support.media_cases import Reference
-from tests.support.media_checkpoints import make_native_voxtral, tiny_media_checkpoint
+from tests.support.media_checkpoints import MEDIA_FAMILIES, make_native_voxtral, tiny_media_checkpoint
 from tests.support.models import random_ids
 from tests.support.rewrites import edit_json, make_fp8
 
@@ -26,17 +26,8 @@ TEXT_CASES = {
     "fp8": ("llama", {}),
     **{name: CASES[name] for name in ("mpt", "mpt-grouped-normed", "gpt2", "qwen3", "mistral", "gemma4_text", "olmo2")},
 }
-MEDIA_CASES = [
-    "mllama",
-    "qwen2_vl",
-    "voxtral",
-    "whisper",
-    "idefics3",
-    "qwen3_vl",
-    "gemma3",
-    "gemma4_unified",
-    "mistral3",
-]
+MEDIA_CASES = ["mllama", "qwen2_vl", "voxtral", "whisper", "idefics3", "qwen3_vl", "gemma4_unified"]
+OTHER_MEDIA_CASES = [family for family in MEDIA_FAMILIES if family not in MEDIA_CASES]
 BIG = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 32, "vocab_size": 8192}
 
 
@@ -122,6 +113,15 @@ def test_every_family_gives_one_ranks_logprobs_on_two_with_and_without_an_adapte
     jobs, outcomes = every_family
     for answer, expected in zip(outcomes[case].answers, run_job(jobs[case]).answers, strict=True):
         assert distance(answer, expected) < TOLERANCE
+
+
+@pytest.mark.full
+def test_every_other_tower_gives_one_ranks_logprobs_on_two(tmp_path):
+    jobs = {family: media_job(tmp_path, family) for family in OTHER_MEDIA_CASES}
+    outcomes = run_in_group(jobs, 2, 1)
+    for family, job in jobs.items():
+        for answer, expected in zip(outcomes[family].answers, run_job(job).answers, strict=True):
+            assert distance(answer, expected) < TOLERANCE, family
 
 
 def test_chunks_and_steps_in_flight_change_no_bit_of_an_answer(group, alone):

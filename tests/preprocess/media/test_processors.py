@@ -39,6 +39,8 @@ from tests.support.tokenizer_folders import tokenizer_of
 VISION = {
     "idefics3": {"patch_size": 8},
     "qwen2_vl": {},
+    "qwen2_5_vl": {},
+    "qwen3_vl": {"patch_size": 16},
     "mllama": {"image_size": 28, "patch_size": 14},
     "gemma3": {"image_size": 40, "patch_size": 4},
     "gemma4": {"patch_size": 2},
@@ -50,8 +52,11 @@ PLACEHOLDERS = {
     "mistral3": "[IMG]",
     "idefics3": "<image>",
     "qwen2_vl": "<|image_pad|>",
+    "qwen2_5_vl": "<|image_pad|>",
+    "qwen3_vl": "<|image_pad|>",
     "mllama": "<|image|>",
 }
+QWEN_FAMILIES = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl"]
 _sides = random.Random(0)
 SIZES = [(1, 1), (28, 28), (64, 64), (190, 1), (2, 150), *(_sides.sample(range(3, 400), 2) for _ in range(25))]
 
@@ -114,21 +119,23 @@ def test_idefics3_tiles_pictures_of_any_shape_as_transformers_does(tmp_path):
         np.testing.assert_allclose([normalised(unit, frames) for unit in prompt.media], expected, atol=1e-5)
 
 
-def test_qwen2_vl_resizes_pictures_of_any_shape_as_transformers_does(tmp_path):
-    tiny_folder(tmp_path, "qwen2_vl")
+@pytest.mark.parametrize("family", QWEN_FAMILIES)
+def test_qwen_resizes_pictures_of_any_shape_as_transformers_does(tmp_path, family):
+    tiny_folder(tmp_path, family)
     processor, reference = open_processor(tmp_path), Qwen2VLImageProcessorPil.from_pretrained(tmp_path)
     for size in SIZES:
         prompt, frames = process(processor, [noise(*size)])
         expected = reference([noise(*size)], return_tensors="np")
         assert prompt.media[0].options["grid"] == expected["image_grid_thw"][0].tolist()
-        patches = reference.patchify(normalised(prompt.media[0], frames), 14, 2, 2)[0]
+        patches = reference.patchify(normalised(prompt.media[0], frames), reference.patch_size, 2, 2)[0]
         np.testing.assert_allclose(patches, expected["pixel_values"], atol=1e-5)
     with pytest.raises(RequestError, match="200 times"):
         processor.cut(noise(201, 1))
 
 
-def test_qwen2_vl_gets_the_ids_and_positions_of_transformers(tmp_path):
-    slot = tiny_folder(tmp_path, "qwen2_vl")["<|image_pad|>"]
+@pytest.mark.parametrize("family", QWEN_FAMILIES)
+def test_qwen_gets_the_ids_and_positions_of_transformers(tmp_path, family):
+    slot = tiny_folder(tmp_path, family)["<|image_pad|>"]
     pictures = noise(200, 90), noise(60, 170), noise(56, 56)
     turns = ["One ", pictures[0], pictures[1]], ["Yes."], [pictures[2], "Why?"]
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
@@ -136,8 +143,8 @@ def test_qwen2_vl_gets_the_ids_and_positions_of_transformers(tmp_path):
     text = rendered(tokenizer, *turns).replace("<|image_pad|>", "{}")
     ids = tokenizer(text.format(*("<|image_pad|>" * int(grid.prod() // 4) for grid in grids)), return_tensors="pt")
     with torch.device("meta"):
-        config = transformers.Qwen2VLConfig(text_config={"num_hidden_layers": 1}, vision_config={"depth": 1})
-        model = transformers.Qwen2VLModel(config)
+        sections = {"text_config": {"num_hidden_layers": 1}, "vision_config": {"depth": 1}}
+        model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, **sections))
     positions, _ = model.get_rope_index(ids.input_ids, (ids.input_ids == slot).int(), grids)
     prompt, frames = process(open_processor(tmp_path), *turns)
     assert prompt.token_ids == ids.input_ids[0].tolist()
