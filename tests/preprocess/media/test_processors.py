@@ -157,7 +157,7 @@ def assert_same_prompt(tmp_path, reference, **options):
     turns = ["One\n", pictures[0], pictures[1]], ["Yes."], [pictures[2], "\nWhy?"]
     expected = reference(text=rendered(reference.tokenizer, *turns), images=[list(pictures)], **options)
     prompt, _ = process(open_processor(tmp_path, options), *turns)
-    ids = np.array(expected["input_ids"][0])
+    ids = np.asarray(expected["input_ids"][0])
     assert prompt.token_ids == ids.tolist()
     return ids, covered(prompt)
 
