@@ -55,7 +55,7 @@ def compiling(capability, dtype, **settings):
     compiled = []
 
     def only_compile(*arguments, **constants):
-        compiled.append(launch(*arguments, warmup=True, **constants))
+        compiled.append(launch(*arguments, warmup=True, overlap=capability >= 90, **constants))
 
     absent = SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", capability, 32),

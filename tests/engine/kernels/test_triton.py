@@ -10,6 +10,7 @@ import torch
 from baton_engine.kernels import create_kernels
 from baton_engine.kernels.interface import AttentionOptions, Target
 from baton_engine.kernels.weight import Weight
+from tests.support.expert_cases import ENCODED_CASES, EXPERT_CASES
 from tests.support.kernel_cases import CASES, Pool, Rig, attention, check, sample
 
 pytest.importorskip("triton")
@@ -28,9 +29,22 @@ def named(*prefixes):
     return [name for name in CASES if name.startswith(prefixes)]
 
 
-@pytest.mark.parametrize("name", CASES)
+SLOW = named(  # The interpreter takes seconds for each, and a quicker case runs the same kernel.
+    *(f"attention-{kind}" for kind in ("partial", "grouped", "m-rope", "alibi", "largest", "one-kv")),
+    *(f"sample-{kind}" for kind in ("all-filters", "typical-request", "tiny")),
+)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.full) if name in SLOW else name for name in CASES]
+)
 def test_each_operation_matches_the_reference(name):
     check(CASES[name], interpreted())
+
+
+@pytest.mark.parametrize("name", ENCODED_CASES | EXPERT_CASES)
+def test_encoded_weights_and_experts_match_the_reference(name):
+    check((ENCODED_CASES | EXPERT_CASES)[name], interpreted())
 
 
 @pytest.mark.parametrize("name", ["linear-float32", "linear-int8-groups", "attention-window", "attention-cross"])
@@ -53,7 +67,10 @@ def test_a_narrow_pool_matches_the_reference(name, kv_dtype):
 @pytest.mark.parametrize(
     "shape",
     [
-        {"heads": 2, "kv_heads": 2, "head_size": 112, "alibi": True, "steps": [(700, 1), (3, 1)]},
+        pytest.param(
+            {"heads": 2, "kv_heads": 2, "head_size": 112, "alibi": True, "steps": [(700, 1), (3, 1)]},
+            marks=pytest.mark.full,
+        ),
         {"heads": 4, "kv_heads": 1, "head_size": 16, "window": 150, "steps": [(500, 1), (300, 40)]},
     ],
     ids=["decodes", "mixed"],

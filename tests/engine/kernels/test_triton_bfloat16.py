@@ -22,7 +22,7 @@ pytestmark = [pytest.mark.full, pytest.mark.filterwarnings("ignore:All-NaN")]
 @pytest.fixture(autouse=True)
 def real_bfloat16(monkeypatch):
     """The interpreter holds bfloat16 as integers, multiplies those, and rounds towards zero. This mends all three."""
-    cast, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
+    cast, dot, binary = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot, InterpreterBuilder.binary_op
 
     def widened(x):
         if x.dtype.scalar != tl.bfloat16:
@@ -35,6 +35,15 @@ def real_bfloat16(monkeypatch):
         rounded = torch.from_numpy(widened(x).data.astype(np.float32)).bfloat16()
         return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
 
+    def mended_binary(builder, a, b, operation):
+        result = binary(builder, widened(a), widened(b), operation)
+        return mended_cast(builder, result, tl.bfloat16) if a.dtype.scalar == tl.bfloat16 else result
+
+    def bfloat16_constant(builder, value):
+        return mended_cast(builder, builder.get_fp32(value), tl.bfloat16)
+
+    monkeypatch.setattr(InterpreterBuilder, "binary_op", mended_binary)
+    monkeypatch.setattr(InterpreterBuilder, "get_bf16", bfloat16_constant, raising=False)
     monkeypatch.setattr(InterpreterBuilder, "cast_impl", mended_cast)
     monkeypatch.setattr(InterpreterBuilder, "create_dot", lambda self, a, b, *r: dot(self, widened(a), widened(b), *r))
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from baton_engine.kernels.interface import AttentionMetadata, AttentionOptions
 from baton_engine.kernels.reference.attention import PagedKV
 from baton_engine.kernels.triton.attention_plan import plan
-from baton_engine.kernels.triton.chip import Chip
+from baton_engine.kernels.triton.chip import Chip, wait_for_inputs
 from baton_engine.kernels.triton.elementwise import capped
 from baton_engine.kernels.triton.fp8 import as_bytes, widen
 from baton_engine.sizes import ceil_div, power_of_two
@@ -98,7 +98,7 @@ def _attend(
     scale, slopes, soft_cap,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_SIZE: tl.constexpr, MAX_SPLITS: tl.constexpr,
     QUERIES: tl.constexpr, COLUMNS: tl.constexpr, KEYS: tl.constexpr, MIN_SPLIT_KEYS: tl.constexpr,
-    SEQUENCES: tl.constexpr, CONVERTS_FP8: tl.constexpr,
+    SEQUENCES: tl.constexpr, CONVERTS_FP8: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     # Programs are dealt out by sequence, then by tile, then by split.
     ROWS: tl.constexpr = QUERIES // GROUP
@@ -107,6 +107,7 @@ def _attend(
         query_starts, key_starts, key_ends, sequences, min_rows, max_rows, shares,
         SEQUENCES, ROWS, KEYS, MIN_SPLIT_KEYS, MAX_SPLITS,
     )  # fmt: skip
+    wait_for_inputs(OVERLAP)  # The metadata above comes from the host, and not from a kernel.
     split_tiles = tl.where(all_splits > 1, all_tiles, 0)
     if (kv_head == 0) & (program == 0):
         tl.store(merges, tl.sum(split_tiles))
@@ -190,9 +191,10 @@ def _attend(
 def _merge(
     out, out_stride, means, masses, merges,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_SIZE: tl.constexpr, MAX_SPLITS: tl.constexpr,
-    QUERIES: tl.constexpr, COLUMNS: tl.constexpr, MERGED: tl.constexpr,
+    QUERIES: tl.constexpr, COLUMNS: tl.constexpr, MERGED: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """For MERGED queries, weigh the mean value from each split by that split's mass, stored as its logarithm."""
+    wait_for_inputs(OVERLAP)
     merge = merges + 1 + MERGE_FIELDS * tl.program_id(1)
     first, rows, first_part, splits = tl.load(merge), tl.load(merge + 1), tl.load(merge + 2), tl.load(merge + 3)
     if (tl.program_id(1) >= tl.load(merges)) | (tl.program_id(2) * MERGED >= rows * GROUP):

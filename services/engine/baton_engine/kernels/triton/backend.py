@@ -18,8 +18,11 @@ from baton_engine.kernels.interface import (
 )
 from baton_engine.kernels.reference import ReferenceKernels
 from baton_engine.kernels.reference.attention import PagedKV
-from baton_engine.kernels.triton import attention, elementwise, graphs, linear, logprobs, norm, sampling
+from baton_engine.kernels.reference.experts import ExpertStack
+from baton_engine.kernels.routing import RouterOptions, Routing
+from baton_engine.kernels.triton import attention, elementwise, experts, graphs, linear, logprobs, norm, sampling
 from baton_engine.kernels.triton.chip import Chip, require_launcher
+from baton_engine.kernels.triton.linear_plan import choose_tile
 from baton_engine.kernels.triton.lora import add_lora
 from baton_engine.kernels.triton.rotary import rotate, rotate_and_store
 from baton_engine.kernels.weight import Weight
@@ -46,9 +49,6 @@ class TritonKernels(ReferenceKernels):
             torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
             torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
 
-    def pack(self, weight: Weight) -> Weight:
-        return super().pack(Weight(weight.dequantize(), weight.bias) if weight.encoding else weight)
-
     def embed(self, out: Tensor, table: Weight, ids: Tensor, first_id: int = 0, add: bool = False) -> None:
         elementwise.embed(self.chip, out, table, ids, first_id, add)
 
@@ -66,7 +66,7 @@ class TritonKernels(ReferenceKernels):
 
     def linear(self, out: Tensor, x: Tensor, weight: Weight) -> None:
         if self.deterministic or weight.scales is not None or out.dtype != x.dtype:
-            linear.linear(self.chip, out, x, weight, self.deterministic)
+            linear.linear(self.chip, out, x, weight, choose_tile(self.chip, len(x), weight, self.deterministic))
         elif weight.bias is None:
             torch.mm(x, weight.values.T, out=out)  # cuBLAS is tuned for each chip, and picks its method by the batch.
         else:
@@ -74,6 +74,26 @@ class TritonKernels(ReferenceKernels):
 
     def add_lora(self, out: Tensor, x: Tensor, lora: LoraWeights, adapter_indices: Tensor) -> None:
         add_lora(self.chip, out, x, lora, adapter_indices)
+
+    def route(self, routing: Routing, logits: Tensor, options: RouterOptions) -> None:
+        experts.route(self.chip, routing, logits, options)
+
+    def sort_by_expert(self, routing: Routing, first_expert: int, adapter_indices: Tensor | None) -> None:
+        experts.sort_by_expert(self.chip, routing, first_expert, adapter_indices)
+
+    def grouped_linear(self, out: Tensor, x: Tensor, weight: ExpertStack, routing: Routing, gather: bool) -> None:
+        if weight.joined is None:
+            raise NotImplementedError("the experts of one layer are not all stored alike")
+        source_rows = routing.source_rows if gather else None
+        if weight.input_orders is not None:
+            places = torch.arange(len(out), dtype=torch.int32, device=self.device)
+            owners = torch.searchsorted(routing.starts[1:-1], places, right=True, out_int32=True)
+            x, source_rows = elementwise.gather_columns(self.chip, x, weight.input_orders, owners, source_rows), None
+        tile = choose_tile(self.chip, len(out), weight.joined, self.deterministic, len(weight.experts))
+        linear.linear(self.chip, out, x, weight.joined, tile, routing.starts, source_rows)
+
+    def combine(self, out: Tensor, x: Tensor, routing: Routing, add: bool) -> None:
+        experts.combine(self.chip, out, x, routing, add)
 
     def activate(self, out: Tensor, x: Tensor, kind: Activation, multiplier: Tensor | None = None) -> None:
         elementwise.activate(self.chip, out, x, kind, multiplier)

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from baton_shared.errors import StartupError
 
@@ -31,12 +33,27 @@ class Chip:
             return Chip(gpu.multi_processor_count, 64 << 10, False, launch)
         converts_fp8 = (gpu.major, gpu.minor) >= (8, 9)
         shared_memory = gpu.shared_memory_per_block_optin  # type: ignore[attr-defined]
-        return Chip(gpu.multi_processor_count, shared_memory, converts_fp8, launch)
+        return Chip(gpu.multi_processor_count, shared_memory, converts_fp8, partial(launch, overlap=gpu.major >= 9))
 
 
-def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, warmup: bool = False, **constants: Any) -> Any:
-    """Compile the kernel if it is new, and run it unless this is a `warmup`. Returns what was compiled."""
+def launch(
+    kernel: Any, grid: tuple[int, ...], *arguments: Any, warmup: bool = False, overlap: bool = False, **constants: Any
+) -> Any:
+    """Compile the kernel if it is new, and run it unless this is a `warmup`. Returns what was compiled.
+
+    With `overlap`, a kernel that takes OVERLAP is started while the one before it still runs, which hides the launch.
+    """
+    if "OVERLAP" in kernel.arg_names:
+        constants |= {"OVERLAP": True, "launch_pdl": True} if overlap else {"OVERLAP": False}
     return kernel.run(*arguments, grid=grid, warmup=warmup, enable_fp_fusion=True, **constants)
+
+
+@triton.jit
+def wait_for_inputs(OVERLAP: tl.constexpr):
+    """A kernel that takes OVERLAP must call this before it touches anything that an earlier kernel reads or writes."""
+    if OVERLAP:
+        gdc_wait()
+        gdc_launch_dependents()
 
 
 def require_launcher(chip: Chip, device: torch.device) -> None:

@@ -7,19 +7,36 @@ import triton.language as tl
 from torch import Tensor
 
 from baton_engine.kernels.interface import Activation
-from baton_engine.kernels.triton.chip import TILE_ELEMENTS, Chip, rows_per_tile
-from baton_engine.kernels.triton.fp8 import as_bytes, widen
+from baton_engine.kernels.triton.chip import TILE_ELEMENTS, Chip, rows_per_tile, wait_for_inputs
+from baton_engine.kernels.triton.weights import load_weights, weight_arguments, weight_constants
 from baton_engine.kernels.weight import Weight
 from baton_engine.sizes import ceil_div, power_of_two
 
 
 def embed(chip: Chip, out: Tensor, table: Weight, ids: Tensor, first_id: int, add: bool) -> None:
-    source = (as_bytes(table.values), table.values.stride(0), table.outputs, table.scales)
-    _launch(chip, _look_up, out, *source, ids, first_id, GROUP_SIZE=table.group_size, ADD=add)
+    depth = min(power_of_two(table.width), TILE_ELEMENTS)
+    chip.launch(
+        _embed, (ceil_div(len(out), rows_per_tile(depth)), ceil_div(table.width, depth)),
+        out, out.stride(0), len(out), ids, first_id, table.outputs,
+        *weight_arguments(table), table.row_scales, table.input_order, **weight_constants(table, depth),
+        INPUTS=table.inputs, ROWS=rows_per_tile(depth), ADD=add,
+    )  # fmt: skip
 
 
 def gather_rows(chip: Chip, out: Tensor, x: Tensor, rows: Tensor) -> None:
-    _launch(chip, _look_up, out, x, x.stride(0), len(x), None, rows, 0, GROUP_SIZE=0, ADD=False)
+    _launch(chip, _gather_rows, out, x, x.stride(0), rows)
+
+
+def gather_columns(
+    chip: Chip, x: Tensor, columns: Tensor, orders: Tensor | None = None, source_rows: Tensor | None = None
+) -> Tensor:
+    """A new matrix of these columns of x. One that x lacks, such as -1, gives zeros.
+
+    With `orders`, row r takes `columns[orders[r]]`, and with `source_rows` it takes them from that row of x.
+    """
+    out = x.new_empty(len(x if orders is None else orders), columns.shape[-1])
+    _launch(chip, _gather_columns, out, x, x.stride(0), columns, orders, source_rows, INPUTS=x.shape[1])
+    return out
 
 
 def activate(chip: Chip, out: Tensor, x: Tensor, kind: Activation, multiplier: Tensor | None) -> None:
@@ -62,27 +79,60 @@ def _tile(rows, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["rows", "table_rows", "ids", "first_id"])
-def _look_up(
-    out, out_stride, rows, table, table_stride, table_rows, scales, ids, first_id,
-    GROUP_SIZE: tl.constexpr, ADD: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+def _embed(
+    out, out_stride, rows, ids, first_id, table_rows,
+    values, high_bits, scales, offsets, multipliers, offset_multipliers, row_scales, input_order,
+    WIDTH: tl.constexpr, CODES: tl.constexpr, BITS: tl.constexpr, LEVELS: tl.constexpr, MORE_LEVELS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr, SUBGROUP_SIZE: tl.constexpr, RUN: tl.constexpr, DEPTH: tl.constexpr,
+    INPUTS: tl.constexpr, ROWS: tl.constexpr, ADD: tl.constexpr,
 ):  # fmt: skip
-    row, column, live = _tile(rows, WIDTH, ROWS, COLUMNS)
-    source = tl.load(ids + row, row < rows, other=0).to(tl.int64) - first_id
-    inside = live & (source >= 0) & (source < table_rows)
-    found = widen(tl.load(table + source * table_stride + column, inside, other=0), tl.float32, False)
-    if scales is not None:
-        found *= tl.load(scales + source * tl.cdiv(WIDTH, GROUP_SIZE) + column // GROUP_SIZE, inside, other=0)
-    target = out + row * out_stride + column
+    row, column, live = _tile(rows, WIDTH, ROWS, DEPTH)
+    source = tl.load(ids + row, row < rows, other=-1).to(tl.int64) - first_id
+    inside = (source >= 0) & (source < table_rows)
+    found = load_weights(
+        values, high_bits, scales, offsets, multipliers, offset_multipliers, source, inside, tl.program_id(1) * DEPTH,
+        tl.float32, WIDTH, CODES, BITS, LEVELS, MORE_LEVELS, GROUP_SIZE, SUBGROUP_SIZE, RUN, DEPTH, True, False,
+    )  # fmt: skip
+    if row_scales is not None:
+        found *= tl.load(row_scales + source, inside, other=0)
+    if input_order is not None:
+        column = tl.load(input_order + column, column < WIDTH, other=-1)
+    target, live = out + row * out_stride + column, live & (column >= 0) & (column < INPUTS)
     if ADD:
         found += tl.load(target, live).to(tl.float32)
     tl.store(target, found, live)
 
 
+@triton.jit(do_not_specialize=["rows", "source_rows"])
+def _gather_rows(
+    out, out_stride, rows, x, x_stride, source_rows, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+):
+    row, column, live = _tile(rows, WIDTH, ROWS, COLUMNS)
+    source = tl.load(source_rows + row, row < rows, other=0).to(tl.int64)
+    tl.store(out + row * out_stride + column, tl.load(x + source * x_stride + column, live), live)
+
+
+@triton.jit(do_not_specialize=["rows", "orders", "source_rows"])
+def _gather_columns(
+    out, out_stride, rows, x, x_stride, source_columns, orders, source_rows,
+    INPUTS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+):  # fmt: skip
+    row, column, live = _tile(rows, WIDTH, ROWS, COLUMNS)
+    if orders is not None:
+        source_columns += tl.load(orders + row, row < rows, other=0) * WIDTH
+    source, source_row = tl.load(source_columns + column, column < WIDTH, other=-1), row
+    if source_rows is not None:
+        source_row = tl.load(source_rows + row, row < rows, other=0).to(tl.int64)
+    found = tl.load(x + source_row * x_stride + source, live & (source >= 0) & (source < INPUTS), other=0)
+    tl.store(out + row * out_stride + column, found, live)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _activate(
     out, out_stride, rows, inputs, input_stride, multiplier, multiplier_stride,
-    KIND: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    KIND: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    wait_for_inputs(OVERLAP)
     row, column, live = _tile(rows, WIDTH, ROWS, COLUMNS)
     x = tl.load(inputs + row * input_stride + column, live).to(tl.float32)
     if KIND == "silu":

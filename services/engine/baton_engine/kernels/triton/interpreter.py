@@ -20,6 +20,8 @@ OPTIONS = interpreter.InterpreterOptions(sanitize_overflow=False)
 
 
 def interpret(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+    if "OVERLAP" in kernel.arg_names:
+        constants["OVERLAP"] = False
     with ExitStack() as stack:
         stack.enter_context(np.errstate(all="ignore"))  # A GPU makes infinities and NaN in silence.
         stack.enter_context(patch.object(interpreter.interpreter_builder, "options", OPTIONS))

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton_engine.kernels.triton.chip import Chip, rows_per_tile
+from baton_engine.kernels.triton.chip import Chip, rows_per_tile, wait_for_inputs
 from baton_engine.sizes import ceil_div, power_of_two
 
 
@@ -33,12 +33,14 @@ def norm(
 def _norm(
     out, out_stride, inputs, input_stride, residual, residual_stride, weight, bias, eps, rows,
     CENTERED: tl.constexpr, SIZE: tl.constexpr, GROUPS_PER_ROW: tl.constexpr,
-    GROUPS: tl.constexpr, COLUMNS: tl.constexpr,
+    GROUPS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     group = (tl.program_id(0) * GROUPS + tl.arange(0, GROUPS))[:, None]
     within = tl.arange(0, COLUMNS)[None, :]
     row, column = (group // GROUPS_PER_ROW).to(tl.int64), group % GROUPS_PER_ROW * SIZE + within
     live = (row < rows) & (within < SIZE)
+    factors = tl.load(weight + within, within < SIZE)
+    wait_for_inputs(OVERLAP)
     x = tl.load(inputs + row * input_stride + column, live, other=0).to(tl.float32)
     if residual is not None:
         stream = residual + row * residual_stride + column
@@ -48,7 +50,7 @@ def _norm(
     if CENTERED:
         x = tl.where(live, x - tl.sum(x, 1)[:, None] / SIZE, 0)
     x *= tl.rsqrt(tl.sum(x * x, 1)[:, None] / SIZE + eps)
-    x *= tl.load(weight + within, within < SIZE)
+    x *= factors
     if bias is not None:
         x += tl.load(bias + within, within < SIZE)
     tl.store(out + row * out_stride + column, x, live)

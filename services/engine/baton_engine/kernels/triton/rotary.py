@@ -7,7 +7,7 @@ from torch import Tensor
 
 from baton_engine.kernels.interface import Rotary
 from baton_engine.kernels.reference.attention import PagedKV
-from baton_engine.kernels.triton.chip import Chip, rows_per_tile
+from baton_engine.kernels.triton.chip import Chip, rows_per_tile, wait_for_inputs
 from baton_engine.kernels.triton.fp8 import as_bytes, narrow
 from baton_engine.sizes import ceil_div, power_of_two
 from baton_shared.prefix import BLOCK_SIZE
@@ -57,9 +57,10 @@ def _rotate_and_store(
     q, q_stride, k, k_stride, v, v_stride, keys, values, block_stride, cache_indices, rows,
     table, axes, positions, axis_stride, position_stride,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_SIZE: tl.constexpr, HALF: tl.constexpr, LARGEST: tl.constexpr,
-    TILE: tl.constexpr, COLUMNS: tl.constexpr, PAIRS: tl.constexpr,
+    TILE: tl.constexpr, COLUMNS: tl.constexpr, PAIRS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """A program takes TILE heads, counted across rows. The first programs take keys and values, the rest queries."""
+    wait_for_inputs(OVERLAP)
     stored: tl.constexpr = keys.dtype.element_ty
     pair, column = tl.arange(0, PAIRS)[None, :], tl.arange(0, COLUMNS)[None, :]
     kv_programs = tl.cdiv(rows * KV_HEADS, TILE)
