@@ -71,12 +71,12 @@ class RandomWeights:
     def __init__(self, kernels: Kernels) -> None:
         self._like = torch.empty(0, dtype=kernels.activation_dtype, device=kernels.device)
 
-    def matrix(self, module: WeightSpec) -> Weight:
-        spread = 1 if module.role == "embed" else 0.5 * module.shape[1] ** -0.5
-        return Weight(self._like.new_empty(module.shape).normal_(std=spread))
+    def matrix(self, weight_spec: WeightSpec) -> Weight:
+        std = 1 if weight_spec.role == "embed" else 0.5 * weight_spec.shape[1] ** -0.5
+        return Weight(self._like.new_empty(weight_spec.shape).normal_(std=std))
 
-    def vector(self, module: WeightSpec) -> tuple[Tensor, None]:
-        return torch.ones(module.shape), None
+    def vector(self, weight_spec: WeightSpec) -> tuple[Tensor, None]:
+        return torch.ones(weight_spec.shape), None
 
 
 def start(size: Size, devices: DeviceSettings, path: Path) -> tuple[EngineCore, EngineInfo, int]:
@@ -100,7 +100,7 @@ def start(size: Size, devices: DeviceSettings, path: Path) -> tuple[EngineCore, 
         patch("baton_engine.inspection.read_tensor_headers", return_value=None),
     ):
         core, info = startup.start_engine(folder, settings, devices=devices)
-    return core, info, sum(prod(module.shape) for module in spec.weight_specs() if module.role != "embed")
+    return core, info, sum(prod(each.shape) for each in spec.weight_specs() if each.role != "embed")
 
 
 def generate(core: EngineCore, info: EngineInfo, sequences: int, prompt: int, tokens: int) -> float:

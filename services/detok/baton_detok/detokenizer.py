@@ -38,7 +38,7 @@ class Detokenizer:
         deltas, stop = [], None
         ending: Ending = None
         if job.final:
-            ending = "finished" if job.ends_on_stop_token else "cut"
+            ending = "finished" if job.ends_on_stop_token else "truncated"
         for index, token_id in enumerate(job.token_ids, 1):
             is_last = index == len(job.token_ids)
             hides_stop_token = is_last and job.ends_on_stop_token and not options.include_stop
@@ -98,7 +98,7 @@ class Detokenizer:
         if options.markup is None:
             return TextDelta(text), stop
         state.markup = state.markup or ParserState()
-        return parse(options.markup, state.markup, text, ending if stop is None else "cut"), stop
+        return parse(options.markup, state.markup, text, ending if stop is None else "truncated"), stop
 
 
 def _cut_at_stop(

@@ -75,15 +75,15 @@ def _check_sampling(sampling: Sampling, vocab_size: int) -> None:
 
 
 def _check_logprobs(sampling: Sampling, prompt_length: int, max_logprobs: int) -> None:
-    # The API holds clients to a lower --max-logprobs, and itself asks for the default number to detect a language.
-    most = max(max_logprobs, MAX_TOP_LOGPROBS)
+    # The API asks for MAX_TOP_LOGPROBS to detect a language, even where it holds clients to a lower --max-logprobs.
+    max_top = max(max_logprobs, MAX_TOP_LOGPROBS)
     for field, count in (("logprobs", sampling.logprobs), ("prompt_logprobs", sampling.prompt_logprobs)):
-        if not 0 <= (count or 0) <= most:
+        if not 0 <= (count or 0) <= max_top:
             raise RequestError(f"At most {max_logprobs} top logprobs can be given (--max-logprobs).", param=field)
-    fitting = max(MAX_TOP_LOGPROBS, MAX_PROMPT_LOGPROBS // prompt_length)
-    if (sampling.prompt_logprobs or 0) > fitting:
+    max_top_for_prompt = max(MAX_TOP_LOGPROBS, MAX_PROMPT_LOGPROBS // prompt_length)
+    if (sampling.prompt_logprobs or 0) > max_top_for_prompt:
         raise RequestError(
-            f"A prompt of {prompt_length} tokens can have at most {fitting} top logprobs for each token.",
+            f"A prompt of {prompt_length} tokens can have at most {max_top_for_prompt} top logprobs for each token.",
             param="prompt_logprobs",
         )
     if len(sampling.logprob_token_ids or ()) > MAX_LOGPROB_TOKEN_IDS:

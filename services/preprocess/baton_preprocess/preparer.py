@@ -35,7 +35,7 @@ from baton_shared.tokenizer.load import load_tokenizer
 GRAMMAR_COST = 10  # compiling a character of a constraint takes as long as encoding this many
 MEDIA_BYTES_PER_CHARACTER = 100  # copying this many into a frame takes no longer than encoding a character
 TURN_SIZE = 50  # rendering a turn takes about as long as encoding this many characters
-CACHED_TEMPLATES = 64  # of adapters
+CACHED_ADAPTER_TEMPLATES = 64
 
 
 class ChatFormat:
@@ -70,7 +70,8 @@ class Preparer:
         self._infill = InfillEncoder(self._tokenizer, folder.name)
         media = media or MediaSettings()
         self._base = ChatFormat(folder, self._tokenizer, markup, media)
-        self._adapter_format = lru_cache(CACHED_TEMPLATES)(partial(ChatFormat, folder, self._tokenizer, markup, media))
+        load_format = partial(ChatFormat, folder, self._tokenizer, markup, media)
+        self._adapter_format = lru_cache(CACHED_ADAPTER_TEMPLATES)(load_format)
         template = (
             self._base.chat_encoder.default_source if isinstance(self._base.chat_encoder, TemplateEncoder) else None
         )
@@ -98,6 +99,7 @@ class Preparer:
             return Prepared(request.id, Prompt([]), transcription=transcription), frames
         if isinstance(source, Chat):
             source = fit_tool_media(source, {self._processor.kind: self._media.max_parts} if self._processor else {})
+        # `run` chooses a thread and a deadline by the size of the work, which is counted in characters to encode.
         size = _size(source) + (GRAMMAR_COST * len(request.constraint.text) if request.constraint else 0)
         size += sum(TURN_SIZE + 2 * len(word) for word in request.bad_words)
         if not (parts := _media_parts(source)):

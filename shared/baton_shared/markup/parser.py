@@ -22,8 +22,8 @@ from baton_shared.markup.patterns import (
 from baton_shared.markup_formats import MARKER, to_json
 from baton_shared.messages.detok import CallDelta, Markup, TextDelta
 
-# "finished": the model ended its answer. "cut": a limit or a stop string did. None: more text may follow.
-Ending: TypeAlias = Literal["finished", "cut"] | None
+# "finished": the model ended its answer. "truncated": a limit or a stop string did. None: more text may follow.
+Ending: TypeAlias = Literal["finished", "truncated"] | None
 
 LEADING_BLANK = regex.compile(rf"{BLANK}(?=(?s:.))")
 BARE_OBJECT = regex.compile(OBJECT_FIRST_KEY)
@@ -80,11 +80,11 @@ class Parser:
         self._release_arguments()
 
     def finish(self, ending: Ending) -> None:
-        """A call that the model left open is closed. One that was cut stays incomplete, and is never content."""
+        """A call that the model left open is closed. A truncated one stays incomplete, and is never content."""
         state = self._state
-        if ending == "cut" and state.mode in ARGUMENT_MODES:
+        if ending == "truncated" and state.mode in ARGUMENT_MODES:
             return
-        if state.mode == Mode.AFTER_CALL or (ending == "cut" and self._holds_markup()):
+        if state.mode == Mode.AFTER_CALL or (ending == "truncated" and self._holds_markup()):
             state.held = ""
         self.feed(END)
 

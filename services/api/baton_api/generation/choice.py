@@ -14,7 +14,7 @@ from baton_shared.messages.engine import Logprobs
 
 # Without a stream or a stop string, nothing needs the text at once, so this many tokens go to detok together.
 DETOK_BATCH_TOKENS = 64
-MAX_SILENT_TOKENS = 256
+MAX_SILENT_TOKENS = 256  # An answer fails after this many tokens in a row that have no text.
 
 
 class Choice:
@@ -26,7 +26,7 @@ class Choice:
         self._detok = detok
         self._request = sequence.processed.request
         self._options = replace(self._request.text_options, markup=sequence.processed.prepared.markup)
-        self._state = b""
+        self._detok_state = b""  # Detok keeps nothing, so each job brings what the last one returned.
         self._has_tool_calls = False
         self._silent_tokens = 0
         # Tokens also have no text while it is held back as the possible start of a stop string.
@@ -44,10 +44,9 @@ class Choice:
                 stop = None
                 if job.token_ids:
                     result = await self._detok.run(job)
-                    self._state, stop = result.state, result.stop
-                    events += self._count_and_trim(
-                        to_tokens(self.index, job.token_ids, result.deltas, logprobs), result.deltas
-                    )
+                    self._detok_state, stop = result.state, result.stop
+                    tokens = to_tokens(self.index, job.token_ids, result.deltas, logprobs)
+                    events += self._count_and_trim(tokens, result.deltas)
                 if self._silent_tokens >= self._max_silent_tokens:
                     sequence.cancel()
                     yield events
@@ -71,14 +70,14 @@ class Choice:
         echo = None
         if self._request.echo or started.prompt_logprobs is not None:
             logprobs = None if started.prompt_logprobs is None else [None, *started.prompt_logprobs]
-            started.prompt_logprobs = None
-            tokens = await detokenize(self._detok, self.index, processed.prompt.token_ids, logprobs)
+            started.prompt_logprobs = None  # They can be large, and are read only here.
+            tokens = await detokenize(self._detok, processed.prompt.token_ids, logprobs, choice=self.index)
             echo = Echo("".join(token.text for token in tokens) if processed.text is None else processed.text, tokens)
         return Start(self.index, processed.prompt.token_ids, started.cached_tokens, self.sequence.sampling.seed, echo)
 
     def _next_job(self) -> tuple[Job, list[Logprobs] | None]:
         sequence, first = self.sequence, self.num_tokens
-        job = Job(self._options, sequence.token_ids[first : first + MAX_JOB_TOKENS], self._state)
+        job = Job(self._options, sequence.token_ids[first : first + MAX_JOB_TOKENS], self._detok_state)
         last = first + len(job.token_ids)
         if not first:
             job.context_ids = sequence.processed.context_ids
@@ -86,7 +85,7 @@ class Choice:
             job.final = True
             if sequence.finish_reason == "stop" and job.token_ids:
                 job.ends_on_stop_token = job.token_ids[-1] in sequence.sampling.stop_token_ids
-        if not self._options.return_token_bytes:
+        if self._request.logprobs is None:
             return job, None
         logprobs = [sequence.logprobs.pop(position) for position in range(first, last)]
         job.top_ids = [each.top_ids for each in logprobs]

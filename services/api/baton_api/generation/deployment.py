@@ -37,6 +37,12 @@ class Deployment:
     def is_ready(self) -> bool:
         return self.adapters.checked and not self.fleet.missing
 
+    @property
+    def max_model_len(self) -> int | None:
+        """None until an engine has reported it."""
+        limits = self.fleet.engines.limits
+        return limits.max_model_len if limits else None
+
     async def find_model(self, name: str) -> "ServedModel | None":
         """The base model answers under its first name, whichever of its names was asked for."""
         if name in self.names:
@@ -97,8 +103,8 @@ class ServedModel:
 
     async def token_bytes(self, token_ids: list[int]) -> list[bytes]:
         """Each token's exact bytes, which may be part of a character."""
-        tokens = await detokenize(self.deployment.fleet.detok, 0, token_ids, [None] * len(token_ids))
+        tokens = await detokenize(self.deployment.fleet.detok, token_ids, [None] * len(token_ids))
         return [token.logprobs.chosen.utf8 for token in tokens if token.logprobs]
 
     async def detokenize(self, token_ids: list[int]) -> list[Token]:
-        return await detokenize(self.deployment.fleet.detok, 0, token_ids)
+        return await detokenize(self.deployment.fleet.detok, token_ids)

@@ -102,16 +102,22 @@ class Generation:
     async def _prepare(self, index: int, limits: EngineInfo) -> ProcessedPrompt:
         request = self.request
         processed = await prepare(self.model, request, index, limits)
-        tokens = len(processed.prompt.token_ids)
-        media = 0 if isinstance(request.inputs[index], PreparedInput) else request.n * sum(map(len, processed.frames))
-        # An engine gets a copy of these for each choice, and a bias may name the whole vocabulary.
-        option_ids = 2 * len(request.sampling.logit_bias) + len(request.sampling.allowed_token_ids or ())
-        option_ids += sum(map(len, processed.prepared.bad_words_token_ids))
-        options = request.n * (ID_BYTES * option_ids + len(processed.prepared.grammar or ""))
-        self._ticket.hold_bytes(ID_BYTES * tokens + media + options)
+        num_tokens = len(processed.prompt.token_ids)
+        is_counted = isinstance(request.inputs[index], PreparedInput)  # Its dialect has counted its media.
+        media_bytes = 0 if is_counted else sum(map(len, processed.frames))
+        # Each choice sends an engine its own copy of the media and the options.
+        self._ticket.hold_bytes(ID_BYTES * num_tokens + request.n * (media_bytes + _option_bytes(processed)))
         if request.echo or request.sampling.prompt_logprobs is not None:
-            self._ticket.hold_tokens(request.n * tokens, request.sampling.prompt_logprobs)
+            self._ticket.hold_tokens(request.n * num_tokens, request.sampling.prompt_logprobs)
         return processed
+
+
+def _option_bytes(processed: ProcessedPrompt) -> int:
+    """The size of the sampling options that can be large: a bias may name the whole vocabulary."""
+    sampling, prepared = processed.request.sampling, processed.prepared
+    num_values = 2 * len(sampling.logit_bias)  # an id and a bias for each token
+    num_values += len(sampling.allowed_token_ids or ()) + sum(map(len, prepared.bad_words_token_ids))
+    return ID_BYTES * num_values + len(prepared.grammar or "")
 
 
 async def _merge(streams: list[AsyncGenerator[list[Event]]]) -> AsyncGenerator[list[Event]]:

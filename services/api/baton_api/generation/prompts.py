@@ -18,7 +18,7 @@ from baton_shared.prefix import PrefixChain
 class ProcessedPrompt:
     """Preprocess's result, with the request that it is for.
 
-    Its choices share it and resume from it, since preprocessing again might fetch other bytes from a URL.
+    The prompt's choices share it and resume from it, since preprocessing again might fetch other bytes from a URL.
     """
 
     model: ServedModel
@@ -56,7 +56,7 @@ async def prepare(model: ServedModel, request: Request, index: int, limits: Engi
 
 async def _prepare(model: ServedModel, request: Request, source: Input, limits: EngineInfo) -> ProcessedPrompt:
     if isinstance(source, PreparedInput):
-        prepared = Prepared(0, source.prompt, grammar=source.grammar)
+        prepared = Prepared(id=0, prompt=source.prompt, grammar=source.grammar)
         processed = ProcessedPrompt(model, request, prepared, source.frames, text=None, continued=False)
     elif "generate" not in limits.tasks:
         raise RequestError(
@@ -82,7 +82,7 @@ async def _plan_for_ids(model: ServedModel, request: Request, token_ids: list[in
     """A prompt of ids goes to preprocess only if its answer has rules. A thinking budget needs its text too."""
     has_budget = request.thinking_budget is not None
     if not (request.constraint or request.sampling.bad_words or has_budget):
-        return Prepared(0, Prompt(token_ids))
+        return Prepared(id=0, prompt=Prompt(token_ids))
     text = "".join(token.text for token in await model.detokenize(token_ids)) if has_budget else ""
     prepared, _ = await _preprocess(model, request, Text(text), max_model_len=None)
     prepared.prompt = Prompt(token_ids)

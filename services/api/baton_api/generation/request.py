@@ -68,7 +68,7 @@ class Request:
     """Its choices are numbered prompt by prompt: choice `i` of input `k` is `k * n + i`."""
 
     inputs: list[Input]
-    sampling: SamplingOptions  # a dialect's body may inherit from it
+    sampling: SamplingOptions  # may be a dialect's whole body, of which only these options are kept
     n: int = 1
     stop: list[str] = field(default_factory=list)
     include_stop: bool = False
@@ -76,14 +76,14 @@ class Request:
     logprobs: int | None = None  # how many of the best tokens to report beside each drawn one
     echo: bool = False  # fill `Start.echo`, as `sampling.prompt_logprobs` also does
     max_tokens_must_fit: bool = False  # refuse a `max_tokens` that the context has no room for, and do not lower it
-    truncate_prompt_tokens: int | None = None  # keep so many; -1 keeps what fits the context
+    truncate_prompt_tokens: int | None = None  # how many tokens to keep; -1 keeps what fits the context
     truncation_side: Literal["left", "right"] = "left"  # the end of the prompt that is cut off
     cache_salt: str = ""
     constraint: Constraint | None = None
     thinking_budget: int | None = None  # the most tokens of reasoning
     stream: bool = False  # whether anyone reads the tokens as they come
     input_param: str = "prompt"  # the client's name for `inputs`, for errors
-    logprobs_param: str = "top_logprobs"  # and for `logprobs`
+    logprobs_param: str = "top_logprobs"  # the client's name for `logprobs`, for errors
 
     def __post_init__(self) -> None:
         # msgspec checks limits only when it converts, so options that a dialect built by hand go through that too.

@@ -50,8 +50,8 @@ class SamplingDefaults:
         """For one prompt: with no seed given, each prompt of a batch draws its own."""
         options = request.sampling
         values = self.fill(options)
-        room = limits.max_model_len - len(prepared.prompt.token_ids)
-        max_tokens = min(max(values.pop("max_tokens", room), options.min_tokens), room)
+        tokens_left = limits.max_model_len - len(prepared.prompt.token_ids)
+        max_tokens = min(max(values.pop("max_tokens", tokens_left), options.min_tokens), tokens_left)
         top_k = values.pop("top_k", 0)
         end_token_ids = [] if options.ignore_eos else [*self._end_token_ids, *prepared.end_token_ids]
         stop_token_ids = {*options.stop_token_ids, *end_token_ids}

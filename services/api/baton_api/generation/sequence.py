@@ -29,7 +29,7 @@ class Sequence:
         self.resumes = 0
         self.created_at = self.first_token_at = self.last_token_at = time.monotonic()
         self._engines = processed.model.deployment.fleet.engines
-        self._observe_gap = processed.model.deployment.metrics.inter_token_latency.observe
+        self._observe_token_latency = processed.model.deployment.metrics.inter_token_latency.observe
         self._ticket = ticket
         self._admitted_logprobs = UNCOUNTED_LOGPROBS
         self._choice = choice  # 0 to n - 1 for each prompt, while `Choice.index` counts through all prompts
@@ -77,7 +77,7 @@ class Sequence:
             if self._choice == 0:
                 self._engines.prompt_tokens += len(self.processed.prompt.token_ids)
         else:
-            self._observe_gap(now - self.last_token_at)
+            self._observe_token_latency(now - self.last_token_at)
         self.last_token_at = now
         if output.token_ids:
             self._retries.note_progress()
@@ -111,7 +111,7 @@ class Sequence:
     def _submit(self, candidates: list[Replica]) -> None:
         processed = self.processed
         message = Generate(
-            id=-1,
+            id=-1,  # `submit` gives it one.
             prompt=processed.prompt,
             sampling=msgspec.structs.replace(self.sampling, prompt_logprobs=None) if self.started else self.sampling,
             choice=self._choice,

@@ -11,7 +11,7 @@ MAX_JOB_TOKENS = 256  # keeps each detok job and each write short, however far b
 
 
 async def detokenize(
-    detok: DetokPool, choice: int, token_ids: list[int], logprobs: Sequence[Logprobs | None] | None = None
+    detok: DetokPool, token_ids: list[int], logprobs: Sequence[Logprobs | None] | None = None, choice: int = 0
 ) -> list[Token]:
     """The text of tokens that are all known already, special ones included."""
     options = TextOptions(skip_special_tokens=False, return_token_bytes=logprobs is not None)

@@ -15,7 +15,7 @@ from baton_shared.errors import RequestError
 
 RETRY_AFTER_SECONDS = 1
 
-Trace: TypeAlias = Callable[[Exchange], None]
+Trace: TypeAlias = Callable[[Exchange], None]  # records a finished request as an OpenTelemetry span
 
 
 class App:
@@ -58,6 +58,7 @@ class App:
     async def _respond(self, exchange: Exchange, candidates: list[tuple[Dialect, Route]]) -> web.StreamResponse:
         dialect, route = candidates[0]
         try:
+            # Dialects share a few paths, such as /tokenize. A field of the body then says which one is meant.
             for other_dialect, other_route in candidates[1:]:
                 if other_route.if_body_has in await exchange.peek():
                     dialect, route = other_dialect, other_route

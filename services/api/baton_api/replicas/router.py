@@ -70,8 +70,8 @@ class Router:
         while engine.uncounted and engine.uncounted[0][0] <= step.last_id:
             engine.uncounted_cost -= engine.uncounted.popleft()[1]
 
-    def choose(self, names: Sequence[str], digests: Sequence[bytes], tokens: int) -> str:
-        """Which of `names` should read a prompt that has `tokens` tokens and these `PrefixChain` digests."""
+    def choose(self, names: Sequence[str], digests: Sequence[bytes], num_tokens: int) -> str:
+        """Which of `names` should read a prompt that has `num_tokens` tokens and these `PrefixChain` digests."""
         if len(names) == 1:
             return names[0]
         queued = {name: self._engines[name].cost for name in names}
@@ -88,14 +88,14 @@ class Router:
         num_tied = max(1, int(TIED_FRACTION * len(names)))
         max_tied_cost = costs[ranked[num_tied - 1]]
         # Hashing the prompt with the name sends equal prompts to one engine, and spreads different ones.
-        key = digests[-1] if digests else tokens.to_bytes(8, "little")
+        key = digests[-1] if digests else num_tokens.to_bytes(8, "little")
         tied = (name for name in names if costs[name] <= max_tied_cost and cached[name] >= cached[ranked[0]])
         return min(tied, key=lambda name: blake2b(key + name.encode(), digest_size=8).digest())
 
-    def note_sent(self, name: str, generate_id: int, digests: Sequence[bytes], tokens: int) -> None:
+    def note_sent(self, name: str, generate_id: int, digests: Sequence[bytes], num_tokens: int) -> None:
         """Count a `Generate` against its engine until `Step.last_id` shows that the engine's own load does."""
         engine = self._engines[name]
-        cost = SEQUENCE_COST + tokens - BLOCK_SIZE * engine.cached_blocks(digests)
+        cost = SEQUENCE_COST + num_tokens - BLOCK_SIZE * engine.cached_blocks(digests)
         engine.uncounted.append((generate_id, cost))
         engine.uncounted_cost += cost
 

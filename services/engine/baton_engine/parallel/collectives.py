@@ -99,7 +99,7 @@ def _try_a_sum(device: torch.device) -> None:
     """Where peer-to-peer transfers over PCIe are broken, NCCL's first collective hangs or gives wrong numbers."""
     ranks, sums = dist.get_world_size(), SimpleQueue[bool | Exception]()
 
-    def add_up() -> None:
+    def all_reduce() -> None:
         try:
             with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
                 x = torch.full((TRIAL_ELEMENTS,), dist.get_rank() + 1, dtype=torch.float32, device=device)
@@ -108,7 +108,7 @@ def _try_a_sum(device: torch.device) -> None:
         except RuntimeError as error:
             sums.put(error)
 
-    Thread(target=add_up, daemon=True).start()
+    Thread(target=all_reduce, daemon=True).start()
     try:
         outcome = sums.get(timeout=TRIAL_SECONDS)
     except Empty:

@@ -55,7 +55,6 @@ def _success(name: str, verb: str) -> web.Response:
 
 def _card(name: str, model: ServedModel) -> dict[str, Any]:
     deployment, adapter = model.deployment, model.adapter
-    limits = deployment.fleet.engines.limits
     return {
         "id": name,
         "object": "model",
@@ -65,5 +64,5 @@ def _card(name: str, model: ServedModel) -> dict[str, Any]:
         "fingerprint": deployment.folder.fingerprint,
         "fingerprint_aliases": deployment.folder.fingerprint_aliases,
         "parent": deployment.names[0] if adapter else None,
-        "max_model_len": limits.max_model_len if limits else None,
+        "max_model_len": deployment.max_model_len,
     }
