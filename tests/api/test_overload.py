@@ -136,7 +136,7 @@ async def test_the_tokens_of_a_text_count_while_they_are_sent():
 def large_answer(monkeypatch):
     """Far more than the kernel's socket buffers take."""
     text = "x" * (32 << 20)
-    monkeypatch.setattr(CompletionReply, "whole", lambda *_: {"choices": [{"text": text}]})
+    monkeypatch.setattr(CompletionReply, "response_fields", lambda *_: {"choices": [{"text": text}]})
     return text
 
 
