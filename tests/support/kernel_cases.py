@@ -77,7 +77,7 @@ def check(case, kernels):
     if getattr(case, "func", case) is attention and kernels.kv_dtype != torch.float32:
         tolerance = max(tolerance, 2e-3)  # a rotated key can fall on either side of a rounding edge
     if getattr(case, "func", case) is linear and kernels.name == "cpu" and case.keywords["form"].startswith("int8"):
-        tolerance = 3e-4  # the inputs may be rounded to 16 bits
+        tolerance = 0.03  # The inputs are rounded to 8 bits.
     for found, expected in zip(case(Rig(kernels)), case(Rig(reference)), strict=True):
         found, expected = (x if x._base is None else x._base for x in (found, expected))
         slack = tolerance if expected.is_floating_point() else 0

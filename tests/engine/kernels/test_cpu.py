@@ -66,40 +66,6 @@ def test_pool_rounds_as_torch_does_at_every_value_and_every_tie(dtype):
     assert torch.equal(out, v.to(dtype).float())
 
 
-def multiply_by_int8(x, values, group_size):
-    """(the back end's product, the exact one)."""
-    kernels, out = cpu_kernels(), torch.empty(len(x), len(values))
-    scales = torch.linspace(0.5, 2, len(values)).outer(torch.linspace(1, 3, -(-x.shape[1] // group_size)))
-    weight = Weight(values.to(torch.int8), None, scales, group_size)
-    kernels.linear(out, x, kernels.pack(weight))
-    return out.double(), x.double() @ weight.dequantize().double().T
-
-
-@pytest.mark.parametrize("group_size", [256, 512, 514, 1024])
-def test_largest_int8_weights_and_equal_inputs_do_not_overflow(group_size):
-    found, exact = multiply_by_int8(torch.full((2, 1024), -3.0), torch.full((3, 1024), -128), group_size)
-    torch.testing.assert_close(found, exact, atol=0, rtol=1e-5)
-
-
-@pytest.mark.parametrize("size", [1e-20, 1.0, 1e20])
-@pytest.mark.parametrize(("inputs", "group_size"), [(2, 2), (86, 6), (600, 256)])
-def test_outlier_costs_an_int8_product_no_precision_outside_its_group(size, inputs, group_size):
-    rig = Rig(cpu_kernels())
-    x, values = rig.random(9, 2 * group_size + inputs) * size, rig.random(45, 2 * group_size + inputs, scale=30)
-    x[:, 0], x[:, group_size : 2 * group_size], values[:, :group_size] = 1e5 * size, 0, 0
-    found, exact = multiply_by_int8(x, values.clamp(-127, 127), group_size)
-    assert (found - exact).abs().max() < 2e-4 * exact.std()
-
-
-@pytest.mark.parametrize("fault", [torch.nan, torch.inf, -torch.inf])
-def test_input_that_is_not_finite_spoils_only_its_own_row_of_an_int8_product(fault):
-    x = torch.ones(3, 300)
-    x[1, 299] = fault
-    found, _ = multiply_by_int8(x, torch.ones(20, 300), 256)
-    assert found.isfinite().all(1).tolist() == [True, False, True]
-    assert not found[1].isfinite().any()
-
-
 def test_transposed_weight_is_packed_rightly_and_not_kept():
     rig = Rig(cpu_kernels())
     values, x, out = rig.random(300, 37).T, rig.random(3, 300), torch.empty(3, 37)

@@ -22,9 +22,9 @@ def assert_any_batch_agrees(run, rows):
         assert torch.equal(run(slice(start, start + count)), whole[start : start + count]), count
 
 
-@pytest.mark.parametrize(("form", "inputs"), [*((form, 1401) for form in WEIGHT_FORMATS), ("int8-groups", 1402)])
-def test_product_is_the_same_in_any_batch(form, inputs):
-    rig = rig_with(2)
+@pytest.mark.parametrize("form", WEIGHT_FORMATS)
+def test_product_is_the_same_in_any_batch(form):
+    rig, inputs = rig_with(2), 1401
     weight, x = rig.kernels.pack(rig.weight(77, inputs, form, bias=True)), rig.random(130, inputs) / 3
 
     def run(rows):

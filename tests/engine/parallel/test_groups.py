@@ -38,6 +38,8 @@ def text_job(folder, name, model):
     plain = ask(random_ids(37), 3, temperature=0, **SCORED)
     adapted = changed(plain, adapter=random_adapter(model, folder / f"{name}-adapter"))
     settings = {"quantization": name} if name in ("int8", "fp8") else {}
+    if name == "int8":  # The cpu back end rounds the inputs in runs of 32, which start anew in each shard.
+        settings["backend"] = "reference"
     return Job(str(model), [plain, adapted, ask(random_ids(5, seed=1), 3, logprobs=5)], settings=settings)
 
 

@@ -9,15 +9,13 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from baton_engine.kernels.cpu.compiler import Kernel, address_of
-from baton_engine.kernels.cpu.experts import Operation, PackedExperts, grouped_product
-from baton_engine.kernels.cpu.language.elements import INT8_PAIR
-from baton_engine.kernels.cpu.language.processor import LANES, PROCESSOR
+from baton_engine.kernels.cpu.experts import PackedExperts
 from baton_engine.kernels.cpu.language.vectors import pad_to_lanes
-from baton_engine.kernels.cpu.memory import Arena, reserve
-from baton_engine.kernels.cpu.operations import attention, experts, kv_cache, linear, rowwise, sampling, weights
+from baton_engine.kernels.cpu.memory import reserve
+from baton_engine.kernels.cpu.operations import attention, experts, kv_cache, rowwise, sampling
 from baton_engine.kernels.cpu.operations.kv_cache import PackedKV
 from baton_engine.kernels.cpu.operations.lora import LoraArgs, add_lora
-from baton_engine.kernels.cpu.operations.weights import TILE_COLUMNS, PanelWeight
+from baton_engine.kernels.cpu.products import CpuWeight, Products, element_name
 from baton_engine.kernels.cpu.thread_pool import ThreadPool, encode_operation
 from baton_engine.kernels.interface import (
     Activation,
@@ -33,7 +31,6 @@ from baton_engine.kernels.interface import (
 )
 from baton_engine.kernels.routing import RouterOptions, Routing
 from baton_engine.kernels.weight import Weight
-from baton_engine.sizes import ceil_div
 from baton_shared.prefix import BLOCK_SIZE
 
 KV_DTYPES = (torch.float32, torch.float16, torch.float8_e4m3fn)
@@ -81,15 +78,6 @@ class _RefuseTorchOperations(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
-def _element(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
-def _can_multiply_as_integers(inputs: int, group_size: int) -> bool:
-    """No pair of int8 weights may span two groups. Weights that fail this test are widened to floats instead."""
-    return PROCESSOR.has("avx2") and inputs % 2 == 0 and group_size % 2 == 0 and group_size <= linear.MAX_INT16_GROUP
-
-
 class CpuKernels(Kernels):
     """Kernels that read weights are compiled by `pack`, for the types that a model has, and all others at once."""
 
@@ -101,11 +89,11 @@ class CpuKernels(Kernels):
         _, self.kv_dtype = storage_dtypes("cpu", target)
         if self.kv_dtype not in KV_DTYPES or target.device.type != "cpu":  # `choose_kernels` tells the user.
             raise ValueError(f"the cpu back end has no KV cache of {self.kv_dtype} on {target.device}")
-        self._kv_element = _element(self.kv_dtype)
-        self._threads, self._arena = ThreadPool(max(1, target.threads)), Arena()
+        self._kv_element = element_name(self.kv_dtype)
+        self._threads = ThreadPool(max(1, target.threads))
+        self._products = Products(self._threads, self._run)
         self._captured: list[tuple[bytes, Any]] | None = None  # a list while a step is being captured
         self._num_weights = 0
-        self._int16_inputs = self._sorted_inputs = torch.empty(0)
         for kernel in FLOAT32_KERNELS:
             address_of(kernel, "")
         address_of(kv_cache.rotate_and_store, self._kv_element)
@@ -133,39 +121,9 @@ class CpuKernels(Kernels):
         program = b"".join(operation for operation, _ in captured)
         return CapturedStep(self._threads, program, [arguments for _, arguments in captured])
 
-    def pack(self, weight: Weight) -> PanelWeight:
-        if weight.encoding:
-            weight = Weight(weight.dequantize(), weight.bias)
-        element, outputs, inputs = _element(weight.values.dtype), weight.outputs, weight.inputs
-        groups = 1 if weight.scales is None else weight.scales.shape[1]
-        source, group_size = weight.values, inputs if groups == 1 else weight.group_size
-        if element == "int8" and _can_multiply_as_integers(inputs, group_size):
-            source, element = source.clone(memory_format=torch.contiguous_format).view(torch.int16), INT8_PAIR
-            address_of(linear.round_to_int16, "")
-        self._num_weights += outputs * inputs
-        address_of(linear.linear, element)
-        address_of(weights.embed, element)
-        self._threads.reserve_scratch(linear.scratch_floats(inputs))
-        bias = self._arena.take(ceil_div(outputs, TILE_COLUMNS) * TILE_COLUMNS, torch.float32)
-        if weight.bias is not None:
-            bias[:outputs] = weight.bias
-        return PanelWeight(
-            values=self._to_panels(source, element),
-            scales=None if weight.scales is None else self._to_panels(weight.scales.float(), "float32"),
-            bias=bias,
-            element=element,
-            outputs=outputs,
-            inputs=inputs,
-            group_size=group_size,
-            groups=groups,
-        )
-
-    def _to_panels(self, matrix: Tensor, element: str) -> Tensor:
-        outputs, inputs = matrix.shape
-        panels = self._arena.take(ceil_div(outputs, TILE_COLUMNS) * TILE_COLUMNS * inputs, matrix.dtype)
-        arguments = weights.PackArgs(panels, matrix, matrix.stride(0), matrix.stride(1), outputs, inputs)
-        self._run(weights.pack, ceil_div(outputs, LANES), arguments, element)
-        return panels
+    def pack(self, weight: Weight) -> CpuWeight:
+        self._num_weights += weight.outputs * weight.inputs
+        return self._products.pack(weight)
 
     def new_cache(self, num_blocks: int, kv_heads: int, head_size: int) -> PackedKV:
         memory, panels = (
@@ -181,21 +139,8 @@ class CpuKernels(Kernels):
     def block_bytes(self, kv_heads: int, head_size: int) -> int:
         return 2 * BLOCK_SIZE * kv_heads * pad_to_lanes(head_size) * self.kv_dtype.itemsize
 
-    def embed(self, out: Tensor, table: PanelWeight, ids: Tensor, first_id: int = 0, add: bool = False) -> None:
-        arguments = weights.EmbedArgs(
-            out=out,
-            ids=ids,
-            values=table.values,
-            scales=table.scales,
-            has_scales=table.scales is not None,
-            outputs=table.outputs,
-            inputs=table.inputs,
-            group_size=table.group_size,
-            groups=table.groups,
-            first_id=first_id,
-            add=add,
-        )
-        self._run(weights.embed, out.shape[0], arguments, table.element)
+    def embed(self, out: Tensor, table: CpuWeight, ids: Tensor, first_id: int = 0, add: bool = False) -> None:
+        self._products.embed(out, table, ids, first_id, add)
 
     def norm(
         self,
@@ -223,44 +168,8 @@ class CpuKernels(Kernels):
         )
         self._run(rowwise.norm, rows, arguments)
 
-    def linear(self, out: Tensor, x: Tensor, weight: PanelWeight) -> None:
-        rows, inputs = x.shape
-        if (rows, weight.outputs, inputs) != (*out.shape, weight.inputs):
-            raise ValueError(f"cannot multiply {x.shape} by [{weight.outputs}, {weight.inputs}].T into {out.shape}")
-        if weight.element == INT8_PAIR:
-            x = self._round_to_int16(x, weight)
-        self._run(*self._product(out, x, weight, rows))
-
-    def _product(self, out: Tensor | None, x: Tensor | None, weight: PanelWeight, rows: int) -> Operation:
-        inputs, group_size = weight.inputs, weight.group_size
-        if weight.element == INT8_PAIR:
-            inputs, group_size = inputs // 2, group_size // 2
-        item_rows = linear.rows_per_item(max(1, rows), inputs)
-        arguments = linear.LinearArgs(
-            out=out,
-            x=x,
-            values=weight.values,
-            scales=weight.scales,
-            bias=weight.bias,
-            rows=rows,
-            outputs=weight.outputs,
-            inputs=inputs,
-            group_size=group_size,
-            groups=weight.groups,
-            item_rows=item_rows,
-        )
-        items = ceil_div(rows, item_rows) * ceil_div(weight.outputs, TILE_COLUMNS)
-        return Operation(linear.linear, items, arguments, weight.element)
-
-    def _round_to_int16(self, x: Tensor, weight: PanelWeight) -> Tensor:
-        """The result is valid until the next product. A captured step keeps the buffer that it was made with."""
-        rows, width = x.shape[0], pad_to_lanes(weight.inputs // 2 + weight.groups)
-        if rows * width > self._int16_inputs.numel():
-            self._int16_inputs = reserve(4 << (rows * width).bit_length()).view(torch.float32)
-        out = self._int16_inputs[: rows * width].view(rows, width)
-        arguments = linear.RoundArgs(out, x, weight.inputs, weight.group_size, weight.groups)
-        self._run(linear.round_to_int16, rows, arguments)
-        return out
+    def linear(self, out: Tensor, x: Tensor, weight: CpuWeight) -> None:
+        self._products.linear(out, x, weight)
 
     def add_lora(self, out: Tensor, x: Tensor, lora: LoraWeights, adapter_indices: Tensor) -> None:
         arguments = LoraArgs(
@@ -277,11 +186,10 @@ class CpuKernels(Kernels):
         )
         self._run(add_lora, x.shape[0], arguments)
 
-    def group_experts(self, experts: Sequence[PanelWeight], top_k: int) -> PackedExperts:
+    def group_experts(self, experts: Sequence[CpuWeight], top_k: int) -> PackedExperts:
         first = experts[0]
         self._num_weights -= max(0, len(experts) - top_k) * first.outputs * first.inputs  # A row does not read these.
-        max_rows = linear.rows_per_item(1 << 16, first.inputs)
-        return PackedExperts.of(experts, [self._product(None, None, each, max_rows) for each in experts])
+        return self._products.group_experts(experts)
 
     def route(self, routing: Routing, logits: Tensor, options: RouterOptions) -> None:
         arguments = experts.RouteArgs(
@@ -313,16 +221,7 @@ class CpuKernels(Kernels):
         self._run(experts.sort_by_expert, 1, arguments)
 
     def grouped_linear(self, out: Tensor, x: Tensor, weight: PackedExperts, routing: Routing, gather: bool) -> None:
-        if gather:
-            size = len(out) * x.shape[1]
-            if size > self._sorted_inputs.numel():
-                self._sorted_inputs = reserve(4 << size.bit_length()).view(torch.float32)
-            rows, x = x, self._sorted_inputs[:size].view(len(out), x.shape[1])
-            self.gather_rows(x, rows, routing.source_rows)
-        if weight.weights[0].element == INT8_PAIR:
-            x = self._round_to_int16(x, weight.weights[0])
-        for operation in grouped_product(out, x, weight, routing, self._threads.threads):
-            self._run(*operation)
+        self._products.grouped_linear(out, x, weight, routing, gather)
 
     def combine(self, out: Tensor, x: Tensor, routing: Routing, add: bool) -> None:
         (rows, width), top_k = out.shape, routing.places.shape[1]

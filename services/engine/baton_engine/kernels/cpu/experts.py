@@ -28,15 +28,19 @@ class PackedExperts:
     weights: Sequence[Any]  # as `pack` made them; the templates point into their memory
     product: Operation  # the first expert's, for the most rows that one product takes
     templates: Tensor  # int64: every expert's product, encoded
+    input_orders: Tensor | None  # int32 [experts, width], if any expert has one
 
     @staticmethod
-    def of(weights: Sequence[Any], products: Sequence[Operation]) -> "PackedExperts":
+    def of(weights: Sequence[Any], products: Sequence[Operation], input_orders: Tensor | None) -> "PackedExperts":
         encoded = (encode_operation(address_of(x.kernel, x.stored), x.items, x.arguments) for x in products)
-        return PackedExperts(weights, products[0], torch.frombuffer(bytearray().join(encoded), dtype=torch.int64))
+        templates = torch.frombuffer(bytearray().join(encoded), dtype=torch.int64)
+        return PackedExperts(weights, products[0], templates, input_orders)
 
 
-def grouped_product(out: Tensor, x: Tensor, packed: PackedExperts, routing: Routing, threads: int) -> list[Operation]:
-    """x is in the sorted order, and in the form that the product reads."""
+def grouped_product(
+    out: Tensor, x: Tensor, step_stride: int, packed: PackedExperts, routing: Routing, threads: int
+) -> list[Operation]:
+    """x is in the sorted order, and in the form that the product reads. Only rounded inputs have a `step_stride`."""
     held, pairs, product = len(packed.weights), len(out), packed.product
     length, max_rows = len(packed.templates) // held, product.arguments.rows
     most_products = min(held, pairs) + pairs // max_rows
@@ -54,6 +58,8 @@ def grouped_product(out: Tensor, x: Tensor, packed: PackedExperts, routing: Rout
         out_word=ARGUMENTS + words["out"],
         x_word=ARGUMENTS + words["x"],
         rows_word=ARGUMENTS + words["rows"],
+        step_stride_word=ARGUMENTS + words["step_stride"] if step_stride else 0,
+        step_stride=step_stride,
     )
     shares = min(most_products * product.items, SHARES_PER_THREAD * threads)
     return [

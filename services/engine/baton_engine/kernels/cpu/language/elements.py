@@ -1,17 +1,9 @@
-"""The narrow types that weights and the KV cache are stored in, and their conversion to and from float32.
-
-int8 weights can also be multiplied as integers, by an instruction that multiplies two pairs of int16 in each lane and
-adds the two products. A pair is two neighbouring inputs, or their two weights. Tiles know only float32 lanes, so pairs
-and their int32 sums travel as the bits of such lanes, and no float arithmetic may touch them.
-"""
-
-from llvmlite import ir
+"""The narrow types that weights and the KV cache are stored in, and their conversion to and from float32."""
 
 from baton_engine.kernels.cpu.language.processor import LANES, PROCESSOR
-from baton_engine.kernels.cpu.language.values import ELEMENTS, F16, F32, FLOATS, I16, I32, Pointer, Value, call
+from baton_engine.kernels.cpu.language.values import ELEMENTS, F16, F32, I16, I32, Pointer, Value
 
 HALF = LANES // 2
-INT8_PAIR = "int8x2"  # the element type of weights that are multiplied as integers
 SMALL_FLOATS = {  # mantissa bits, exponent bias, largest finite value
     "float16": (10, 15, 65504.0),
     "float8_e4m3fn": (3, 7, 448.0),
@@ -24,9 +16,7 @@ def lane_offset(element: str, lane: Value) -> Value:
 
 
 def widen(source: Pointer) -> Value:
-    """Read a vector as float32, or pairs of int8 as pairs of int16. This is exact."""
-    if source.element == INT8_PAIR:
-        return _bits_as(Pointer(source.builder, source.raw, "int8").read(2 * LANES).convert("sext", I16), FLOATS)
+    """Read a vector as float32. This is exact."""
     if source.element == "bfloat16":
         return _from_bfloat16(Pointer(source.builder, source.raw, "int32").read(HALF))
     stored = source.read(LANES)
@@ -84,25 +74,3 @@ def narrow(vector: Value, element: str) -> Value:
     result = result.masked_fill(magnitude > 0x7F800000, (1 << (width - 1)) - 1)
     sign: Value = (words >> 31) << (width - 1)
     return (sign | result).convert("trunc", ELEMENTS[element])
-
-
-def round_to_int16_pairs(first: Value, second: Value) -> Value:
-    """Round two vectors of floats that are within the range of an int16, and lay them end to end."""
-    # The addition rounds to an integer, and leaves it in the low bits.
-    rounded = (first + 1.5 * 2**23).shuffle(range(2 * LANES), second + 1.5 * 2**23)
-    return _bits_as(rounded.convert("bitcast", I32).convert("trunc", I16), FLOATS)
-
-
-def multiply_add_int16_pairs(weights: Value, pair: Value, sums: Value) -> Value:
-    """The bits of `sums` are int32. Such sums are exact, so their order does not matter."""
-    instruction, lanes = ("avx512.pmaddw.d.512", 16) if PROCESSOR.has("avx512bw") else ("avx2.pmadd.wd", 8)
-    halves, result = ir.VectorType(I16, 2 * lanes), ir.VectorType(I32, lanes)
-    parts = []
-    for at in range(0, LANES, lanes):
-        operands = (_bits_as(x.shuffle(range(at, at + lanes)), halves).raw for x in (weights, pair.splat()))
-        parts.append(sums.new(call(sums.builder, f"llvm.x86.{instruction}", result, *operands)))
-    return _bits_as(sums.convert("bitcast", I32) + parts[0].shuffle(range(LANES), parts[-1]), FLOATS)
-
-
-def _bits_as(vector: Value, content: ir.Type) -> Value:
-    return vector.new(vector.builder.bitcast(vector.raw, content))

@@ -1,4 +1,4 @@
-"""The register tile that every matrix product is made of: a few rows by two vectors of columns.
+"""The register tile that every product in floats is made of: a few rows by two vectors of columns.
 
 The depth is the dimension that a product sums over. Each sum takes its terms one after another, in order of depth,
 whatever the tile's shape. That is what makes a product batch-invariant.
@@ -7,7 +7,7 @@ whatever the tile's shape. That is what makes a product batch-invariant.
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from baton_engine.kernels.cpu.language.elements import INT8_PAIR, multiply_add_int16_pairs, widen
+from baton_engine.kernels.cpu.language.elements import widen
 from baton_engine.kernels.cpu.language.processor import CACHE_LINE, LANES, PROCESSOR
 from baton_engine.kernels.cpu.language.values import I64, Pointer, Value, Variable, compiler_barrier, element_size, loop
 
@@ -56,13 +56,12 @@ class Tile:
         depth, inputs = panels.depth, [x + stride * row for row in range(self.rows)]
         sources = [panels.first + panels.gap * column for column in self.columns]
         cache_lines = UNROLL * LANES * element_size(panels.prefetch.element) // CACHE_LINE
-        multiply_add = multiply_add_int16_pairs if panels.first.element == INT8_PAIR else Value.multiply_add
 
         def step(k: Value) -> None:
             for index, source in enumerate(sources):
                 weights = widen(source + k * LANES)
                 for row, sums in zip(inputs, self._sums, strict=True):
-                    sums[index].value = multiply_add(weights, (row + k).read(), sums[index].value)
+                    sums[index].value = weights.multiply_add((row + k).read(), sums[index].value)
                     compiler_barrier(sums[index].value)
 
         unrolled, fetched = depth & -UNROLL, Variable(depth.integer(0))

@@ -21,7 +21,6 @@ ELEMENTS = {
     "bfloat16": I16,
     "float8_e4m3fn": I8,
     "int8": I8,
-    "int8x2": I16,  # a pair of int8 weights; see `elements`
     "int32": I32,
     "int64": I64,
 }

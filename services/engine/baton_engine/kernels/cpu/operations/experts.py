@@ -159,7 +159,7 @@ def sort_by_expert(args: SortArgs, item: int, scratch: Floats) -> None:
 
 
 class PlanArgs(NamedTuple):
-    """A product is an encoded operation of `length` words. The last three say which of its words name its rows."""
+    """A product is an encoded operation of `length` words. The `_word` fields say where its arguments lie."""
 
     plan: Words  # the number of products, and then the products
     templates: Words  # a product for each expert, on no rows
@@ -172,6 +172,8 @@ class PlanArgs(NamedTuple):
     out_word: int
     x_word: int
     rows_word: int
+    step_stride_word: int
+    step_stride: int  # 0 for a product in floats, which has none
 
 
 def plan_products(args: PlanArgs, item: int, scratch: Floats) -> None:
@@ -187,6 +189,8 @@ def plan_products(args: PlanArgs, item: int, scratch: Floats) -> None:
             product[args.out_word], product[args.out_word + 1] = to_address(args.out[row]), stride(args.out)
             product[args.x_word], product[args.x_word + 1] = to_address(args.x[row]), stride(args.x)
             product[args.rows_word] = first + rows * (block + 1) // blocks - row
+            if args.step_stride:
+                product[args.step_stride_word] = args.step_stride
             count += 1
     args.plan[0] = count
 

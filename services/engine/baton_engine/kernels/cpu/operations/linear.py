@@ -1,15 +1,13 @@
-"""The matrix product, and the rounding of its inputs to int16 for a product with int8 weights.
+"""The matrix product with weights of a float type.
 
-A work item of the product is a block of rows, which stays in the L2 cache, by two panels of the weight.
+A work item is a block of rows, which stays in the L2 cache, by two panels of the weight.
 """
 
 from typing import NamedTuple
 
 from numba import types
 
-from baton_engine.kernels.cpu.language.elements import INT8_PAIR, round_to_int16_pairs
 from baton_engine.kernels.cpu.language.extension import (
-    VECTOR,
     FloatMatrix,
     Floats,
     Stored,
@@ -20,16 +18,11 @@ from baton_engine.kernels.cpu.language.extension import (
 )
 from baton_engine.kernels.cpu.language.processor import CACHE_LINE, LANES
 from baton_engine.kernels.cpu.language.tile import TILE_ROWS, Panels, Tile, dispatch_tiles
-from baton_engine.kernels.cpu.language.values import F32, I32, I64, Pointer, Value, element_size, loop
+from baton_engine.kernels.cpu.language.values import I64, Pointer, Value, element_size, loop
 from baton_engine.kernels.cpu.language.vectors import (
-    absolute,
-    clamp_min,
     load,
     prefetch,
-    reduce_max,
-    reduce_sum,
     size_of,
-    splat,
     store,
 )
 from baton_engine.kernels.cpu.operations.weights import TILE_COLUMNS
@@ -38,17 +31,11 @@ from baton_engine.sizes import ceil_div
 ROW_BLOCK_BYTES = 256 << 10
 PREFETCH_DISTANCE_BYTES = 512
 # A tile widens weights as it reads them. From this many tiles on, it is quicker to widen them once, into scratch.
-TILES_WORTH_WIDENING = {"float16": 8, "int8": 8, "float8_e4m3fn": 2}
-SCALED = ("int8", INT8_PAIR, "float8_e4m3fn")
-
-LARGEST_INT16 = 2**15 - 1
-MAX_INT16_GROUP = 512  # a sum of so many products of an int8 and an int16 fits in an int32
-SMALLEST_ABSMAX = 1e-30  # dividing by less could overflow
+TILES_WORTH_WIDENING = {"float16": 8, "float8_e4m3fn": 2}
+SCALED = "float8_e4m3fn"  # the element type that comes with scales
 
 
 class LinearArgs(NamedTuple):
-    """For a weight of int8 pairs, x is what `round_to_int16` wrote, and `inputs` and `group_size` count pairs."""
-
     out: FloatMatrix
     x: FloatMatrix
     values: Stored
@@ -82,7 +69,7 @@ def _is_worth_widening(panels: Pointer, tiles: Value) -> Value:
 
 @primitive(types.int64)
 def _is_scaled(panels: Pointer) -> Value:
-    return panels.integer(int(panels.element in SCALED))
+    return panels.integer(int(panels.element == SCALED))
 
 
 @subroutine
@@ -125,13 +112,9 @@ def _multiply(
             tile.accumulate(x + start, x_stride, part)
             for row, column, cell in tile.cells():
                 target, scale = out + out_stride * row + column * LANES, scales + (column * groups + group) * LANES
-                sums = cell.value
-                if upcoming.element == INT8_PAIR:  # A row of x has its own scales, after its pairs.
-                    sums = sums.convert("bitcast", I32).convert("sitofp", F32)
-                    sums *= (x + x_stride * row + depth + group).read()
-                target.write(sums.multiply_add(scale.read(LANES), target.read(LANES)))
+                target.write(cell.value.multiply_add(scale.read(LANES), target.read(LANES)))
 
-    dispatch_tiles(rows, scaled if upcoming.element in SCALED else plain)
+    dispatch_tiles(rows, scaled if upcoming.element == SCALED else plain)
 
 
 @inline
@@ -183,35 +166,3 @@ def linear(args: LinearArgs, item: int, scratch: Floats) -> None:
         _multiply_rows(args, row, rows, column, widened, scratch)
     else:
         _multiply_rows(args, row, rows, column, panels, scratch)
-
-
-class RoundArgs(NamedTuple):
-    out: FloatMatrix  # a row's int16 pairs, and then the scale of each of its groups
-    x: FloatMatrix
-    inputs: int
-    group_size: int
-    groups: int
-
-
-_round_to_pairs = primitive(VECTOR)(round_to_int16_pairs)
-
-
-def round_to_int16(args: RoundArgs, row: int, scratch: Floats) -> None:
-    """A product of int16 inputs and int8 weights takes half the instructions of one in floats.
-
-    Each group of a row has a scale of its own, so a value is off by at most 1 / 65,534 of the largest in its group.
-    """
-    for group in range(args.groups):
-        start = group * args.group_size
-        x, pairs, size = args.x[row] + start, args.out[row] + start // 2, min(args.group_size, args.inputs - start)
-        maxima, nans = splat(SMALLEST_ABSMAX), splat(0.0)
-        for at in range(0, size, LANES):
-            vector = load(x + at, size - at)
-            maxima = clamp_min(maxima, absolute(vector))
-            nans += vector * 0.0  # An integer has no NaN or infinity, so either of those makes the scale NaN.
-        absmax = reduce_max(maxima)
-        factor = splat(LARGEST_INT16 / absmax)
-        for at in range(0, size, 2 * LANES):
-            first, second = load(x + at, size - at), load(x + at + LANES, size - at - LANES)
-            store(pairs + at // 2, _round_to_pairs(first * factor, second * factor), (size - at) // 2)
-        args.out[row][args.inputs // 2 + group] = absmax / LARGEST_INT16 + reduce_sum(nans)

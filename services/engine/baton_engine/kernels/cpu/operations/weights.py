@@ -1,4 +1,4 @@
-"""The layout of a packed weight, the kernel that writes it, and the kernel that looks rows up in it."""
+"""The layout of a packed weight of a float type, the kernel that writes it, and the kernel that looks rows up in it."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -6,10 +6,10 @@ from typing import NamedTuple
 from numba import types
 from torch import Tensor
 
-from baton_engine.kernels.cpu.language.elements import INT8_PAIR, lane_offset
+from baton_engine.kernels.cpu.language.elements import lane_offset
 from baton_engine.kernels.cpu.language.extension import FloatMatrix, Floats, Ints, Stored, primitive
 from baton_engine.kernels.cpu.language.processor import LANES
-from baton_engine.kernels.cpu.language.values import F32, Pointer, Value
+from baton_engine.kernels.cpu.language.values import Pointer, Value
 from baton_engine.kernels.cpu.language.vectors import extract_lane, load
 
 TILE_COLUMNS = 2 * LANES  # a tile covers two panels, so outputs are padded with zeros to a multiple of this
@@ -19,7 +19,7 @@ TILE_COLUMNS = 2 * LANES  # a tile covers two panels, so outputs are padded with
 class PanelWeight:
     """A weight in panels of LANES outputs, each of which a product reads from start to end."""
 
-    values: Tensor  # [panels, inputs, LANES], or [panels, inputs / 2, LANES] of int8 pairs
+    values: Tensor  # [panels, inputs, LANES]
     scales: Tensor | None  # float32 [panels, groups, LANES]
     bias: Tensor  # float32 [panels * LANES]
     element: str
@@ -73,9 +73,6 @@ class EmbedArgs(NamedTuple):
 @primitive(types.float32)
 def _weight_at(panels: Pointer, offset: Value, index: Value) -> Value:
     """`offset` is panel * inputs + input, and `index` is the output within that panel."""
-    if panels.element == INT8_PAIR:
-        pair = Pointer(panels.builder, (panels + (offset >> 1) * LANES + index).raw, "int8")
-        return (pair + (offset & 1)).read().convert("sitofp", F32)
     weight: Value = extract_lane(load(panels + offset * LANES), index)
     return weight
 
