@@ -18,7 +18,7 @@ def run() -> None:
         report_device(_say)
         return
     folder = open_model(settings)
-    _say("Model", f"{folder.name} at {folder.commit}" if folder.commit else str(folder.path.absolute()))
+    _say("Model", f"{folder.name} at {folder.commit}" if folder.commit else str(folder.location.absolute()))
     model = engine.inspect(folder, engine.EngineConfig(), _say)
     preprocess.inspect(folder, preprocess.PreprocessConfig(), _say)
     model.estimate_memory(_say)

@@ -25,4 +25,4 @@ def run() -> None:
         log.info("To hold every replica to these files, set BATON_REVISION=%s", folder.commit)
     if folder.other_tokenizer and (commit := snapshot_commit(folder.other_tokenizer)):
         log.info("To hold every replica to this tokenizer, set BATON_TOKENIZER_REVISION=%s", commit)
-    print(folder.path.absolute())
+    print(folder.location.absolute())

@@ -169,7 +169,7 @@ SECRET_FLAGS = ("--hf-token", "--ngrok-authtoken")
 # By setting: the other servers' values, and the nearest of Baton's. An empty one leaves the setting unset.
 VALUES = {
     "max_model_len": {"auto": "", "-1": ""},
-    "quantization": {"eetq": "int8", "bitsandbytes": "int8", "None": ""},
+    "quantization": {"eetq": "int8", "bitsandbytes": "int8", "gguf": "", "None": ""},
     "kv_cache_dtype": {"fp8_e4m3fn": "fp8_e4m3"},
     "tokenizer_mode": {"slow": "hf"},
 }

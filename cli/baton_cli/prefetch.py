@@ -16,6 +16,7 @@ from baton_shared import lifeline
 from baton_shared.errors import STARTUP_EXIT_CODE, StartupError
 from baton_shared.logs import set_up_logs
 from baton_shared.model.folder import fetch_weights, open_model
+from baton_shared.model.gguf.names import split_tag
 from baton_shared.model.hub import is_hub_name
 from baton_shared.settings.declare import read
 from baton_shared.settings.logs import LogSettings
@@ -25,7 +26,7 @@ from baton_shared.settings.model import ModelSettings
 async def prefetch(settings: ModelSettings, environment: Mapping[str, str]) -> ModelSettings:
     """The same settings with folders for Hub names. A restarted worker thus loads the very same files."""
     tokenizer = settings.tokenizer or settings.model
-    if not is_hub_name(settings.model_folder or settings.model) and not is_hub_name(tokenizer):
+    if not any(is_hub_name(split_tag(name)[0]) for name in (settings.model_folder or settings.model, tokenizer)):
         return _fetch(settings)
     async with spawn([__name__], environment, subprocess.PIPE) as child:
         printed, _ = await child.process.communicate()
@@ -39,7 +40,7 @@ def _fetch(settings: ModelSettings) -> ModelSettings:
     refuse_before_download(folder)
     fetch_weights(folder)
     tokenizer = str(folder.other_tokenizer) if folder.other_tokenizer else None
-    return replace(settings, model_folder=str(folder.path), tokenizer=tokenizer, tokenizer_revision=None)
+    return replace(settings, model_folder=str(folder.location), tokenizer=tokenizer, tokenizer_revision=None)
 
 
 if __name__ == "__main__":

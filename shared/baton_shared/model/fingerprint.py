@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from baton_shared.errors import StartupError
+from baton_shared.model.gguf.header import is_gguf, local_source, read_gguf_header
 from baton_shared.model.headers import read_header
 
 VOCABULARY_FILES = ["tokenizer.json", "tekken.json", "tokenizer.model*", "vocab.json", "merges.txt"]
@@ -39,9 +40,8 @@ def _weight_samples(path: Path) -> Iterator[bytes]:
     """A piece of every tensor, since a merged adapter may have changed only a few of them."""
     size = path.stat().st_size
     try:
-        middles = sorted(
-            max(info.start, (info.start + info.stop - SAMPLE_BYTES) // 2) for info in read_header(path).values()
-        )
+        tensors = read_gguf_header(local_source(path)).tensors if is_gguf(path) else read_header(path)
+        middles = sorted(max(info.start, (info.start + info.stop - SAMPLE_BYTES) // 2) for info in tensors.values())
         pieces = [(at, SAMPLE_BYTES) for at in middles]
     except StartupError:
         # What torch saves is a zip file, whose tail lists a checksum of every tensor.

@@ -1,17 +1,23 @@
 """Finds a model's files, on disk or on the Hub, and reads the small ones."""
 
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from baton_shared.errors import StartupError
+from baton_shared.messages.preprocess import ChatTemplates
 from baton_shared.model.end_tokens import collect_end_tokens, stated_end_tokens
 from baton_shared.model.fingerprint import VOCABULARY_FILES, compute_fingerprint
-from baton_shared.model.headers import gguf_refusal
-from baton_shared.model.hub import Snapshot, open_snapshot, snapshot_commit
+from baton_shared.model.gguf.architectures import translate_gguf
+from baton_shared.model.gguf.checkpoint import GgufCheckpoint
+from baton_shared.model.gguf.header import is_gguf
+from baton_shared.model.gguf.names import choose_gguf, gguf_models, split_tag
+from baton_shared.model.hub import NAME, Snapshot, open_snapshot, snapshot_commit
 from baton_shared.model.params import complete_params, translate_params
-from baton_shared.model.templates import TEMPLATE_FILES
+from baton_shared.model.templates import TEMPLATE_FILES, find_templates
 from baton_shared.model.text import read_json
 from baton_shared.model.weight_files import choose_weight_files, not_a_model, stored_sets
 from baton_shared.settings.model import ModelSettings
@@ -34,6 +40,12 @@ class ModelFolder:
     other_tokenizer: Path | None = None
     settings: ModelSettings = field(default_factory=ModelSettings)
     snapshot: Snapshot | None = None  # if its files may still have to be downloaded
+    gguf: GgufCheckpoint | None = None  # It then stands for the whole model, whatever else the folder holds.
+
+    @property
+    def location(self) -> Path:
+        """What names this very model on this host."""
+        return self.gguf.path if self.gguf else self.path
 
     @property
     def commit(self) -> str | None:
@@ -43,6 +55,15 @@ class ModelFolder:
     def tokenizer_path(self) -> Path:
         """The folder that holds the tokenizer and the chat template."""
         return self.other_tokenizer or self.path
+
+    @property
+    def tokenizer_gguf(self) -> GgufCheckpoint | None:
+        """The GGUF file that holds the tokenizer and the chat template, in place of that folder."""
+        return None if self.other_tokenizer else self.gguf
+
+    def chat_templates(self) -> ChatTemplates | None:
+        """None for a base model."""
+        return self.tokenizer_gguf.chat_templates() if self.tokenizer_gguf else find_templates(self.tokenizer_path)
 
     @cached_property
     def files(self) -> tuple[str, ...]:
@@ -62,11 +83,15 @@ class ModelFolder:
     def weight_files(self) -> list[str]:
         if self.has_random_weights:
             return []
+        if self.gguf:
+            return self.gguf.files
         return choose_weight_files(self.name, self.path, self.files, self.settings.load_format)
 
     @cached_property
     def config_file(self) -> str:
         """Where both are present, the one that belongs with the chosen weights."""
+        if self.gguf:
+            return self.gguf.files[0]
         stored = stored_sets(self.files, self.settings.load_format)
         both = (
             ["params.json", "config.json"]
@@ -97,6 +122,8 @@ class ModelFolder:
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:
+        if self.gguf:
+            return self.gguf.generation_config()
         return read_json(self.path / "generation_config.json") or {}
 
     @cached_property
@@ -106,6 +133,10 @@ class ModelFolder:
             *stated_end_tokens(self.generation_config, self.name),
             *stated_end_tokens(self.settings.hf_overrides or {}, "--hf-overrides"),
         ]
+        if self.gguf:
+            trusted += self.gguf.end_token_ids()
+        if self.tokenizer_gguf:
+            return list(dict.fromkeys(trusted))
         return collect_end_tokens(trusted, stated_end_tokens(self.config, self.name), self.tokenizer_path)
 
     @cached_property
@@ -115,10 +146,12 @@ class ModelFolder:
         A Hub model's commit stands for its weights, which only the engine's host has.
         """
         if self.has_random_weights:
-            return compute_fingerprint({"random weights": self.config}, tokenizer=self.tokenizer_path)
+            return self._fingerprint({"random weights": self.config})
         if self.commit is None:
             return self._content_fingerprint()
         config = self._translate(self._read_config_file())
+        if self.gguf:  # A commit holds many quantizations.
+            config |= {"gguf file": self.gguf.files[0]}
         return compute_fingerprint(config, commit=self.commit, tokenizer=self.other_tokenizer)
 
     @cached_property
@@ -131,17 +164,26 @@ class ModelFolder:
     @cached_property
     def config_fingerprint(self) -> str:
         """Of the config and the vocabulary, which every service must agree on. Only an engine needs the weights."""
-        return compute_fingerprint(self.config, tokenizer=self.tokenizer_path)
+        return self._fingerprint(self.config)
 
     def _content_fingerprint(self) -> str:
         config = self._translate(self._read_config_file())
-        return compute_fingerprint(config, tokenizer=self.tokenizer_path, weights=self._weight_paths())
+        return self._fingerprint(config, self._weight_paths())
+
+    def _fingerprint(self, config: dict[str, Any], weights: Sequence[Path] = ()) -> str:
+        if self.tokenizer_gguf:
+            return compute_fingerprint(
+                config | {"vocabulary": self.tokenizer_gguf.vocabulary_digest()}, weights=weights
+            )
+        return compute_fingerprint(config, tokenizer=self.tokenizer_path, weights=weights)
 
     def _weight_paths(self) -> list[Path]:
-        has_weights = stored_sets(self.files, self.settings.load_format)
+        has_weights = self.gguf or stored_sets(self.files, self.settings.load_format)
         return [self.path / file for file in self.weight_files] if has_weights else []
 
     def _read_config_file(self) -> dict[str, Any]:
+        if self.gguf:
+            return translate_gguf(self.gguf)
         path = self.path / self.config_file
         if (stated := read_json(path)) is None:
             raise StartupError(f"{path} is missing, or is a link to a file that is. Download it again.")
@@ -158,11 +200,35 @@ def open_model(settings: ModelSettings) -> ModelFolder:
     if not settings.model:
         raise StartupError("No model was given. Pass a Hugging Face Hub name or a folder, or set BATON_MODEL.")
     source = settings.model_folder or settings.model
-    path, snapshot = locate(source, SMALL_FILES, settings.revision, settings.download_dir)
+    path, snapshot, gguf = _locate_model(source, settings)
     name, revision, tokenizer = settings.tokenizer or settings.model, settings.tokenizer_revision, None
     if name != settings.model or (revision and revision != (settings.revision or "main")):
         tokenizer, _ = locate(name, TOKENIZER_FILES, revision, settings.download_dir)
-    return ModelFolder(settings.model, path, tokenizer, settings, snapshot)
+    return ModelFolder(settings.model, path, tokenizer, settings, snapshot, gguf)
+
+
+def _locate_model(source: str, settings: ModelSettings) -> tuple[Path, Snapshot | None, GgufCheckpoint | None]:
+    """A GGUF file is taken if it is named, by its path or by a tag, or if the folder has no other weights."""
+    given, snapshot = Path(os.path.expanduser(source)).absolute(), None  # noqa: PTH111 (Path raises for ~nobody)
+    if os.path.isfile(given) and is_gguf(given):  # noqa: PTH113 (Path raises for a name that is too long)
+        path = next(filter(snapshot_commit, given.parents), given.parent)
+        file = given.relative_to(path).as_posix()
+    else:
+        name, tag = (source, None) if os.path.lexists(given) else split_tag(source)
+        if name.lower().endswith(".gguf") and not (NAME.fullmatch(name) and "/" in name) and not given.is_dir():
+            raise StartupError(f"{source} is not a file (looked for {given}).")
+        path, snapshot = locate(name, SMALL_FILES, settings.revision, settings.download_dir)
+        folder = ModelFolder(name, path, snapshot=snapshot)
+        if not tag and settings.load_format != "gguf" and stored_sets(folder.files):
+            return path, snapshot, None
+        files = [*folder.files, *(each.relative_to(path).as_posix() for each in path.glob("*/*.gguf"))]
+        if not tag and settings.load_format != "gguf" and not gguf_models(files):
+            return path, snapshot, None
+        file = choose_gguf(name, files, tag)
+    for flag, value in (("--load-format", settings.load_format), ("--config-format", settings.config_format)):
+        if value not in ("auto", "gguf", "dummy"):
+            raise StartupError(f"{source} is in GGUF format, so {flag} {value} does not apply. Leave it out.")
+    return path, snapshot, GgufCheckpoint(path, file, snapshot)
 
 
 def fetch_weights(folder: ModelFolder) -> list[Path]:
@@ -174,12 +240,12 @@ def fetch_weights(folder: ModelFolder) -> list[Path]:
 
 def locate(name: str, patterns: list[str], revision: str | None, cache: str | None) -> tuple[Path, Snapshot | None]:
     """The folder that a user means by `name`. From the Hub, the files that match a pattern are fetched."""
-    if name.lower().endswith(".gguf"):
-        raise gguf_refusal(name)
     try:
         path = Path(name).expanduser()
         if path.is_dir():
             return path, None
+        if path.is_file() and is_gguf(path):
+            raise StartupError(f"{name} is a GGUF file, which can be a model but not an adapter or a tokenizer.")
         if path.exists():
             raise StartupError(f"{name} is a file. Give the folder that holds it, {path.absolute().parent}.")
     except (OSError, RuntimeError) as error:

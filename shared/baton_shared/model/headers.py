@@ -17,9 +17,9 @@ Size = Annotated[int, msgspec.Meta(ge=0)]
 @dataclass(frozen=True)
 class TensorInfo:
     file: str
-    dtype: str  # as safetensors spells it: BF16, F8_E4M3
+    dtype: str  # as its container spells it: BF16, F8_E4M3, Q4_K
     shape: tuple[int, ...]
-    start: int = 0  # its bytes, within a safetensors file on disk
+    start: int = 0  # its bytes, within a safetensors or GGUF file on disk
     stop: int = 0
 
 
@@ -33,7 +33,7 @@ def read_header(path: Path) -> dict[str, TensorInfo]:
     start = read_start(path, 64)
     header_size, file_size = int.from_bytes(start[:8], "little"), path.stat().st_size
     if start.startswith(b"GGUF"):
-        raise gguf_refusal(str(path))
+        raise StartupError(f"{path} is in GGUF format, not safetensors. If it is a model, give the path of the file.")
     if len(start) > 8 and (start[8:9] != b"{" or header_size > MAX_HEADER_BYTES):
         raise StartupError(f"{path} is not a safetensors file: it starts with {start[:16]!r}. Download it again.")
     data_start = 8 + header_size
@@ -56,10 +56,3 @@ def read_header(path: Path) -> dict[str, TensorInfo]:
             "A download or copy was probably interrupted; fetch the file again."
         )
     return tensors
-
-
-def gguf_refusal(name: str) -> StartupError:
-    return StartupError(
-        f"{name} is in GGUF format, which Baton does not load. "
-        "Fetch the original safetensors repository (its name usually lacks -GGUF), or an FP8 version of it."
-    )

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from http import HTTPStatus
 from pathlib import Path
 from urllib.parse import quote
 
@@ -72,6 +73,29 @@ class Snapshot:
             header = parse_safetensors_file_metadata(self.name, file, revision=self.commit)
         return {name: TensorInfo(file, info.dtype, tuple(info.shape)) for name, info in header.tensors.items()}
 
+    def remote_size(self, file: str) -> int:
+        from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+        with _explain_errors(self.name):
+            return get_hf_file_metadata(hf_hub_url(self.name, file, revision=self.commit)).size or 0
+
+    def remote_bytes(self, file: str, start: int, stop: int) -> bytes:
+        """A part of a file. A mirror that serves only whole files is read no further than `stop`."""
+        from huggingface_hub import hf_hub_url, utils
+
+        url = hf_hub_url(self.name, file, revision=self.commit)
+        headers = utils.build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}"}  # type: ignore[attr-defined]
+        stream = utils.http_stream_backoff  # type: ignore[attr-defined]
+        with _explain_errors(self.name), stream("GET", url, headers=headers, timeout=LOOKUP_SECONDS) as response:
+            utils.hf_raise_for_status(response)  # type: ignore[attr-defined]
+            data, skipped = bytearray(), 0 if response.status_code == HTTPStatus.PARTIAL_CONTENT else start
+            for chunk in response.iter_bytes():
+                data += chunk[skipped:]
+                skipped = max(0, skipped - len(chunk))
+                if len(data) >= stop - start:
+                    break
+        return bytes(data[: stop - start])
+
     def _remove_partial_downloads(self) -> None:
         """A killed download leaves a file that the library neither resumes nor removes. A live one holds a lock."""
         from huggingface_hub.utils import WeakFileLock  # type: ignore[attr-defined]
@@ -84,8 +108,8 @@ class Snapshot:
 
 
 def is_hub_name(name: str) -> bool:
-    """A folder of the same name comes first."""
-    return NAME.fullmatch(name) is not None and not Path(name).is_dir()
+    """A folder or file of the same name comes first."""
+    return NAME.fullmatch(name) is not None and not Path(name).exists()
 
 
 def snapshot_commit(folder: Path) -> str | None:
@@ -164,7 +188,7 @@ def _list_files(name: str, path: Path) -> tuple[str, ...]:
     try:
         return tuple(file.path for file in get_cached_repo_tree(name, revision=path.name, cache_dir=path.parents[2]))
     except errors.CachedRepoTreeNotFoundError:
-        return tuple(file.name for file in path.glob("*"))
+        return tuple(file.relative_to(path).as_posix() for file in path.rglob("*"))
 
 
 @contextmanager

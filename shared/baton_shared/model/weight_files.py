@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from baton_shared.errors import StartupError
-from baton_shared.model.headers import gguf_refusal
 from baton_shared.model.text import read_json
 
 SHARD = re.compile(r"(.*-)(\d{5})(-of-(\d{5})\..*)")
@@ -66,8 +65,6 @@ def choose_weight_files(name: str, path: Path, files: Collection[str], load_form
 
 def not_a_model(name: str, files: Collection[str]) -> StartupError | None:
     """For a folder with no weights to load, what it holds instead."""
-    if any(file.lower().endswith(".gguf") for file in files):
-        return gguf_refusal(name)
     if "adapter_config.json" in files or "lora.safetensors" in files:
         return StartupError(f"{name} is a LoRA adapter. Serve its base model, with --lora-modules NAME={name}.")
     return None
@@ -79,6 +76,6 @@ def _no_weights(name: str, files: Collection[str], load_format: str) -> StartupE
             f"{name} has no weights for --load-format {load_format}. Leave that out, or pass {others[0].load_format}."
         )
     return not_a_model(name, files) or StartupError(
-        f"{name} has no weights that Baton can load: *.safetensors, pytorch_model*.bin or consolidated*.pth. "
+        f"{name} has no weights that Baton can load: *.safetensors, *.gguf, pytorch_model*.bin or consolidated*.pth. "
         "Give the folder that holds them, or finish the download."
     )

@@ -10,11 +10,17 @@ from baton_shared.settings.declare import setting
 class ModelSettings:
     """Model"""
 
-    model: str = setting("", "A Hugging Face Hub name or a folder.", flags=("--model-id",), variables=("MODEL_ID",))
+    model: str = setting(
+        "",
+        "A Hugging Face Hub name, a folder or a GGUF file. NAME:Q4_K_M chooses among GGUF files.",
+        flags=("--model-id",),
+        variables=("MODEL_ID",),
+    )
     revision: str | None = setting(None, "The model's branch, tag or commit on the Hub.")
     download_dir: str | None = setting(None, "Where downloads are kept; by default, the Hugging Face cache.")
     model_folder: str | None = setting(
-        None, "A folder that already holds the model's files. The Hub is then not asked, and MODEL is only its name."
+        None,
+        "A folder or GGUF file that already holds the model. The Hub is not asked, and MODEL is only its name.",
     )
     tokenizer: str | None = setting(None, "A Hub name or a folder to take the tokenizer from; by default, the model.")
     tokenizer_revision: str | None = setting(None, "The Hub branch, tag or commit to take the tokenizer from.")
@@ -22,7 +28,7 @@ class ModelSettings:
         "auto", "Which tokenizer files to read: hf is tokenizer.json, and mistral is tekken.json or tokenizer.model.v*."
     )
     chat_template: str | None = setting(None, "A Jinja chat template, or the file that holds one.")
-    load_format: Literal["auto", "safetensors", "pt", "mistral", "dummy"] = setting(
+    load_format: Literal["auto", "safetensors", "pt", "mistral", "gguf", "dummy"] = setting(
         "auto", "Which weights to load from a folder that has several layouts; dummy makes random ones."
     )
     config_format: Literal["auto", "hf", "mistral"] = setting(

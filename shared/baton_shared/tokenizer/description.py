@@ -1,5 +1,6 @@
 """Reads Hugging Face tokenizer files into a description, in tokenizer.json's form, of what transformers builds."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +73,13 @@ def _from_vocab_and_merges(file: Path) -> Json:
     return {"model": {"vocab": vocab, "merges": pairs}}
 
 
+def sentencepiece_merges(pieces: Sequence[str]) -> list[tuple[str, str]]:
+    """SentencePiece stores no merges: any two pieces merge into the piece that they spell, the earlier ones first."""
+    known = set(pieces)
+    halves = ((piece[:cut], piece[cut:]) for piece in pieces for cut in range(1, len(piece)))
+    return [(left, right) for left, right in halves if left in known and right in known]
+
+
 def _from_sentencepiece(file: Path) -> tuple[Json, Any]:
     """The vocabulary and merges, and SentencePiece's own record of the model."""
     from sentencepiece import sentencepiece_model_pb2 as protos
@@ -80,13 +88,10 @@ def _from_sentencepiece(file: Path) -> tuple[Json, Any]:
     if model.trainer_spec.model_type != protos.TrainerSpec.BPE:
         raise StartupError(f"{file} is not a BPE model. {NEEDS_TOKENIZER_JSON}")
     vocab = {entry.piece: index for index, entry in enumerate(model.pieces)}
-    # SentencePiece stores no merges: any two pieces merge into the piece that they spell, the earlier ones first.
-    halves = ((piece[:cut], piece[cut:]) for piece in vocab for cut in range(1, len(piece)))
-    merges = [(left, right) for left, right in halves if left in vocab and right in vocab]
-    merges.sort(key=lambda pair: vocab[pair[0] + pair[1]])
+    merges = sentencepiece_merges(list(vocab))
     kinds = protos.ModelProto.SentencePiece
     added = [
-        _added_token(entry.piece, index, special=entry.type == kinds.CONTROL)
+        added_token(entry.piece, index, special=entry.type == kinds.CONTROL)
         for index, entry in enumerate(model.pieces)
         if entry.type in (kinds.CONTROL, kinds.USER_DEFINED)
     ]
@@ -117,26 +122,26 @@ def _named_tokens(options: Json) -> dict[str, str]:
     return {name: _content(token) for name, token in named.items() if isinstance(_content(token), str)}
 
 
-def _added_token(content: str, token_id: int, **flags: Any) -> Json:
+def added_token(content: str, token_id: int, **flags: Any) -> Json:
     return {"id": token_id, "content": content} | {flag: bool(flags.get(flag)) for flag in TOKEN_FLAGS}
 
 
 def _add_tokens(description: Json, file: Path, options: Json, named: dict[str, str]) -> None:
     """Added tokens are listed in up to three files. tokenizer_config.json has the last word."""
     added = {
-        content: _added_token(content, token_id, normalized=True)
+        content: added_token(content, token_id, normalized=True)
         for content, token_id in (read_json(file.with_name("added_tokens.json")) or {}).items()
     }
     added |= {token["content"]: token for token in description.get("added_tokens") or []}
     for token_id, token in (options.get("added_tokens_decoder") or {}).items():
-        added[token["content"]] = _added_token(token_id=int(token_id), **token)
+        added[token["content"]] = added_token(token_id=int(token_id), **token)
     vocab = token_ids(description)
     extra = options.get("extra_special_tokens") or options.get("additional_special_tokens") or []
     for content in (*named.values(), *map(_content, extra)):
         if content in added and content in named.values():
             added[content]["special"] = True
         elif content not in added and content in vocab:
-            added[content] = _added_token(content, vocab[content], special=True)
+            added[content] = added_token(content, vocab[content], special=True)
     description["added_tokens"] = sorted(added.values(), key=lambda token: token["id"])
 
 

@@ -1,7 +1,8 @@
-"""A tokenizer in Hugging Face's files, run by the `tokenizers` library."""
+"""A tokenizer in Hugging Face's files or in a GGUF file, run by the `tokenizers` library."""
 
 import os
 import re
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import msgspec
 
 from baton_shared.errors import StartupError
 from baton_shared.tokenizer.classes import Json
-from baton_shared.tokenizer.description import decoder_steps, describe_tokenizer, token_ids
+from baton_shared.tokenizer.description import decoder_steps, token_ids
 from baton_shared.tokenizer.interface import Vocabulary, sentencepiece_bytes
 
 # Byte-level BPE spells the bytes that do not print with the characters from U+0100 on, and the others as Latin-1 does.
@@ -23,10 +24,11 @@ KNOWN_DECODERS = {"ByteLevel", "Metaspace", "Replace", "ByteFallback", "Fuse", "
 class HuggingFaceTokenizer:
     """The encoder and the vocabulary are each built on first use, since detok needs only the second."""
 
-    def __init__(self, file: Path, model_config: Json) -> None:
+    def __init__(self, file: Path, describe: Callable[[], tuple[Json, dict[str, str]]]) -> None:
+        """`describe` reads the file into the form of tokenizer.json, and also gives the named tokens."""
         self._file = file
         try:
-            description, self.named_tokens = describe_tokenizer(file, model_config)
+            description, self.named_tokens = describe()
         except StartupError:
             raise
         except Exception as error:

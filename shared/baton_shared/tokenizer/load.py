@@ -5,6 +5,8 @@ from pathlib import Path
 from baton_shared.errors import StartupError
 from baton_shared.model.folder import ModelFolder
 from baton_shared.model.templates import find_templates, is_mistral_format
+from baton_shared.tokenizer.description import describe_tokenizer
+from baton_shared.tokenizer.gguf import describe_gguf_tokenizer
 from baton_shared.tokenizer.huggingface import HuggingFaceTokenizer
 from baton_shared.tokenizer.interface import Tokenizer
 
@@ -18,12 +20,18 @@ def load_tokenizer(folder: ModelFolder) -> Tokenizer:
         from baton_shared.tokenizer.mistral import MistralTokenizer  # takes a second to import
 
         return MistralTokenizer(file)
-    return HuggingFaceTokenizer(file, folder.config)
+    if gguf := folder.tokenizer_gguf:
+        return HuggingFaceTokenizer(file, lambda: describe_gguf_tokenizer(gguf))
+    return HuggingFaceTokenizer(file, lambda: describe_tokenizer(file, folder.config))
 
 
 def find_tokenizer(folder: ModelFolder) -> tuple[Path, bool]:
     """The tokenizer's main file, and whether mistral-common is to read it."""
     path, settings = folder.tokenizer_path, folder.settings
+    if folder.tokenizer_gguf:
+        if settings.tokenizer_mode == "mistral":
+            raise StartupError("--tokenizer-mode mistral cannot read a GGUF file. Leave it out, or pass --tokenizer.")
+        return folder.tokenizer_gguf.path, False
     wanted: tuple[str, ...]
     wanted = MISTRAL_FILES + HUGGING_FACE_FILES if _prefers_mistral(folder) else HUGGING_FACE_FILES + MISTRAL_FILES
     if settings.tokenizer_mode == "mistral":

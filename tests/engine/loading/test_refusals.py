@@ -170,8 +170,8 @@ def test_damaged_config_is_named(path, content, message):
     ("files", "name", "message"),
     [
         ([], "", "has no config.json or params.json"),
-        (["model-Q4_K_M.gguf"], "", "GGUF.*Fetch the original"),
-        (["model-Q4_K_M.gguf"], "model-Q4_K_M.gguf", "GGUF.*Fetch the original"),
+        (["model-Q4_K_M.gguf"], "", "Q4_K_M.gguf is truncated"),
+        (["model-Q4_K_M.gguf"], "model-Q4_K_M.gguf", "Q4_K_M.gguf is truncated"),
         (["adapter_config.json", "adapter_model.safetensors"], "", "LoRA adapter.*--lora-modules"),
         (["lora.safetensors", "params.json"], "", "LoRA adapter.*--lora-modules"),
         (["model.safetensors"], "model.safetensors", "is a file. Give the folder"),

@@ -7,16 +7,19 @@ import torch
 
 from baton_engine.loading.accounting import AUDIO_TENSORS, TOWER_TENSORS, account_for
 from baton_engine.loading.formats import read_formats
+from baton_engine.loading.formats.gguf import GgufBlocks
 from baton_engine.loading.formats.interface import TensorError, WeightFormat
 from baton_engine.models.config import ConfigError
 from baton_engine.models.fallback.spec import FallbackSpec
 from baton_engine.models.families import family_of, is_native
 from baton_engine.models.families.family import Family
+from baton_engine.models.gguf_layouts import gguf_layout
 from baton_engine.models.layout import Layout, detect_layout
 from baton_engine.models.spec import DecoderSpec
 from baton_engine.models.towers.tower import Tower
 from baton_shared.errors import StartupError
 from baton_shared.model.folder import ModelFolder
+from baton_shared.model.gguf.checkpoint import GgufCheckpoint
 from baton_shared.model.headers import TensorInfo
 
 
@@ -30,6 +33,7 @@ class Architecture:
     tower: Tower | None = None  # with no weights yet
     text_only_because: str = ""  # why a checkpoint that has a tower is served without it
     unread_media: Sequence[str] = ()  # what a checkpoint that is served with a tower could also read
+    stored_layout: Layout | None = None  # where the container decides it; the family's layouts are then for adapters
 
     @property
     def is_fallback(self) -> bool:
@@ -61,6 +65,8 @@ class CheckpointContents:
 
 def read_architecture(folder: ModelFolder) -> Architecture:
     try:
+        if folder.gguf:
+            return _gguf_architecture(folder, folder.gguf)
         formats, model_impl = read_formats(folder.config), folder.settings.model_impl
         has_tower = bool(folder.tower_kinds)
         if model_impl == "transformers" or (model_impl == "auto" and not is_native(folder.config)):
@@ -83,6 +89,17 @@ def read_architecture(folder: ModelFolder) -> Architecture:
 def _unread_media(folder: ModelFolder, family: Family) -> list[str]:
     video = ["video"] if folder.config.get("video_token_id") is not None else []
     return [*sorted(folder.tower_kinds - {family.tower_kind}), *video]
+
+
+def _gguf_architecture(folder: ModelFolder, gguf: GgufCheckpoint) -> Architecture:
+    if folder.settings.model_impl == "transformers":
+        raise StartupError(f"{folder.name} is in GGUF format, which the fallback cannot load. Leave out --model-impl.")
+    family = family_of(folder.config)
+    spec = family.translate(folder.config)
+    # Where a model multiplies by 1 + w, the converter has added the 1 already.
+    norms = {name: norm for name in ("norm", "post_norm", "final_norm") if (norm := getattr(spec, name))}
+    spec = replace(spec, **{name: replace(norm, weight_offset=0.0) for name, norm in norms.items()})
+    return Architecture(family, spec, [GgufBlocks()], stored_layout=gguf_layout(gguf.architecture, gguf.tensors))
 
 
 def _fallback_architecture(folder: ModelFolder, formats: Sequence[WeightFormat], has_tower: bool) -> Architecture:
@@ -109,6 +126,8 @@ def match_tensors(
     folder: ModelFolder, architecture: Architecture, tensors: Mapping[str, TensorInfo]
 ) -> CheckpointContents:
     spec, formats, layouts = architecture.spec, architecture.formats, architecture.family.layouts
+    if architecture.stored_layout:
+        layouts = [architecture.stored_layout]
     try:
         if isinstance(spec, FallbackSpec):
             from baton_engine.loading.converted import ConvertedNames

@@ -31,6 +31,8 @@ SCALE_BYTES = 4
 
 def read_tensor_headers(folder: ModelFolder) -> dict[str, TensorInfo] | None:
     """None if the files are still on the Hub, and are torch's, which have no header, or cannot be read in part."""
+    if folder.gguf and folder.weight_files:
+        return folder.gguf.tensors
     paths = [folder.path / file for file in folder.weight_files]
     if folder.snapshot is None or all(path.is_file() for path in paths):
         return TensorFiles(paths).tensors

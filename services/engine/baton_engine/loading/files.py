@@ -1,4 +1,4 @@
-"""Reads tensors from safetensors and torch files one at a time, so that no file stays in memory."""
+"""Reads tensors from safetensors, GGUF and torch files one at a time, so that no file stays in memory."""
 
 import mmap
 import pickle
@@ -12,12 +12,14 @@ import torch
 from torch import Tensor
 
 from baton_shared.errors import StartupError
+from baton_shared.model.gguf.header import TENSOR_TYPES, is_gguf, local_source, read_gguf_header
 from baton_shared.model.headers import TensorInfo, read_header
 from baton_shared.model.text import read_start
 
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 FP8 = "F8_E4M3"
 READABLE = FLOATS | {FP8: torch.float8_e4m3fn}
+GGUF_BLOCKS = {kind.name for kind in TENSOR_TYPES.values() if kind.block_weights > 1}
 MAPPINGS_PER_FILE = 20  # a torch file is mapped anew after each twentieth, so that little of it is resident at once
 
 
@@ -33,14 +35,29 @@ class SafetensorsFile:
 
     def read(self, name: str) -> Tensor:
         info = self.tensors[name]
-        dtype, skipped = READABLE[info.dtype], info.start % mmap.ALLOCATIONGRANULARITY
-        with self._path.open("rb") as file:
-            first = info.start - skipped
-            mapped = mmap.mmap(file.fileno(), info.stop - first, access=mmap.ACCESS_COPY, offset=first)
-        data = torch.frombuffer(mapped, dtype=torch.uint8, offset=skipped)
-        if skipped % dtype.itemsize:  # older writers did not align their data
-            data = data.clone()
-        return data.view(dtype).view(info.shape)
+        return _mapped(self._path, info, READABLE[info.dtype]).view(info.shape)
+
+
+class GgufFile:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.tensors = read_gguf_header(local_source(path)).tensors
+
+    def read(self, name: str) -> Tensor:
+        """A quantized tensor comes as uint8, with each row's blocks along the last axis."""
+        info = self.tensors[name]
+        return _mapped(self._path, info, FLOATS.get(info.dtype, torch.uint8)).view(*info.shape[:-1], -1)
+
+
+def _mapped(path: Path, info: TensorInfo, dtype: torch.dtype) -> Tensor:
+    skipped = info.start % mmap.ALLOCATIONGRANULARITY
+    with path.open("rb") as file:
+        first = info.start - skipped
+        mapped = mmap.mmap(file.fileno(), info.stop - first, access=mmap.ACCESS_COPY, offset=first)
+    data = torch.frombuffer(mapped, dtype=torch.uint8, offset=skipped)
+    if skipped % dtype.itemsize:  # older writers did not align their data
+        data = data.clone()
+    return data.view(dtype)
 
 
 class TorchFile:
@@ -91,9 +108,7 @@ class TensorFiles:
     """The files of one checkpoint, as one table."""
 
     def __init__(self, paths: Iterable[Path]) -> None:
-        self._files = {
-            path.name: (SafetensorsFile if path.suffix == ".safetensors" else TorchFile)(path) for path in paths
-        }
+        self._files = {path.name: _open(path) for path in paths}
         self.tensors = merge_headers(file.tensors for file in self._files.values())
 
     def read(self, name: str) -> Tensor:
@@ -118,6 +133,12 @@ class TensorFiles:
         return values
 
 
+def _open(path: Path) -> SafetensorsFile | GgufFile | TorchFile:
+    if path.suffix == ".safetensors":
+        return SafetensorsFile(path)
+    return GgufFile(path) if is_gguf(path) else TorchFile(path)
+
+
 def merge_headers(headers: Iterable[Mapping[str, TensorInfo]]) -> dict[str, TensorInfo]:
     tensors: dict[str, TensorInfo] = {}
     for header in headers:
@@ -137,5 +158,7 @@ def main_dtype(tensors: Mapping[str, TensorInfo]) -> torch.dtype:
     for name, info in tensors.items():
         if info.dtype in FLOATS and name.endswith(".weight"):
             sizes[FLOATS[info.dtype]] += prod(info.shape)
+        elif info.dtype in GGUF_BLOCKS:  # Such a file keeps its norms in float32, whatever the model was trained in.
+            sizes[torch.bfloat16] += prod(info.shape)
     dtype = max(sizes, key=lambda each: sizes[each], default=torch.float32)
     return torch.float32 if dtype == torch.float64 else dtype

@@ -134,6 +134,8 @@ def describe_files(folder: ModelFolder, contents: CheckpointContents | None) -> 
     text = f"{first} and {len(rest)} more" if rest else first
     if contents:
         text += f" ({contents.layout.title} layout)"
+    if folder.gguf:
+        return text
     chosen = stored_sets(folder.files, folder.settings.load_format)[0].load_format
     if others := sorted({each.load_format for each in stored_sets(folder.files)} - {chosen}):
         text += f"; --load-format {' or '.join(others)} would take the folder's other weights"

@@ -6,7 +6,7 @@ from baton_preprocess.chat.template import TemplateEncoder
 from baton_shared.errors import RequestError
 from baton_shared.messages.preprocess import Chat, ChatTemplates
 from baton_shared.model.folder import ModelFolder
-from baton_shared.model.templates import find_templates, is_mistral_format, read_template_setting
+from baton_shared.model.templates import is_mistral_format, read_template_setting
 from baton_shared.tokenizer.huggingface import HuggingFaceTokenizer
 from baton_shared.tokenizer.interface import Tokenizer
 
@@ -38,7 +38,7 @@ def load_chat_encoder(folder: ModelFolder, tokenizer: Tokenizer, adapter: ChatTe
     """--chat-template comes first, then an adapter's templates, and then the model's own."""
     if folder.settings.chat_template:
         return TemplateEncoder(read_template_setting(folder.settings.chat_template), tokenizer)
-    templates = adapter or find_templates(folder.tokenizer_path)
+    templates = adapter or folder.chat_templates()
     wants_mistral = not templates or is_mistral_format(templates) or folder.settings.tokenizer_mode == "mistral"
     if wants_mistral and not isinstance(tokenizer, HuggingFaceTokenizer):
         from baton_preprocess.chat.mistral import MistralEncoder  # takes a second to import

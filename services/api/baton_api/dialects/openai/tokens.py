@@ -101,7 +101,8 @@ async def tokenizer_info(exchange: Exchange) -> web.Response:
     """Give the tokenizer's config, with the special tokens and the chat template that are in use."""
     deployment = exchange.server.default_deployment
     info = await deployment.fleet.preprocess.wait_for_tokenizer_info()
-    config = await asyncio.to_thread(read_json, deployment.folder.tokenizer_path / "tokenizer_config.json") or {}
+    file = deployment.folder.tokenizer_path / "tokenizer_config.json"
+    config = {} if deployment.folder.tokenizer_gguf else await asyncio.to_thread(read_json, file) or {}
     # vLLM gives each token as its text, where the file may have an object.
     fields = {name: _token_texts(value) for name, value in config.items() if not name.endswith("_file")}
     fields.setdefault("tokenizer_class", "PreTrainedTokenizerFast")
