@@ -72,6 +72,7 @@ TRANSFORMERS_CASES = {
         "smollm3",
         {"no_rope_layers": None, "no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 8},
     ),
+    "laguna-gated-by-element": ("laguna", {"gating": "per-element", "mlp_layer_types": ["sparse", "dense"]}),
     "gpt-neox-sequential": ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False}),
 }
 # transformers ignores these options.
@@ -106,6 +107,7 @@ REAL_MODELS = {
     "gpt2": "openai-community/gpt2",
     "gpt_neox": "EleutherAI/pythia-70m",
     "olmo2": "allenai/OLMo-2-0425-1B-Instruct",
+    "granitemoe": "ibm-granite/granite-3.1-1b-a400m-instruct",
     "idefics3": "HuggingFaceTB/SmolVLM-256M-Instruct",
     "whisper": "openai/whisper-tiny",
 }

@@ -78,8 +78,34 @@ GRANITE = TEXT | {
 }
 GLM = TEXT | {"head_dim": 24, "partial_rotary_factor": 0.5, "rope_theta": 100.0}
 QWEN_MOE = TEXT | {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+MIXTRAL = TEXT | {"num_local_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 40, "rope_theta": 100.0}
+QWEN3_VL_TEXT = {
+    "head_dim": 24,
+    "rope_theta": 100.0,
+    "rope_scaling": {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [6, 3, 3]},
+}
+QWEN3_VL_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "patch_size": 4}
+QWEN3_VL_VISION |= {"out_hidden_size": 64, "num_position_embeddings": 4, "deepstack_visual_indexes": [0]}
 
 CONFIGS = {
+    "mixtral": MIXTRAL | {"sliding_window": 20},
+    "minimax_m2": MIXTRAL | {"head_dim": 24, "rotary_dim": 12, "scoring_func": "sigmoid", "use_routing_bias": True},
+    "granitemoe": GRANITE | MIXTRAL,
+    "glm4_moe": GLM
+    | {"n_routed_experts": 12, "num_experts_per_tok": 3, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}
+    | {"moe_intermediate_size": 24, "n_shared_experts": 2, "use_qk_norm": True, "attention_bias": True},
+    "laguna": QWEN_MOE
+    | {"head_dim": 24, "num_attention_heads_per_layer": [4, 6], "layer_types": [FULL, SLIDING], "sliding_window": 20}
+    | {"shared_expert_intermediate_size": 56, "moe_routed_scaling_factor": 2.5, "moe_router_logit_softcapping": 2.0}
+    | {
+        "gating": "per-head",
+        "rope_parameters": {
+            SLIDING: {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 1.0},
+            FULL: {"rope_type": "yarn", "rope_theta": 1000.0, "partial_rotary_factor": 0.5}
+            | {"factor": 8.0, "original_max_position_embeddings": 256},
+        },
+    },
+    "qwen3_vl_moe": {"text_config": QWEN_MOE | QWEN3_VL_TEXT, "vision_config": QWEN3_VL_VISION},
     "qwen2_moe": QWEN_MOE | {"shared_expert_intermediate_size": 56},
     "qwen3_moe": QWEN_MOE | {"head_dim": 24, "norm_topk_prob": True, "num_hidden_layers": 3, "mlp_only_layers": [1]},
     "ministral3": MINISTRAL3,
@@ -132,16 +158,7 @@ CONFIGS = {
         "projector_hidden_size": 16,
     },
     "gpt_neox": TEXT | {"num_key_value_heads": None, "rotary_pct": 0.5, "rotary_emb_base": 100},
-    "qwen3_vl": {
-        "text_config": TEXT
-        | {
-            "head_dim": 24,
-            "rope_theta": 100.0,
-            "rope_scaling": {"rope_type": "default", "mrope_interleaved": True, "mrope_section": [6, 3, 3]},
-        },
-        "vision_config": {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "patch_size": 4}
-        | {"out_hidden_size": 64, "num_position_embeddings": 4, "deepstack_visual_indexes": [0]},
-    },
+    "qwen3_vl": {"text_config": TEXT | QWEN3_VL_TEXT, "vision_config": QWEN3_VL_VISION},
 }
 
 

@@ -22,6 +22,7 @@ CLASSES = {
     "qwen2_vl": "Qwen2VLForConditionalGeneration",
     "qwen2_5_vl": "Qwen2_5_VLForConditionalGeneration",
     "qwen3_vl": "Qwen3VLForConditionalGeneration",
+    "qwen3_vl_moe": "Qwen3VLMoeForConditionalGeneration",
     "gemma3": "Gemma3ForConditionalGeneration",
     "gemma4": "Gemma4ForConditionalGeneration",
     "gemma4_unified": "Gemma4UnifiedForConditionalGeneration",
@@ -98,7 +99,9 @@ def _qwen(ids, family):
         widths |= {"window_size": 56, "fullatt_block_indexes": [1]}
     rotary = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}
     text = {"rope_parameters": rotary}
-    if family == "qwen3_vl":
+    if family == "qwen3_vl_moe":
+        text |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
+    if family.startswith("qwen3_vl"):
         widths = {"hidden_size": 32, "intermediate_size": 48, "out_hidden_size": TEXT["hidden_size"], "depth": 3}
         widths |= {"num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]}
         rotary |= {"mrope_section": [4, 2, 2], "mrope_interleaved": True}

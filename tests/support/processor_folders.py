@@ -42,6 +42,7 @@ PICTURE_FAMILIES["qwen3_vl"] = (
     {"size": {"shortest_edge": 4096, "longest_edge": 65536}, "patch_size": 16}
     | {"image_mean": [0.5] * 3, "image_std": [0.5] * 3},
 )
+PICTURE_FAMILIES["qwen3_vl_moe"] = PICTURE_FAMILIES["qwen3_vl"]
 TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}{{ message.role + '\\n' }}"
     "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"

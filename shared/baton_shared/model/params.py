@@ -62,7 +62,7 @@ def complete_params(params: dict[str, Any], path: Path) -> dict[str, Any]:
 def translate_params(params: dict[str, Any], where: str) -> dict[str, Any]:
     """Nearly every key of this format changes the maths, so one that is not known is refused."""
     params = {key: value for key, value in params.items() if value is not None}
-    known = {*REQUIRED, *OPTIONAL, *HARMLESS, "sliding_window", "yarn", "llama_4_scaling", *TOWERS}
+    known = {*REQUIRED, *OPTIONAL, *HARMLESS, "sliding_window", "yarn", "llama_4_scaling", "moe", *TOWERS}
     if unknown := [key for key, value in params.items() if key not in known and value != USUAL.get(key, False)]:
         raise StartupError(
             f"{where} sets {', '.join(unknown)}, which Baton does not implement for this layout. "
@@ -77,6 +77,8 @@ def translate_params(params: dict[str, Any], where: str) -> dict[str, Any]:
         config["rope_scaling"] = _yarn(params["yarn"], where)
     if params.get("llama_4_scaling"):
         config |= _ministral3(params["llama_4_scaling"], config.get("rope_scaling", {}), where)
+    if params.get("moe"):
+        config |= _mixtral(params["moe"], where)
     if params.get("multimodal"):
         return _voxtral(params["multimodal"], where) | {"text_config": config}
     if params.get("vision_encoder"):  # Its keys keep their native names.
@@ -93,6 +95,13 @@ def _ministral3(scaling: Any, rope: dict[str, Any], where: str) -> dict[str, Any
         raise StartupError(f"{where}: llama_4_scaling and yarn differ in {length}, which Baton does not implement.")
     rope = rope | {length: scaling[length], "llama_4_scaling_beta": scaling["beta"]}
     return {"model_type": "ministral3", "architectures": ["Ministral3ForCausalLM"], "rope_scaling": rope}
+
+
+def _mixtral(moe: Any, where: str) -> dict[str, Any]:
+    if not isinstance(moe, dict) or moe.keys() != {"num_experts", "num_experts_per_tok"}:
+        raise StartupError(f"{where} sets moe, which Baton implements only with num_experts and num_experts_per_tok.")
+    experts = {"num_local_experts": moe["num_experts"], "num_experts_per_tok": moe["num_experts_per_tok"]}
+    return {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"], **experts}
 
 
 def _voxtral(multimodal: Any, where: str) -> dict[str, Any]:

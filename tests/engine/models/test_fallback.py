@@ -33,14 +33,14 @@ LONGROPE |= {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
 
 
 @pytest.fixture(scope="module")
-def mixtral(tmp_path_factory):
+def phimoe(tmp_path_factory):
     """It has experts, whose tensors transformers renames and stacks, and a window."""
-    return any_checkpoint(tmp_path_factory.mktemp("mixtral"), "mixtral", sliding_window=20, num_hidden_layers=2)
+    return any_checkpoint(tmp_path_factory.mktemp("phimoe"), "phimoe", sliding_window=20, num_hidden_layers=2)
 
 
 @pytest.fixture(scope="module")
-def expected(mixtral):
-    return logits_of(transformers_model(mixtral), IDS)
+def expected(phimoe):
+    return logits_of(transformers_model(phimoe), IDS)
 
 
 def findings(path, config=None, **settings):
@@ -50,9 +50,9 @@ def findings(path, config=None, **settings):
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
-def test_it_is_chosen_with_a_notice_and_gives_the_logits_of_transformers(mixtral, expected, backend, caplog):
-    load(mixtral, backend).assert_matches(IDS, expected, lengths=(1, 17))
-    assert "mixtral is served by the transformers fallback" in caplog.text
+def test_it_is_chosen_with_a_notice_and_gives_the_logits_of_transformers(phimoe, expected, backend, caplog):
+    load(phimoe, backend).assert_matches(IDS, expected, lengths=(1, 17))
+    assert "phimoe is served by the transformers fallback" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -90,15 +90,15 @@ def test_a_published_checkpoint_gives_the_logits_of_transformers():
 
 
 def test_activations_may_have_16_bits_as_on_a_gpu(tmp_path):
-    path = any_checkpoint(tmp_path, "glm4_moe", num_hidden_layers=2, num_experts_per_tok=8, n_group=1)
+    path = any_checkpoint(tmp_path, "dots1", num_hidden_layers=2, num_experts_per_tok=8, n_group=1)
     kernels = create_kernels("reference")
     kernels.activation_dtype = kernels.kv_dtype = torch.bfloat16
     model = load_model(open_model(ModelSettings(str(path))), kernels, LoadOptions(torch.bfloat16))
     assert distance(Driver(model, kernels).logits(IDS, chunk=13), logits_of(transformers_model(path), IDS)) < 0.3
 
 
-def test_an_engine_batches_reuses_prefixes_preempts_and_resumes(mixtral):
-    engine = Engine(mixtral, threads=1)
+def test_an_engine_batches_reuses_prefixes_preempts_and_resumes(phimoe):
+    engine = Engine(phimoe, threads=1)
     requests = [ask(random_ids(37, seed=seed), max_tokens=12, temperature=0) for seed in range(3)]
     alone = [engine.run(request)[0].token_ids for request in requests]
     again = engine.run(*requests)
@@ -109,9 +109,9 @@ def test_an_engine_batches_reuses_prefixes_preempts_and_resumes(mixtral):
 
 
 @pytest.mark.full
-async def test_the_streams_of_a_server_outlive_its_engine(mixtral):
+async def test_the_streams_of_a_server_outlive_its_engine(phimoe):
     requests = [chat(f"Count to {n}.", 60, seed=n, temperature=0) for n in range(4)]
-    with FaultyStack(mixtral) as stack:
+    with FaultyStack(phimoe) as stack:
         undisturbed = await Streams(stack, requests)
         with stack.slowed():
             streams = Streams(stack, requests)
@@ -122,33 +122,33 @@ async def test_the_streams_of_a_server_outlive_its_engine(mixtral):
 
 
 @pytest.mark.full
-def test_the_triton_back_end_gives_the_same_tokens_and_passes_its_self_check(mixtral):
+def test_the_triton_back_end_gives_the_same_tokens_and_passes_its_self_check(phimoe):
     pytest.importorskip("triton")
     request = ask(IDS[:25], max_tokens=3, temperature=0)
-    engine = Engine(mixtral, backend="triton", max_num_seqs=2, max_num_batched_tokens=32)
+    engine = Engine(phimoe, backend="triton", max_num_seqs=2, max_num_batched_tokens=32)
     assert engine.info.fallbacks == []
-    assert engine.run(request) == Engine(mixtral, backend="reference").run(request)
+    assert engine.run(request) == Engine(phimoe, backend="reference").run(request)
 
 
 @pytest.mark.parametrize("quantization", ["int8", "fp8"])
 def test_weights_are_quantized_while_loading(tmp_path, quantization):
-    path = any_checkpoint(tmp_path, "mixtral", num_hidden_layers=1, num_experts_per_tok=8)  # no router's choice to flip
+    path = any_checkpoint(tmp_path, "olmoe", num_hidden_layers=1, num_experts_per_tok=8)  # no router's choice to flip
     logits = load(path, "cpu", LoadOptions(quantization=quantization)).logits(IDS)
     limit = {"int8": 0.2, "fp8": 0.5}[quantization]
     assert 0.003 < distance(logits, logits_of(transformers_model(path), IDS)) < limit
 
 
-def test_an_fp8_checkpoint_matches_its_dequantized_weights(mixtral, tmp_path):
-    fp8, plain = copy_of(mixtral, tmp_path / "fp8"), copy_of(mixtral, tmp_path / "plain")
+def test_an_fp8_checkpoint_matches_its_dequantized_weights(phimoe, tmp_path):
+    fp8, plain = copy_of(phimoe, tmp_path / "fp8"), copy_of(phimoe, tmp_path / "plain")
     save_tensors(plain, make_fp8(fp8))
     assert any(tensor.dtype == torch.float8_e4m3fn for name, tensor in tensors_of(fp8).items() if ".experts." in name)
     driver = load(fp8)
     driver.assert_close(driver.logits(IDS), logits_of(transformers_model(plain), IDS))
 
 
-def test_an_adapter_changes_only_its_own_rows_as_in_peft(mixtral, expected, tmp_path):
-    adapted = logits_of(peft_adapter(mixtral, tmp_path, target_modules=["q_proj", "v_proj", "o_proj"]), IDS)
-    driver = load(mixtral)
+def test_an_adapter_changes_only_its_own_rows_as_in_peft(phimoe, expected, tmp_path):
+    adapted = logits_of(peft_adapter(phimoe, tmp_path, target_modules=["q_proj", "v_proj", "o_proj"]), IDS)
+    driver = load(phimoe)
     driver.model.load_adapter(1, str(tmp_path))
     with_adapter, without = driver.together([Sequence(IDS, 1), Sequence(IDS)], [13, 16])
     driver.assert_close(with_adapter, adapted)
@@ -164,9 +164,9 @@ def test_a_linear_layer_of_the_models_own_class_takes_an_adapter_too(tmp_path):
     driver.assert_close(driver.logits(IDS, adapter_index=0), adapted)
 
 
-def test_what_training_left_in_the_config_changes_nothing(mixtral, expected, tmp_path):
-    left = {"output_router_logits": True, "output_attentions": True, "return_dict": False, "router_jitter_noise": 0.5}
-    edit_json(copy_of(mixtral, tmp_path / "copy") / "config.json", attention_dropout=0.5, **left)
+def test_what_training_left_in_the_config_changes_nothing(phimoe, expected, tmp_path):
+    left = {"output_router_logits": True, "output_attentions": True, "return_dict": False, "input_jitter_noise": 0.5}
+    edit_json(copy_of(phimoe, tmp_path / "copy") / "config.json", attention_dropout=0.5, **left)
     driver = load(tmp_path / "copy")
     driver.assert_close(driver.logits(IDS), expected)
 
@@ -185,8 +185,8 @@ def test_a_head_that_differs_from_the_embedding_it_is_tied_to_is_used(tmp_path):
         ({"model.layers.0.self_attn.q_proj.bias": torch.ones(64)}, "no place for model.layers.0.self_attn.q_proj.bias"),
     ],
 )
-def test_every_tensor_is_accounted_for(mixtral, tmp_path, changes, message):
-    edit_tensors(copy_of(mixtral, tmp_path / "copy"), changes)
+def test_every_tensor_is_accounted_for(phimoe, tmp_path, changes, message):
+    edit_tensors(copy_of(phimoe, tmp_path / "copy"), changes)
     with pytest.raises(StartupError, match=message):
         findings(tmp_path / "copy")
 
@@ -233,13 +233,13 @@ def test_the_context_ends_before_positions_would_depend_on_the_rest_of_the_batch
         findings(tmp_path)
 
 
-@pytest.mark.parametrize("kind", ["mixtral", "its_own"])
-def test_code_that_a_checkpoint_brings_or_names_is_never_run(mixtral, tmp_path, kind):
-    path = copy_of(mixtral, tmp_path / "copy")
+@pytest.mark.parametrize("kind", ["phimoe", "its_own"])
+def test_code_that_a_checkpoint_brings_or_names_is_never_run(phimoe, tmp_path, kind):
+    path = copy_of(phimoe, tmp_path / "copy")
     (path / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     auto_map = {"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"}
     edit_json(path / "config.json", model_type=kind, auto_map=auto_map, attn_implementation="someone/kernel")
-    if kind == "mixtral":
+    if kind == "phimoe":
         load(path)
     else:
         with pytest.raises(StartupError, match=r"'its_own', which is neither.*never runs the code"):
@@ -247,12 +247,12 @@ def test_code_that_a_checkpoint_brings_or_names_is_never_run(mixtral, tmp_path, 
     assert not (tmp_path / "ran").exists()
 
 
-def test_inspection_says_whose_code_runs_the_model_and_refuses_what_the_fallback_lacks(mixtral, tmp_path):
-    assert findings(mixtral)["Decoder"].startswith("fallback")
+def test_inspection_says_whose_code_runs_the_model_and_refuses_what_the_fallback_lacks(phimoe, tmp_path):
+    assert findings(phimoe)["Decoder"].startswith("fallback")
     assert findings(any_checkpoint(tmp_path, "llama"))["Decoder"] == "native"
-    with pytest.raises(StartupError, match="'mixtral', and Baton implements only"):
-        findings(mixtral, model_impl="vllm")
+    with pytest.raises(StartupError, match="'phimoe', and Baton implements only"):
+        findings(phimoe, model_impl="vllm")
     with pytest.raises(StartupError, match="runs on one device"):
-        findings(mixtral, EngineConfig(parallel=ParallelSettings(tensor_parallel_size=2)))
+        findings(phimoe, EngineConfig(parallel=ParallelSettings(tensor_parallel_size=2)))
     with pytest.raises(StartupError, match="Leave out --deterministic"):
-        findings(mixtral, EngineConfig(devices=DeviceSettings(deterministic=True)))
+        findings(phimoe, EngineConfig(devices=DeviceSettings(deterministic=True)))

@@ -29,7 +29,7 @@ IDS = random_ids()
 TOLERANCE = 0.003
 TOWER_MODULES = r".*(vision|visual|projector|audio).*"
 TABLES = r"embed_(tokens|in)|wte|wpe|lm_head"
-ROUTERS = r"\.(gate|shared_expert_gate|router|router\.proj)\.weight|proj_bias"
+ROUTERS = r"\.(gate|shared_expert_gate|router|router\.proj|router\.layer)\.weight|proj_bias"
 # Between them these have every building block.
 VARIED = ["llama", "mpt", "gemma4", "gemma4_text", "muse_glimmer", "ministral3", "olmo3", "gpt_neox"]
 QUICK = [case for case in CASES if case in FAMILY_CASES or case.startswith(("rotary", "mpt"))]
@@ -138,6 +138,8 @@ def test_a_config_means_the_same_after_transformers_has_spelt_it_out(model_type,
 
     published = family_checkpoints.CONFIGS[model_type]
     bare = {"text_config": {"bos_token_id": 1}} if "text_config" in published else {}
+    if model_type == "glm4_moe":
+        bare = {"head_dim": 128}  # transformers' default heads do not divide its default width.
     if model_type == "mistral3":
         bare = {"text_config": {"model_type": "ministral3"}, "tie_word_embeddings": False}
     for config in [published] if model_type == "granitemoehybrid" else [published, bare]:

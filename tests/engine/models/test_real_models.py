@@ -44,7 +44,9 @@ def smol():
     return fetched(SMOL)
 
 
-@pytest.mark.parametrize("name", [REAL_MODELS[model_type] for model_type in ("gpt2", "gpt_neox", "olmo2")])
+@pytest.mark.parametrize(
+    "name", [REAL_MODELS[model_type] for model_type in ("gpt2", "gpt_neox", "olmo2", "granitemoe")]
+)
 def test_published_weights_match_transformers_with_default_settings(name):
     path, ids = fetched(name)
     chosen = torch.tensor(ids[1:])[:, None]

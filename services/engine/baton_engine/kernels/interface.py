@@ -22,7 +22,7 @@ from baton_shared.prefix import BLOCK_SIZE
 
 MAX_HEAD_SIZE = 512
 
-Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid"]
+Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid", "softplus"]
 PackedWeight: TypeAlias = Any  # a `Weight` in the layout of the back end that packed it
 GroupedWeight: TypeAlias = Any  # one projection of several experts, in the layout of the back end that grouped them
 KVCache: TypeAlias = Any  # one layer's part of the paged KV cache, in the layout of the back end that made it

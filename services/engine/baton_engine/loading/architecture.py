@@ -164,7 +164,8 @@ def _has_transposed_stacks(layout: Layout, spec: DecoderSpec, tensors: Mapping[s
 def _detect_contents(
     spec: DecoderSpec, layouts: Sequence[Layout], tensors: Mapping[str, TensorInfo]
 ) -> CheckpointContents:
-    layout = detect_layout(layouts, spec.weight_specs(), {name.rpartition(".")[0] for name in tensors})
+    modules = {name.rpartition(".")[0] for name in tensors}
+    layout = detect_layout(layouts, spec.weight_specs(), {*modules, *tensors})  # A bare parameter is in no module.
     if layout.bare_stacks:
         layout = replace(layout, transposed_stacks=_has_transposed_stacks(layout, spec, tensors))
     if f"{layout.names['head']}.weight" in tensors:

@@ -1,7 +1,7 @@
 """The activations of a step. They are reserved once, and a view of them is made once for each number of rows."""
 
 from collections.abc import Callable
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 import torch
@@ -53,8 +53,9 @@ class Activations(NamedTuple):
     intermediate: Scratch  # the output of attention or of the MLP's activation, before the last projection
     per_layer_inputs: Tensor  # [rows, layers * size]; it has no columns in most models
     row_factors: Tensor  # float32 [rows, 1]
-    # Gives a router's logits and choices, from the number of experts, `top_k` and the experts that this rank holds.
-    routing: Callable[[int, int, int], tuple[Columns, Routing]]
+    # Few models need these two, so each shape is reserved when it is first asked for.
+    floats: Callable[[int], Columns]  # float32 [rows, that width], such as a router's logits
+    routing: Callable[[int, int], Routing]  # given `top_k` and the number of experts that this rank holds
 
 
 class Buffers:
@@ -70,15 +71,8 @@ class Buffers:
         projected_memory, intermediate_memory = reserve(max_rows * projected), reserve(max_rows * intermediate)
         per_layer, row_factors = reserve(max_rows, per_layer_inputs), torch.empty(max_rows, 1, device=kernels.device)
 
-        @cache
-        def reserve_routing(experts: int, top_k: int, held: int) -> tuple[Tensor, Routing]:
-            return torch.empty(max_rows, experts, device=kernels.device), Routing.empty(
-                max_rows, top_k, held, kernels.device
-            )
-
-        def view_routing(rows: int, experts: int, top_k: int, held: int) -> tuple[Columns, Routing]:
-            logits, routing = reserve_routing(experts, top_k, held)
-            return Columns.undivided(logits[:rows]), routing.first_rows(rows)
+        floats = cache(lambda width: torch.empty(max_rows, width, device=kernels.device))
+        routing = cache(lambda top_k, held: Routing.empty(max_rows, top_k, held, kernels.device))
 
         @lru_cache(CACHED_ROW_COUNTS)
         def view(rows: int) -> Activations:
@@ -91,7 +85,8 @@ class Buffers:
                 intermediate=Scratch(intermediate_memory, rows),
                 per_layer_inputs=per_layer[:rows],
                 row_factors=row_factors[:rows],
-                routing=cache(partial(view_routing, rows)),
+                floats=cache(lambda width: Columns.undivided(floats(width)[:rows])),
+                routing=cache(lambda top_k, held: routing(top_k, held).first_rows(rows)),
             )
 
         self.view = view

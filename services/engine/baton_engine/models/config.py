@@ -12,6 +12,7 @@ from baton_engine.kernels.interface import Activation
 Keys = TypeVar("Keys", bound=msgspec.Struct)
 
 Count = Annotated[int, msgspec.Meta(ge=1, le=1 << 24)]
+Size = Annotated[int, msgspec.Meta(ge=0, le=1 << 24)]
 LayerCount = Annotated[int, msgspec.Meta(ge=1, le=1024)]
 Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
 NonNegative = Annotated[float, msgspec.Meta(ge=0, le=1e30)]

@@ -21,7 +21,7 @@ class Router:
     def __init__(self, spec: ExpertsSpec, weights: Weights, builder: LayerBuilder, logit_scale: float) -> None:
         self._kernels, self._linear = builder.kernels, builder.linear(weights["router"])
         self._held = builder.comm.shard.experts(spec.count)
-        self._shape = spec.count, spec.top_k, len(self._held)
+        self._count, self._top_k = spec.count, spec.top_k
         rule = spec.router
         self._logit_scale, self._soft_cap = logit_scale, rule.logit_soft_cap
         self._options = RouterOptions(
@@ -36,7 +36,7 @@ class Router:
         )
 
     def run(self, x: Tensor, batch: Batch, buffers: Activations) -> Routing:
-        logits, routing = buffers.routing(*self._shape)
+        logits, routing = buffers.floats(self._count), buffers.routing(self._top_k, len(self._held))
         self._linear.run(logits, x, batch.adapter_indices)
         if self._logit_scale != 1:
             self._kernels.scale(logits.whole, self._logit_scale)

@@ -81,7 +81,9 @@ class AttentionSpec:
     value_norm: bool = False  # of each head, with no learned weight
     values_from_keys: bool = False  # there is no v projection: `value_norm` reads k as it is before its own norm
     unbiased_keys: bool = False  # an exception to `qkv_bias`
-    output_gate: bool = False  # the result is multiplied by the sigmoid of one more projection of the input
+    output_gate: bool = False  # the result is multiplied by `gate_activation` of one more projection of the input
+    gate_activation: Activation = "sigmoid"
+    gate_by_head: bool = False  # that projection has one output for each head, and not for each column
     kv_source: int | None = None  # the earlier layer whose cache it reads; it then has no k or v of its own
     bidirectional_pictures: bool = False  # the tokens of a picture also attend to its later tokens
 
@@ -100,7 +102,9 @@ class AttentionSpec:
             normed_widths["k_norm"] = kv
             if not self.values_from_keys:
                 weights.append(by_head("v", (kv, hidden), self.qkv_bias))
-        if self.output_gate:
+        if self.output_gate and self.gate_by_head:
+            weights.append(by_head("output_gate", (self.heads, hidden), head_size=1))
+        elif self.output_gate:
             weights.append(by_head("output_gate", (q, hidden)))
         weights.append(by_head("out", (hidden, q), self.out_bias, split="inputs"))
         if self.qk_norm == "head":

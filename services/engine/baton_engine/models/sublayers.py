@@ -38,7 +38,9 @@ class Attention(Sublayer):
     def __init__(self, spec: AttentionSpec, layer: int, weights: Weights, builder: LayerBuilder) -> None:
         self._spec, self._kernels = spec, builder.kernels
         shard = builder.comm.shard
-        self._roles = [role for role in ("q", "k", "v", "output_gate") if role in weights]
+        joined = ("q", "k", "v") if spec.gate_by_head else ("q", "k", "v", "output_gate")
+        self._roles = [role for role in joined if role in weights]
+        self._head_gate = builder.linear(weights["output_gate"]) if spec.gate_by_head else None
         self._projections = builder.linear(*(weights[role] for role in self._roles))
         self._out = builder.linear(weights["out"])
         widths = dict(zip(self._roles, self._projections.widths, strict=True))
@@ -89,8 +91,13 @@ class Attention(Sublayer):
 
         attended = buffers.intermediate[(q.shape[1],)].whole
         kernels.attention(attended, q, pool, batch.attn_metadata[group], self._options)
-        if spec.output_gate:
-            kernels.activate(attended, parts["output_gate"], "sigmoid", attended)
+        if self._head_gate:
+            gates = buffers.floats(self._head_gate.widths[0])
+            self._head_gate.run(gates, x, batch.adapter_indices)
+            kernels.activate(gates.whole, gates.whole, spec.gate_activation)
+            kernels.scale(attended.view(-1, spec.head_size), 1.0, gates.whole.view(-1))
+        elif spec.output_gate:
+            kernels.activate(attended, parts["output_gate"], spec.gate_activation, attended)
         self._out.run(buffers.update, attended, batch.adapter_indices)
 
     def _normalize(self, parts: dict[str, Tensor], buffers: Activations) -> None:

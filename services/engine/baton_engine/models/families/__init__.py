@@ -8,13 +8,17 @@ from baton_engine.models.families.gemma2 import GEMMA2
 from baton_engine.models.families.gemma3 import GEMMA3
 from baton_engine.models.families.gemma4 import GEMMA4, GEMMA4_UNIFIED
 from baton_engine.models.families.glm import GLM4
+from baton_engine.models.families.glm_moe import GLM_MOE
 from baton_engine.models.families.gpt2 import GPT2
 from baton_engine.models.families.gpt_neox import GPT_NEOX
 from baton_engine.models.families.granite import GRANITE, GRANITE4
+from baton_engine.models.families.granite_moe import GRANITE_MOE
 from baton_engine.models.families.idefics3 import IDEFICS3
+from baton_engine.models.families.laguna import LAGUNA
 from baton_engine.models.families.llama import LLAMA
 from baton_engine.models.families.mistral import MINISTRAL3, MISTRAL
 from baton_engine.models.families.mistral3 import MISTRAL3
+from baton_engine.models.families.mixtral import MINIMAX_M2, MIXTRAL
 from baton_engine.models.families.mllama import MLLAMA
 from baton_engine.models.families.mpt import MPT
 from baton_engine.models.families.muse_glimmer import MUSE_GLIMMER
@@ -23,6 +27,7 @@ from baton_engine.models.families.phi import PHI3
 from baton_engine.models.families.qwen import QWEN2, QWEN3
 from baton_engine.models.families.qwen2_vl import QWEN2_5_VL, QWEN2_VL
 from baton_engine.models.families.qwen3_vl import QWEN3_VL
+from baton_engine.models.families.qwen3_vl_moe import QWEN3_VL_MOE
 from baton_engine.models.families.qwen_moe import QWEN2_MOE, QWEN3_MOE
 from baton_engine.models.families.smollm3 import SMOLLM3
 from baton_engine.models.families.voxtral import VOXTRAL
@@ -35,6 +40,7 @@ FAMILIES = {
     "ministral": MISTRAL,
     "ministral3": MINISTRAL3,
     "mistral3": MISTRAL3,
+    "mixtral": MIXTRAL,
     "qwen2": QWEN2,
     "qwen3": QWEN3,
     "qwen2_moe": QWEN2_MOE,
@@ -48,9 +54,13 @@ FAMILIES = {
     "gemma4_unified_text": GEMMA4_UNIFIED,
     "phi3": PHI3,
     "granite": GRANITE,
+    "granitemoe": GRANITE_MOE,
     "granitemoehybrid": GRANITE4,
     "glm": GLM4,
     "glm4": GLM4,
+    "glm4_moe": GLM_MOE,
+    "minimax_m2": MINIMAX_M2,
+    "laguna": LAGUNA,
     "smollm3": SMOLLM3,
     "olmo2": OLMO2,
     "olmo3": OLMO3,
@@ -63,6 +73,7 @@ FAMILIES = {
     "qwen2_vl": QWEN2_VL,
     "qwen2_5_vl": QWEN2_5_VL,
     "qwen3_vl": QWEN3_VL,
+    "qwen3_vl_moe": QWEN3_VL_MOE,
     "mllama": MLLAMA,
     "voxtral": VOXTRAL,
     "whisper": WHISPER,

@@ -7,17 +7,21 @@ from baton_engine.models.families.family import Family
 from baton_engine.models.families.llama import HUGGING_FACE
 from baton_engine.models.families.nested import as_in_memory, in_text_config
 from baton_engine.models.families.qwen import Qwen3Keys
-from baton_engine.models.families.rotary import read_rotary
+from baton_engine.models.families.rotary import RotaryKeys, read_rotary
 from baton_engine.models.positions import RotarySpec
 from baton_engine.models.spec import DecoderSpec
 from baton_engine.models.towers.tower import Tower
+
+
+def interleaved_rotary(keys: RotaryKeys, head_size: int) -> RotarySpec:
+    return read_rotary(keys, head_size, rope_theta=5e5, mrope_section=(24, 20, 20), mrope_interleaved=True)
 
 
 class Qwen3VlKeys(Qwen3Keys):
     max_position_embeddings: Count = 128000
 
     def rotary(self, head_size: int, sliding: bool) -> RotarySpec:
-        return read_rotary(self, head_size, rope_theta=5e5, mrope_section=(24, 20, 20), mrope_interleaved=True)
+        return interleaved_rotary(self, head_size)
 
 
 def translate(config: dict[str, Any]) -> DecoderSpec:

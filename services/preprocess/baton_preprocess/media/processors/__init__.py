@@ -25,6 +25,7 @@ PROCESSORS: dict[str, ProcessorClass] = {
     "qwen2_vl": Qwen2VlProcessor,
     "qwen2_5_vl": Qwen2VlProcessor,
     "qwen3_vl": Qwen3VlProcessor,
+    "qwen3_vl_moe": Qwen3VlProcessor,
     "gemma3": Gemma3Processor,
     "gemma4": Gemma4Processor,
     "gemma4_unified": Gemma4Processor,

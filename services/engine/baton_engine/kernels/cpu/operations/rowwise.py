@@ -20,8 +20,8 @@ from baton_engine.kernels.cpu.language.vectors import (
     where,
 )
 
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "sigmoid")
-SILU, GELU, GELU_TANH, RELU, SIGMOID = range(5)
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "sigmoid", "softplus")
+SILU, GELU, GELU_TANH, RELU, SIGMOID, SOFTPLUS = range(len(ACTIVATIONS))
 
 
 class NormArgs(NamedTuple):
@@ -82,6 +82,16 @@ def _gelu(x: Vector) -> Vector:
     return x * where(x < 0.0, tail, 1.0 - tail)
 
 
+@inline
+def _softplus(x: Vector) -> Vector:
+    """max(x, 0) + log(1 + e) with e = exp(-|x|). That logarithm is 2 atanh(z), whose series is short for z <= 1/3."""
+    e = exp(0.0 - absolute(x))
+    z = e / (e + 2.0)
+    s = z * z
+    series = (((((s * (1 / 13) + 1 / 11) * s + 1 / 9) * s + 1 / 7) * s + 1 / 5) * s + 1 / 3) * s + 1.0
+    return clamp_min(x, 0.0) + series * z * 2.0
+
+
 def activate(args: ActivateArgs, row: int, scratch: Floats) -> None:
     source, out, width = args.x[row], args.out[row], args.width
     for at in range(0, width, LANES):
@@ -94,6 +104,8 @@ def activate(args: ActivateArgs, row: int, scratch: Floats) -> None:
             result = x / (exp((x * x * x * 0.044715 + x) * -1.5957691216057308) + 1.0)
         elif args.kind == RELU:
             result = clamp_min(x, 0.0)
+        elif args.kind == SOFTPLUS:
+            result = _softplus(x)
         else:
             result = 1.0 / (exp(0.0 - x) + 1.0)
         if args.has_multiplier:
