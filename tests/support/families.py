@@ -15,6 +15,7 @@ from tests.support.models import logits_of, transformers_model
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 3, "moe_intermediate_size": 24}
 
 # Each is a family, and what it changes in that family's tiny config.
 TRANSFORMERS_CASES = {
@@ -72,6 +73,7 @@ TRANSFORMERS_CASES = {
         "smollm3",
         {"no_rope_layers": None, "no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 8},
     ),
+    "gemma4-experts": ("gemma4_text", GEMMA4_EXPERTS),
     "laguna-gated-by-element": ("laguna", {"gating": "per-element", "mlp_layer_types": ["sparse", "dense"]}),
     "gpt-neox-sequential": ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False}),
 }
@@ -99,8 +101,8 @@ MPT_CASES = {
     ),
 }
 CASES = TRANSFORMERS_CASES | MPT_CASES
-# One case for each `model_type`. Every promise that Llama keeps is tested on all of these.
-FAMILY_CASES = [case for case, (family, _) in CASES.items() if case == family]
+# A case for each `model_type`, and one for Gemma 4's experts. Every promise that Llama keeps is tested on all of these.
+FAMILY_CASES = [case for case, (family, _) in CASES.items() if case in (family, "gemma4-experts")]
 # The published weights that are compared with transformers, by `model_type`.
 REAL_MODELS = {
     "llama": SMOL,

@@ -70,12 +70,6 @@ def test_the_trace_finds_what_a_model_asks_of_attention_and_of_its_head(kind, ke
     driver.assert_close(driver.logits(IDS, chunk=13), logits_of(transformers_model(tmp_path), IDS))
 
 
-def test_a_family_leaves_its_models_with_experts_to_the_fallback(tmp_path):
-    experts = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
-    driver = load(any_checkpoint(tmp_path, "gemma4_text", **experts))
-    driver.assert_close(driver.logits(IDS, chunk=13), logits_of(transformers_model(tmp_path), IDS))
-
-
 @pytest.mark.full
 def test_over_a_hundred_model_types_match_transformers_and_none_is_served_wrongly():
     result = subprocess.run([sys.executable, "-m", "bench.model_types"], capture_output=True, text=True)

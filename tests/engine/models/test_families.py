@@ -48,7 +48,7 @@ def built(tmp_path_factory):
 
 
 def test_every_family_has_a_case():
-    tested = {FAMILIES[model_type].title for model_type in [*FAMILY_CASES, *MEDIA_FAMILIES]}
+    tested = {FAMILIES[each].title for each in [*(CASES[case][0] for case in FAMILY_CASES), *MEDIA_FAMILIES]}
     assert tested == {family.title for family in FAMILIES.values()}
 
 

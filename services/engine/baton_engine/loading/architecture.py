@@ -11,7 +11,7 @@ from baton_engine.loading.formats.gguf import GgufBlocks
 from baton_engine.loading.formats.interface import TensorError, WeightFormat
 from baton_engine.models.config import ConfigError
 from baton_engine.models.fallback.spec import FallbackSpec
-from baton_engine.models.families import family_of, is_native
+from baton_engine.models.families import FAMILIES, family_of
 from baton_engine.models.families.family import Family
 from baton_engine.models.gguf_layouts import gguf_layout
 from baton_engine.models.layout import Layout, detect_layout
@@ -69,7 +69,9 @@ def read_architecture(folder: ModelFolder) -> Architecture:
             return _gguf_architecture(folder, folder.gguf)
         formats, model_impl = read_formats(folder.config), folder.settings.model_impl
         has_tower = bool(folder.tower_kinds)
-        if model_impl == "transformers" or (model_impl == "auto" and not is_native(folder.config)):
+        if model_impl == "transformers" or (
+            model_impl == "auto" and str(folder.config.get("model_type")) not in FAMILIES
+        ):
             return _fallback_architecture(folder, formats, has_tower)
         family = family_of(folder.config)
         text_model = Architecture(family, family.translate(folder.config), formats)

@@ -85,10 +85,3 @@ def family_of(config: dict[str, Any]) -> Family:
     if not isinstance(kind, str) or kind not in FAMILIES:
         raise ConfigError(f"model_type is {kind!r}, and Baton implements only {', '.join(FAMILIES)}")
     return FAMILIES[kind]
-
-
-def is_native(config: dict[str, Any]) -> bool:
-    """Whether a family is meant to serve it. Gemma 4's models with experts are left to the fallback."""
-    kind, text_config = str(config.get("model_type")), config.get("text_config")
-    keys = text_config if isinstance(text_config, dict) else config
-    return kind in FAMILIES and not (kind.startswith("gemma4") and keys.get("enable_moe_block"))

@@ -1,5 +1,5 @@
-"""Gemma 4's dense models. Their full-attention layers have larger heads, and the small ones (E2B and E4B) add
-per-layer inputs and layers that read an earlier layer's KV.
+"""Gemma 4. Its full-attention layers have larger heads. The small models (E2B and E4B) add per-layer inputs and layers
+that read an earlier layer's KV, and 26B-A4B adds experts.
 """
 
 from dataclasses import replace
@@ -7,12 +7,14 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, structs
 
-from baton_engine.models.config import ConfigError, Count, LayerCount, read_config
+from baton_engine.models.config import ConfigError, Count, LayerCount, Size, read_config
 from baton_engine.models.families.family import Family
 from baton_engine.models.families.gemma import GemmaKeys
+from baton_engine.models.families.gemma4_experts import expert_layouts, with_experts_beside
 from baton_engine.models.families.llama import LAYER, WITH_POST_NORMS, text_layouts
 from baton_engine.models.families.nested import as_in_memory, as_published, in_text_config
 from baton_engine.models.families.rotary import read_rotary
+from baton_engine.models.layout import Layout
 from baton_engine.models.positions import RotarySpec
 from baton_engine.models.spec import AttentionSpec, DecoderSpec, NormSpec, PerLayerInputSpec, SublayerSpec
 from baton_engine.models.towers.tower import Tower
@@ -31,7 +33,6 @@ LAYOUT = replace(
 )
 FULL_ATTENTION_ROPE = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}
 
-Size = Annotated[int, Meta(ge=0, le=1 << 24)]
 LayerIndex = Annotated[str, Meta(pattern=r"^[0-9]{1,4}$")]
 
 
@@ -101,6 +102,12 @@ def translate(config: dict[str, Any]) -> DecoderSpec:
     return replace(spec, layers=tuple(map(layer, attentions)), per_layer_input=per_layer_input, layer_scalars=True)
 
 
+def translate_with_any_experts(config: dict[str, Any]) -> DecoderSpec:
+    """The dense models' configs have the experts' keys too, and transformers reads them only with the switch on."""
+    dense = translate(config | dict.fromkeys(("enable_moe_block", "num_experts", "top_k_experts")))
+    return with_experts_beside(dense, config) if config.get("enable_moe_block") else dense
+
+
 def _attentions(keys: Gemma4Keys) -> list[AttentionSpec]:
     """Each of the last `num_kv_shared_layers` reads the KV of the last layer of its type that has any."""
     layers = keys.sliding_layers(lambda layer: (layer + 1) % 6 != 0)
@@ -131,8 +138,12 @@ def unified_tower() -> type[Tower]:
     return Gemma4UnifiedTower
 
 
-LAYOUTS = [*text_layouts(LAYOUT), as_in_memory(LAYOUT), as_published(LAYOUT)]
-GEMMA4 = Family("Gemma 4", in_text_config(translate), LAYOUTS, tower)
+def _wrapped(layout: Layout) -> list[Layout]:
+    return [*text_layouts(layout), as_in_memory(layout), as_published(layout)]
+
+
+LAYOUTS = [each for layout in expert_layouts(LAYOUT) for each in _wrapped(layout)]
+GEMMA4 = Family("Gemma 4", in_text_config(translate_with_any_experts), LAYOUTS, tower)
 UNIFIED_DEFAULTS = {
     "hidden_size_per_layer_input": 0,
     "sliding_window": 1024,
@@ -146,6 +157,6 @@ UNIFIED_PUBLISHED_NAMES = {
 GEMMA4_UNIFIED = Family(
     "Gemma 4 12B",
     in_text_config(translate, **UNIFIED_DEFAULTS),
-    [*LAYOUTS, replace(as_in_memory(LAYOUT), tower_renames=UNIFIED_PUBLISHED_NAMES)],
+    [*_wrapped(LAYOUT), replace(as_in_memory(LAYOUT), tower_renames=UNIFIED_PUBLISHED_NAMES)],
     unified_tower,
 )

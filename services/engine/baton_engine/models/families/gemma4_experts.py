@@ -12,8 +12,6 @@ from baton_engine.models.families.mixtures import by_expert, stacked
 from baton_engine.models.layout import Layout
 from baton_engine.models.spec import DecoderSpec, MlpSpec, SublayerSpec
 
-KEYS = ("enable_moe_block", "num_experts", "top_k_experts")  # which the dense models must leave unset
-
 
 class Gemma4ExpertsKeys(Struct):
     num_experts: Count
