@@ -28,9 +28,10 @@ from baton_engine.kernels.interface import (
     SamplingMetadata,
     Target,
 )
-from baton_engine.kernels.quantize import quantize_int8
+from baton_engine.kernels.quantize import QUANTIZERS
 from baton_engine.kernels.weight import Weight
 from baton_shared.prefix import BLOCK_SIZE
+from tests.support.encoded_weights import FORMS, encoded_weight
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,11 @@ class Step(NamedTuple):
     cached: int  # keys before those rows
 
 
-MODELS = {"135M": Shape(576, 1536, 9, 3, 30), "360M": Shape(960, 2560, 15, 5, 32)}
+MODELS = {
+    "135M": Shape(576, 1536, 9, 3, 30),
+    "360M": Shape(960, 2560, 15, 5, 32),
+    "1.7B": Shape(2048, 8192, 32, 32, 24),
+}
 STEPS = {
     "solo": Step(1, 1, 192),
     "chat": Step(16, 1, 192),
@@ -132,9 +137,10 @@ class Model:
     def cost(self, step: Step) -> tuple[int, int]:
         """The bytes that a step must read, and its floating-point operations."""
         packed, rows = [weight for layer in self.layers for weight in layer], step.sequences * step.rows
-        size = sum(w.values.nbytes + (0 if w.scales is None else w.scales.nbytes) for w in [*packed, self.head])
+        size = sum(weight.values.nbytes for weight in [*packed, self.head])
         size += step.sequences * (step.cached + step.rows) * 4 * self.widths[1] * self.shape.layers
-        products = rows * sum(w.outputs * w.inputs for w in packed) + step.sequences * self.head.values.numel()
+        products = rows * sum(weight.outputs * weight.inputs for weight in packed)
+        products += step.sequences * self.head.outputs * self.head.inputs
         products += rows * (2 * step.cached + step.rows + 1) * self.widths[0] * self.shape.layers
         return size, 2 * products
 
@@ -186,12 +192,16 @@ def ints(count: int) -> torch.Tensor:
 
 
 def random_weight(outputs: int, inputs: int, form: str) -> Weight:
-    values = (torch.randn(64, inputs) * inputs**-0.5).repeat(outputs // 64, 1)
-    if form == "int8":
-        return quantize_int8(Weight(values))
-    if form == "float8_e4m3fn":
-        return Weight(values.to(torch.float8_e4m3fn), None, torch.ones(outputs, 1), inputs)
-    return Weight(values.to(getattr(torch, form)))
+    values = torch.randn(64, inputs) * inputs**-0.5
+    if form in FORMS:
+        weight, _ = encoded_weight(form, 64, inputs, torch.Generator())
+    elif form in QUANTIZERS:
+        weight = QUANTIZERS[form](Weight(values))
+    elif form == "float8_e4m3fn":
+        weight = Weight(values.to(torch.float8_e4m3fn), None, torch.ones(64, 1), inputs)
+    else:
+        weight = Weight(values.to(getattr(torch, form)))
+    return weight.take_rows(torch.arange(outputs) % 64)
 
 
 def random_adapters(outputs: int, inputs: int, rank: int) -> LoraWeights:
@@ -211,9 +221,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("steps", nargs="*", help=f"{', '.join(STEPS)}, or SEQUENCES,ROWS,CACHED")
     parser.add_argument("--model", choices=MODELS, default="135M")
-    parser.add_argument(
-        "--weights", choices=["bfloat16", "float16", "float32", "float8_e4m3fn", "int8"], default="bfloat16"
-    )
+    floats = ["bfloat16", "float16", "float32", "float8_e4m3fn"]
+    parser.add_argument("--weights", choices=[*floats, *QUANTIZERS, *FORMS], default="bfloat16")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--lora-rank", type=int, default=0, help="mix four adapters of this rank on every projection")
     parser.add_argument("--parts", action="store_true", help="also time each operation by itself")

@@ -1,4 +1,4 @@
-"""Measures how much `--quantization int8` raises a model's perplexity.
+"""Measures how much `--quantization int8` and `int4` raise a model's perplexity.
 
     python -m bench.perplexity [TEXT_FILE] [--model MODEL]
 
@@ -35,6 +35,8 @@ if __name__ == "__main__":
     raw = options.file.read_text() if options.file else topics["objects"] + topics["execmodel"] + topics["import"]
     prose = " ".join(raw.split())
     plain, tokens = perplexity(options.model, prose)
-    rounded, _ = perplexity(options.model, prose, "--quantization", "int8")
-    figures = {"tokens": tokens, "16-bit": plain, "int8": rounded, "rise_percent": 100 * (rounded / plain - 1)}
+    figures = {"tokens": tokens, "16-bit": plain}
+    for kind in ("int8", "int4"):
+        rounded, _ = perplexity(options.model, prose, "--quantization", kind)
+        figures |= {kind: rounded, f"{kind}_rise_percent": 100 * (rounded / plain - 1)}
     print(json.dumps({name: round(value, 3) for name, value in figures.items()}))

@@ -103,9 +103,9 @@ def choose_target(
 
 def smaller_weights_advice(backend: str, quantization: str | None) -> str:
     """What to do about weights that do not fit. On the reference back end, int8 would give about a token a second."""
-    if quantization or backend == "reference":
+    if quantization == "int4" or backend == "reference":
         return "Try a smaller model"
-    return "Try --quantization int8, or a smaller model"
+    return f"Try --quantization {'int4' if quantization else 'int8 or int4'}, or a smaller model"
 
 
 def check_device_for_ranks(device: torch.device, local_ranks: int) -> None:

@@ -16,7 +16,7 @@ class EngineSettings:
     dtype: Literal["auto", "float32", "float16", "bfloat16", "half", "float"] = setting(
         "auto", "The type that weights are held in; auto keeps the checkpoint's."
     )
-    quantization: Literal["int8", "fp8"] | None = setting(
+    quantization: Literal["int8", "int4", "fp8"] | None = setting(
         None, "Quantize the weights while loading.", flags=("--quantize",)
     )
     max_model_len: int | None = setting(

@@ -1,9 +1,10 @@
-"""Rounding weights to int8."""
+"""Rounding weights to int8 and int4."""
 
+import pytest
 import torch
 
 from baton_engine.kernels import create_kernels, quantize
-from baton_engine.kernels.quantize import GROUP_SIZE, quantize_int8
+from baton_engine.kernels.quantize import BYTES_PER_WEIGHT, GROUP_SIZE, QUANTIZERS, quantize_int4, quantize_int8
 from baton_engine.kernels.weight import Weight
 
 
@@ -22,15 +23,36 @@ def test_each_weight_moves_by_at_most_half_a_step_of_its_own_group(monkeypatch):
         assert ((found - exact).abs() <= exact.abs().amax(1, keepdim=True) / 253).all()
 
 
-def test_float32_source_is_left_as_it_was():
+@pytest.mark.parametrize("size", [1e-20, 1.0, 1e20])
+def test_int4_moves_each_weight_by_about_half_a_step_of_its_own_32(monkeypatch, size):
+    monkeypatch.setattr(quantize, "CHUNK", 1000)
+    values = torch.randn(21, 2 * GROUP_SIZE + 45, generator=torch.Generator().manual_seed(0)) * size
+    values[:, 0] *= 10
+    values[3], values[4], values[5] = 0, values[4] + 5 * size, values[5] - 5 * size
+    bias = torch.ones(21)
+    rounded = quantize_int4(Weight(values, bias))
+    assert rounded.bias is bias
+    for exact, found in zip(values.split(32, 1)[:-1], rounded.dequantize().split(32, 1), strict=False):
+        assert ((found - exact).abs().amax(1) <= (exact.amax(1) - exact.amin(1)) / 26).all()
+    assert ((rounded.dequantize() - values)[6:, GROUP_SIZE:] / size).std() < 0.08
+
+
+@pytest.mark.parametrize("kind", QUANTIZERS)
+def test_size_is_the_one_that_estimates_count_on(kind):
+    assert QUANTIZERS[kind](Weight(torch.randn(3, 512))).nbytes == 3 * 512 * BYTES_PER_WEIGHT[kind]
+
+
+@pytest.mark.parametrize("kind", QUANTIZERS)
+def test_float32_source_is_left_as_it_was(kind):
     values = torch.full((2, GROUP_SIZE), 0.3)
-    quantize_int8(Weight(values))
+    QUANTIZERS[kind](Weight(values))
     assert (values == 0.3).all()
 
 
-def test_weight_that_is_already_8_bit_is_not_rounded_again():
+@pytest.mark.parametrize("kind", QUANTIZERS)
+def test_weight_that_is_already_8_bit_is_not_rounded_again(kind):
     weight = Weight(torch.ones(2, 4).to(torch.float8_e4m3fn), None, torch.ones(2, 1), 4)
-    assert quantize_int8(weight) is weight
+    assert QUANTIZERS[kind](weight) is weight
 
 
 def test_the_reference_never_widens_a_large_weight_whole(monkeypatch):

@@ -11,6 +11,8 @@ from functools import cache
 import pytest
 import torch
 
+from baton_engine.kernels.quantize import quantize_int4
+from baton_engine.kernels.weight import Weight
 from baton_engine.loading import LoadOptions
 from baton_engine.models.families import FAMILIES
 from baton_engine.models.spec import AttentionSpec, NormSpec
@@ -93,18 +95,24 @@ def rounded_to_int8(weight):
     return torch.cat([(group / scales).round() * scales for group, scales in groups], dim=1)
 
 
+def rounded_to_int4(weight):
+    return quantize_int4(Weight(weight)).dequantize()
+
+
 def rounded_to_fp8(weight):
     scales = weight.abs().amax(1, keepdim=True) / 448
     return (weight / scales).to(torch.float8_e4m3fn).float() * scales
 
 
-@pytest.mark.parametrize("quantization", ["int8", "fp8"])
+@pytest.mark.parametrize("quantization", ["int8", "int4", "fp8"])
 @pytest.mark.parametrize("case", case_params(FAMILY_CASES, quick=["llama", "gemma4"]))
 def test_quantizing_while_loading_matches_transformers_on_the_rounded_weights(built, case, quantization):
     path, plain = built(case)
     reference = transformers_model(path)
-    rounded, left_alone = (rounded_to_int8, "wpe") if quantization == "int8" else (rounded_to_fp8, TABLES)
+    left_alone = TABLES if quantization == "fp8" else "wpe"
+    roundings = {"int8": rounded_to_int8, "int4": rounded_to_int4, "fp8": rounded_to_fp8}
     for name, weight in reference.named_parameters():
+        rounded = rounded_to_int8 if re.search(TABLES, name) else roundings[quantization]
         if weight.dim() == 2 and not re.search(f"{left_alone}|{ROUTERS}", name):
             is_transposed = re.search(r"\.c_(attn|proj|fc)\.", name)
             weight.data = rounded(weight.data.T).T if is_transposed else rounded(weight.data)
@@ -113,8 +121,10 @@ def test_quantizing_while_loading_matches_transformers_on_the_rounded_weights(bu
             weight.data = torch.stack([rounded(each.T).T if is_transposed else rounded(each) for each in weight.data])
     expected = logits_of(reference, IDS)
     logits = load(path, "cpu", LoadOptions(quantization=quantization)).logits(IDS, 7)
-    if quantization == "int8":  # The cpu back end rounds the activations too, which costs about as much.
-        assert (logits - expected).abs().median() < 2 * (plain - expected).abs().median()
+    if quantization != "fp8":  # The cpu back end rounds the activations too, which costs about as much as int8.
+        assert (logits - expected).abs().median() < (2 if quantization == "int8" else 0.3) * (
+            plain - expected
+        ).abs().median()
         logits = load(path, "reference", LoadOptions(quantization=quantization)).logits(IDS, 7)
     assert distance(logits, expected) < TOLERANCE < distance(plain, expected)
 

@@ -23,6 +23,7 @@ TEXT_CASES = {
     "one-kv-head": ("llama", CASES["llama-tied-biases"][1] | {"num_key_value_heads": 1}),
     "fp8-blocks": ("llama", {}),
     "int8": ("llama", {"intermediate_size": 600}),
+    "int4": ("llama", {"intermediate_size": 600}),
     "fp8": ("llama", {}),
     **{name: CASES[name] for name in ("mpt", "mpt-grouped-normed", "gpt2", "qwen3", "mistral", "gemma4_text", "olmo2")},
 }
@@ -37,8 +38,8 @@ def text_job(folder, name, model):
         edit_json(model / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [24, 20]})
     plain = ask(random_ids(37), 3, temperature=0, **SCORED)
     adapted = changed(plain, adapter=random_adapter(model, folder / f"{name}-adapter"))
-    settings = {"quantization": name} if name in ("int8", "fp8") else {}
-    if name == "int8":  # The cpu back end rounds the inputs in runs of 32, which start anew in each shard.
+    settings = {"quantization": name} if name in ("int8", "int4", "fp8") else {}
+    if name in ("int8", "int4"):  # The cpu back end rounds the inputs in runs of 32, which start anew in each shard.
         settings["backend"] = "reference"
     return Job(str(model), [plain, adapted, ask(random_ids(5, seed=1), 3, logprobs=5)], settings=settings)
 

@@ -8,7 +8,7 @@ from math import prod
 import torch
 
 from baton_engine.cache_groups import CacheGroup
-from baton_engine.kernels.quantize import GROUP_SIZE
+from baton_engine.kernels.quantize import BYTES_PER_WEIGHT
 from baton_engine.loading.architecture import Architecture, CheckpointContents
 from baton_engine.loading.files import TensorFiles, merge_headers
 from baton_engine.loading.formats.interface import format_of
@@ -72,7 +72,7 @@ def weight_bytes(
         elif weight_format := format_of(architecture.formats, stored, tensors):
             total += size * weight_format.bytes_per_weight(stored, tensors)
         elif kind := quantization_of(stored.parts[0], quantization):
-            total += size * (1 + SCALE_BYTES / (GROUP_SIZE if kind == "int8" else stored.shape[1]))
+            total += size * (1 + SCALE_BYTES / stored.shape[1] if kind == "fp8" else BYTES_PER_WEIGHT[kind])
         else:
             total += size * dtype.itemsize
     return int(total)

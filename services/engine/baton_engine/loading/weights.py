@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias
 import torch
 from torch import Tensor
 
-from baton_engine.kernels.quantize import GROUP_SIZE, quantize_int8
+from baton_engine.kernels.quantize import GROUP_SIZE, QUANTIZERS
 from baton_engine.kernels.weight import Weight
 from baton_engine.loading.accounting import abbreviate
 from baton_engine.loading.files import TensorFiles
@@ -32,14 +32,14 @@ EXPERTS_PER_CHECK = 8  # a damaged file has its zeros in long runs
 return_freed_memory = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)
 
 
-Quantization: TypeAlias = Literal["int8", "fp8"] | None
+Quantization: TypeAlias = Literal["int8", "int4", "fp8"] | None
 
 
 def quantization_of(weight_spec: WeightSpec, asked: Quantization) -> Quantization:
-    """What `--quantization` makes of a matrix. FP8 is too coarse for the tables, which vLLM leaves alone too."""
+    """What `--quantization` makes of a matrix. FP8 and int4 are too coarse for the embedding table and the head."""
     if weight_spec.role == "positions" or weight_spec.is_router or (asked == "fp8" and weight_spec.is_table):
         return None
-    return asked
+    return "int8" if asked == "int4" and weight_spec.is_table else asked
 
 
 class CheckpointWeights:
@@ -102,9 +102,9 @@ class CheckpointWeights:
         match quantization_of(weight_spec, self._quantization):
             case "fp8":
                 return quantize_fp8(weight).take_columns(inputs.start, inputs.stop)
-            case "int8":
+            case "int8" | "int4" as kind:
                 first, last = inputs.start // GROUP_SIZE * GROUP_SIZE, ceil_div(inputs.stop, GROUP_SIZE) * GROUP_SIZE
-                rounded = quantize_int8(weight.take_columns(first, last))
+                rounded = QUANTIZERS[kind](weight.take_columns(first, last))
                 return rounded.take_columns(inputs.start - first, inputs.stop - first)
         weight = weight.take_columns(inputs.start, inputs.stop)
         keeps_type = weight_spec.is_router and weight.values.dtype == torch.float32
@@ -131,7 +131,7 @@ class CheckpointWeights:
         for values in self._read(self._stored[weight_spec]).values:
             weight = Weight(values.T if transposed else values)
             if self._quantization:
-                yield quantize_fp8(weight) if self._quantization == "fp8" else quantize_int8(weight)
+                yield quantize_fp8(weight) if self._quantization == "fp8" else QUANTIZERS[self._quantization](weight)
             else:
                 yield Weight(weight.values.to(self._dtype))
         self._on_read(weight_spec)
