@@ -29,7 +29,9 @@ def ids(seed, count):
     return random.Random(seed).choices(range(3, 300), k=count)
 
 
-@pytest.fixture(scope="module", params=case_params([*TINY, "real", *FAMILY_CASES], quick=[*TINY, "gemma4"]))
+@pytest.fixture(
+    scope="module", params=case_params([*TINY, "real", *FAMILY_CASES], quick=[*TINY, "gemma4", "qwen3_5_text"])
+)
 def engine(request, tmp_path_factory):
     path = tmp_path_factory.mktemp("same")
     if request.param == "real":

@@ -39,12 +39,17 @@ class Engine:
         folder = open_model(ModelSettings(str(model)))
         settings = EngineSettings(**{"kv_cache_tokens": POOL_TOKENS, "threads": 1} | settings)
         self.core, self.info = start_engine(folder, settings, devices=devices, group=group)
-        self.cache_groups = self.core.scheduler.config.cache_groups
+        config = self.core.scheduler.config
+        self.cache_groups, self.num_state_pages = config.cache_groups, config.num_state_pages
         self.restart()
 
     def restart(self, in_flight=1, **limits):
         config = SchedulerConfig(self.info.num_blocks, self.info.max_num_seqs, 512, 512, self.cache_groups)
-        self.core = EngineCore(Scheduler(replace(config, **limits)), self.core.executor, in_flight)
+        self.core = EngineCore(
+            Scheduler(replace(config, **{"num_state_pages": self.num_state_pages} | limits)),
+            self.core.executor,
+            in_flight,
+        )
         return self
 
     @property

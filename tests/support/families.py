@@ -68,7 +68,12 @@ TRANSFORMERS_CASES = {
         "mistral3",
         {"text_config": TEXT | {"model_type": "mistral", "sliding_window": None}, "tie_word_embeddings": False},
     ),
-    "granite4-without-positions": ("granitemoehybrid", {"position_embedding_type": "nope"}),
+    "granite4-dense": (
+        "granitemoehybrid",
+        {"layer_types": ["attention"] * 3, "position_embedding_type": "rope", "num_local_experts": 0},
+    ),
+    "granite4-h-without-experts": ("granitemoehybrid", {"num_local_experts": 0, "mamba_proj_bias": True}),
+    "nemotron-h-without-latents": ("nemotron_h", {"moe_latent_size": None, "time_step_limit": [0.0, math.inf]}),
     "smollm3-window": (
         "smollm3",
         {"no_rope_layers": None, "no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 8},

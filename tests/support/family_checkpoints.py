@@ -86,6 +86,22 @@ QWEN3_VL_TEXT = {
 }
 QWEN3_VL_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "patch_size": 4}
 QWEN3_VL_VISION |= {"out_hidden_size": 64, "num_position_embeddings": 4, "deepstack_visual_indexes": [0]}
+GATED_EXPERTS = QWEN_MOE | {"shared_expert_intermediate_size": 56}
+DELTA_NETS = TEXT | {
+    "num_hidden_layers": 3,
+    "head_dim": 24,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 40,
+}
+QWEN3_5 = DELTA_NETS | {
+    "layer_types": ["linear_attention", FULL, "linear_attention"],
+    "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5}
+    | {"mrope_interleaved": True, "mrope_section": [2, 2, 2]},
+}
+QWEN3_VISION = QWEN3_VL_VISION | {"deepstack_visual_indexes": []}
+LFM2 = TEXT | {"num_hidden_layers": 3, "rope_theta": 100.0, "norm_eps": 1e-3}
 
 CONFIGS = {
     "mixtral": MIXTRAL | {"sliding_window": 20},
@@ -106,7 +122,7 @@ CONFIGS = {
         },
     },
     "qwen3_vl_moe": {"text_config": QWEN_MOE | QWEN3_VL_TEXT, "vision_config": QWEN3_VL_VISION},
-    "qwen2_moe": QWEN_MOE | {"shared_expert_intermediate_size": 56},
+    "qwen2_moe": GATED_EXPERTS,
     "qwen3_moe": QWEN_MOE | {"head_dim": 24, "norm_topk_prob": True, "num_hidden_layers": 3, "mlp_only_layers": [1]},
     "ministral3": MINISTRAL3,
     "mistral3": {"text_config": MINISTRAL3 | {"tie_word_embeddings": True}, "vision_config": VISION | {"head_dim": 8}},
@@ -131,13 +147,21 @@ CONFIGS = {
     "phi3": TEXT | {"sliding_window": 20, "partial_rotary_factor": 0.75, "rope_theta": 100.0},
     "granite": GRANITE,
     "granitemoehybrid": GRANITE
-    | {
-        "layer_types": ["attention"] * 2,
-        "num_local_experts": 0,
-        "num_experts_per_tok": 0,
-        "shared_intermediate_size": 80,
-        "position_embedding_type": "rope",
-    },
+    | {"layer_types": ["mamba", "attention", "mamba"], "num_hidden_layers": 3, "position_embedding_type": "nope"}
+    | {"mamba_n_heads": 8, "mamba_d_state": 12, "mamba_chunk_size": 8, "intermediate_size": 40}
+    | {"num_local_experts": 6, "num_experts_per_tok": 3, "shared_intermediate_size": 80},
+    "qwen3_5_text": QWEN3_5,
+    "qwen3_5": {"text_config": QWEN3_5, "vision_config": QWEN3_VISION},
+    "qwen3_5_moe_text": GATED_EXPERTS | QWEN3_5,
+    "qwen3_5_moe": {"text_config": GATED_EXPERTS | QWEN3_5, "vision_config": QWEN3_VISION},
+    "qwen3_next": GATED_EXPERTS | DELTA_NETS | {"full_attention_interval": 2, "rope_theta": 100.0},
+    "lfm2": LFM2 | {"full_attn_idxs": [1], "block_ff_dim": 130, "block_multiple_of": 16, "conv_bias": True},
+    "lfm2_moe": LFM2 | QWEN_MOE | {"layer_types": ["conv", FULL], "num_dense_layers": 1, "routed_scaling_factor": 1.5},
+    "nemotron_h": TEXT
+    | {"hybrid_override_pattern": "M-*EM", "num_hidden_layers": 5, "head_dim": 24, "time_step_limit": [0.8, 2.0]}
+    | {"mamba_num_heads": 8, "mamba_head_dim": 12, "n_groups": 4, "ssm_state_size": 20, "chunk_size": 8}
+    | {"n_routed_experts": 6, "num_experts_per_tok": 3, "routed_scaling_factor": 1.5, "moe_latent_size": 32}
+    | {"moe_intermediate_size": 40, "moe_shared_expert_intermediate_size": 56},
     "glm": GLM,
     "glm4": GLM,
     "smollm3": TEXT | {"no_rope_layers": [1, 0], "rope_theta": 100.0},
@@ -172,8 +196,10 @@ def family_checkpoint(path, model_type, **changes) -> Path:
     write_json(path / "config.json", config)
     kind = AutoModelForImageTextToText if "text_config" in config else AutoModelForCausalLM
     model, generator = kind.from_config(AutoConfig.from_pretrained(path)), torch.Generator().manual_seed(0)
-    for tensor in model.state_dict().values():
+    for name, tensor in model.state_dict().items():
         noise = torch.randn(tensor.shape, generator=generator)
+        if name.endswith("A_log"):  # At first every head forgets within a token, which would hide a wrong state.
+            tensor.copy_(torch.linspace(-5, 0, len(tensor)))
         # A vector stays near its first value, which is 0 for a bias or a (1 + w) norm and 1 for another norm.
         tensor.copy_(noise * 1.5 / tensor.shape[-1] ** 0.5 if tensor.dim() > 1 else tensor + 0.3 * noise)
     model.save_pretrained(path)

@@ -6,12 +6,14 @@ A case is a function of a `Rig` that returns its results. `check(CASES[name], ke
 from dataclasses import fields
 from functools import partial
 from itertools import accumulate
+from typing import get_args
 
 import torch
 
 from baton_engine.kernels import create_kernels
 from baton_engine.kernels.interface import (
     MAX_HEAD_SIZE,
+    Activation,
     AttentionMetadata,
     AttentionOptions,
     LogprobsTensors,
@@ -22,6 +24,7 @@ from baton_engine.kernels.interface import (
 )
 from baton_engine.kernels.weight import Weight
 from baton_shared.prefix import BLOCK_SIZE
+from tests.support.recurrence_cases import RECURRENCE_CASES
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 WEIGHT_FORMATS = {  # name: (dtype, inputs that share a scale)
@@ -333,7 +336,7 @@ CASES = {
     **{f"embed-{form}": partial(embed, form=form) for form in WEIGHT_FORMATS},
     "norm-rms": partial(norm, centered=False),
     "norm-layer": partial(norm, centered=True),
-    **{f"activate-{kind}": partial(activate, kind=kind) for kind in ("silu", "gelu", "gelu_tanh", "relu", "sigmoid")},
+    **{f"activate-{kind}": partial(activate, kind=kind) for kind in get_args(Activation)},
     "small-operations": small_operations,
     "soft-cap": soft_cap,
     "rotate": rotate,
@@ -353,6 +356,7 @@ CASES = {
     "attention-cross": cross_attention,
     "attention-shared-memory": caches_in_shared_memory,
     "attention-pool-limits": pool_limits,
+    **RECURRENCE_CASES,
     "sample-greedy": partial(sample, temperature=0),
     "sample-unfiltered": partial(sample, temperature=[1e-5, 0.5, 1, 100] * 6),
     "sample-typical-request": partial(sample, vocabulary=9001, temperature=0.7, top_k=40, top_p=0.9),

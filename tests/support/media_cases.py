@@ -23,6 +23,7 @@ IMAGE_PROCESSORS = {
     "qwen2_5_vl": "Qwen2VL",
     "qwen3_vl": "Qwen2VL",
     "qwen3_vl_moe": "Qwen2VL",
+    "qwen3_5": "Qwen2VL",
     "gemma3": "Gemma3",
     "gemma4": "Gemma4",
     "gemma4_unified": "Gemma4",

@@ -23,6 +23,7 @@ CLASSES = {
     "qwen2_5_vl": "Qwen2_5_VLForConditionalGeneration",
     "qwen3_vl": "Qwen3VLForConditionalGeneration",
     "qwen3_vl_moe": "Qwen3VLMoeForConditionalGeneration",
+    "qwen3_5": "Qwen3_5ForConditionalGeneration",
     "gemma3": "Gemma3ForConditionalGeneration",
     "gemma4": "Gemma4ForConditionalGeneration",
     "gemma4_unified": "Gemma4UnifiedForConditionalGeneration",
@@ -76,6 +77,8 @@ def _random(name, shape, generator):
     """Every layer then changes the hidden state by about its own size, and no gate is shut."""
     if "audio_tower.embed_positions" in name:
         return sinusoids(*shape)  # which the native layout takes for granted
+    if name.endswith("A_log"):
+        return torch.linspace(-5, 0, shape[0])  # so that some heads remember a picture to the end
     noise = torch.randn(shape, generator=generator)
     if name.endswith(("put_min", "put_max")):  # Gemma 4 clips the inputs and outputs of its tower's projections.
         return (noise * 0.2 + 1.5) * (-1 if name.endswith("min") else 1)
@@ -106,6 +109,13 @@ def _qwen(ids, family):
         widths |= {"num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]}
         rotary |= {"mrope_section": [4, 2, 2], "mrope_interleaved": True}
         text |= {"head_dim": 16, "num_hidden_layers": 4}
+    if family == "qwen3_5":
+        widths = {"hidden_size": 32, "intermediate_size": 48, "out_hidden_size": TEXT["hidden_size"]}
+        widths |= {"num_position_embeddings": 16}
+        rotary |= {"mrope_section": [4, 2, 2], "mrope_interleaved": True, "partial_rotary_factor": 0.5}
+        text |= {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"]}
+        text |= {"linear_num_key_heads": 8, "linear_num_value_heads": 8}
+        text |= {"linear_key_head_dim": 8, "linear_value_head_dim": 16}
     return {
         "text_config": TEXT | text,
         "vision_config": {"depth": 2, "num_heads": 2} | widths,

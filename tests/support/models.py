@@ -1,13 +1,14 @@
 """Drives a `Model` on any back end as the runner would, and compares its logits with a reference's."""
 
 from functools import cache
-from itertools import accumulate
+from itertools import accumulate, cycle
 
 import torch
 
 from baton_engine.cache_groups import Window
 from baton_engine.kernels import create_kernels
 from baton_engine.kernels.interface import AttentionMetadata, Target
+from baton_engine.kernels.recurrence import StateMetadata
 from baton_engine.loading import LoadOptions, load_model
 from baton_engine.models.interface import Batch
 from baton_shared.model.folder import open_model
@@ -21,6 +22,7 @@ MATCH = 0.05
 
 MAX_ROWS = 640
 NUM_BLOCKS = 256
+NUM_STATE_PAGES = 8
 
 
 @cache
@@ -38,7 +40,7 @@ def load(path, backend="reference", options=None, device="cpu", **settings):
 class Sequence:
     def __init__(self, ids, adapter_index=-1):
         self.ids, self.adapter_index = list(ids), adapter_index
-        self.blocks, self.computed, self.logits = [], 0, []
+        self.blocks, self.computed, self.logits, self.page = [], 0, [], None
 
 
 class Driver:
@@ -46,8 +48,8 @@ class Driver:
         self.model, self.kernels = model, kernels
         self.tolerance = TOLERANCES.get(kernels.name, MATCH)
         model.allocate_buffers(MAX_ROWS)
-        model.allocate_cache(NUM_BLOCKS * len(model.cache_groups))
-        self._free = []
+        model.allocate_cache(NUM_BLOCKS * len(model.cache_groups), NUM_STATE_PAGES)
+        self._free, self._pages = [], cycle(range(NUM_STATE_PAGES))
 
     def logits(self, ids, chunk=MAX_ROWS, adapter_index=-1):
         """[tokens, vocabulary], computed `chunk` tokens at a time."""
@@ -79,6 +81,7 @@ class Driver:
 
         groups = self.model.cache_groups
         for sequence, count in work:
+            sequence.page = next(self._pages) if sequence.page is None else sequence.page
             while len(sequence.blocks) * BLOCK_SIZE < sequence.computed + count:
                 sequence.blocks.append(self._free.pop() if self._free else len(sequence.blocks))
         rows = [(each, at) for each, count in work for at in range(each.computed, each.computed + count)]
@@ -105,6 +108,12 @@ class Driver:
                 )
                 for index, group in enumerate(groups)
             ],
+            "state_metadata": StateMetadata(
+                query_starts=ints([0, *accumulate(count for _, count in work)]),
+                read_pages=ints([each.page if each.computed else -1 for each, _ in work]),
+                write_pages=ints([page for each, count in work for page in [-1] * (count - 1) + [each.page]]),
+                max_rows=max(count for _, count in work),
+            ),
             "adapter_indices": ints(adapters) if max(adapters) >= 0 else None,
         }
 
@@ -118,9 +127,9 @@ class Driver:
         for chunk in (1, 7):
             self.assert_close(self.logits(ids, chunk), expected)
 
-        first, second = Sequence(ids), Sequence(ids)
+        first, second = Sequence(ids[: 2 * BLOCK_SIZE]), Sequence(ids)
         self.together([first], [len(ids)])
-        second.blocks, second.computed = first.blocks[:2], 2 * BLOCK_SIZE
+        second.blocks, second.computed, second.page = first.blocks, 2 * BLOCK_SIZE, first.page
         self.step([(second, len(ids) - second.computed)])
         self.assert_close(second.logits[0], expected[2 * BLOCK_SIZE :])
 

@@ -43,6 +43,7 @@ PICTURE_FAMILIES["qwen3_vl"] = (
     | {"image_mean": [0.5] * 3, "image_std": [0.5] * 3},
 )
 PICTURE_FAMILIES["qwen3_vl_moe"] = PICTURE_FAMILIES["qwen3_vl"]
+PICTURE_FAMILIES["qwen3_5"] = PICTURE_FAMILIES["qwen3_vl"]
 TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}{{ message.role + '\\n' }}"
     "{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}"

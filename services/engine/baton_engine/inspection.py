@@ -17,10 +17,20 @@ from baton_engine.loading.estimate import adapter_bytes, block_bytes, parameter_
 from baton_engine.loading.files import main_dtype
 from baton_engine.loading.formats.interface import format_of
 from baton_engine.loading.load import describe_files, stated_dtype
+from baton_engine.models.recurrent_spec import RecurrentSpec
 from baton_engine.models.sharding import Shard
+from baton_engine.models.state_pool import page_bytes
 from baton_engine.running.adapters import fit_to_given
 from baton_engine.running.device_memory import DeviceMemory
-from baton_engine.running.memory import TOWER_OUTPUT_BYTES, MemoryBudget, context_length, host_budget, pool_blocks
+from baton_engine.running.memory import (
+    TOWER_OUTPUT_BYTES,
+    MemoryBudget,
+    checkpoint_interval,
+    context_length,
+    host_budget,
+    pool_blocks,
+    state_pages,
+)
 from baton_engine.scheduling.plan import SchedulerConfig
 from baton_engine.sizes import ceil_div, spell_bytes
 from baton_shared.errors import StartupError
@@ -91,7 +101,19 @@ class Inspection:
             cached_media_rows=TOWER_OUTPUT_BYTES // (media_width * activation_dtype.itemsize),
         )
 
-    def pool_blocks(self, budget: MemoryBudget, block_bytes: int) -> int:
+    def with_pools(
+        self, config: SchedulerConfig, budget: MemoryBudget, block_bytes: int, page_bytes: int
+    ) -> SchedulerConfig:
+        """Spend one rank's budget on KV blocks and, if the model has recurrent layers, state pages."""
+        config = replace(config, num_blocks=self._pool_blocks(budget, block_bytes))
+        if not any(isinstance(each, RecurrentSpec) for layer in self.architecture.spec.layers for each in layer):
+            return config
+        config = replace(config, checkpoint_interval=checkpoint_interval(config.cache_groups, block_bytes, page_bytes))
+        pages = state_pages(self.settings.engine, budget, config, block_bytes, page_bytes)
+        num_blocks = self._pool_blocks(budget.less(pages * page_bytes), block_bytes)
+        return replace(config, num_blocks=num_blocks, num_state_pages=pages)
+
+    def _pool_blocks(self, budget: MemoryBudget, block_bytes: int) -> int:
         groups, tower = [group.spec.kind for group in self.cache_groups], self.architecture.tower
         full_context = blocks_to_hold(groups, self.context, 0 if tower is None else tower.cross_keys)
         return pool_blocks(self.settings.engine, budget, groups, block_bytes, full_context)
@@ -117,9 +139,9 @@ class Inspection:
         )
         block = max(block_bytes(self.architecture.spec, self.cache_groups, kv_dtype, shard) for shard in shards)
         per_context = block * blocks_to_run(config.cache_groups, self.context, 0, config.max_step_tokens)
-        report(
-            "Memory", f"{spell_bytes(weights)} of weights, and {spell_bytes(per_context)} of KV for each full context"
-        )
+        page = max(page_bytes(self.architecture.spec, shard) for shard in shards)
+        kept = f"{spell_bytes(per_context)} of KV" + (f" and {spell_bytes(page)} of recurrent state" if page else "")
+        report("Memory", f"{spell_bytes(weights)} of weights, and {kept} for each full context")
 
         needed, engines = weights + RUNTIME_BYTES, engine.local_engines * local_ranks
         if device.type == "cpu":
@@ -135,9 +157,10 @@ class Inspection:
             raise StartupError(
                 f"It needs over {spell_bytes(needed)} to start, and {spell_bytes(free)} is free. {advice}."
             )
-        config = replace(config, num_blocks=self.pool_blocks(budget, block))
+        config = self.with_pools(config, budget, block, page)
         tokens = tokens_held(config.cache_groups, config.num_blocks)
-        report("Free", f"{spell_bytes(free)}, so the KV pool will hold about {tokens:,} tokens")
+        pages = f", beside {config.num_state_pages:,} state pages" if page else ""
+        report("Free", f"{spell_bytes(free)}, so the KV pool will hold about {tokens:,} tokens{pages}")
         self.context_length(config)
 
     def _device_budget(

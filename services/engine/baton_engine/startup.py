@@ -96,11 +96,12 @@ def start_engine(
         if self_check:
             warm_up.check_kernels(self_check)
         budget = _measure_budget(memory, warm_up, model, comm, settings)
-        # Block ids are common to all ranks, so the pool is that of the rank with the least memory.
-        own_blocks = inspection.pool_blocks(budget, model.block_bytes)
-        config = replace(config, num_blocks=min(comm.all_gather_object(own_blocks, int)))
+        config = inspection.with_pools(config, budget, model.block_bytes, model.page_bytes)
+        # Block and page ids are common to all ranks, so each pool is that of the rank with the least memory.
+        blocks, pages = (min(comm.all_gather_object(own, int)) for own in (config.num_blocks, config.num_state_pages))
+        config = replace(config, num_blocks=blocks, num_state_pages=pages)
         max_model_len = inspection.context_length(config)
-        warm_up.allocate_pool(config.num_blocks)
+        warm_up.allocate_pool(config.num_blocks, config.num_state_pages)
         if self_check:
             warm_up.capture_graphs()
 
@@ -114,6 +115,8 @@ def start_engine(
         tokens_held(config.cache_groups, config.num_blocks),
         spell_bytes(config.num_blocks * model.block_bytes),
     )
+    if pages:
+        log.info("The recurrent layers have %d state pages (%s)", pages, spell_bytes(pages * model.page_bytes))
     info = EngineInfo(
         backend=kernels.name,
         fallbacks=list(dict.fromkeys(chain(*comm.all_gather_object(kernels.fallbacks, list[str])))),

@@ -22,6 +22,8 @@ pytest.importorskip("triton")
 REQUESTS = [ask(range(5, 25), logprobs=2, temperature=0), ask([9], seed=3, top_p=0.9), ask([7, 8], seed=4)]
 GEMMA_OPERATIONS = ("add", "soft_cap", "rotate")
 EXPERT_OPERATIONS = ("route", "sort_by_expert", "grouped_linear", "combine")
+STATE_OPERATIONS = ("causal_conv", "recurrent_scan")
+OTHER_OPERATIONS = GEMMA_OPERATIONS + EXPERT_OPERATIONS + STATE_OPERATIONS
 
 
 class Accelerated(ReferenceKernels):
@@ -36,7 +38,7 @@ class Accelerated(ReferenceKernels):
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """It uses every operation but GEMMA_OPERATIONS and EXPERT_OPERATIONS."""
+    """It uses every operation but OTHER_OPERATIONS."""
     options = {"logit_scale": 0.7, "attn_config": {"alibi": True, "clip_qkv": 1}}
     return tiny_checkpoint(tmp_path_factory.mktemp("checked"), "mpt", **options)
 
@@ -96,7 +98,7 @@ def test_steps_with_adapters_have_their_graphs_before_ready_too(start, model, tm
     assert len(captures) == 6
 
 
-@pytest.mark.parametrize("name", [name for name in WRITES if name not in GEMMA_OPERATIONS + EXPERT_OPERATIONS])
+@pytest.mark.parametrize("name", [name for name in WRITES if name not in OTHER_OPERATIONS])
 def test_a_wrong_kernel_is_replaced(start, right_tokens, name, caplog):
     engine = start(adapters=name == "add_lora", **{name: one_value_off(name)})
     keeps_graphs = name not in ("attention", "rotate_and_store", "add_lora")
@@ -119,6 +121,17 @@ def test_the_wrong_kernels_of_a_mixture_of_experts_are_replaced(start, tmp_path)
     right_tokens = tokens_of(Engine(mixture, backend="reference", threads=1))
     engine = start(model=mixture, **{name: one_value_off(name) for name in EXPERT_OPERATIONS})
     assert names_of(engine) == [*EXPERT_OPERATIONS, "graphs"]
+    assert tokens_of(engine) == right_tokens
+
+
+@pytest.mark.parametrize("wrong", [STATE_OPERATIONS, ()], ids=["wrong kernels", "captures that run the step"])
+def test_neither_the_check_nor_a_capture_advances_a_recurrent_state_twice(start, tmp_path, wrong):
+    hybrid = family_checkpoint(tmp_path, "qwen3_5_text")
+    right_tokens = tokens_of(Engine(hybrid, backend="reference", threads=1))
+    spoiled = {name: one_value_off(name) for name in wrong}
+    engine = start(model=hybrid, capture=lambda self, step: step() or step, **spoiled)
+    assert names_of(engine) == ([*wrong, "graphs"] if wrong else [])
+    engine.core.executor.forget_captures()
     assert tokens_of(engine) == right_tokens
 
 

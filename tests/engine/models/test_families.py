@@ -29,8 +29,8 @@ from tests.support.rewrites import copy_of, save_tensors, tensors_of
 
 IDS = random_ids()
 TOLERANCE = 0.003
-TOWER_MODULES = r".*(vision|visual|projector|audio).*"
-TABLES = r"embed_(tokens|in)|wte|wpe|lm_head"
+NOT_ADAPTED = r".*(vision|visual|projector|audio|mixer\.out_proj).*"  # PEFT refuses the last, which is Nemotron's
+TABLES = r"embed_(tokens|in)|embeddings|wte|wpe|lm_head"
 ROUTERS = r"\.(gate|shared_expert_gate|router|router\.proj|router\.layer)\.weight|proj_bias"
 # Between them these have every building block.
 VARIED = ["llama", "mpt", "gemma4", "gemma4_text", "muse_glimmer", "ministral3", "olmo3", "gpt_neox"]
@@ -84,7 +84,7 @@ def test_an_engine_decodes_past_the_window_and_from_its_prefix_cache_with_captur
 @pytest.mark.parametrize("case", case_params(FAMILY_CASES, quick=["gemma4", "gpt_neox", "glm4"]))
 def test_an_adapter_on_every_projection_matches_peft(built, case, tmp_path):
     path, plain = built(case)
-    adapted = peft_adapter(path, tmp_path, exclude_modules=TOWER_MODULES, fan_in_fan_out=case == "gpt2")
+    adapted = peft_adapter(path, tmp_path, exclude_modules=NOT_ADAPTED, fan_in_fan_out=case == "gpt2")
     expected, model = logits_of(adapted, IDS), load(path, "cpu")
     model.model.load_adapter(0, str(tmp_path))
     assert distance(model.logits(IDS, 7, 0), expected) < TOLERANCE < 0.3 < distance(plain, expected)
@@ -213,7 +213,7 @@ BUILDING_BLOCKS = {
     "rotary scaling by layer type": ("olmo3", rotary_without(scaling=None)),
     "layers without rotary": ("smollm3", config_with(no_rope_layers=[1, 1])),
     "adjacent-pair rotary": ("glm4", layouts_without(paired_rotary=False)),
-    "q, k and v stacked by head": ("gpt_neox", layouts_without(qkv_by_head=False)),
+    "q, k and v stacked by head": ("gpt_neox", layouts_without(stacked_by_head=())),
     "scaled queries": ("ministral3", rotary_without(query_scaling=None)),
     "window": ("gemma2", attention_without(window=0)),
     "1 + w norms": ("gemma2", decoder_without(norm=NormSpec(1e-6))),

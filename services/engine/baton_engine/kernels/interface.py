@@ -16,13 +16,14 @@ from typing import Any, Literal, TypeAlias
 import torch
 from torch import Tensor
 
+from baton_engine.kernels.recurrence import ConvWeights, ScanWeights, StateMetadata
 from baton_engine.kernels.routing import RouterOptions, Routing
 from baton_engine.kernels.weight import Weight
 from baton_shared.prefix import BLOCK_SIZE
 
 MAX_HEAD_SIZE = 512
 
-Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid", "softplus"]
+Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "softplus"]
 PackedWeight: TypeAlias = Any  # a `Weight` in the layout of the back end that packed it
 GroupedWeight: TypeAlias = Any  # one projection of several experts, in the layout of the back end that grouped them
 KVCache: TypeAlias = Any  # one layer's part of the paged KV cache, in the layout of the back end that made it
@@ -266,6 +267,38 @@ class Kernels(ABC):
         """Softmax attention of q, [rows, heads * head size], over keys that are all read from the cache.
 
         Adjacent query heads share a KV head.
+        """
+
+    def new_state_pages(self, num_pages: int, floats: int) -> Tensor:
+        """Reserve the recurrent layers' states. In host memory a page is not touched before it is used."""
+        return torch.empty(num_pages, floats, dtype=torch.float32, device=self.device)
+
+    @abstractmethod
+    def causal_conv(
+        self,
+        out: Tensor,
+        x: Tensor,
+        weights: ConvWeights,
+        pages: Tensor,
+        metadata: StateMetadata,
+        gates: tuple[Tensor, Tensor] | None = None,
+    ) -> None:
+        """out = conv(x), or gates[1] * conv(gates[0] * x). `pages` has `conv_state_floats` columns; out is not x."""
+
+    @abstractmethod
+    def recurrent_scan(
+        self,
+        out: Tensor,
+        qkv: tuple[Tensor, Tensor, Tensor],
+        steps: Tensor,
+        betas: Tensor | None,
+        weights: ScanWeights,
+        pages: Tensor,
+        metadata: StateMetadata,
+    ) -> None:
+        """A gated delta net's recurrence, or without `betas` Mamba2's. `steps` and `betas` are [rows, heads].
+
+        `pages` has `scan_state_floats` columns.
         """
 
     @abstractmethod

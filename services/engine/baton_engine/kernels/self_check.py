@@ -22,7 +22,7 @@ from baton_shared.errors import StartupError
 log = logging.getLogger(__name__)
 
 # The reference's forms of these read values on the host, which a captured step cannot do.
-NOT_CAPTURABLE = {"add_lora", "grouped_linear", "rotate_and_store", "attention"}
+NOT_CAPTURABLE = {"add_lora", "grouped_linear", "rotate_and_store", "attention", "causal_conv", "recurrent_scan"}
 # A few steps of each type's rounding, as a share of a value's size plus the typical size in its row.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.04, torch.float8_e4m3fn: 0.13}
 REPLACED = "the reference takes its place, which is slower and not batch-invariant even with --deterministic"

@@ -25,6 +25,8 @@ WRITES = {  # each operation, and the arguments that it writes to
     "rotate": ["q"],
     "rotate_and_store": ["q", "cache"],
     "attention": ["out"],
+    "causal_conv": ["out", "pages"],
+    "recurrent_scan": ["out", "pages"],
     "sample": ["out"],
     "gather_logprobs": ["out"],
 }

@@ -13,7 +13,7 @@ from baton_engine.loading.architecture import Architecture, CheckpointContents
 from baton_engine.loading.files import TensorFiles, merge_headers
 from baton_engine.loading.formats.interface import format_of
 from baton_engine.loading.weights import Quantization, quantization_of
-from baton_engine.models.kv_pool import lay_out
+from baton_engine.models.kv_pool import bytes_of_block, lay_out
 from baton_engine.models.sharding import Shard
 from baton_engine.models.spec import DecoderSpec
 from baton_engine.models.towers.tower import tower_dtype
@@ -85,7 +85,7 @@ def block_bytes(spec: DecoderSpec, groups: Sequence[CacheGroup], dtype: torch.dt
         return 2 * BLOCK_SIZE * kv_heads * head_size * dtype.itemsize
 
     caches = lay_out(groups, shard.layers(len(spec.layers)), shard.tp_size, layer_bytes)
-    return max(cache.span.stop for cache in caches.values())
+    return bytes_of_block(caches.values())
 
 
 def adapter_bytes(spec: DecoderSpec, dtype: torch.dtype, shard: Shard, settings: AdapterSettings) -> int:

@@ -16,6 +16,7 @@ from baton_engine.models.linear import Linear
 from baton_engine.models.positions import QueryScaling, RotarySpec
 from baton_engine.models.sharding import Communicator
 from baton_engine.models.spec import DecoderSpec, NormSpec, WeightSpec
+from baton_engine.models.state_pool import StatePool
 
 
 class WeightSource(Protocol):
@@ -75,6 +76,7 @@ class LayerBuilder:
         self.linears: list[Linear] = []  # all that were made, for adapters to be loaded into
         layers = comm.shard.layers(len(spec.layers))
         self.kv_pool = KVPool(kernels, spec.cache_groups(context), context, layers, comm.shard.tp_size)
+        self.state_pool = StatePool(kernels, spec, comm.shard)
         self._rotaries: dict[RotarySpec, Rotary] = {}
         self._query_factors: dict[QueryScaling, Tensor] = {}
 
@@ -102,6 +104,10 @@ class LayerBuilder:
 
     def table(self, weight_spec: WeightSpec) -> PackedWeight:
         return self.kernels.pack(self._source.matrix(weight_spec))
+
+    def on_host(self, weight_spec: WeightSpec) -> tuple[Tensor, Tensor | None]:
+        """A small weight and its bias, whole and in float32, for a sublayer that shards it by itself."""
+        return self._source.vector(weight_spec)
 
     def scalar(self, weight_spec: WeightSpec) -> float:
         return self._source.vector(weight_spec)[0].item()

@@ -14,6 +14,7 @@ from baton_engine.models.interface import Batch
 from baton_engine.models.layers import DecoderLayer, InputEmbedding, ResidualStream
 from baton_engine.models.sharding import Communicator
 from baton_engine.models.spec import DecoderSpec
+from baton_engine.models.state_pool import page_bytes
 from baton_engine.models.sublayers import CrossAttention
 from baton_engine.models.towers.tower import Tower
 from baton_shared.errors import RequestError
@@ -50,6 +51,7 @@ class Decoder:
         self._sublayers = [sublayer for layer in self._layers for sublayer in layer.sublayers]
         self._kv_pool = builder.kv_pool
         self.cache_groups, self.block_bytes = self._kv_pool.groups, self._kv_pool.block_bytes
+        self._state_pool, self.page_bytes = builder.state_pool, page_bytes(spec, shard)
         self._adapters = Adapters(adapters, builder.linears)
         self.adapter_bytes = self._adapters.bytes
         self.cross_keys = 0 if tower is None else tower.cross_keys
@@ -71,8 +73,9 @@ class Decoder:
         )
         self._max_rows = max_rows
 
-    def allocate_cache(self, num_blocks: int) -> None:
+    def allocate_cache(self, num_blocks: int, num_state_pages: int = 0) -> None:
         self._kv_pool.allocate(num_blocks)
+        self._state_pool.allocate(num_state_pages)
 
     def forward(self, batch: Batch, on_progress: Callable[[], None]) -> Tensor:
         buffers = self._buffers.view(batch.token_ids.shape[0])

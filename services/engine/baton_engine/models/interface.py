@@ -8,6 +8,7 @@ from torch import Tensor
 
 from baton_engine.cache_groups import CacheKind
 from baton_engine.kernels.interface import AttentionMetadata
+from baton_engine.kernels.recurrence import StateMetadata
 from baton_engine.models.towers.tower import Tower
 
 
@@ -20,6 +21,7 @@ class Batch:
     # These two are indexed by cache group.
     cache_indices: Sequence[Tensor]  # [rows]: where in the pool each row's key and value are written
     attn_metadata: Sequence[AttentionMetadata]
+    state_metadata: StateMetadata | None = None  # a model with recurrent layers needs it
     # float32 [rows]: 1 for a row in a media unit's span, else 0. None if no row has cross-attention keys.
     cross_rows: Tensor | None = None
     adapter_indices: Tensor | None = None  # [rows], -1 for the base model; None if no row has an adapter
@@ -39,6 +41,7 @@ class Model(Protocol):
     max_positions: int  # the longest context that the checkpoint supports
     cache_groups: tuple[CacheKind, ...]  # the same on every rank
     block_bytes: int  # what one block of the KV pool takes on this rank
+    page_bytes: int  # and one state page; 0 if this rank has no recurrent layer
     adapter_bytes: int  # what the first `load_adapter` reserves for all adapters
     cross_keys: int  # the keys that one media unit gives cross-attention; 0 if no layer has any
     media_width: int  # of the tower's output, on every rank
@@ -47,8 +50,8 @@ class Model(Protocol):
     def allocate_buffers(self, max_rows: int) -> None:
         """Reserve the activations of the largest step."""
 
-    def allocate_cache(self, num_blocks: int) -> None:
-        """Reserve the KV pool, in place of any earlier one."""
+    def allocate_cache(self, num_blocks: int, num_state_pages: int = 0) -> None:
+        """Reserve the KV pool and any state pages, in place of earlier ones."""
 
     def forward(self, batch: Batch, on_progress: Callable[[], None]) -> Tensor:
         """The normalised hidden state, [rows, hidden], valid until the next call. Reports progress after each layer."""

@@ -1,6 +1,6 @@
 """Holds one rank's part of the KV pool, and says where in a block each layer keeps its keys and values."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -36,6 +36,11 @@ def lay_out(
     return caches
 
 
+def bytes_of_block(caches: Iterable[LayerCache]) -> int:
+    """A pipeline stage of a hybrid model may have no attention layer. Its blocks count as a byte each."""
+    return max((cache.span.stop for cache in caches), default=1)
+
+
 class KVPool:
     """`groups` were made for `context` from the whole model's layers, of which this rank has `layers`."""
 
@@ -46,7 +51,7 @@ class KVPool:
         self._context = context
         self._caches = lay_out(groups, layers, tp_size, kernels.block_bytes)
         self.groups = tuple(group.spec.kind for group in groups)
-        self.block_bytes = max(cache.span.stop for cache in self._caches.values())
+        self.block_bytes = bytes_of_block(self._caches.values())
 
     def layer_cache(self, layer: int, spec: CacheSpec) -> LayerCache:
         """Its `pool` is there once `allocate` has been called."""

@@ -9,6 +9,7 @@ from baton_engine.models.buffers import Activations, Columns
 from baton_engine.models.builder import LayerBuilder, Norm
 from baton_engine.models.experts import EXPERT_SUBLAYERS
 from baton_engine.models.interface import Batch
+from baton_engine.models.recurrent import RECURRENT_SUBLAYERS
 from baton_engine.models.spec import DecoderSpec, WeightSpec
 from baton_engine.models.sublayers import SUBLAYERS, Sublayer
 
@@ -125,7 +126,7 @@ class DecoderLayer:
         self._normed_sublayers = [
             NormedSublayer(
                 norm(f"{sublayer.name}_norm"),
-                (SUBLAYERS | EXPERT_SUBLAYERS)[type(sublayer)](sublayer, index, weights, builder),
+                (SUBLAYERS | EXPERT_SUBLAYERS | RECURRENT_SUBLAYERS)[type(sublayer)](sublayer, index, weights, builder),
                 norm(f"{sublayer.name}_post_norm"),
             )
             for sublayer in spec.layers[index]

@@ -70,9 +70,10 @@ class CheckpointTensor:
     def extract(self, weight: Weight, part: WeightSpec, rows: slice = slice(None)) -> Weight:
         """Those rows of that part, in the decoder's order, for base weights and LoRA's B matrices alike."""
         index = self.parts.index(part)
-        if self.layout.qkv_by_head and part.role in ("q", "k", "v"):
-            by_head = torch.arange(weight.outputs).view(-1, len(self.parts), part.head_size)
-            weight = weight.take_rows(by_head[:, index].flatten()[rows])
+        if part.role in self.layout.stacked_by_head:
+            by_head = torch.arange(weight.outputs).view(part.shape[0] // part.head_size, -1)
+            own = by_head.split([each.head_size for each in self.parts], dim=1)[index]
+            weight = weight.take_rows(own.flatten()[rows])
         elif self.layout.alternating_experts and part.experts and len(self.parts) > 1:
             weight = weight.take_rows(slice(index, None, len(self.parts))).take_rows(rows)
         else:
@@ -93,7 +94,8 @@ class Layout:
     names: Mapping[str, str]
     unused: str | None = None  # a pattern for the tensors that checkpoints carry and that the decoder has no use for
     paired_rotary: bool = False  # a head rotates rows 2i and 2i + 1, where the decoder rotates i and i + size / 2
-    qkv_by_head: bool = False  # the stacked tensor has q, k and v of the first head, then of the second, and so on
+    # A tensor that these roles share has the first head of each, then the second head of each, and so on.
+    stacked_by_head: Collection[str] = ()
     transposed: bool = False  # the projections are [inputs, outputs]
     bare_stacks: bool = False  # a stack's name does not end in .weight, and that of its bias ends in _bias
     transposed_stacks: bool = False  # they are [experts, inputs, outputs]

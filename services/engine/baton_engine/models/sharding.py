@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from baton_engine.models.recurrent_spec import RecurrentSpec
 from baton_engine.models.spec import AttentionSpec, CrossAttentionSpec, DecoderSpec, WeightSpec
 from baton_engine.sizes import ceil_div
 from baton_shared.errors import StartupError
@@ -113,11 +114,14 @@ class Shard:
         attentions = [each for each in sublayers if isinstance(each, AttentionSpec | CrossAttentionSpec)]
         heads, kv_heads = attentions[0].heads, attentions[0].kv_heads
         sizes = [size for size in range(1, heads + 1) if all(_divides(size, each) for each in attentions)]
+        recurrent = {each for each in sublayers if isinstance(each, RecurrentSpec)}
+        sizes = [size for size in sizes if all(each.divides(size) for each in recurrent)]
         if self.tp_size not in sizes:
+            also = ", or its recurrent layers' heads" if recurrent else ""
             advice = f" --pipeline-parallel-size may be anything up to {layer_count}." if can_be_piped else ""
             raise StartupError(
                 f"--tensor-parallel-size {self.tp_size} does not divide this model's {heads} attention heads and "
-                f"{kv_heads} KV heads. These sizes do: {', '.join(map(str, sizes))}.{advice}"
+                f"{kv_heads} KV heads{also}. These sizes do: {', '.join(map(str, sizes))}.{advice}"
             )
 
 

@@ -1,6 +1,7 @@
 """Turns a plan into the model's `Batch`, in buffers that never move."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -8,9 +9,10 @@ import torch
 
 from baton_engine.cache_groups import MAX_CROSS_KEYS, CacheKind, Window
 from baton_engine.kernels.interface import AttentionMetadata
+from baton_engine.kernels.recurrence import StateMetadata
 from baton_engine.models.interface import Batch
 from baton_engine.running.staging import Array, Staging, to_device
-from baton_engine.scheduling.plan import CrossSpan, StepPlan
+from baton_engine.scheduling.plan import NO_PAGE, CrossSpan, StepPlan
 from baton_shared.links.tensors import detach
 from baton_shared.prefix import BLOCK_SIZE
 
@@ -70,6 +72,8 @@ class InputBuffers:
                 "key_ends": by_group_and_row,
                 "query_starts": ((max_rows + 1,), torch.int32),
                 "slots": by_row,  # of each sequence
+                "read_pages": by_row,  # of each sequence
+                "write_pages": by_row,
             },
             device,
         )
@@ -143,6 +147,8 @@ class InputBuffers:
             host["slots"][sequences:padded_sequences] = 0
             for name, value in PADDING.items():
                 host[name][..., rows:padded_rows] = value
+        if plan.state_reads:
+            self._stage_states(plan, padded_rows)
         self._staging.upload()
         return BatchShape(
             rows=padded_rows,
@@ -152,6 +158,25 @@ class InputBuffers:
             has_adapters=bool(adapters.max() >= 0),
             has_cross=has_cross,
         )
+
+    def _stage_states(self, plan: StepPlan, padded_rows: int) -> None:
+        """Padding reads no state and writes none."""
+        reads, writes = self._staging.host["read_pages"], self._staging.host["write_pages"]
+        reads[:padded_rows] = writes[:padded_rows] = NO_PAGE
+        reads[: len(plan.slots)] = plan.state_reads
+        for row, page in plan.state_writes:
+            writes[row] = page
+
+    @contextmanager
+    def states_unchanged(self) -> Iterator[None]:
+        """Meanwhile the staged step writes no recurrent state, and so is safe to run any number of times."""
+        write_pages = self._staging.device["write_pages"]
+        staged = write_pages.clone()
+        write_pages.fill_(NO_PAGE)
+        try:
+            yield
+        finally:
+            write_pages.copy_(staged)
 
     def _stage_pictures(self, plan: StepPlan) -> None:
         """A picture's rows attend up to its end. The scheduler has ended no chunk inside one."""
@@ -210,6 +235,9 @@ class InputBuffers:
             positions=device["positions"][:, :rows],
             cache_indices=device["cache_indices"][:, :rows].unbind(),
             attn_metadata=attention,
+            state_metadata=StateMetadata(
+                query_starts, device["read_pages"][: shape.sequences], device["write_pages"][:rows], shape.max_rows
+            ),
             cross_rows=device["cross_rows"][:rows] if shape.has_cross else None,
             adapter_indices=device["adapter_indices"][:rows] if shape.has_adapters else None,
         )

@@ -1,4 +1,4 @@
-"""Sizes the KV pool, and the context that fits in it. Starting and `baton check` share this."""
+"""Sizes the KV pool, any state pages, and the context that fits in them. Starting and `baton check` share this."""
 
 import logging
 from collections.abc import Sequence
@@ -6,14 +6,19 @@ from typing import NamedTuple
 
 from baton_engine.cache_groups import CacheKind, blocks_to_hold, longest_sequence, tokens_held
 from baton_engine.scheduling.plan import SchedulerConfig
-from baton_engine.sizes import spell_bytes
+from baton_engine.sizes import power_of_two, spell_bytes
 from baton_shared.errors import StartupError
+from baton_shared.prefix import BLOCK_SIZE
 from baton_shared.settings.engine import EngineSettings
 
 log = logging.getLogger(__name__)
 
 HOST_SHARE = 0.5  # of the memory that is free once the weights are loaded; the rest is for steps and other programs
 HOST_MIN_TOKENS = 16384  # room for the prefix cache beside few or short contexts; untouched host memory costs nothing
+STATE_SHARE = 0.5  # of a hybrid model's budget, the most that goes to state pages
+MIN_STATE_PAGES = 6
+PAGES_PER_SEQUENCE = 4  # the one that it advances, and checkpoints at a shared prefix, its prompt's end and its own
+CHECKPOINT_INTERVALS = 256, 8192  # the fewest and the most tokens
 TOWER_OUTPUT_BYTES = 512 << 20  # kept for later questions: ten pictures of Llama 3.2 11B Vision on a GPU
 
 
@@ -23,6 +28,9 @@ class MemoryBudget(NamedTuple):
     free: int  # all that --kv-cache-tokens may ask for
     allowed: int  # what the pool may take without that flag
     min_tokens: int = 0  # that are worth holding, however few and short the contexts
+
+    def less(self, taken: int) -> "MemoryBudget":
+        return self._replace(free=max(0, self.free - taken), allowed=max(0, self.allowed - taken))
 
 
 def host_budget(free: int, local_engines: int) -> MemoryBudget:
@@ -43,6 +51,24 @@ def pool_blocks(
             f" is free. At most {tokens_held(groups, budget.free // block_bytes)} tokens fit."
         )
     return num_blocks
+
+
+def checkpoint_interval(groups: Sequence[CacheKind], block_bytes: int, page_bytes: int) -> int:
+    """So many tokens that the checkpoints along a sequence take no more memory than its KV."""
+    tokens = BLOCK_SIZE * page_bytes // (blocks_to_hold(groups, BLOCK_SIZE) * block_bytes)
+    fewest, most = CHECKPOINT_INTERVALS
+    return min(power_of_two(max(fewest, tokens)), most)
+
+
+def state_pages(
+    settings: EngineSettings, budget: MemoryBudget, config: SchedulerConfig, block_bytes: int, page_bytes: int
+) -> int:
+    """As many as `config`'s sequences and KV pool have a use for, as far as they leave room for what the flags ask."""
+    asked = block_bytes * blocks_to_hold(config.cache_groups, settings.kv_cache_tokens or settings.max_model_len or 0)
+    room = min(int(STATE_SHARE * budget.allowed), (budget.free if settings.kv_cache_tokens else budget.allowed) - asked)
+    periodic = tokens_held(config.cache_groups, config.num_blocks) // config.checkpoint_interval
+    useful = PAGES_PER_SEQUENCE * config.max_num_seqs + periodic
+    return max(MIN_STATE_PAGES, min(useful, room // max(1, page_bytes)))
 
 
 def context_length(wanted: int | None, max_positions: int, config: SchedulerConfig) -> int:

@@ -197,7 +197,8 @@ class ModelRunner:
     def _replay(self, shape: BatchShape, step: Callable[[Batch], None]) -> None:
         shape = shape._replace(max_keys=self._max_model_len)
         if (shape, step) not in self._captured:
-            self._captured[shape, step] = self._capture(partial(step, self._inputs.batch(shape)))
+            with self._inputs.states_unchanged():  # Capturing may run the step.
+                self._captured[shape, step] = self._capture(partial(step, self._inputs.batch(shape)))
         self._captured[shape, step]()
 
     def _capture(self, step: Callable[[], None]) -> Callable[[], None]:

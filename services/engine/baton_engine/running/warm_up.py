@@ -11,9 +11,11 @@ from baton_engine.kernels.interface import Kernels
 from baton_engine.kernels.self_check import NOT_CAPTURABLE, SelfCheck, explain, give_up
 from baton_engine.models.interface import Model
 from baton_engine.models.sharding import Communicator
+from baton_engine.running.memory import MIN_STATE_PAGES
 from baton_engine.running.runner import SCORED_ROWS, Capacity, ModelRunner
 from baton_engine.scheduling.plan import (
     NO_END,
+    NO_PAGE,
     CrossSpan,
     NewSequence,
     OutOfMemory,
@@ -31,6 +33,7 @@ REPLAYED_STEPS = ([1, 1, 1], [1, 9, 2])  # a decode step and a mixed one
 FIRST_SLOT_BLOCKS = 20  # of each cache group; every other checked sequence has one block
 # Enough for the checked sequences to have blocks of their own. Larger steps share blocks, as their results are unread.
 BLOCKS_PER_GROUP = FIRST_SLOT_BLOCKS + 3
+STATE_SLOTS = MIN_STATE_PAGES // 2  # the slots that keep a state, in two pages that take turns
 CROSS_KEYS = 72  # of made-up media, which all sequences share
 # Some rows see all of them and the rest a part, as in a conversation about two pictures.
 CROSS_SPANS = [CrossSpan(0, 2, 0, CROSS_KEYS, is_leading=True), CrossSpan(2, NO_END, 7, CROSS_KEYS - 3)]
@@ -73,13 +76,14 @@ class WarmUp:
         self._with_and_without_media = (True, False) if model.cross_keys else (False,)
         self._random = Random(0)
         self._lengths: Counter[int] = Counter()
+        self._pages: dict[int, int] = {}  # by slot, the state page that was written last
 
-    def allocate_pool(self, num_blocks: int = 0) -> None:
+    def allocate_pool(self, num_blocks: int = 0, num_state_pages: int = 0) -> None:
         """By default, the smallest that the made-up steps need."""
         self._runner.forget_captures()  # They hold the old pool's addresses.
         # In a smaller pool the checked sequences would overwrite each other's keys, and seem to show a fault.
         self._num_blocks = max(num_blocks, BLOCKS_PER_GROUP * len(self._model.cache_groups))
-        self._model.allocate_cache(self._num_blocks)
+        self._model.allocate_cache(self._num_blocks, max(num_state_pages, MIN_STATE_PAGES))
         self._lengths.clear()
 
     def check_kernels(self, check: SelfCheck) -> None:
@@ -140,7 +144,7 @@ class WarmUp:
             tensors, options = tower.largest_unit(capacity.max_model_len)
             on_device = {name: tensor.to(self._kernels.device) for name, tensor in tensors.items()}
             self._model.encode(on_device, options, lambda: None)
-        return self._num_blocks * self._model.block_bytes
+        return self._num_blocks * self._model.block_bytes + MIN_STATE_PAGES * self._model.page_bytes
 
     def _fill(self, rows: int) -> list[int]:
         """The lengths of the fewest prompts that have so many rows together."""
@@ -164,6 +168,14 @@ class WarmUp:
         if slot > 0:
             first += FIRST_SLOT_BLOCKS + slot - 1
         return [(first + index) % self._num_blocks for index in range(blocks_for(num_keys))]
+
+    def _add_state_pages(self, plan: StepPlan, slot: int, start: int) -> None:
+        """No state is advanced in place, so that a plan gives the same logits when it is run again."""
+        read = self._pages.get(slot, NO_PAGE) if start else NO_PAGE
+        plan.state_reads.append(read)
+        if slot < STATE_SLOTS:
+            self._pages[slot] = 2 * slot + 1 if read == 2 * slot else 2 * slot
+            plan.state_writes.append((len(plan.token_ids) - 1, self._pages[slot]))
 
     def _compare_a_replay(self, counts: list[int], cross: bool, adapters: bool) -> str | None:
         """Replay a step with tokens, lengths and padding that no capture has seen, and say what is wrong with it."""
@@ -208,6 +220,7 @@ class WarmUp:
             plan.counts.append(count)
             plan.sample_counts.append(1)
             plan.token_ids += token_ids
+            self._add_state_pages(plan, slot, start)
         if scored and (targets := plan.token_ids[1 : min(plan.counts[0], SCORED_ROWS + 1)]):
             plan.scorings.append(PromptScoring(0, 0, targets, top=1))
         return plan

@@ -12,7 +12,7 @@ from baton_engine.kernels.cpu.compiler import Kernel, address_of
 from baton_engine.kernels.cpu.experts import PackedExperts
 from baton_engine.kernels.cpu.language.vectors import pad_to_lanes
 from baton_engine.kernels.cpu.memory import reserve
-from baton_engine.kernels.cpu.operations import attention, experts, kv_cache, rowwise, sampling
+from baton_engine.kernels.cpu.operations import attention, experts, kv_cache, recurrence, rowwise, sampling
 from baton_engine.kernels.cpu.operations.kv_cache import PackedKV
 from baton_engine.kernels.cpu.operations.lora import LoraArgs, add_lora
 from baton_engine.kernels.cpu.products import CpuWeight, Products, element_name
@@ -29,6 +29,7 @@ from baton_engine.kernels.interface import (
     Target,
     storage_dtypes,
 )
+from baton_engine.kernels.recurrence import ConvWeights, ScanWeights, StateMetadata
 from baton_engine.kernels.routing import RouterOptions, Routing
 from baton_engine.kernels.weight import Weight
 from baton_shared.prefix import BLOCK_SIZE
@@ -322,6 +323,34 @@ class CpuKernels(Kernels):
             has_slopes=options.slopes is not None,
         )
         self._run(attention.attention, rows * cache.kv_heads if sequences else 0, arguments, self._kv_element)
+
+    def new_state_pages(self, num_pages: int, floats: int) -> Tensor:
+        address_of(recurrence.causal_conv, "")
+        address_of(recurrence.recurrent_scan, "")
+        return reserve(4 * num_pages * floats, huge_pages=True).view(torch.float32).view(num_pages, floats)
+
+    def causal_conv(
+        self,
+        out: Tensor,
+        x: Tensor,
+        weights: ConvWeights,
+        pages: Tensor,
+        metadata: StateMetadata,
+        gates: tuple[Tensor, Tensor] | None = None,
+    ) -> None:
+        self._run(recurrence.causal_conv, *recurrence.conv_work(out, x, weights, pages, metadata, gates))
+
+    def recurrent_scan(
+        self,
+        out: Tensor,
+        qkv: tuple[Tensor, Tensor, Tensor],
+        steps: Tensor,
+        betas: Tensor | None,
+        weights: ScanWeights,
+        pages: Tensor,
+        metadata: StateMetadata,
+    ) -> None:
+        self._run(recurrence.recurrent_scan, *recurrence.scan_work(out, qkv, steps, betas, weights, pages, metadata))
 
     def sample(self, out: Tensor, logits: Tensor, rows: SamplingMetadata) -> None:
         count, vocabulary = logits.shape

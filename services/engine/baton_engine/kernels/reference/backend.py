@@ -21,7 +21,8 @@ from baton_engine.kernels.interface import (
     Target,
     storage_dtypes,
 )
-from baton_engine.kernels.reference import experts, sampling
+from baton_engine.kernels.recurrence import ConvWeights, ScanWeights, StateMetadata
+from baton_engine.kernels.reference import experts, recurrence, sampling
 from baton_engine.kernels.reference.attention import PagedKV, paged_attention, rotate
 from baton_engine.kernels.reference.experts import ExpertStack
 from baton_engine.kernels.routing import RouterOptions, Routing
@@ -36,6 +37,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
+    "relu2": lambda x: functional.relu(x).square(),
     "sigmoid": torch.sigmoid,
     "softplus": functional.softplus,
 }
@@ -156,6 +158,29 @@ class ReferenceKernels(Kernels):
         self, out: Tensor, q: Tensor, cache: PagedKV, metadata: AttentionMetadata, options: AttentionOptions
     ) -> None:
         paged_attention(out, q, cache, metadata, options)
+
+    def causal_conv(
+        self,
+        out: Tensor,
+        x: Tensor,
+        weights: ConvWeights,
+        pages: Tensor,
+        metadata: StateMetadata,
+        gates: tuple[Tensor, Tensor] | None = None,
+    ) -> None:
+        recurrence.causal_conv(out, x, weights, pages, metadata, gates)
+
+    def recurrent_scan(
+        self,
+        out: Tensor,
+        qkv: tuple[Tensor, Tensor, Tensor],
+        steps: Tensor,
+        betas: Tensor | None,
+        weights: ScanWeights,
+        pages: Tensor,
+        metadata: StateMetadata,
+    ) -> None:
+        recurrence.recurrent_scan(out, qkv, steps, betas, weights, pages, metadata)
 
     def sample(self, out: Tensor, logits: Tensor, rows: SamplingMetadata) -> None:
         out.copy_(sampling.sample(logits, rows))

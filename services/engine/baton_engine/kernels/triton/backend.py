@@ -16,11 +16,22 @@ from baton_engine.kernels.interface import (
     SamplingMetadata,
     Target,
 )
+from baton_engine.kernels.recurrence import ConvWeights, ScanWeights, StateMetadata
 from baton_engine.kernels.reference import ReferenceKernels
 from baton_engine.kernels.reference.attention import PagedKV
 from baton_engine.kernels.reference.experts import ExpertStack
 from baton_engine.kernels.routing import RouterOptions, Routing
-from baton_engine.kernels.triton import attention, elementwise, experts, graphs, linear, logprobs, norm, sampling
+from baton_engine.kernels.triton import (
+    attention,
+    elementwise,
+    experts,
+    graphs,
+    linear,
+    logprobs,
+    norm,
+    recurrence,
+    sampling,
+)
 from baton_engine.kernels.triton.chip import Chip, require_launcher
 from baton_engine.kernels.triton.linear_plan import choose_tile
 from baton_engine.kernels.triton.lora import add_lora
@@ -132,6 +143,29 @@ class TritonKernels(ReferenceKernels):
         self, out: Tensor, q: Tensor, cache: PagedKV, metadata: AttentionMetadata, options: AttentionOptions
     ) -> None:
         attention.attention(self.chip, out, q, cache, metadata, options, self.deterministic)
+
+    def causal_conv(
+        self,
+        out: Tensor,
+        x: Tensor,
+        weights: ConvWeights,
+        pages: Tensor,
+        metadata: StateMetadata,
+        gates: tuple[Tensor, Tensor] | None = None,
+    ) -> None:
+        recurrence.causal_conv(self.chip, out, x, weights, pages, metadata, gates)
+
+    def recurrent_scan(
+        self,
+        out: Tensor,
+        qkv: tuple[Tensor, Tensor, Tensor],
+        steps: Tensor,
+        betas: Tensor | None,
+        weights: ScanWeights,
+        pages: Tensor,
+        metadata: StateMetadata,
+    ) -> None:
+        recurrence.recurrent_scan(self.chip, out, qkv, steps, betas, weights, pages, metadata, self.deterministic)
 
     def sample(self, out: Tensor, logits: Tensor, rows: SamplingMetadata) -> None:
         sampling.sample(self.chip, out, logits, rows)

@@ -141,6 +141,8 @@ def _activate(
         y = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
     elif KIND == "gelu_tanh":
         y = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))  # (1 + tanh(u)) / 2 is sigmoid(2u)
+    elif KIND == "relu2":
+        y = tl.where(x < 0, 0, x * x)
     elif KIND == "sigmoid":
         y = tl.sigmoid(x)
     else:

@@ -61,6 +61,7 @@ class FallbackModel:
         self.adapter_bytes = self._adapters.bytes
 
         self._kv_pool = KVPool(kernels, spec.cache_groups(context), context, range(len(spec.layers)), tp_size=1)
+        self.page_bytes = 0
         self.cache_groups, self.block_bytes = self._kv_pool.groups, self._kv_pool.block_bytes
         self._attention_calls = [
             (attention, self._kv_pool.layer_cache(index, attention.cache))
@@ -108,7 +109,7 @@ class FallbackModel:
     def allocate_buffers(self, max_rows: int) -> None:
         """torch allocates the activations as the model runs."""
 
-    def allocate_cache(self, num_blocks: int) -> None:
+    def allocate_cache(self, num_blocks: int, num_state_pages: int = 0) -> None:
         self._kv_pool.allocate(num_blocks)
 
     @torch.inference_mode()

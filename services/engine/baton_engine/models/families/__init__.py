@@ -11,10 +11,12 @@ from baton_engine.models.families.glm import GLM4
 from baton_engine.models.families.glm_moe import GLM_MOE
 from baton_engine.models.families.gpt2 import GPT2
 from baton_engine.models.families.gpt_neox import GPT_NEOX
-from baton_engine.models.families.granite import GRANITE, GRANITE4
+from baton_engine.models.families.granite import GRANITE
+from baton_engine.models.families.granite_hybrid import GRANITE4
 from baton_engine.models.families.granite_moe import GRANITE_MOE
 from baton_engine.models.families.idefics3 import IDEFICS3
 from baton_engine.models.families.laguna import LAGUNA
+from baton_engine.models.families.lfm2 import LFM2, LFM2_MOE
 from baton_engine.models.families.llama import LLAMA
 from baton_engine.models.families.mistral import MINISTRAL3, MISTRAL
 from baton_engine.models.families.mistral3 import MISTRAL3
@@ -22,10 +24,12 @@ from baton_engine.models.families.mixtral import MINIMAX_M2, MIXTRAL
 from baton_engine.models.families.mllama import MLLAMA
 from baton_engine.models.families.mpt import MPT
 from baton_engine.models.families.muse_glimmer import MUSE_GLIMMER
+from baton_engine.models.families.nemotron_h import NEMOTRON_H
 from baton_engine.models.families.olmo import OLMO2, OLMO3
 from baton_engine.models.families.phi import PHI3
 from baton_engine.models.families.qwen import QWEN2, QWEN3
 from baton_engine.models.families.qwen2_vl import QWEN2_5_VL, QWEN2_VL
+from baton_engine.models.families.qwen3_5 import QWEN3_5, QWEN3_5_MOE, QWEN3_5_MOE_TEXT, QWEN3_5_TEXT, QWEN3_NEXT
 from baton_engine.models.families.qwen3_vl import QWEN3_VL
 from baton_engine.models.families.qwen3_vl_moe import QWEN3_VL_MOE
 from baton_engine.models.families.qwen_moe import QWEN2_MOE, QWEN3_MOE
@@ -56,6 +60,14 @@ FAMILIES = {
     "granite": GRANITE,
     "granitemoe": GRANITE_MOE,
     "granitemoehybrid": GRANITE4,
+    "qwen3_5": QWEN3_5,
+    "qwen3_5_text": QWEN3_5_TEXT,
+    "qwen3_5_moe": QWEN3_5_MOE,
+    "qwen3_5_moe_text": QWEN3_5_MOE_TEXT,
+    "qwen3_next": QWEN3_NEXT,
+    "lfm2": LFM2,
+    "lfm2_moe": LFM2_MOE,
+    "nemotron_h": NEMOTRON_H,
     "glm": GLM4,
     "glm4": GLM4,
     "glm4_moe": GLM_MOE,

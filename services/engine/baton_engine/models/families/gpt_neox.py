@@ -23,7 +23,9 @@ NAMES = {
     "final_norm": "gpt_neox.final_layer_norm",
     "head": "embed_out",
 }
-LAYOUT = Layout("Hugging Face", NAMES, unused=r"\.attention\.(masked_)?bias$|\.inv_freq$", qkv_by_head=True)
+LAYOUT = Layout(
+    "Hugging Face", NAMES, unused=r"\.attention\.(masked_)?bias$|\.inv_freq$", stacked_by_head=("q", "k", "v")
+)
 
 
 class GptNeoxKeys(LlamaKeys):

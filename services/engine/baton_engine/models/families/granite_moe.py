@@ -33,8 +33,7 @@ class GraniteMoeKeys(granite.GraniteKeys):
 
 def translate(config: dict[str, Any]) -> DecoderSpec:
     keys = read_config(config, GraniteMoeKeys)
-    dense = granite.translate(config | {"num_local_experts": None})
-    return with_experts(dense, ExpertsSpec(keys.num_local_experts, keys.num_experts_per_tok, keys.mlp()))
+    return with_experts(keys.granite(), ExpertsSpec(keys.num_local_experts, keys.num_experts_per_tok, keys.mlp()))
 
 
 GRANITE_MOE = Family("Granite MoE", translate, expert_layouts(HUGGING_FACE))

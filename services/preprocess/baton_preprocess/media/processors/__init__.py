@@ -26,6 +26,8 @@ PROCESSORS: dict[str, ProcessorClass] = {
     "qwen2_5_vl": Qwen2VlProcessor,
     "qwen3_vl": Qwen3VlProcessor,
     "qwen3_vl_moe": Qwen3VlProcessor,
+    "qwen3_5": Qwen3VlProcessor,
+    "qwen3_5_moe": Qwen3VlProcessor,
     "gemma3": Gemma3Processor,
     "gemma4": Gemma4Processor,
     "gemma4_unified": Gemma4Processor,

@@ -20,8 +20,8 @@ from baton_engine.kernels.cpu.language.vectors import (
     where,
 )
 
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "sigmoid", "softplus")
-SILU, GELU, GELU_TANH, RELU, SIGMOID, SOFTPLUS = range(len(ACTIVATIONS))
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "softplus")
+SILU, GELU, GELU_TANH, RELU, RELU2, SIGMOID, SOFTPLUS = range(len(ACTIVATIONS))
 
 
 class NormArgs(NamedTuple):
@@ -104,6 +104,8 @@ def activate(args: ActivateArgs, row: int, scratch: Floats) -> None:
             result = x / (exp((x * x * x * 0.044715 + x) * -1.5957691216057308) + 1.0)
         elif args.kind == RELU:
             result = clamp_min(x, 0.0)
+        elif args.kind == RELU2:
+            result = clamp_min(x, 0.0) * x
         elif args.kind == SOFTPLUS:
             result = _softplus(x)
         else:
