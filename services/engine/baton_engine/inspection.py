@@ -3,6 +3,7 @@
 `inspect` is the one way in for start-up, for `baton check`, and for `baton serve` before it downloads weights.
 """
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
@@ -221,11 +222,11 @@ def _describe_quantization(
     tensors: dict[str, TensorInfo],
     engine: EngineSettings,
 ) -> str:
-    found, formats = [], architecture.formats
+    held = defaultdict(list)
     expected = contents.layout.checkpoint_tensors(contents.spec.weight_specs()) if contents else []
-    for each in formats:
-        if held := [stored for stored in expected if format_of(formats, stored, tensors) is each]:
-            found.append(each.describe(held, tensors))
+    for stored in expected:
+        held[format_of(architecture.formats, stored, tensors)].append(stored)
+    found = [weight_format.describe(weights, tensors) for weight_format, weights in held.items() if weight_format]
     if engine.quantization:
         found.append(f"{engine.quantization} while loading")
     return "; ".join(found) or "none"

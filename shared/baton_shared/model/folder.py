@@ -30,7 +30,15 @@ TOKENIZER_FILES = [
     "added_tokens.json",
     *TEMPLATE_FILES,
 ]
-SMALL_FILES = [*TOKENIZER_FILES, "generation_config.json", "*processor_config.json", "*.index.json"]
+# Where each method kept its settings before config.json had a section for them.
+QUANTIZATION_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
+SMALL_FILES = [
+    *TOKENIZER_FILES,
+    *QUANTIZATION_FILES,
+    "generation_config.json",
+    "*processor_config.json",
+    "*.index.json",
+]
 
 
 @dataclass(frozen=True)

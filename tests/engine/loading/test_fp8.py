@@ -86,11 +86,7 @@ def test_weight_and_scale_that_do_not_fit_each_other_are_refused(path, changes, 
 @pytest.mark.parametrize(
     ("section", "name"),
     [
-        ({"quant_method": "awq", "bits": 4}, "awq"),
-        ({"quant_method": "gptq", "format": "gptq"}, "gptq"),
         ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "bitsandbytes"),
-        (compressed_tensors(type="int", num_bits=4), "int4"),
-        (compressed_tensors(type="int"), "int8"),
         (QWEN | {"fmt": "e5m2"}, "e5m2"),
         ({"group_size": 64, "bits": 4}, "does not name"),
     ],

@@ -8,7 +8,9 @@ from baton_engine.loading.formats.interface import Headers, TensorError, WeightF
 from baton_engine.models.layout import CheckpointTensor
 
 # Activations and the KV cache are not quantized, so their scales go unused.
-ACTIVATION_SCALES = r"\.(input_scale|activation_scale|qscale_act|(q|k|v|kv|prob|output)_scale)$"
+ACTIVATION_SCALES = (
+    r"[._](input_(global_)?scale|input_zero_point|activation_scale)$|\.(qscale_act|(q|k|v|kv|prob|output)_scale)$"
+)
 # The tensors of towers and of their connectors, in every family and layout.
 TOWER_TENSORS = (
     r"^(base_model\.model\.)?(model\.)?(vision_\w+|visual|audio_tower|multi_modal_projector|connector|embed_vision"
@@ -20,8 +22,11 @@ SHOWN = 3
 # What a tensor that has no place says about the checkpoint.
 CAUSES = {
     r"lora_|\.base_layer\.": "It holds an unmerged adapter: merge it, or serve the base model with --lora-modules",
-    r"\.(qweight|qzeros|g_idx|weight_packed|absmax|SCB|scales|weight_zero_point)$": (
-        "It is quantized in a way that Baton does not load: fetch the unquantized model or an FP8 version of it"
+    r"\.(act\.scales|pre_quant_scale)$": (
+        "It scales its activations between two layers, which Baton does not do: fetch another quantization of it"
+    ),
+    r"\.(qweight|qzeros|g_idx|weight_packed|absmax|SCB|scales|weight_zero_point|weight_scale_2)$|_proj_blocks$": (
+        "It is quantized in a way that the config does not describe: fetch the original checkpoint and its config"
     ),
     r"^(score|classifier|v_head|qa_outputs)\.": "It is a classifier or a reward model, not one that generates text",
     r"^(module|_orig_mod|_fsdp_wrapped_module)\.": "It was saved from inside a training wrapper: save the model itself",

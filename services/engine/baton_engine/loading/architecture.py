@@ -67,7 +67,7 @@ def read_architecture(folder: ModelFolder) -> Architecture:
     try:
         if folder.gguf:
             return _gguf_architecture(folder, folder.gguf)
-        formats, model_impl = read_formats(folder.config), folder.settings.model_impl
+        formats, model_impl = read_formats(folder), folder.settings.model_impl
         has_tower = bool(folder.tower_kinds)
         if model_impl == "transformers" or (
             model_impl == "auto" and str(folder.config.get("model_type")) not in FAMILIES
@@ -154,10 +154,13 @@ def _prediction_layers(spec: DecoderSpec) -> str | None:
 
 
 def _has_transposed_stacks(layout: Layout, spec: DecoderSpec, tensors: Mapping[str, TensorInfo]) -> bool:
-    """The same names are used both ways. One of a gated expert's two tensors may be square, but never both."""
+    """The same names are used both ways. One of a gated expert's two tensors may be square, but never both.
+
+    Only the axis of the outputs is looked for, since that of the inputs is shorter if the weights are packed.
+    """
     stacks = layout.checkpoint_tensors(each for each in spec.weight_specs() if each.experts)
     return any(
-        (info := tensors.get(stack.weight_name)) and info.shape[1:] == stack.shape[::-1] != stack.shape
+        (info := tensors.get(stack.weight_name)) and info.shape[2:] == stack.shape[:1] != info.shape[1:2]
         for stack in stacks
         if stack.stacked and stack.is_bare
     )

@@ -18,7 +18,8 @@ from baton_shared.model.text import read_start
 
 FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 FP8 = "F8_E4M3"
-READABLE = FLOATS | {FP8: torch.float8_e4m3fn}
+INTEGERS = {"I64": torch.int64, "I32": torch.int32, "I8": torch.int8, "U8": torch.uint8}
+READABLE = FLOATS | INTEGERS | {FP8: torch.float8_e4m3fn}
 GGUF_BLOCKS = {kind.name for kind in TENSOR_TYPES.values() if kind.block_weights > 1}
 MAPPINGS_PER_FILE = 20  # a torch file is mapped anew after each twentieth, so that little of it is resident at once
 

@@ -90,12 +90,13 @@ def format_of(formats: Sequence[WeightFormat], stored: CheckpointTensor, tensors
 def wrong_type(name: str, info: TensorInfo) -> TensorError:
     return TensorError(
         f"{name} has the type {info.dtype}, which Baton does not load there. "
-        "Fetch the unquantized model, or an FP8 (e4m3) version of it"
+        "Fetch the unquantized model, or a quantized one whose config says how it was made"
     )
 
 
 def unknown_method(method: str) -> ConfigError:
     return ConfigError(
         f"the weights are quantized with {method}, which Baton does not load. "
-        "Fetch the unquantized model (--quantization int8 halves it while loading) or an FP8 version of it"
+        "Fetch the unquantized model (--quantization makes it smaller while loading), or a version in GGUF, AWQ, "
+        "GPTQ, FP8 or NVFP4"
     )
