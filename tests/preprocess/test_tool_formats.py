@@ -6,6 +6,7 @@ from functools import cache
 
 import pytest
 from jsonschema import Draft202012Validator as Validator
+from tokenizers import Tokenizer
 
 from baton_shared import markup_formats as formats
 from baton_shared.messages.preprocess import Chat, Constraint, Tool, ToolCall
@@ -132,6 +133,32 @@ def test_a_required_call_may_be_written_as_the_model_was_trained_to(models, styl
     assert model.answer(prepared, tool_format.write([("edit_all", {"more": 1})])) is None
 
 
+@pytest.mark.parametrize("style", ["glm45", "deepseek v4", "minimax"])
+def test_line_breaks_may_precede_a_required_call_and_its_reasoning(models, style, kind):
+    model, call = models(style, kind), FORMATS[style].write(CALLS[1:])
+    prepared = model.prepare(Chat(ASK, tools=TOOLS, tool_choice="required"))
+    assert decoded(model.answer(prepared, f"\n\n{call}")) == ("", "", CALLS[1:])
+    assert decoded(model.answer(prepared, f"\n<think>Hm.\n</think>\n\n\n{call}")) == ("Hm.", "", CALLS[1:])
+    assert model.answer(prepared, "\n" * 5 + call) is None
+
+
+@pytest.mark.parametrize("style", ["hermes", "qwen xml", "glm45"])
+def test_a_line_break_after_a_required_call_does_not_force_another(models, style, kind):
+    model = models(style, kind)
+    prepared = model.prepare(Chat(ASK, tools=TOOLS, tool_choice="required"))
+    assert decoded(model.answer(prepared, FORMATS[style].write(CALLS[1:]) + "\n")) == ("", "", CALLS[1:])
+
+
+def test_a_required_call_may_have_pythons_words_as_qwens_template_prints_them(models, kind):
+    model = models("qwen xml", kind)
+    schema = record(on=FLAG, off={"const": False}, count={"type": ["integer", "null"]}, note=EDIT["properties"]["note"])
+    prepared = model.prepare(Chat(ASK, tools=[Tool("f", None, json.dumps(schema))], tool_choice="required"))
+    values = {"on": True, "off": False, "count": None, "note": None}
+    text = formats.QWEN_XML.write([("f", {key: repr(value) for key, value in values.items()})])
+    assert decoded(model.answer(prepared, text)) == ("", "", [("f", values)])
+    assert model.answer(prepared, text.replace("False", "True")) is None
+
+
 def check_random_calls(model, tools, count):
     prepared, rng = model.prepare(Chat(ASK, tools=tools, tool_choice="required")), random.Random(0)
     schemas = {tool.name: json.loads(tool.parameters or '{"maxProperties": 0}') for tool in tools}
@@ -209,6 +236,24 @@ def test_a_template_of_an_unknown_format_gets_its_tools_as_text(models, call):
     model = models(chatml(call), "text")
     assert model.prepare(Chat(ASK, tools=TOOLS)).markup.tool_format == formats.HERMES
     assert "You can call" in model.prompt(Chat(ASK, tools=TOOLS))
+
+
+def test_mistrals_template_with_call_ids_is_taken_for_the_format_that_names_the_tool_first(models):
+    model = models(chatml("[TOOL_CALLS]{{ f.name }}[CALL_ID]{{ c.id }}[ARGS]" + ARGUMENTS), "special tokens")
+    assert model.prepare(Chat(ASK, tools=TOOLS)).markup.tool_format == formats.MISTRAL_NAMED
+
+
+def test_a_template_that_lists_tools_and_renders_no_calls_gets_the_format_that_has_a_token(tmp_path):
+    tokenizer = Tokenizer.from_file(str(marker_folder(tmp_path) / "tokenizer.json"))
+    tokenizer.add_special_tokens(["<|tool_call_start|>"])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    model = Model(tmp_path, chat_template=chatml(""))
+    turns = [*ASK, say("assistant", tool_calls=[ToolCall("1", "edit", '{"line": 1}')]), say("tool", "done")]
+    chat = Chat(turns, tools=TOOLS)
+    assert model.prepare(chat).markup.tool_format == formats.LFM2
+    prompt = model.prompt(chat)
+    assert "Edits." in prompt and "You can call" not in prompt
+    assert "<|tool_call_start|>[edit(line=1)]<|tool_call_end|><|im_end|><|im_start|>tool\ndone" in prompt
 
 
 @pytest.mark.parametrize(

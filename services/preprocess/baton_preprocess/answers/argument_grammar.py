@@ -10,7 +10,7 @@ from string import Template
 from typing import Any
 
 from baton_preprocess.grammars.branch import Branch
-from baton_preprocess.grammars.json_grammar import JsonGrammar, OtherKey
+from baton_preprocess.grammars.json_grammar import VALUES_OF_TYPE, JsonGrammar, OtherKey, listed_values
 from baton_preprocess.grammars.lark import ANY_TEXT, LarkBuilder, either, lark_string, repeat_count
 from baton_preprocess.grammars.schema import Schema
 from baton_shared.markup_formats import MARKER, Literals, Tags
@@ -76,7 +76,10 @@ class TagGrammar(BareKeyGrammar):
             for word in ("true", "false")
         )
         if is_json_between_tags(part, self._schema):
-            return lark.rule(f"{as_other} {self.value(part)} {lark.literal(self._after_value)}")
+            # Qwen's template prints these as Python does, so that is how its models have learned to write them.
+            words = [value for each in branches for value in listed_values(each) or () if each.type in VALUES_OF_TYPE]
+            value = either([self.value(part), *(lark_string(repr(word)) for word in words)])
+            return lark.rule(f"{as_other} {value} {lark.literal(self._after_value)}")
         texts = [lark_string(value) for each in branches if each.type == "string" for value in each.values or ()]
         end = self._after_value.strip()
         texts += [_text_without(end, each) for each in branches if each.type == "string" and each.values is None]
@@ -84,7 +87,7 @@ class TagGrammar(BareKeyGrammar):
         if as_other != as_string and branches == self._schema.branches(True):
             forms.append(f"{as_other} {self.value(part)} {lark.literal(self._after_value)}")
         elif any(each.type == "null" for each in branches):
-            forms.append(f"{as_other} {lark.between('', lark_string('null'), self._after_value)}")
+            forms.append(f"{as_other} {lark.between('', '/null|None/', self._after_value)}")
         return lark.rule(either(forms))
 
 

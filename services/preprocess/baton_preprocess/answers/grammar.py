@@ -13,6 +13,7 @@ from baton_shared.messages.detok import Markup
 from baton_shared.messages.preprocess import Chat, Constraint
 
 MAX_TOOL_CHARACTERS = 1_000_000
+LINE_BREAKS = r"/\n{1,2}/?"  # GLM and DeepSeek V4 were trained to begin with them
 
 
 class AnswerGrammar:
@@ -22,6 +23,8 @@ class AnswerGrammar:
         self._markup = markup
         self._lark = lark
         self._content_opening = self._lark.literal(markup.reasoning.content_opening if markup.reasoning else "")
+        # Where content may come instead, a line break would leave the model no way to it.
+        self._before_markup = LINE_BREAKS if markup.must_call and not self._content_opening else ""
         self._forms: list[str] = []
 
     def allow_content(self, constraint: Constraint) -> None:
@@ -39,12 +42,14 @@ class AnswerGrammar:
         call = lark.rule(self._call(chat, tool_format, tool_format.before_arguments.removeprefix(marker)))
         more = f"({lark.literal(tool_format.separator + marker)} {call})*" if self._markup.parallel_calls else ""
         calls = f"{call} {more} {lark.literal(tool_format.closing)}"
+        if tool_format.separator == "\n" and not tool_format.closing:
+            calls += r'"\n"?'  # Nemotron and Laguna end each call with it, so it must not commit them to another.
         start = tool_format.opening + marker
         if after_text and not self._content_opening and (trigger := _first_marker(start)):
             self._forms += [ANY_TEXT, f"{lark.text_up_to(trigger)} {lark.literal(start.removeprefix(trigger))} {calls}"]
             return
         optional = f"({lark.literal(tool_format.optional_marker)})?" if tool_format.optional_marker else ""
-        self._forms.append(f"{optional} {lark.literal(start)} {calls}")
+        self._forms.append(f"{self._before_markup} {optional} {lark.literal(start)} {calls}")
         if after_text:  # A header tells content from a call or, in Llama's format, the first character does.
             self._forms.append(
                 f"{self._content_opening} {ANY_TEXT}" if self._content_opening else r"/\s*[^{\s](?s:.*)/"
@@ -58,7 +63,7 @@ class AnswerGrammar:
             gap = lark.literal(reasoning.next_message) or r"/\n{0,2}/"
             thought = f"{lark.text_up_to(reasoning.closing)} {gap}"
             if not self._markup.in_reasoning:
-                thought = f"({lark.literal(reasoning.opening)} {thought})?"
+                thought = f"({self._before_markup} {lark.literal(reasoning.opening)} {thought})?"
         end = f"<[{','.join(map(str, end_token_ids))}]>?" if end_token_ids else ""
         return lark.finish(f"{thought} {either(self._forms)} {end}", where)
 

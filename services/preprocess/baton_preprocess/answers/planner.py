@@ -57,9 +57,9 @@ class AnswerPlanner:
         if self._settings.exclude_tools_when_tool_choice_none and not tools.may_call(chat):
             chat = replace(chat, tools=[])
         if not formats.renders_calls:
-            chat = tools.with_calls_as_text(chat, formats.tool_format)
+            chat = tools.with_calls_as_text(chat, formats.tool_format, results_as_text=not formats.renders_results)
         if not formats.renders_tools:
-            chat = tools.with_tools_as_text(chat, formats.tool_format, results_as_text=not formats.renders_calls)
+            chat = tools.with_tools_as_text(chat, formats.tool_format, results_as_text=not formats.renders_results)
         if not formats.parallel_calls:
             chat = tools.with_one_call_a_turn(chat)
         return with_call_ids(chat, formats.tool_format.call_id) if formats.tool_format.call_id else chat

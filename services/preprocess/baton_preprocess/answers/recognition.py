@@ -28,8 +28,9 @@ OPEN_MARKER = re.compile(r"[<\[][^<>\[\]]*$")
 class ModelFormats:
     tool_format: ToolFormat
     reasoning: ReasoningFormat | None
-    renders_calls: bool  # the template renders past calls and their results, in a format that Baton can parse
-    renders_tools: bool  # it describes the request's tools too
+    renders_calls: bool  # the template renders past calls, in a format that Baton can parse
+    renders_results: bool  # it renders their results
+    renders_tools: bool  # it describes the request's tools
     parallel_calls: bool  # it takes more than one call in a turn
 
 
@@ -39,8 +40,14 @@ def recognise_formats(chats: ChatEncoder, vocabulary: Vocabulary, settings: Mark
     named = TOOL_FORMATS.get(settings.tool_call_parser)
     candidates = named or tuple(dict.fromkeys(each for formats in TOOL_FORMATS.values() for each in formats))
     recognised = max(filter(samples.parses_back, candidates), key=samples.likeness, default=None)
-    tool_format = recognised or (named[0] if named else HERMES)
-    renders_calls = bool(recognised or named) and samples.renders_calls(tool_format, 1)
+    known = recognised or (named[0] if named else None)
+    if known is None and not samples.renders_calls(HERMES, 1):
+        known = _format_in_vocabulary(candidates, vocabulary)
+    tool_format = known or HERMES
+    renders_calls = known is not None and samples.renders_calls(tool_format, 1)
+    # What a template says about tools is of use only if the model's own format is the one that is parsed.
+    sample = samples.with_calls(tool_format, 1) if known else ""
+    renders_tools = str(TOOL.description) in sample
     reasoning = REASONING_FORMATS.get(settings.reasoning_parser)
     if settings.reasoning_parser == "auto":
         reasoning = _recognise_reasoning(chats.source + samples.with_reasoning(tool_format), vocabulary)
@@ -48,7 +55,8 @@ def recognise_formats(chats: ChatEncoder, vocabulary: Vocabulary, settings: Mark
         tool_format,
         reasoning,
         renders_calls,
-        renders_tools=renders_calls and str(TOOL.description) in samples.with_calls(tool_format, 1),
+        renders_results=renders_calls or (renders_tools and "result_0" in sample),
+        renders_tools=renders_tools,
         # Whatever the model may write has to be accepted back as history.
         parallel_calls=not renders_calls or samples.renders_calls(tool_format, 2),
     )
@@ -62,6 +70,13 @@ def turn_end_ids(chats: ChatEncoder, vocabulary: Vocabulary) -> set[int]:
         return set()
     after = vocabulary.decode(token_ids).rpartition("sample_answer")[2].lstrip()
     return {token_id for token, token_id in vocabulary.special_ids.items() if after.startswith(token)}
+
+
+def _format_in_vocabulary(candidates: tuple[ToolFormat, ...], vocabulary: Vocabulary) -> ToolFormat | None:
+    """The only format whose opening has a token. LFM2's template leaves it to the client to write past calls."""
+    markers = {each: MARKER.match(each.opening) for each in candidates}
+    found = [each for each, marker in markers.items() if marker and marker[0].encode() in vocabulary.token_bytes]
+    return found[0] if len(found) == 1 else None
 
 
 def _recognise_reasoning(template: str, vocabulary: Vocabulary) -> ReasoningFormat | None:
@@ -100,11 +115,12 @@ class Samples:
         calls = parse(markup, ParserState(), answer, "finished").calls
         return [(call.name, json.loads(call.arguments)) for call in calls[:1]] == [(TOOL.name, ARGUMENTS[0])]
 
-    def likeness(self, tool_format: ToolFormat) -> tuple[bool, bool]:
-        """Whether the template starts a call just as the format does, and whether it does but for white space."""
+    def likeness(self, tool_format: ToolFormat) -> tuple[bool, bool, bool]:
+        """Whether the template starts a call as the format does: exactly, but for white space, and up to the name."""
         start = tool_format.write([(TOOL.name, ARGUMENTS[0])]).partition("first_city")[0]
         answer = self._answer(tool_format)
-        return start in answer, "".join(start.split()) in "".join(answer.split())
+        up_to_name = start.partition(TOOL.name)[0] + TOOL.name
+        return start in answer, "".join(start.split()) in "".join(answer.split()), up_to_name in answer
 
     def _answer(self, tool_format: ToolFormat) -> str:
         """The sample from the point where the model would have begun to write."""

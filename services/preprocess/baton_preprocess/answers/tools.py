@@ -101,8 +101,8 @@ def with_tools_as_text(chat: Chat, tool_format: ToolFormat, results_as_text: boo
     return replace(chat, turns=[replace(first, parts=parts), *chat.turns[1:]], tools=[])
 
 
-def with_calls_as_text(chat: Chat, tool_format: ToolFormat) -> Chat:
-    """The conversation with its calls as the assistant's text, and their results as the user's."""
+def with_calls_as_text(chat: Chat, tool_format: ToolFormat, results_as_text: bool) -> Chat:
+    """The conversation with its calls as the assistant's text, and perhaps their results as the user's."""
     turns: list[Turn] = []
     after_result = False
     for turn in chat.turns:
@@ -110,11 +110,12 @@ def with_calls_as_text(chat: Chat, tool_format: ToolFormat) -> Chat:
         if turn.tool_calls:
             calls = tool_format.write([(call.name, parse_arguments(call)) for call in turn.tool_calls])
             parts = [*(part for part in parts if part != TextPart("")), TextPart(calls)]
-        if turn.role == "tool":
+        is_result = results_as_text and turn.role == "tool"
+        if is_result:
             parts = [TextPart("<tool_response>"), *parts, TextPart("</tool_response>")]
         if after_result and turn.role in ("tool", "user"):
             parts = turns.pop().parts + parts  # many templates insist that users and the assistant take turns
-        after_result = turn.role == "tool"
+        after_result = is_result
         turns.append(Turn("user", parts) if after_result else replace(turn, parts=parts, tool_calls=[]))
     return replace(chat, turns=turns)
 

@@ -86,7 +86,7 @@ class JsonGrammar:
         """None if the branch allows no value."""
         if branch.type in ("string", "integer", "number") and replace(branch, values=None) != Branch(branch.type):
             return self._scalar(branch)
-        if (values := _listed_values(branch)) is not None:
+        if (values := listed_values(branch)) is not None:
             return self._listed(values)
         if branch.type == "array":
             return self._array(branch)
@@ -154,7 +154,7 @@ class JsonGrammar:
         """All that the part allows, if they are few enough for a grammar to remember which ones it has written."""
         values: dict[str, Any] = {}
         for branch in self._schema.branches(part):
-            if (listed := _listed_values(branch) or _small_range(branch)) is None:
+            if (listed := listed_values(branch) or _small_range(branch)) is None:
                 return None
             values |= {to_json(value): value for value in listed}
         return list(values.values()) if len(values) <= MAX_TRACKED else None
@@ -258,7 +258,7 @@ class JsonGrammar:
             raise cannot_enforce(self._schema.where, f"A pattern for keys cannot be used: {error}.") from None
 
 
-def _listed_values(branch: Branch) -> list[Any] | None:
+def listed_values(branch: Branch) -> list[Any] | None:
     if branch.values is not None:
         return branch.values
     return VALUES_OF_TYPE.get(branch.type)
