@@ -174,6 +174,22 @@ def test_an_adapter_of_the_text_part_matches_peft(rig, tmp_path):
     assert run(rig.engine, rig.two) == [base]
 
 
+@pytest.mark.full  # it tests the tests
+@pytest.mark.parametrize(
+    ("rig", "building_block"),
+    [
+        ("gemma3", "running.inputs.InputBuffers._stage_pictures"),
+        ("gemma4_unified", "running.inputs.InputBuffers._stage_pictures"),
+        ("qwen3_vl", "running.inputs.InputBuffers._stage_positions"),
+        ("qwen3_vl", "models.decoder.Decoder._add_deepstack"),
+    ],
+    indirect=["rig"],
+)
+def test_the_cases_notice_a_building_block_that_is_taken_out(rig, building_block, monkeypatch):
+    monkeypatch.setattr(f"baton_engine.{building_block}", lambda *_: None)
+    assert rig.reference.distance(rig.two, alone(rig, rig.two, prompt_logprobs=TOP)) > 10 * TOLERANCE
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("backend", ["reference", "triton"])
 def test_the_other_back_ends_match_in_a_mixed_batch(rig, backend, monkeypatch):
