@@ -13,7 +13,7 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 # Named for the index, so that asking for another one installs torch again.
 TORCH := $(VENV)/.torch-$(firstword $(shell printf %s '$(TORCH_INDEX)' | cksum))
 
-.PHONY: serve test test-all lint gpu-check
+.PHONY: serve test test-all test-images lint gpu-check
 
 serve: $(VENV)/.installed
 	@exec $(BIN)/baton serve '$(MODEL)' $(ARGS)
@@ -23,6 +23,9 @@ test: $(VENV)/.installed-dev
 
 test-all: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest --numprocesses $(JOBS) $(ARGS)
+
+test-images: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest --capture=no tests/deploy/built_images.py $(ARGS)
 
 gpu-check: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest tests/gpu $(ARGS)

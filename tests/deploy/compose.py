@@ -72,16 +72,9 @@ class Project:
         """`more` adds to .env for this one container."""
         dot_env, address = self._dot_env | more, self.network.add_host()
         declared = read_compose_file(dot_env)["services"][service]
-        mounts = dict(reversed(volume.split(":")[:2]) for volume in declared["volumes"])
         variables = dot_env | {k: v for k, v in declared.get("environment", {}).items() if v is not None}
-        for target, source in mounts.items():
-            if not source.startswith((".", "/")):
-                (volume := self._folder / source).mkdir(exist_ok=True)
-                variables = {name: re.sub(f"^{target}", str(volume), value) for name, value in variables.items()}
-        if service == "proxy":
-            command, port = [need("haproxy"), "-db", "-f", self._proxy_configuration(address, mounts)], 8000
-        else:
-            command, port = [*self.network.baton, *declared["command"]], int(declared["healthcheck"]["test"][-1])
+        port = 8000 if service == "proxy" else int(declared["healthcheck"]["test"][-1])
+        command, variables = self.command(service, declared, variables, address)
         command, variables = self.network.on_host(address, command, variables)
         log = self._folder / f"{service}-{address}.log"
         with log.open("w") as output:
@@ -89,6 +82,17 @@ class Project:
         self._started.append(container := Container(service, address, port, process, log))
         self._list([*self._listed, container])
         return container
+
+    def command(self, service, declared, variables, address):
+        """The command and the variables that run a service from this checkout. Folders stand in for its volumes."""
+        mounts = dict(reversed(volume.split(":")[:2]) for volume in declared["volumes"])
+        for target, source in mounts.items():
+            if not source.startswith((".", "/")):
+                (volume := self._folder / source).mkdir(exist_ok=True)
+                variables = {name: re.sub(f"^{target}", str(volume), value) for name, value in variables.items()}
+        if service == "proxy":
+            return [need("haproxy"), "-db", "-f", self._proxy_configuration(address, mounts)], variables
+        return [*self.network.baton, *declared["command"]], variables
 
     def scale(self, **counts):
         """Add replicas up to these counts, and wait until every API has every worker."""
@@ -129,6 +133,14 @@ class Project:
     def _list(self, containers):
         self._listed = containers
         self.network.publish({name: [each.address for each in self.containers(name)] for name in self.services})
+
+
+def assert_answers_chats(api):
+    wait_for(api.is_healthy, "the API's health")
+    body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8}
+    assert api.json("/v1/chat/completions", body | {"ignore_eos": True})["usage"]["completion_tokens"] == 8
+    reply = api.json("/v1/chat/completions", body | {"response_format": {"type": "json_object"}})
+    assert reply["choices"][0]["message"]["content"].lstrip().startswith("{")
 
 
 def ready_workers(api):

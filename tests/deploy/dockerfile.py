@@ -6,13 +6,17 @@ import re
 from tests.deploy.tools import ROOT
 
 TARGETS = ["api", "preprocess", "engine", "detok", "full"]
+BASE_IMAGE = re.search(r"^FROM (\S+) AS base", (ROOT / "Dockerfile").read_text(), re.MULTILINE)[1]
+
+
+def text(device):
+    return (ROOT / "Dockerfile").read_text().replace("${DEVICE}", device)
 
 
 def instructions(target, device="cpu"):
     """(keyword, the rest of the line) for a stage and for those that it is built on, in order."""
     stages = {}
-    text = (ROOT / "Dockerfile").read_text().replace("\\\n", "").replace("${DEVICE}", device)
-    for stage in text.split("\nFROM ")[1:]:
+    for stage in text(device).replace("\\\n", "").split("\nFROM ")[1:]:
         head, *lines = stage.splitlines()
         parent, _, name = head.split()
         stages[name] = stages.get(parent, []) + [tuple(x.split(" ", 1)) for x in lines if x and not x.startswith("#")]

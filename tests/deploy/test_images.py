@@ -16,7 +16,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from tests.deploy import dockerfile
-from tests.deploy.compose import Container
+from tests.deploy.compose import Container, assert_answers_chats
 from tests.deploy.tools import ROOT
 from tests.support.ports import free_port
 from tests.support.stack import clean_environment, wait_for
@@ -143,14 +143,6 @@ def run_image(tmp_path):
         yield run
 
 
-def assert_serves(api):
-    wait_for(api.is_healthy, "the API's health")
-    body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8}
-    assert api.json("/v1/chat/completions", body | {"ignore_eos": True})["usage"]["completion_tokens"] == 8
-    reply = api.json("/v1/chat/completions", body | {"response_format": {"type": "json_object"}})
-    assert reply["choices"][0]["message"]["content"].lstrip().startswith("{")
-
-
 @pytest.mark.full
 @pytest.mark.timeout(1800)
 def test_the_four_slim_images_install_and_serve_together(run_image, tiny_model):
@@ -161,14 +153,14 @@ def test_the_four_slim_images_install_and_serve_together(run_image, tiny_model):
         wait_for(worker.is_healthy, f"the health of {service}")
         common[f"BATON_{service.upper()}_ADDRESSES"] = address
     port = free_port()
-    assert_serves(run_image("api", port, PORT=str(port), **common))
+    assert_answers_chats(run_image("api", port, PORT=str(port), **common))
 
 
 @pytest.mark.full
 @pytest.mark.timeout(1800)
 def test_the_full_image_serves_alone(run_image, tiny_model):
     port = free_port()
-    assert_serves(run_image("full", port, "--model", str(tiny_model), PORT=str(port)))
+    assert_answers_chats(run_image("full", port, "--model", str(tiny_model), PORT=str(port)))
     probe = [sys.executable, "-IS", ROOT / "deploy/docker/probe.py"]
     for path, code in (("/health", 0), ("/nowhere", 1)):
         assert subprocess.run([*probe, path], env={"PORT": str(port)}).returncode == code
