@@ -38,8 +38,12 @@ class Buildah:
 
     def build(self, target, ca_bundle, wheels=None):
         """TORCH_INDEX is passed on if it is set. pip also looks in the folder `wheels`."""
-        # buildah 1.28 drops a stage that is named only through a build argument.
-        (file := self._folder / "Dockerfile").write_text(dockerfile.text("cpu"))
+        # buildah 1.28 drops a stage that is named only through a build argument, and mounts a cached stage as empty.
+        # So the device is written in, and the stage `wheel` is built first and mounted as an image.
+        text = dockerfile.text("cpu")
+        if target != "wheel":
+            text = text.replace("from=wheel", "from=" + self.call("images", "--quiet", "baton-wheel"))
+        (file := self._folder / "Dockerfile").write_text(text)
         options = ["--isolation=chroot", "--format=docker", "--layers", f"--secret=id=ca,src={ca_bundle}"]
         if "TORCH_INDEX" in os.environ:
             options.append(f"--build-arg=TORCH_INDEX={os.environ['TORCH_INDEX']}")

@@ -34,7 +34,7 @@ def buildah(tmp_path_factory):
         if mirror:
             buildah.make_base_from_debian(mirror)
         ca_bundle = read_compose_file(os.environ)["secrets"]["ca"]["file"]
-        for target in dockerfile.TARGETS:
+        for target in ["wheel", *dockerfile.TARGETS]:
             buildah.build(target, ca_bundle, os.environ.get("WHEELS"))
         yield buildah
     finally:
