@@ -100,3 +100,18 @@ def test_a_chat_template_replaces_the_encoding_and_its_markers_are_tokens(tmp_pa
     template = "{{ bos_token }}[INST]{{ messages[0].content }}[/INST]"
     chat = Chat([say("user", "hi")])
     assert Prompts(mistral_folder(tmp_path, "v3"), chat_template=template).ids(chat) == Prompts(tmp_path).ids(chat)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", pytest.param("utf-16", marks=pytest.mark.full)])
+def test_a_tekken_file_with_a_byte_order_mark_gives_the_same_tokens(tmp_path, encoding):
+    content = json.loads(mistral_file("tekken").read_bytes())
+    content["vocab"] = content["vocab"][:2000]  # The whole vocabulary takes seconds to load.
+    content["config"] |= {"default_vocab_size": 3000, "num_vocab_tokens": 2000}
+    ids = []
+    for name in ("utf-8", encoding):
+        (folder := tmp_path / name).mkdir()
+        file = mistral_folder(folder, "tekken") / "tekken.json"
+        file.unlink()
+        file.write_text(json.dumps(content, ensure_ascii=False), encoding=name)
+        ids.append(Prompts(folder).ids(Chat([say("user", "Un café 🦊")])))
+    assert ids[0] == ids[1]

@@ -3,19 +3,22 @@
 import re
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, TextIO, cast
 
 from mistral_common.tokens.tokenizers import mistral
 from mistral_common.tokens.tokenizers.base import SpecialTokenPolicy
 from mistral_common.tokens.tokenizers.tekken import Tekkenizer
 
 from baton_shared.errors import StartupError
+from baton_shared.model.text import open_text
 from baton_shared.tokenizer.interface import Vocabulary, sentencepiece_bytes
 
 
 class MistralTokenizer:
     def __init__(self, file: Path) -> None:
         try:
-            self.native = mistral.MistralTokenizer.from_file(file)  # It also encodes chats.
+            self.native = _load(file)  # It also encodes chats.
         except Exception as error:
             raise StartupError(
                 f"{file} cannot be read as a Mistral tokenizer ({type(error).__name__}: {error})."
@@ -65,3 +68,14 @@ class MistralTokenizer:
     def _special_names(self) -> re.Pattern[str]:
         names = sorted(self.vocabulary.special_ids, key=len, reverse=True)
         return re.compile(f"({'|'.join(map(re.escape, names))})")
+
+
+def _load(file: Path) -> Any:
+    """mistral-common reads JSON only from a path, and only as plain UTF-8. An editor may have saved it otherwise."""
+    if file.suffix == ".json":
+        with open_text(file) as text:
+            if cast(TextIO, text).encoding != "utf-8":
+                with TemporaryDirectory() as folder:
+                    (copy := Path(folder, file.name)).write_text(text.read(), encoding="utf-8")
+                    return mistral.MistralTokenizer.from_file(copy)
+    return mistral.MistralTokenizer.from_file(file)
