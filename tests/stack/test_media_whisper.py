@@ -12,7 +12,7 @@ import torch
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
 from baton_preprocess.media.decoding.audio import AudioDecoder
-from tests.support.media_files import RATE, SENTENCE, asking, recorded, speech
+from tests.support.media_files import RATE, SENTENCE, asking, noise, recorded, recorded_channels, speech
 from tests.support.processor_folders import WHISPER
 from tests.support.stack import Stack, wait_for
 
@@ -102,6 +102,31 @@ def test_the_language_is_detected_and_translated_only_on_request(stack):
 
 def test_silence_has_no_words(stack):
     assert transcribe(stack, recorded(np.zeros(RATE, np.float32))).text == ""
+
+
+def footsteps(seconds):
+    """Their spectrum changes, so only the model can tell them from speech."""
+    fading = np.exp(-25 * (np.arange(seconds * RATE) / RATE % 0.7)).astype(np.float32)
+    return noise(seconds, -60) + noise(seconds, -25, slope=2) * fading
+
+
+@pytest.mark.parametrize("form", ["json", pytest.param("verbose_json", marks=pytest.mark.full)])
+def test_noise_has_no_words(stack, form):
+    sounds = [noise(seconds, dbfs) for seconds in (2, 5, 10) for dbfs in (-70, -55, -40)] + [noise(0.4, -40)]
+    assert {transcribe(stack, recorded(sound), response_format=form).text for sound in sounds} == {""}
+
+
+@pytest.mark.parametrize(
+    "intro", [noise(30, -50), pytest.param(footsteps(30), marks=pytest.mark.full)], ids=["hiss", "footsteps"]
+)
+def test_a_window_without_speech_decides_neither_the_language_nor_any_word(stack, intro):
+    content = recorded(np.concatenate([intro, speech(GERMAN, "de")]))
+    answer = transcribe(stack, content, response_format="verbose_json")
+    assert answer.language == "de" and words(answer.text).startswith("guten morgen")
+
+
+def test_channels_that_cancel_give_the_words_of_one(stack):
+    assert words(transcribe(stack, recorded_channels(padded(5), -padded(5))).text) == words(SENTENCE)
 
 
 def test_what_it_cannot_do_is_refused_with_advice(stack):

@@ -13,6 +13,7 @@ import av
 import numpy as np
 import pillow_heif
 import pytest
+import soundfile
 from PIL import Image
 
 from baton_preprocess.media.decoding.audio import AudioDecoder
@@ -77,6 +78,25 @@ def asking(*parts):
 
 def tone(seconds, hertz=440):
     return (0.5 * np.sin(2 * np.pi * hertz * np.arange(int(seconds * RATE)) / RATE)).astype(np.float32)
+
+
+def siren(seconds):
+    """Its pitch moves, so it reaches a speech model, as a steady tone does not."""
+    times = np.arange(int(seconds * RATE)) / RATE
+    return (0.5 * np.sin(2 * np.pi * 1000 * times + 300 * np.sin(2 * np.pi * 2 * times))).astype(np.float32)
+
+
+def noise(seconds, dbfs, slope=0):
+    """White, or with a `slope` of 1 pink and of 2 brown."""
+    count = round(seconds * RATE)
+    spectrum = np.fft.rfft(np.random.default_rng(count).normal(size=count))
+    samples = np.fft.irfft(spectrum * np.fft.rfftfreq(count, 1 / RATE).clip(20) ** (-slope / 2), count)
+    return (samples / samples.std() * 10 ** (dbfs / 20)).astype(np.float32)
+
+
+def recorded_channels(*channels, form="WAV"):
+    soundfile.write(file := io.BytesIO(), np.stack(channels, 1), RATE, format=form)
+    return file.getvalue()
 
 
 def recorded(samples, extension="wav", rate=RATE, layout="mono"):

@@ -29,7 +29,7 @@ class Window(Struct, omit_defaults=True):
 
 class Transcription(Struct, omit_defaults=True):
     seconds: float
-    windows: list[Window]  # silent ones are left out
+    windows: list[Window]  # those that cannot hold speech are left out
     language: str | None  # None if it is still to be detected, or if the model does not tell
     # The rest is for a model that speaks in Whisper's tokens.
     opening: int = 0  # the place in each prompt of the token that opens the transcript

@@ -25,7 +25,7 @@ from tests.support.media_checkpoints import (
     make_native_voxtral,
     tiny_media_checkpoint,
 )
-from tests.support.media_files import asking, audio_part, photo, recorded
+from tests.support.media_files import asking, audio_part, photo, recorded, siren
 from tests.support.models import load, random_ids
 from tests.support.processor_folders import open_processor, process
 from tests.support.rewrites import copy_of, edit_json, edit_tensors, save_tensors, tensors_of
@@ -84,7 +84,7 @@ def test_native_fp8_voxtral_is_served_with_the_flags_that_mistral_gives(fp8_voxt
 
 def test_voxtral_transcribes_and_translates_and_then_stops_quietly(original):
     reference = Reference(original("voxtral"), "voxtral")
-    file, fields = ("speech.wav", recorded(reference.part(1))), {"extra_body": {"max_completion_tokens": 6}}
+    file, fields = ("speech.wav", recorded(siren(3))), {"extra_body": {"max_completion_tokens": 6}}
     with Stack(reference.path) as stack:
         audio, fields["model"] = stack.client().audio, stack.model
         plain = audio.transcriptions.create(file=file, include=["logprobs"], **fields)

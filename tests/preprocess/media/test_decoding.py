@@ -17,9 +17,11 @@ from tests.support.media_files import (
     AUDIO_FORMATS,
     RATE,
     compressed_silence,
+    noise,
     photo,
     png_that_claims,
     recorded,
+    recorded_channels,
     saved,
     tone,
 )
@@ -158,6 +160,20 @@ def test_any_channels_of_any_depth_are_averaged(channels, subtype):
     tracks[:, -1] = tone(1)
     soundfile.write(file := io.BytesIO(), tracks, RATE, subtype, format="WAV")
     np.testing.assert_allclose(samples(file.getvalue()), tone(1) / channels, atol=0.01)
+
+
+@pytest.mark.parametrize("gains", [(1, -1), (1, -0.8), (0, 1, -1), (1, -1, 0, 0, 1, -1)])
+@pytest.mark.parametrize("form", ["WAV", "OGG"])
+def test_channels_that_would_cancel_give_the_sound_of_one(gains, form):
+    hiss = noise(3, -60)  # which is in phase
+    sound = samples(recorded_channels(*(gain * tone(3) + hiss for gain in gains), form=form))
+    assert min(np.std(sound - tone(3)), np.std(sound + tone(3))) < 0.02
+
+
+def test_channels_that_cancel_in_one_part_are_still_averaged_in_the_rest():
+    left, right = tone(4), np.concatenate([tone(2, 700), -tone(2)])
+    expected = np.concatenate([(tone(2) + tone(2, 700)) / 2, tone(2)])
+    np.testing.assert_allclose(samples(recorded_channels(left, right)), expected, atol=1e-3)
 
 
 def test_recordings_that_were_joined_or_cut_off_are_read():

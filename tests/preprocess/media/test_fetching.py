@@ -11,11 +11,11 @@ import pytest
 import trustme
 from yarl import URL
 
+from baton_preprocess.media.budget import ByteBudget
 from baton_preprocess.media.fetching.download import Downloader
 from baton_preprocess.media.fetching.guards import is_private, literal_address
 from baton_preprocess.media.fetching.local import LocalReader
 from baton_preprocess.media.fetching.proxies import choose_proxy
-from baton_preprocess.media.holdings import Holdings
 from baton_shared.errors import RequestError, StartupError
 from baton_shared.settings.media import MediaSettings
 from tests.support.media_servers import Origin, Proxy
@@ -33,9 +33,9 @@ async def resolver(name):
 
 
 async def fetch(url, environment=None, resolver=resolver, **settings):
-    with Holdings().share() as share:
-        content = await Downloader(MediaSettings(**settings), environment or {}, resolver).download(url, share)
-        assert share.held == len(content)  # whatever the retries and redirects
+    with ByteBudget().reserve() as reservation:
+        content = await Downloader(MediaSettings(**settings), environment or {}, resolver).download(url, reservation)
+        assert reservation.used == len(content)  # whatever the retries and redirects
     return content
 
 
@@ -274,17 +274,17 @@ def test_files_are_read_only_within_the_allowed_folder(tmp_path):
 
 
 def test_held_bytes_are_bounded_for_a_request_and_for_the_worker():
-    holdings = Holdings(request_bytes=10)
+    budget = ByteBudget(request_bytes=10)
 
-    def status(share, size):
+    def status(reservation, size):
         try:
-            return share.hold(size)
+            return reservation.add(size)
         except RequestError as error:
             return error.status
 
-    with holdings.share() as first, holdings.share() as late:
+    with budget.reserve() as first, budget.reserve() as late:
         assert (status(first, 10), status(first, 1)) == (None, 413)
-        with holdings.share() as second:
+        with budget.reserve() as second:
             assert (status(second, 10), status(late, 1)) == (None, 429)
         assert status(late, 10) is None
-    assert holdings.held == 0
+    assert budget.used == 0

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from baton_preprocess.media import loader, recent
+from baton_preprocess.media import cache, loader
 from baton_preprocess.media.processors.interface import Cut, Piece
 from baton_preprocess.preparer import Preparer
 from baton_shared.errors import RequestError
@@ -11,7 +11,7 @@ from baton_shared.messages.preprocess import Chat, MediaPart, Prepare, Turn
 from baton_shared.messages.transcription import Recording
 from baton_shared.settings.markup import MarkupSettings
 from baton_shared.settings.media import MediaSettings
-from tests.support.media_files import data_url, recorded, square, tone
+from tests.support.media_files import data_url, recorded, siren, square
 from tests.support.media_servers import NO_PROXIES, Origin
 from tests.support.processor_folders import WHISPER
 from tests.support.tokenizer_folders import open_folder
@@ -41,7 +41,7 @@ def showing(*urls):
 
 async def test_a_transcriptions_tensors_count_as_held():
     with pytest.raises(RequestError, match=f"file: the request's media takes more than {LIMIT} bytes"):
-        await prepare(WHISPER, Recording(recorded(tone(1)), "transcribe"))
+        await prepare(WHISPER, Recording(recorded(siren(1)), "transcribe"))
 
 
 async def test_data_urls_count_as_held(picture_model):
@@ -57,9 +57,9 @@ async def test_a_download_no_longer_counts_once_it_is_decoded(picture_model):
 
 
 def test_a_cut_too_large_to_remember_pushes_out_no_other(monkeypatch):
-    monkeypatch.setattr(recent, "MAX_BYTES", 10)
+    monkeypatch.setattr(cache, "MAX_BYTES", 10)
     small, large = (Cut([Piece("pixels", np.zeros(size, np.uint8), 1, 1)]) for size in (10, 11))
-    cuts = recent.RecentCuts()
+    cuts = cache.CutCache()
     cuts.get(b"small", False, lambda: small)
     assert cuts.get(b"large", False, lambda: large) is large
     assert cuts.get(b"small", False, lambda: large) is small

@@ -16,7 +16,7 @@ from baton_shared.model.folder import open_model
 from baton_shared.settings.markup import MarkupSettings
 from baton_shared.settings.model import ModelSettings
 from tests.support.lone_worker import lone_worker
-from tests.support.media_files import compressed_silence, data_url, png_that_claims, recorded, square, tone
+from tests.support.media_files import compressed_silence, data_url, png_that_claims, recorded, siren, square
 from tests.support.media_servers import NO_PROXIES, Origin
 from tests.support.processor_folders import WHISPER
 
@@ -112,5 +112,5 @@ async def test_hours_of_silence_are_refused_under_a_memory_cap():
         cap_memory(worker, 150 << 20)  # An hour's samples alone would take 230 MB.
         failure = await worker.ask(Prepare(1, Recording(compressed_silence(hours=3), "transcribe")))
         assert failure.status == 413 and failure.message.startswith("file: the recording is longer than 3600 s")
-        plan = (await worker.ask(Prepare(2, Recording(recorded(tone(1)), "transcribe")))).transcription
+        plan = (await worker.ask(Prepare(2, Recording(recorded(siren(1)), "transcribe")))).transcription
         assert (plan.seconds, len(plan.windows), len(plan.languages)) == (1, 1, 99)

@@ -3,16 +3,14 @@
 import re
 from typing import Protocol
 
-import numpy as np
-
 from baton_preprocess.media.processors.interface import SAMPLE_RATE, Model, Processor, Samples
 from baton_preprocess.media.processors.voxtral import VoxtralProcessor
 from baton_preprocess.media.processors.whisper import WhisperProcessor
+from baton_preprocess.media.voice_activity import may_hold_speech
 from baton_shared.errors import RequestError, StartupError
 from baton_shared.messages.preprocess import Chat, MediaPart, TextPart, Turn
 from baton_shared.messages.transcription import TIMESTAMP_SECONDS, Recording, Transcription, Window
 
-SILENCE = 1e-4  # of full scale: three steps of 16-bit audio. Whisper makes up words for a window that is no louder.
 SUPPRESSED = -100.0
 # Whisper's own decoder ends a segment once all times together are likelier than any word. That chance is spread over
 # about a dozen neighbouring tokens, so raising each by the logarithm of twelve has nearly the same effect. The end
@@ -48,6 +46,9 @@ class VoxtralTranscriber:
             raise RequestError("This model's transcription takes no prompt. Leave it out.", param="prompt")
 
     def plan(self, recording: Recording, samples: Samples) -> tuple[Transcription, list[bytes]]:
+        seconds = len(samples) / SAMPLE_RATE
+        if not may_hold_speech(samples):
+            return Transcription(seconds, [], recording.language), []
         cut = self._processor.cut(samples)
         if recording.task == "transcribe":
             prompt, frames = self._processor.transcription_prompt(cut, recording.language)
@@ -55,7 +56,6 @@ class VoxtralTranscriber:
             spoken = f"The audio is in the language {recording.language}. " if recording.language else ""
             turn = Turn("user", [MediaPart("audio", "", "file"), TextPart(spoken + TRANSLATE)])
             prompt, frames = self._processor.prompt(Chat([turn]), [cut])
-        seconds = len(samples) / SAMPLE_RATE
         return Transcription(seconds, [Window(0, seconds, prompt, (0, len(frames)))], recording.language), frames
 
 
@@ -107,7 +107,7 @@ class WhisperTranscriber:
             prompt.append(ids["<|notimestamps|>"])
         frames: list[bytes] = []
         for start, stop in bounds:
-            if np.abs(samples[start:stop]).max() > SILENCE:
+            if may_hold_speech(samples[start:stop]):
                 own, tensors = self._processor.window_prompt(self._processor.cut(samples[start:stop]).pieces[0], prompt)
                 grammar = self._timestamp_grammar((stop - start) / SAMPLE_RATE) if timed else None
                 where = len(frames), len(frames) + len(tensors)

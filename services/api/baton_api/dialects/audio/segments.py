@@ -6,7 +6,7 @@ from itertools import groupby
 
 from msgspec import Struct
 
-from baton_api.generation.events import Answer, Candidate
+from baton_api.generation.events import Answer, Candidate, Token
 from baton_shared.messages.transcription import TIMESTAMP_SECONDS, Transcription, Window
 
 # Whisper's own rule: a window is silent if the model says so, and is also unsure of what it wrote.
@@ -33,11 +33,12 @@ def segments_of(plan: Transcription, window: Window, answer: Answer, temperature
     first_time = plan.first_timestamp_id or math.inf
     spoken = "".join(token.text for token in answer.tokens if token.id < first_time).encode()
     logprobs = [token.logprobs.chosen.logprob or 0.0 for token in answer.tokens if token.logprobs]
+    prompt = answer.start.echo.tokens if answer.start.echo else []
     figures = (
         temperature,
         sum(logprobs) / len(logprobs),
         len(spoken) / len(zlib.compress(spoken)),
-        _silence(plan, answer),
+        no_speech_prob(plan, [*prompt, *answer.tokens][plan.opening + 1]) if prompt else 0.0,
     )
     segments: list[Segment] = []
     now, is_open = window.start, False
@@ -61,11 +62,9 @@ def is_speech(segments: list[Segment]) -> bool:
     return any(each.no_speech_prob <= SILENT_ABOVE or each.avg_logprob >= UNSURE_BELOW for each in segments)
 
 
-def _silence(plan: Transcription, answer: Answer) -> float:
-    """Zero unless it is among the likeliest tokens to follow the opening."""
-    prompt = answer.start.echo.tokens if answer.start.echo else []
-    scores = [*prompt, *answer.tokens][plan.opening + 1].logprobs if prompt else None
-    likeliest = scores.top if scores else []
+def no_speech_prob(plan: Transcription, after_opening: Token) -> float:
+    """Zero unless the no-speech token is among the likeliest to follow the opening."""
+    likeliest = after_opening.logprobs.top if after_opening.logprobs else []
     return next((math.exp(each.logprob or 0.0) for each in likeliest if each.id == plan.no_speech_id), 0.0)
 
 

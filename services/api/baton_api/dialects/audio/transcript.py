@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from baton_api.dialects.audio.segments import Segment, is_speech, segments_of
+from baton_api.dialects.audio.segments import SILENT_ABOVE, Segment, is_speech, no_speech_prob, segments_of
 from baton_api.generation.deployment import ServedModel
 from baton_api.generation.events import Answer
 from baton_api.generation.request import PreparedInput, Request, SamplingOptions
@@ -51,14 +51,20 @@ class Transcriber:
         return Transcript(recording.task, language, plan.seconds, segments)
 
     async def _detect_language(self, plan: Transcription, inputs: list[PreparedInput]) -> str:
-        """From the first window, whose encoding the engine then has in its cache. Writes it into every prompt."""
-        first = inputs[0]
-        opening = replace(first.prompt, token_ids=[first.prompt.token_ids[plan.opening]])
+        """From the first window in which the model hears speech, or else the likeliest. Writes it into each prompt."""
         options = SamplingOptions(max_tokens=1, temperature=0, allowed_token_ids=list(plan.languages))
-        (answer,) = await self._answers([PreparedInput(opening, first.frames)], options)
-        for each in inputs:
-            each.prompt.token_ids[plan.opening + 1] = answer.tokens[0].id
-        return plan.languages[answer.tokens[0].id]
+        top = min(MAX_TOP_LOGPROBS, (await self._model.limits()).max_logprobs)
+        guesses: list[tuple[float, int]] = []  # for each window, the chance that nobody speaks, and a language token
+        for window in inputs:
+            opening = replace(window.prompt, token_ids=[window.prompt.token_ids[plan.opening]])
+            (answer,) = await self._answers([PreparedInput(opening, window.frames)], options, logprobs=top)
+            guesses.append((no_speech_prob(plan, answer.tokens[0]), answer.tokens[0].id))
+            if guesses[-1][0] <= SILENT_ABOVE:
+                break
+        _, language_id = min(guesses)
+        for window in inputs:
+            window.prompt.token_ids[plan.opening + 1] = language_id
+        return plan.languages[language_id]
 
     async def _write(self, plan: Transcription, inputs: list[PreparedInput]) -> list[tuple[Answer, float]]:
         """Each window's answer, and the temperature that gave it."""

@@ -3,7 +3,7 @@
 import io
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import groupby
+from itertools import chain, groupby
 
 import av
 import numpy as np
@@ -25,6 +25,7 @@ MAX_RATE = 768_000
 VALUES_PER_SECOND = 48_000 * 8
 PACKETS_PER_SECOND = 200  # likewise; a usual packet is four times as long
 MAX_FORMAT_CHANGES = 1000
+MIX_SAMPLES = SAMPLE_RATE // 2  # How to mix the channels is decided anew for each frame of this length.
 LOUDEST = 32_768.0  # full scale is 1, but a file of floats can hold anything
 
 
@@ -42,8 +43,7 @@ class AudioDecoder:
             raise RequestError(f"{describe_unknown(content)} {FORMATS}", code="media_invalid") from None
         if not chunks:
             raise RequestError(f"the file holds no audio that can be decoded. {FORMATS}", code="media_invalid")
-        samples = np.nan_to_num(np.concatenate(chunks), copy=False)
-        return samples.clip(-LOUDEST, LOUDEST, out=samples)
+        return np.concatenate(chunks)
 
     def _check_packets(self, container: InputContainer) -> None:
         """Adds up the length without decoding. A header's own figure may be missing, a guess or a lie."""
@@ -95,17 +95,24 @@ def _packets(container: InputContainer) -> Iterator["av.Packet[av.AudioStream]"]
 
 
 def _resampled(frames: Iterator[av.AudioFrame]) -> Iterator[Samples]:
-    """The channels are averaged here, since FFmpeg can mix only layouts that it knows."""
-    stretches = groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.sample_rate))
-    for changes, (_, alike) in enumerate(stretches):
+    """Mono samples at the models' rate. The channels are mixed here, since FFmpeg mixes only layouts that it knows."""
+    runs = groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.sample_rate))
+    for changes, (_, run) in enumerate(runs):
         if changes > MAX_FORMAT_CHANGES:
             raise RequestError(f"the recording changes its format more than {MAX_FORMAT_CHANGES} times.", status=413)
-        resampler = av.AudioResampler("flt", rate=SAMPLE_RATE)
-        for frame in alike:
+        resampler = av.AudioResampler("flt", rate=SAMPLE_RATE, frame_size=MIX_SAMPLES)
+        for frame in chain(run, [None]):  # None flushes the resampler.
             yield from map(_mono, resampler.resample(frame))
-        yield from map(_mono, resampler.resample(None))
 
 
 def _mono(frame: av.AudioFrame) -> Samples:
-    mono: Samples = frame.to_ndarray().reshape(frame.samples, -1).mean(1, dtype=np.float32)
+    """The average of the channels, or one of them where they cancel, as when a microphone is wired in reverse."""
+    channels = frame.to_ndarray().reshape(frame.samples, -1).T.astype(np.float32, order="C")
+    channels = np.nan_to_num(channels, copy=False).clip(-LOUDEST, LOUDEST)
+    mono: Samples = channels.mean(0)
+    powers = channels.var(1)
+    # The sum of unrelated channels has the sum of their powers, and that of channels in phase has more.
+    if channels.sum(0).var() < powers.sum() / 2:
+        # The loudest could be another channel in each frame, and the sign would flip at every change.
+        mono = channels[np.argmax(powers >= powers.max() / 2)].copy()
     return mono

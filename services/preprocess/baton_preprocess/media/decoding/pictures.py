@@ -5,20 +5,25 @@ import warnings
 from contextlib import suppress
 
 import numpy as np
-import pillow_heif
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from baton_preprocess.media.decoding.unknown import describe_unknown
 from baton_shared.errors import RequestError
 
 # Pillow reads many more, some of them by running other programs.
-FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF"]
+FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF"]
+HEIC_BRANDS = (b"ftyphei", b"ftyphev", b"ftypmif1", b"ftypmsf1")  # from a file's fifth byte
 MAX_SIDE = 65_535  # resizing takes memory by the side, however thin the picture is
 MAX_TILE_PIXELS = 4096 * 4096
 MAX_SCANS = 200  # of a progressive JPEG, which usually has ten: each is a pass over the picture, for a few bytes
 WHITES = (1, 255, 65_535)  # that a picture of floats or 32-bit integers may have been scaled to
 
-pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False, decode_threads=1)
+with suppress(ImportError):  # Its wheels bundle a GPL codec, so an installation may leave it out.
+    import pillow_heif
+
+    pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False, decode_threads=1)
+    FORMATS.append("HEIF")
+
 warnings.filterwarnings("ignore", module=r"PIL\.")  # They are about clients' files.
 
 
@@ -45,9 +50,7 @@ class PictureDecoder:
         except Image.DecompressionBombError:
             raise self._too_large("is too large") from None
         except UnidentifiedImageError:
-            raise RequestError(
-                f"{describe_unknown(content)} Send JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF or HEIC.", code="media_invalid"
-            ) from None
+            raise _unreadable(content) from None
         except Exception as error:  # Each decoder has exceptions of its own.
             raise RequestError(f"the picture is damaged or cut short ({error}).", code="media_invalid") from None
 
@@ -56,6 +59,17 @@ class PictureDecoder:
             f"the picture {problem}: the limit is {self._max_pixels} pixels (--max-image-pixels), {MAX_SIDE} a side.",
             status=413,
         )
+
+
+def _unreadable(content: bytes) -> RequestError:
+    if "HEIF" not in FORMATS and content.startswith(HEIC_BRANDS, 4):
+        return RequestError(
+            "this server cannot decode HEIC, because pillow-heif is not installed there. Send JPEG or PNG.",
+            code="media_unsupported",
+        )
+    return RequestError(
+        f"{describe_unknown(content)} Send JPEG, PNG, WebP, GIF, BMP, TIFF, AVIF or HEIC.", code="media_invalid"
+    )
 
 
 def _to_rgb(picture: Image.Image) -> Image.Image:

@@ -14,9 +14,9 @@ import certifi
 from aiohttp.abc import AbstractResolver, ResolveResult
 from yarl import URL
 
-from baton_preprocess.media.fetching.guards import Guard, Refused, Resolver, literal_address, plain_host, resolve
+from baton_preprocess.media.budget import Reservation
+from baton_preprocess.media.fetching.guards import HostGuard, Refused, Resolver, literal_address, plain_host, resolve
 from baton_preprocess.media.fetching.proxies import Proxy, choose_proxy
-from baton_preprocess.media.holdings import Share
 from baton_shared.errors import RequestError, StartupError
 from baton_shared.hosts import socket_family
 from baton_shared.settings.media import MediaSettings
@@ -25,7 +25,7 @@ MAX_URL_LENGTH = 16_384
 MAX_HEADER_BYTES = 65_536
 MAX_REDIRECTS = 10
 REDIRECTS = {301, 302, 303, 307, 308}
-PASSING_STATUSES = {408, 429, 500, 502, 503, 504}
+TRANSIENT_STATUSES = {408, 429, 500, 502, 503, 504}
 RETRY_PAUSES = (0.2, 0.8)  # seconds
 LOOKUP_SECONDS_WITH_PROXY = 2.0  # behind a proxy, local DNS often never answers for outside names
 
@@ -39,7 +39,7 @@ class Downloader:
         self.settings = settings
         self.environment = environment
         self.resolver = resolver
-        self.guard = Guard(settings.allow_private_media, settings.allowed_media_domains)
+        self.guard = HostGuard(settings.allow_private_media, settings.allowed_media_domains)
         self.headers = {"User-Agent": _user_agent(), "Accept-Encoding": "identity"}
         self.tls = ssl.create_default_context()
         self.tls.load_verify_locations(certifi.where())  # Slim images and python.org's builds have no system store.
@@ -52,29 +52,29 @@ class Downloader:
                     f" read: {error.strerror}."
                 ) from None
 
-    async def download(self, url: str, share: Share) -> bytes:
-        """The bytes count as `share`'s from when they arrive, and those that are returned stay so."""
+    async def download(self, url: str, reservation: Reservation) -> bytes:
+        """Bytes are added to `reservation` as they arrive. The caller releases those that are returned."""
         try:
             target = _web_url(url)
         except Refused as error:
             raise RequestError(f"{error}.") from None
-        return await _Download(self, target, share).run()
+        return await _Download(self, target, reservation).run()
 
 
 class _Failed(Exception):
-    def __init__(self, reason: str, passing: bool = False, status: int = 400) -> None:
+    def __init__(self, reason: str, transient: bool = False, status: int = 400) -> None:
         super().__init__(reason)
-        self.passing = passing
+        self.transient = transient
         self.status = status
 
 
 class _Download:
-    """Keeps track of how far it has come, which is what an error has to say."""
+    """One download. It keeps its current URL, proxy and phase, so that an error can name them."""
 
-    def __init__(self, downloader: Downloader, url: URL, share: Share) -> None:
+    def __init__(self, downloader: Downloader, url: URL, reservation: Reservation) -> None:
         self._downloader = downloader
         self._url = url
-        self._share = share
+        self._reservation = reservation
         self._proxy: Proxy | None = None
         self._phase = RESOLVING
 
@@ -100,7 +100,7 @@ class _Download:
             try:
                 return await self._hop()
             except _Failed as error:
-                if not error.passing:
+                if not error.transient:
                     raise
             await asyncio.sleep(pause)
         return await self._hop()
@@ -117,7 +117,9 @@ class _Download:
             trace.on_connection_create_end.append(self._on_connected)
             async with (
                 aiohttp.ClientSession(
-                    connector=aiohttp.TCPConnector(resolver=_Pinned(addresses), ssl=downloader.tls, force_close=True),
+                    connector=aiohttp.TCPConnector(
+                        resolver=_PinnedResolver(addresses), ssl=downloader.tls, force_close=True
+                    ),
                     headers=downloader.headers,
                     timeout=aiohttp.ClientTimeout(),
                     trace_configs=[trace],
@@ -130,14 +132,14 @@ class _Download:
             raise _explain(error) from None
 
     async def _addresses_to_dial(self) -> list[str]:
-        """The name is looked up once, so the addresses that are judged are the ones that are dialled."""
+        """The name is looked up once, so the addresses that are checked are the ones that are dialled."""
         guard, host = self._downloader.guard, plain_host(self._url)
         guard.check_name(host)
         if self._proxy is None:
             addresses = await self._look_up(host)
             guard.check_addresses(addresses)
             return addresses
-        if guard.judges_addresses:
+        if guard.checks_addresses:
             with suppress(OSError):  # A name that is not known here is left to the proxy.
                 async with asyncio.timeout(min(LOOKUP_SECONDS_WITH_PROXY, self._downloader.settings.media_timeout / 4)):
                     guard.check_addresses(await self._look_up(host))
@@ -154,7 +156,7 @@ class _Download:
         if answer.status in REDIRECTS and "Location" in answer.headers:
             return self._url.join(_web_url(answer.headers["Location"], relative=True))
         if not 200 <= answer.status < 300:
-            raise _Failed(f"the answer was HTTP {answer.status}", passing=answer.status in PASSING_STATUSES)
+            raise _Failed(f"the answer was HTTP {answer.status}", transient=answer.status in TRANSIENT_STATUSES)
         self._phase = READING
         chunks: list[bytes] = []
         limit, size = self._downloader.settings.max_media_bytes, 0
@@ -162,13 +164,13 @@ class _Download:
             while max(size, answer.content_length or 0) <= limit:
                 if not (chunk := await answer.content.readany()):
                     return b"".join(chunks)
-                self._share.hold(len(chunk))
+                self._reservation.add(len(chunk))
                 chunks.append(chunk)
                 size += len(chunk)
                 await asyncio.sleep(0)  # A read that finds data waiting does not yield by itself.
             raise _Failed(f"the file is larger than {limit} bytes (--max-media-bytes)", status=413)
         except Exception:
-            self._share.release(size)  # A retry starts from the first byte.
+            self._reservation.release(size)  # A retry starts from the first byte.
             raise
 
     def _error(self, reason: str, code: str, status: int = 400) -> RequestError:
@@ -182,8 +184,8 @@ class _Download:
         return RequestError(message, status=status, code=code)
 
 
-class _Pinned(AbstractResolver):
-    """Answers with the addresses that were judged, whatever DNS would say by now."""
+class _PinnedResolver(AbstractResolver):
+    """Answers with the addresses that were checked, whatever DNS would say by now."""
 
     def __init__(self, addresses: list[str]) -> None:
         self._addresses = addresses
@@ -200,7 +202,7 @@ class _Pinned(AbstractResolver):
 
 
 def _web_url(text: str, relative: bool = False) -> URL:
-    """One that is already encoded is sent as it is, since a signature may cover its very characters."""
+    """A URL that is already encoded is sent unchanged, since a signature may cover its exact characters."""
     subject = "it redirects to a URL that" if relative else "the URL"
     if len(text) > MAX_URL_LENGTH:
         raise Refused(f"{subject} has more than {MAX_URL_LENGTH} characters")
@@ -221,7 +223,7 @@ def _web_url(text: str, relative: bool = False) -> URL:
 
 
 def _explain(error: Exception) -> _Failed:
-    """In our own words: aiohttp's quote the URL, and the proxy's with its password."""
+    """aiohttp's own messages are not used: they quote the URL, and the proxy's URL with its password."""
     match error:
         case aiohttp.ClientConnectorCertificateError():
             problem = getattr(error.certificate_error, "verify_message", "it is not trusted")
@@ -229,14 +231,14 @@ def _explain(error: Exception) -> _Failed:
         case aiohttp.ClientSSLError():
             return _Failed("the TLS handshake failed")
         case aiohttp.ClientHttpProxyError():
-            return _Failed(f"the proxy answered HTTP {error.status}", passing=error.status in PASSING_STATUSES)
+            return _Failed(f"the proxy answered HTTP {error.status}", transient=error.status in TRANSIENT_STATUSES)
         case socket.gaierror():
-            return _Failed(f"the name was not found ({error.strerror})", passing=error.errno == socket.EAI_AGAIN)
+            return _Failed(f"the name was not found ({error.strerror})", transient=error.errno == socket.EAI_AGAIN)
         case aiohttp.ClientPayloadError():
-            return _Failed("the file was cut short", passing=True)
+            return _Failed("the file was cut short", transient=True)
         case OSError() | aiohttp.ClientConnectionError():
             number = getattr(error, "errno", None)
-            return _Failed(os.strerror(number).lower() if number else "the connection failed", passing=True)
+            return _Failed(os.strerror(number).lower() if number else "the connection failed", transient=True)
         case ValueError():
             return _Failed("the URL is not valid")
     return _Failed("the answer was not valid HTTP")

@@ -24,7 +24,7 @@ class Refused(Exception):
 
 
 def is_private(address: str) -> bool:
-    """Whether it is anything but a public host's. An IPv6 address that wraps an IPv4 one is judged as that."""
+    """Whether it is anything but a public host's. An IPv6 address that wraps an IPv4 one is checked as that."""
     ip = ip_address(address)
     if isinstance(ip, IPv6Address):
         if ip.is_site_local or ip.is_multicast:
@@ -57,10 +57,10 @@ async def resolve(name: str) -> list[str]:
     return await asyncio.get_running_loop().run_in_executor(LOOKUP_THREADS, look_up)
 
 
-class Guard:
+class HostGuard:
     def __init__(self, allow_private: bool, domains: Sequence[str]) -> None:
         self._domains = {_domain(each) for each in domains}
-        self.judges_addresses = not allow_private and not domains
+        self.checks_addresses = not allow_private and not domains
 
     def check_name(self, host: str) -> None:
         if self._domains and host not in self._domains:
@@ -70,7 +70,7 @@ class Guard:
 
     def check_addresses(self, addresses: Sequence[str]) -> None:
         # The address is not quoted: it would tell a client what the private network's names stand for.
-        if self.judges_addresses and any(map(is_private, addresses)):
+        if self.checks_addresses and any(map(is_private, addresses)):
             raise Refused(
                 "it has a loopback, private or link-local address, which needs --allow-private-media or"
                 " --allowed-media-domains on the server"

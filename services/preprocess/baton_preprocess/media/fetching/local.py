@@ -1,6 +1,6 @@
 """Reads the URLs that need no network: data: and file:."""
 
-import binascii
+import base64
 import os
 import re
 import stat
@@ -13,6 +13,7 @@ from baton_shared.settings.media import MediaSettings
 
 SCHEME = re.compile(r"\s*([a-zA-Z][a-zA-Z0-9+.-]{0,31}):")
 FILE_URL = re.compile(r"\s*file:(?://(?:localhost)?)?(/(?!/).{0,4096})", re.IGNORECASE)
+BASE64 = re.compile(rb"[\w+/=\s-]*")
 FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 MAX_ESCAPES = 3_000_000  # undoing each takes a Python object
 
@@ -37,10 +38,13 @@ class LocalReader:
 
     def read(self, url: str) -> bytes:
         """Blocks. Bare base64 is taken too."""
-        scheme = scheme_of(url)
-        content = self._file(url) if scheme == "file" else _data(url) if scheme == "data" else _base64(url.encode())
-        if content is None:
-            raise RequestError("this is not an http, https, data: or file: URL, nor base64.")
+        match scheme_of(url):
+            case "file":
+                content = self._file(url)
+            case "data":
+                content = _data(url)
+            case _:
+                content = _base64(url.encode(), "this is not an http, https, data: or file: URL, nor base64.")
         check_size(len(content), self._limit)
         return content
 
@@ -71,16 +75,16 @@ def _data(url: str) -> bytes:
     if payload.count(b"%") > MAX_ESCAPES:
         raise RequestError(f"the data: URL has more than {MAX_ESCAPES} percent escapes. Send plain base64.")
     payload = unquote_to_bytes(payload)
-    content = _base64(payload)
-    if content is None and b"base64" in label.lower():
-        raise RequestError("the data is not valid base64.")
-    return payload if content is None else content
+    # Clients often leave ";base64" out. No file of a format that is read here is valid base64 itself.
+    if b"base64" in label.lower() or BASE64.fullmatch(payload):
+        return _base64(payload, "the data is not valid base64.")
+    return payload
 
 
-def _base64(text: bytes) -> bytes | None:
+def _base64(text: bytes, refusal: str) -> bytes:
     """In either alphabet, with or without line breaks and padding."""
     text = text.translate(FROM_URL_SAFE, b" \t\r\n").rstrip(b"=")
     try:
-        return binascii.a2b_base64(text + b"=" * (-len(text) % 4), strict_mode=True)
-    except binascii.Error:
-        return None
+        return base64.b64decode(text + b"=" * (-len(text) % 4), validate=True)
+    except ValueError:
+        raise RequestError(refusal) from None

@@ -1,4 +1,4 @@
-"""Remembers recent cuts by the content of their files, since each turn of a chat brings its pictures again."""
+"""An LRU cache of processed media, keyed by the file's content, since each turn of a chat sends its pictures again."""
 
 import threading
 from collections import OrderedDict
@@ -11,7 +11,7 @@ MAX_BYTES = 128 << 20
 MAX_CUTS = 1024
 
 
-class RecentCuts:
+class CutCache:
     def __init__(self) -> None:
         self._cuts: OrderedDict[tuple[bytes, bool], Cut] = OrderedDict()  # least recently used first
         self._bytes = 0

@@ -11,41 +11,42 @@ from baton_shared.errors import RequestError
 REQUEST_BYTES = 1 << 30
 
 
-class Holdings:
-    """Used on the event loop only. It has room for two of the largest requests."""
+class ByteBudget:
+    """A worker's budget, which has room for two of the largest requests. It is used on the event loop only."""
 
     def __init__(self, request_bytes: int = REQUEST_BYTES) -> None:
         self.request_bytes = request_bytes
-        self.held = 0
+        self.used = 0
 
     @contextmanager
-    def share(self) -> Iterator["Share"]:
-        share = Share(self)
+    def reserve(self) -> Iterator["Reservation"]:
+        """An empty reservation for one request. Whatever is added to it is released when the block ends."""
+        reservation = Reservation(self)
         try:
-            yield share
+            yield reservation
         finally:
-            share.release(share.held)
+            reservation.release(reservation.used)
 
 
-class Share:
-    """What one request holds."""
+class Reservation:
+    """The part of the budget that one request uses."""
 
-    def __init__(self, holdings: Holdings) -> None:
-        self._holdings = holdings
-        self.held = 0
+    def __init__(self, budget: ByteBudget) -> None:
+        self._budget = budget
+        self.used = 0
 
-    def hold(self, size: int) -> None:
+    def add(self, size: int) -> None:
         """Count these bytes, or refuse them."""
-        limit = self._holdings.request_bytes
-        if self.held + size > limit:
+        limit = self._budget.request_bytes
+        if self.used + size > limit:
             raise RequestError(
                 f"the request's media takes more than {limit} bytes. Send fewer or smaller parts.", status=413
             )
-        if self._holdings.held + size > 2 * limit:
+        if self._budget.used + size > 2 * limit:
             raise RequestError("the server holds too much media. Try again shortly.", status=429, code="overloaded")
-        self.held += size
-        self._holdings.held += size
+        self.used += size
+        self._budget.used += size
 
     def release(self, size: int) -> None:
-        self.held -= size
-        self._holdings.held -= size
+        self.used -= size
+        self._budget.used -= size
