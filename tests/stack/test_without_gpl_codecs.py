@@ -32,7 +32,7 @@ async def test_a_vision_model_takes_text_and_other_pictures_and_refuses_heic_by_
     def showing(content):
         return Chat([Turn("user", [MediaPart("image", data_url(content), "part")])])
 
-    write_json(tmp_path / "config.json", {"model_type": "qwen2_vl", "eos_token_id": 2})
+    write_json(tmp_path / "config.json", {"model_type": "qwen2_vl", "eos_token_id": 2, "vision_config": {}})
     write_picture_files(tmp_path, "qwen2_vl")
     async with lone_worker("preprocess", tmp_path, **uninstalled) as worker:
         assert isinstance(await worker.ask(Prepare(0, Text("hi"))), Prepared)

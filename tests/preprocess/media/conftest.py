@@ -8,6 +8,6 @@ from tests.support.processor_folders import write_picture_files
 
 @pytest.fixture
 def picture_model(tmp_path):
-    write_json(tmp_path / "config.json", {"model_type": "qwen2_vl", "eos_token_id": 2})
+    write_json(tmp_path / "config.json", {"model_type": "qwen2_vl", "eos_token_id": 2, "vision_config": {}})
     write_picture_files(tmp_path, "qwen2_vl")
     return tmp_path
