@@ -17,6 +17,7 @@ services:
       CUDA_VISIBLE_DEVICES:
       BATON_TENSOR_PARALLEL_SIZE:
       BATON_PIPELINE_PARALLEL_SIZE:
+      BATON_ENABLE_EXPERT_PARALLEL:
     shm_size: 16gb  # NCCL's buffers between an engine's ranks; only what is used takes memory
     ulimits:
       memlock: -1  # for pinned buffers

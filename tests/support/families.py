@@ -108,6 +108,8 @@ MPT_CASES = {
 CASES = TRANSFORMERS_CASES | MPT_CASES
 # A case for each `model_type`, and one for Gemma 4's experts. Every promise that Llama keeps is tested on all of these.
 FAMILY_CASES = [case for case, (family, _) in CASES.items() if case in (family, "gemma4-experts")]
+MIXTURES = ["mixtral", "qwen2_moe", "qwen3_moe", "qwen3_vl_moe", "granitemoe", "gemma4-experts", "glm4_moe"]
+MIXTURES += ["minimax_m2", "laguna"]
 # The published weights that are compared with transformers, by `model_type`.
 REAL_MODELS = {
     "llama": SMOL,
@@ -129,8 +131,9 @@ def write_checkpoint(path, family, config):
     return (family_checkpoint if family in family_checkpoints.CONFIGS else tiny_checkpoint)(path, family, **config)
 
 
-def write_case(path, case):
-    return write_checkpoint(path, *CASES[case])
+def write_case(path, case, **changes):
+    family, config = CASES[case]
+    return write_checkpoint(path, family, config | changes)
 
 
 def build_case(path, case, ids):

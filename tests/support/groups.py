@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -20,6 +20,7 @@ from safetensors.torch import save_file
 from baton_engine.loading.adapters import AdapterReader
 from baton_engine.loading.architecture import match_tensors, read_architecture
 from baton_engine.loading.estimate import read_tensor_headers
+from baton_engine.loading.expert_adapters import by_module_name
 from baton_engine.loading.weights import return_freed_memory
 from baton_engine.parallel.follower import Follower
 from baton_engine.parallel.leader import Leader
@@ -48,6 +49,7 @@ class Job:
     devices: dict = field(default_factory=dict)
     limits: dict = field(default_factory=dict)
     ordered: bool = True  # False adds up as GPUs do without --deterministic
+    expert_parallel: bool = False
     # What goes wrong on the last rank alone.
     calls_out_of_memory: list[int] = field(default_factory=list)  # these calls of the activation kernel
     lacks_adapter: str = ""
@@ -136,17 +138,22 @@ def _reset_peak():
 
 
 def random_adapter(model, path, rank=4):
-    """A PEFT adapter that changes every projection of the decoder."""
+    """A PEFT adapter that changes every projection of the decoder, the experts' too."""
     folder = open_model(ModelSettings(str(model)))
     contents = match_tensors(folder, read_architecture(folder), read_tensor_headers(folder))
-    projections = [weight_spec for weight_spec in contents.spec.weight_specs() if weight_spec.is_projection]
+    changed = contents.layout.checkpoint_tensors(
+        x for x in contents.spec.weight_specs() if x.is_projection or x.experts
+    )
+    stacks = [stored.weight_name for stored in changed if stored.stacked]
     generator, tensors = torch.Generator().manual_seed(0), {}
-    for stored in contents.layout.checkpoint_tensors(projections):
-        for side, shape in (("A", (rank, stored.shape[1])), ("B", (stored.shape[0], rank))):
-            tensors[f"{stored.name}.lora_{side}.weight"] = torch.randn(shape, generator=generator) * 0.1
+    for module, stored in by_module_name(changed, stacks).items():
+        rows = rank * (stored.stacked or 1)
+        for side, shape in (("A", (rows, stored.shape[1])), ("B", (stored.shape[0], rows))):
+            tensors[f"{module}.lora_{side}.weight"] = torch.randn(shape, generator=generator) * 0.1
     path.mkdir(parents=True)
     save_file(tensors, path / "adapter_model.safetensors")
-    write_json(path / "adapter_config.json", {"peft_type": "LORA", "r": rank, "lora_alpha": rank})
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_parameters": stacks}
+    write_json(path / "adapter_config.json", config)
     return Adapter(str(path), path.name)
 
 
@@ -168,7 +175,7 @@ def _be_a_rank(file, shards, stages, device):
         group = connect_ranks(member, EngineSettings(), DeviceSettings(**local))
         gc.freeze()
         for name, job in jobs.items():
-            group.ordered = job.ordered
+            group.ordered, group.shard = job.ordered, replace(group.shard, expert_parallel=job.expert_parallel)
             job.devices |= local
             job.settings |= {"threads": 1}
             outcomes[name] = run_job(job, group)

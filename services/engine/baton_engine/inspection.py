@@ -235,4 +235,8 @@ def _describe_quantization(
 def _first_and_last_shards(parallel: ParallelSettings) -> list[Shard]:
     """Of each stage. One of these is the fullest rank."""
     tp_size, pp_size = parallel.tensor_parallel_size, parallel.pipeline_parallel_size
-    return [Shard(tp_rank, tp_size, pp_rank, pp_size) for pp_rank in range(pp_size) for tp_rank in {0, tp_size - 1}]
+    return [
+        Shard(tp_rank, tp_size, pp_rank, pp_size, parallel.enable_expert_parallel)
+        for pp_rank in range(pp_size)
+        for tp_rank in {0, tp_size - 1}
+    ]

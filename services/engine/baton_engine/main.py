@@ -63,6 +63,7 @@ def _profile(rank_info: RankInfo, info: EngineInfo) -> Profile:
         kv_cache_dtype=devices.kv_cache_dtype,
         deterministic=devices.deterministic,
         tensor_parallel_size=rank_info.tp_size,
+        enable_expert_parallel=rank_info.expert_parallel or None,
     )
 
 

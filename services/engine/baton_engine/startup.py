@@ -64,7 +64,9 @@ def start_engine(
     """In a group every rank calls this. A follower then hands the core's executor to `Follower.follow`."""
     comm, member = group or Communicator(), group.member if group else None
     adapters, devices = adapters or AdapterSettings(), devices or read(DeviceSettings)
-    parallel = ParallelSettings(tensor_parallel_size=comm.shard.tp_size, pipeline_parallel_size=comm.shard.pp_size)
+    parallel = ParallelSettings(
+        comm.shard.tp_size, comm.shard.pp_size, enable_expert_parallel=comm.shard.expert_parallel
+    )
     inspection = inspect(folder, EngineConfig(settings, devices, adapters, parallel))
     backend, target = inspection.choose_kernels(partial(checkpoint_dtype, folder))
     torch.set_num_threads(target.threads)

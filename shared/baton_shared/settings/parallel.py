@@ -27,6 +27,9 @@ class ParallelSettings:
     master_port: int = setting(
         29501, "With --nnodes, the port at which the other hosts reach host 0.", minimum=1, maximum=65535
     )
+    enable_expert_parallel: bool = setting(
+        False, "Give each tensor-parallel rank some of a layer's experts whole, in place of a slice of every expert."
+    )
 
     @property
     def world_size(self) -> int:

@@ -84,7 +84,9 @@ def test_an_engine_decodes_past_the_window_and_from_its_prefix_cache_with_captur
 @pytest.mark.parametrize("case", case_params(FAMILY_CASES, quick=["gemma4", "gpt_neox", "glm4"]))
 def test_an_adapter_on_every_projection_matches_peft(built, case, tmp_path):
     path, plain = built(case)
-    adapted = peft_adapter(path, tmp_path, exclude_modules=NOT_ADAPTED, fan_in_fan_out=case == "gpt2")
+    stacks = [name for name in transformers_model(path).state_dict() if re.search(r"\.experts\.\w+_proj$", name)]
+    options = {"exclude_modules": NOT_ADAPTED, "fan_in_fan_out": case == "gpt2", "target_parameters": stacks}
+    adapted = peft_adapter(path, tmp_path, **options)
     expected, model = logits_of(adapted, IDS), load(path, "cpu")
     model.model.load_adapter(0, str(tmp_path))
     assert distance(model.logits(IDS, 7, 0), expected) < TOLERANCE < 0.3 < distance(plain, expected)

@@ -9,7 +9,7 @@ from msgspec.structs import replace as changed
 
 from tests.support.checkpoints import SMOL, tiny_checkpoint
 from tests.support.engines import ask
-from tests.support.families import CASES, FAMILY_CASES, write_case, write_checkpoint
+from tests.support.families import CASES, FAMILY_CASES, MIXTURES, write_case, write_checkpoint
 from tests.support.groups import Job, distance, random_adapter, run_in_group, run_job
 from tests.support.media_cases import Reference
 from tests.support.media_checkpoints import MEDIA_FAMILIES, make_native_voxtral, tiny_media_checkpoint
@@ -25,10 +25,13 @@ TEXT_CASES = {
     "int8": ("llama", {"intermediate_size": 600}),
     "int4": ("llama", {"intermediate_size": 600}),
     "fp8": ("llama", {}),
+    "experts-sliced": CASES["laguna"],
+    "experts-whole": CASES["granitemoe"],  # The ranks hold two and three.
     **{name: CASES[name] for name in ("mpt", "mpt-grouped-normed", "gpt2", "qwen3", "mistral", "gemma4_text", "olmo2")},
 }
 MEDIA_CASES = ["mllama", "qwen2_vl", "voxtral", "whisper", "idefics3", "qwen3_vl", "gemma4_unified"]
 OTHER_MEDIA_CASES = [family for family in MEDIA_FAMILIES if family not in MEDIA_CASES]
+ANY_MIXTURES = [*MIXTURES, "qwen3_next", "lfm2_moe", "nemotron_h"]
 BIG = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 32, "vocab_size": 8192}
 
 
@@ -41,7 +44,8 @@ def text_job(folder, name, model):
     settings = {"quantization": name} if name in ("int8", "int4", "fp8") else {}
     if name in ("int8", "int4"):  # The cpu back end rounds the inputs in runs of 32, which start anew in each shard.
         settings["backend"] = "reference"
-    return Job(str(model), [plain, adapted, ask(random_ids(5, seed=1), 3, logprobs=5)], settings=settings)
+    requests = [plain, adapted, ask(random_ids(5, seed=1), 3, logprobs=5)]
+    return Job(str(model), requests, settings=settings, expert_parallel=name == "experts-whole")
 
 
 def media_job(folder, family):
@@ -107,11 +111,12 @@ def every_family(tmp_path_factory):
     """(the jobs, their outcomes on two tensor-parallel ranks)."""
     folder = tmp_path_factory.mktemp("families")
     jobs = {case: text_job(folder, case, write_case(folder / case, case)) for case in FAMILY_CASES}
+    jobs |= {f"{case}-whole": replace(jobs[case], expert_parallel=True) for case in ANY_MIXTURES}
     return jobs, run_in_group(jobs, 2, 1)
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("case", FAMILY_CASES)
+@pytest.mark.parametrize("case", [*FAMILY_CASES, *(f"{case}-whole" for case in ANY_MIXTURES)])
 def test_every_family_gives_one_ranks_logprobs_on_two_with_and_without_an_adapter(every_family, case):
     jobs, outcomes = every_family
     for answer, expected in zip(outcomes[case].answers, run_job(jobs[case]).answers, strict=True):

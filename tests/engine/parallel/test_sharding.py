@@ -4,6 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from baton_engine.models.experts_spec import ExpertsSpec
+from baton_engine.models.families.mixtures import with_experts
 from baton_engine.models.sharding import Shard
 from baton_engine.models.spec import AttentionSpec, DecoderSpec, MlpSpec, NormSpec, WeightSpec
 from baton_engine.parallel.rank_info import find_rank_info
@@ -55,6 +57,13 @@ def test_every_layer_has_one_stage_and_the_last_stage_has_the_fewest(stages, cou
 def test_a_size_that_does_not_divide_the_model_is_refused_with_those_that_do(shard, spec, words):
     with pytest.raises(StartupError, match=words):
         shard.check(spec)
+
+
+def test_every_expert_has_one_rank_and_a_rank_that_would_have_none_is_refused():
+    shards = [Shard(rank, 4, expert_parallel=True) for rank in range(4)]
+    assert [list(shard.experts(6)) for shard in shards] == [[0], [1, 2], [3], [4, 5]]
+    with pytest.raises(StartupError, match="cannot deal this model's 3 experts out"):
+        shards[0].check(with_experts(decoder(4, 4), ExpertsSpec(3, 2, MlpSpec(96, "silu", True))))
 
 
 def test_a_stage_stays_on_one_host_and_the_leader_has_the_last():

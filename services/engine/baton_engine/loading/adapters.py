@@ -1,12 +1,12 @@
 """Reads LoRA adapters as PEFT and mistral-finetune save them, whichever layout the base model came in."""
 
 import re
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta, Struct
 from torch import Tensor
@@ -14,10 +14,11 @@ from torch import Tensor
 from baton_engine.kernels.weight import Weight
 from baton_engine.loading.accounting import abbreviate
 from baton_engine.loading.base_checkpoint import BaseCheckpoint
+from baton_engine.loading.expert_adapters import are_swapped, by_module_name, is_targeted, join_experts, stack_deltas
 from baton_engine.loading.files import FLOATS, TensorFiles
 from baton_engine.loading.formats.interface import TensorError
 from baton_engine.models.config import ConfigError, Count, read_keys, refuse
-from baton_engine.models.layout import CheckpointTensor, Layout, detect_layout
+from baton_engine.models.layout import CheckpointTensor, Layout
 from baton_engine.models.linear import LoraDelta
 from baton_engine.models.spec import WeightSpec
 from baton_shared.errors import RequestError, StartupError
@@ -38,7 +39,6 @@ NEUTRAL_PEFT: dict[str, list[Any]] = {
     "use_bdlora": [False],
     "kasa_config": [],
     "layer_replication": [[]],
-    "target_parameters": [[]],
     # The others, such as PiSSA and OLoRA, also change the base weights.
     "init_lora_weights": [True, False, "gaussian", "eva", "orthogonal"],
 }
@@ -52,8 +52,11 @@ class PeftKeys(Struct):
     use_rslora: bool = False
     rank_pattern: dict[str, Count] | None = None
     alpha_pattern: dict[str, Finite] | None = None
+    target_parameters: list[str] | None = None  # such as stacks of experts, which are no linear layers
+    peft_version: str | None = None
 
-    def scaling(self, module: str, rank: int) -> float:
+    def scaling(self, stored: CheckpointTensor, rank: int) -> float:
+        module = stored.weight_name if is_targeted(stored.weight_name, self.target_parameters or ()) else stored.name
         if rank != (stated := _for_module(self.rank_pattern, module, self.r)):
             raise ConfigError(f"r is {stated:g}, but {module} has rank {rank}, so the config is another adapter's")
         return _for_module(self.alpha_pattern, module, self.lora_alpha) / (rank**0.5 if self.use_rslora else rank)
@@ -64,9 +67,12 @@ class NativeLoraKeys(Struct):
 
 
 class NativeKeys(Struct):
+    target_parameters: ClassVar[None] = None
+    peft_version: ClassVar[None] = None
+
     lora: NativeLoraKeys | None = None
 
-    def scaling(self, module: str, rank: int) -> float:
+    def scaling(self, stored: CheckpointTensor, rank: int) -> float:
         """Unlike PEFT's alpha, it is not divided by the rank."""
         return (self.lora or NativeLoraKeys()).scaling
 
@@ -77,6 +83,7 @@ class LoraPair:
     a: str  # the names of its tensors
     b: str
     scaling: float
+    swapped: bool  # `a` has the outputs of a stack, and `b` its inputs
 
 
 class AdapterReader:
@@ -91,7 +98,6 @@ class AdapterReader:
         base: BaseCheckpoint | None = None,
     ) -> None:
         self._weight_specs, self._layouts, self._base = weight_specs, layouts, base
-        self._projections = [weight_spec for weight_spec in weight_specs if weight_spec.is_projection]
         self.max_loras, self.max_rank = max_loras, max_rank
         # Comparing an embedding table takes long, so `read`, which runs inside a step, reuses the result of `check`.
         self._cleared: deque[tuple[Path, int]] = deque(maxlen=CLEARED_FILES)
@@ -101,7 +107,8 @@ class AdapterReader:
             self._open(path)
 
     def read(self, path: str) -> dict[WeightSpec, LoraDelta]:
-        changes = {}
+        changes: dict[WeightSpec, LoraDelta] = {}
+        by_expert: dict[WeightSpec, dict[int, LoraDelta]] = defaultdict(dict)
         with _explained(path):
             files, pairs = self._open(path)
             for pair in pairs:
@@ -110,9 +117,16 @@ class AdapterReader:
                     raise TensorError(
                         f"its matrices for {pair.stored.name} hold NaN or infinity. Training had diverged"
                     )
+                if pair.stored.stacked:
+                    changes |= stack_deltas(pair.stored, a, b, pair.swapped)
+                    continue
                 for part in pair.stored.parts:
-                    changes[part] = LoraDelta(a, pair.stored.extract(Weight(b), part).values.T)
-        return changes
+                    delta = LoraDelta(a, pair.stored.extract(Weight(b), part).values.T)
+                    if pair.stored.expert is None:
+                        changes[part] = delta
+                    else:
+                        by_expert[part][pair.stored.expert] = delta
+        return changes | {part: join_experts(part, deltas) for part, deltas in by_expert.items()}
 
     def _open(self, path: str) -> tuple[TensorFiles, list[LoraPair]]:
         found = adapter_files(Path(path))
@@ -120,10 +134,7 @@ class AdapterReader:
         if not files.tensors:
             raise TensorError("it holds no tensors. It was probably saved from a rank that had none; save it again")
         names = {(key[1], key[2]): name for name in files.tensors if (key := LORA_KEY.fullmatch(name))}
-        adapted = {module for module, _ in names}
-        layout = detect_layout(self._layouts, self._projections, adapted)
-        projections = layout.checkpoint_tensors(self._projections)
-        targets = {stored.name: stored for stored in projections if stored.name in adapted}
+        layout, targets = self._match({module for module, _ in names}, keys.target_parameters or ())
         used = {name for (module, _), name in names.items() if module in targets}
         others = [name for name in files.tensors if name not in used]
         version = found.weights, found.weights.stat().st_ctime_ns
@@ -136,13 +147,30 @@ class AdapterReader:
                     "the base model"
                 )
             self._cleared.append(version)
-        pairs = []
-        for module, stored in targets.items():
+        for module in targets:
             if (module, "A") not in names or (module, "B") not in names:
                 raise TensorError(f"{module} has only one of lora_A and lora_B. The save is probably incomplete")
-            a, b = names[module, "A"], names[module, "B"]
-            pairs.append(LoraPair(stored, a, b, keys.scaling(module, self._rank(files, stored, a, b))))
+        stacks = [(each, files.tensors[names[module, "A"]].shape) for module, each in targets.items() if each.stacked]
+        pairs, has_swapped_stacks = [], are_swapped(stacks, keys.peft_version)
+        for module, stored in targets.items():
+            a, b, swapped = names[module, "A"], names[module, "B"], has_swapped_stacks and stored.stacked > 0
+            rank = self._rank(files, stored, a, b, swapped)
+            pairs.append(LoraPair(stored, a, b, keys.scaling(stored, rank), swapped))
         return files, pairs
+
+    def _match(
+        self, modules: Collection[str], target_parameters: Sequence[str]
+    ) -> tuple[Layout, dict[str, CheckpointTensor]]:
+        """The first layout that explains most of an adapter's module names, and the tensor that each name changes."""
+        # A model may have tens of thousands of experts' names, so they are listed only if they may be needed.
+        with_experts = target_parameters or any(".experts." in module for module in modules)
+        changeable = [each for each in self._weight_specs if each.is_projection or (each.experts and with_experts)]
+
+        def targets(layout: Layout) -> dict[str, CheckpointTensor]:
+            named = by_module_name(layout.checkpoint_tensors(changeable), target_parameters)
+            return {module: stored for module, stored in named.items() if module in modules}
+
+        return max(((layout, targets(layout)) for layout in self._layouts), key=lambda match: len(match[1]))
 
     def _changes_nothing(self, files: TensorFiles, name: str, layout: Layout) -> bool:
         """Trainers save more than they train: copies of the base's tensors, and matrices that never got a gradient."""
@@ -163,11 +191,11 @@ class AdapterReader:
         own.setdefault(layout.names["head"], own[layout.names["embed"]])  # A tied head is the embedding table.
         return key[1] in own and self._base.holds(own[key[1]].parts, key[2] == "bias", values)
 
-    def _rank(self, files: TensorFiles, stored: CheckpointTensor, a: str, b: str) -> int:
-        outputs, inputs = stored.shape
-        a_shape = files.tensors[a].shape
-        rank = max(a_shape[0], 1) if a_shape else 1  # A shape that is absurd is refused just below.
-        for name, shape in ((a, (rank, inputs)), (b, (outputs, rank))):
+    def _rank(self, files: TensorFiles, stored: CheckpointTensor, a: str, b: str, swapped: bool) -> int:
+        outputs, inputs = stored.shape[::-1] if swapped else stored.shape
+        a_shape, experts = files.tensors[a].shape, stored.stacked or 1
+        rank = max(a_shape[0] // experts, 1) if a_shape else 1  # A shape that is absurd is refused just below.
+        for name, shape in ((a, (experts * rank, inputs)), (b, (outputs, rank * experts))):
             info = files.tensors[name]
             if info.shape != shape or info.dtype not in FLOATS:
                 raise TensorError(

@@ -67,6 +67,8 @@ def load_model(folder: ModelFolder, kernels: Kernels, options: LoadOptions) -> M
         spec = replace(spec, embedding_scale=torch.tensor(spec.embedding_scale, dtype=options.dtype).item())
 
     weight_specs = spec.weight_specs()
+    if shard.expert_parallel and not any(weight_spec.experts for weight_spec in weight_specs):
+        log.warning("--enable-expert-parallel has no effect, since %s has no experts.", folder.name)
     tensors = contents.layout.checkpoint_tensors(weight_specs)
     base = BaseCheckpoint(paths, tensors, architecture.skipped_tensors)
     adapters = AdapterReader(weight_specs, architecture.family.layouts, options.max_loras, options.max_lora_rank, base)

@@ -1,10 +1,11 @@
 """Holds the LoRA adapters of a model's linear layers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 import torch
 
+from baton_engine.models.expert_linear import ExpertLinear
 from baton_engine.models.linear import Linear, LoraDelta
 from baton_engine.models.spec import WeightSpec
 from baton_engine.sizes import spell_bytes
@@ -25,8 +26,8 @@ class AdapterSource(Protocol):
 
 
 class Adapters:
-    def __init__(self, source: AdapterSource, linears: Sequence[Linear]) -> None:
-        self._source, self._linears = source, linears
+    def __init__(self, source: AdapterSource, linears: Sequence[Linear], experts: Sequence[ExpertLinear] = ()) -> None:
+        self._source, self._linears, self._experts = source, linears, experts
         self.bytes = sum(linear.adapter_bytes(source.max_loras, source.max_rank) for linear in linears)
 
     def check(self, path: str) -> None:
@@ -39,8 +40,8 @@ class Adapters:
             linear.reserve_adapters(self._source.max_loras, self._source.max_rank)
             linear.set_random_adapter(rank, generator)
 
-    def load(self, index: int, path: str) -> None:
-        """An adapter that is refused leaves the one at that index as it was."""
+    def load(self, index: int, path: str) -> bool:
+        """An adapter that is refused leaves the one at that index as it was. Returns whether any memory has moved."""
         changes = self._source.read(path)
         try:
             for linear in self._linears:
@@ -50,5 +51,22 @@ class Adapters:
                 f"Adapters need {spell_bytes(self.bytes)} of device memory, which is not free. "
                 "Start the server with a lower --max-loras, --max-lora-rank or --kv-cache-tokens."
             ) from None
+        moved = self._make_room_in_experts(changes)
         for linear in self._linears:
             linear.set_adapter(index, changes)
+        for experts in self._experts:
+            experts.set_adapter(index, changes)
+        return moved
+
+    def _make_room_in_experts(self, changes: Mapping[WeightSpec, LoraDelta]) -> bool:
+        """In all layers or in none."""
+        try:
+            larger = [experts.larger_adapters(self._source.max_loras, changes) for experts in self._experts]
+        except torch.OutOfMemoryError:
+            raise RequestError(
+                "This adapter changes the experts, and the device memory for that is not free. "
+                "Start the server with a lower --max-loras, --gpu-memory-utilization or --kv-cache-tokens."
+            ) from None
+        for experts, own in zip(self._experts, larger, strict=True):
+            experts.adapters |= own
+        return any(larger)

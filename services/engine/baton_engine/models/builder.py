@@ -74,6 +74,7 @@ class LayerBuilder:
         self.kernels, self.comm = kernels, comm
         self._source, self._norm_spec, self._context = source, spec.norm, context
         self.linears: list[Linear] = []  # all that were made, for adapters to be loaded into
+        self.expert_linears: list[ExpertLinear] = []
         layers = comm.shard.layers(len(spec.layers))
         self.kv_pool = KVPool(kernels, spec.cache_groups(context), context, layers, comm.shard.tp_size)
         self.state_pool = StatePool(kernels, spec, comm.shard)
@@ -97,7 +98,9 @@ class LayerBuilder:
         return self.linears[-1]
 
     def expert_linear(self, top_k: int, *weight_specs: WeightSpec) -> ExpertLinear:
-        return ExpertLinear(self.kernels, self._source.expert_matrices(*weight_specs), top_k)
+        experts = self._source.expert_matrices(*weight_specs)
+        self.expert_linears.append(ExpertLinear(self.kernels, weight_specs, experts, top_k, self.comm.shard))
+        return self.expert_linears[-1]
 
     def vector(self, weight_spec: WeightSpec) -> Tensor:
         return self._source.vector(weight_spec)[0].to(self.kernels.device)

@@ -52,7 +52,7 @@ class Decoder:
         self._kv_pool = builder.kv_pool
         self.cache_groups, self.block_bytes = self._kv_pool.groups, self._kv_pool.block_bytes
         self._state_pool, self.page_bytes = builder.state_pool, page_bytes(spec, shard)
-        self._adapters = Adapters(adapters, builder.linears)
+        self._adapters = Adapters(adapters, builder.linears, builder.expert_linears)
         self.adapter_bytes = self._adapters.bytes
         self.cross_keys = 0 if tower is None else tower.cross_keys
         self.media_width = spec.hidden_size if tower is None else tower.output_width
@@ -140,5 +140,5 @@ class Decoder:
     def check_adapter(self, path: str) -> None:
         self._adapters.check(path)
 
-    def load_adapter(self, adapter_index: int, path: str) -> None:
-        self._adapters.load(adapter_index, path)
+    def load_adapter(self, adapter_index: int, path: str) -> bool:
+        return self._adapters.load(adapter_index, path)

@@ -55,7 +55,7 @@ class RoutedExperts:
         inward = ("experts_gate", "experts_up") if spec.expert.gated else ("experts_up",)
         self._up = builder.expert_linear(spec.top_k, *(weights[role] for role in inward))
         self._down = builder.expert_linear(spec.top_k, weights["experts_down"])
-        self.projected_width = spec.top_k * max(sum(self._up.widths), *self._down.widths)
+        self.projected_width = spec.top_k * (sum(self._up.widths) + self._up.inputs)
         self.intermediate_width = spec.top_k * self._up.widths[0]
 
     def run(
@@ -64,12 +64,10 @@ class RoutedExperts:
         """Write this rank's share of the result, or add it. x and `out` may be the same, or lie in `intermediate`."""
         top_k, expert, has_adapters = self._spec.top_k, self._spec.expert, batch.adapter_indices is not None
         projected, activated = buffers.projected.repeated(top_k), buffers.intermediate.repeated(top_k)
-        widened, activations = projected[self._up.widths], activated[self._up.widths[:1]].whole
-        self._up.run(widened, x, routing, gather=True, has_adapters=has_adapters)
-        multiplier = widened.parts[1] if expert.gated else None
+        widened = self._up.run(projected, x, routing, gather=True, has_adapters=has_adapters)
+        activations, multiplier = activated[self._up.widths[:1]].whole, widened.parts[1] if expert.gated else None
         self._kernels.activate(activations, widened.parts[0], expert.activation, multiplier)
-        results = projected[self._down.widths]
-        self._down.run(results, activations, routing, gather=False, has_adapters=has_adapters)
+        results = self._down.run(projected, activations, routing, gather=False, has_adapters=has_adapters)
         self._kernels.combine(out, results.whole, routing, add)
 
 

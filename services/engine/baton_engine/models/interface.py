@@ -67,8 +67,11 @@ class Model(Protocol):
     ) -> None:
         """Write the cross-attention keys and values of a tower's output. `cache_indices` is [groups, rows]."""
 
-    def load_adapter(self, adapter_index: int, path: str) -> None:
-        """Replace the adapter at this index. Raises `RequestError` if the adapter does not fit."""
+    def load_adapter(self, adapter_index: int, path: str) -> bool:
+        """Replace the adapter at this index. Raises `RequestError` if the adapter does not fit.
+
+        Returns whether the adapters' memory has moved, which makes the captured steps that use it invalid.
+        """
 
     def load_random_adapter(self) -> None:
         """Reserve the adapters' memory and put a made-up one at index 0, for start-up to check and capture with."""

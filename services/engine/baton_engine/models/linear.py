@@ -18,7 +18,7 @@ from baton_engine.models.spec import WeightSpec
 
 
 class LoraDelta(NamedTuple):
-    """An adapter's change to one projection: x @ a.T @ b."""
+    """An adapter's change to one projection: x @ a.T @ b. For experts, both have a first axis of them."""
 
     a: Tensor  # [rank, inputs]
     b: Tensor  # [rank, outputs], with the scaling folded in

@@ -111,6 +111,12 @@ class Shard:
             raise StartupError(
                 f"--pipeline-parallel-size {self.pp_size} is more than the model's {layer_count} layers."
             )
+        fewest_experts = min((each.experts for each in spec.weight_specs() if each.experts), default=self.tp_size)
+        if self.expert_parallel and fewest_experts < self.tp_size:
+            raise StartupError(
+                f"--enable-expert-parallel cannot deal this model's {fewest_experts} experts out to "
+                f"--tensor-parallel-size {self.tp_size} ranks. Leave it out."
+            )
         attentions = [each for each in sublayers if isinstance(each, AttentionSpec | CrossAttentionSpec)]
         heads, kv_heads = attentions[0].heads, attentions[0].kv_heads
         sizes = [size for size in range(1, heads + 1) if all(_divides(size, each) for each in attentions)]

@@ -36,7 +36,8 @@ class TorchCommunicator(Communicator):
 
     def __init__(self, member: Leader | Follower, device: torch.device, ordered: bool) -> None:
         rank_info = member.rank_info
-        super().__init__(Shard(rank_info.tp_rank, rank_info.tp_size, rank_info.pp_rank, rank_info.pp_size))
+        place = rank_info.tp_rank, rank_info.tp_size, rank_info.pp_rank, rank_info.pp_size
+        super().__init__(Shard(*place, expert_parallel=rank_info.expert_parallel))
         _check_devices(member, device)
         _connect(member, BACKENDS[device.type])
         self.member, self._rank, self.ordered = member, rank_info.rank, ordered

@@ -36,6 +36,7 @@ class RankInfo:
     master: str  # rank 0's host
     port: int
     under_torchrun: bool = False
+    expert_parallel: bool = False
 
     @property
     def world_size(self) -> int:
@@ -86,9 +87,21 @@ def find_rank_info(settings: ParallelSettings, environment: Mapping[str, str] = 
         if settings.master_addr and not rank:
             log.warning("--master-addr has no effect on one host, where the ranks listen only on loopback")
         master = LOOPBACK
+    if settings.enable_expert_parallel and tp_size == 1 and not rank:
+        log.warning("--enable-expert-parallel has no effect without --tensor-parallel-size")
     if not master:
         raise StartupError(f"--nnodes {settings.nnodes} needs --master-addr, the address of the host of --node-rank 0.")
-    return RankInfo(tp_size, pp_size, rank, local_world_size, local_rank, master, settings.master_port, torchrun)
+    return RankInfo(
+        tp_size=tp_size,
+        pp_size=pp_size,
+        rank=rank,
+        local_world_size=local_world_size,
+        local_rank=local_rank,
+        master=master,
+        port=settings.master_port,
+        under_torchrun=torchrun,
+        expert_parallel=settings.enable_expert_parallel and tp_size > 1,
+    )
 
 
 def shared_config(folder: ModelFolder) -> dict[str, str]:

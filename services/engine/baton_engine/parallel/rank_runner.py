@@ -115,6 +115,7 @@ class RankRunner(ModelRunner):
     def _vote(self, plan: StepPlan) -> None:
         """Raises the same on every rank."""
         own: SequenceFailure | bool = False  # True if it is out of memory
+        num_captured = len(self._captured)
         try:
             with translate_oom():
                 self._load_adapters(plan)
@@ -127,6 +128,9 @@ class RankRunner(ModelRunner):
         except SequenceFailed as failure:
             error, where = failure.error, "" if self._is_leader else f"On rank {self._member.rank_info.rank}: "
             own = SequenceFailure(failure.slot, where + error.message, error.param, error.status, error.code)
+        # Capturing makes collectives, so a rank that has failed must capture anew if any other does.
+        if plan.adapter_loads and any(self._comm.all_gather_object(len(self._captured) < num_captured, bool)):
+            self._forget_captures_with_adapters()
         fault = next(filter(None, self._comm.all_gather_object(own, SequenceFailure | bool)), None)
         if isinstance(fault, SequenceFailure):
             error = RequestError(fault.message, param=fault.param, status=fault.status, code=fault.code)

@@ -130,8 +130,15 @@ class ModelRunner:
     def _load_adapters(self, plan: StepPlan) -> None:
         for load in plan.adapter_loads:
             with _fails_only(load.slot):
-                read_adapter(load.adapter, partial(self._model.load_adapter, load.adapter_index))
+                read_adapter(load.adapter, partial(self._load_adapter, load.adapter_index))
             self._on_progress()
+
+    def _load_adapter(self, adapter_index: int, path: str) -> None:
+        if self._model.load_adapter(adapter_index, path):
+            self._forget_captures_with_adapters()
+
+    def _forget_captures_with_adapters(self) -> None:
+        self._captured = {key: replay for key, replay in self._captured.items() if not key[0].has_adapters}
 
     def _encode(self, plan: StepPlan) -> None:
         device = self._kernels.device

@@ -162,8 +162,8 @@ class FallbackModel:
     def check_adapter(self, path: str) -> None:
         self._adapters.check(path)
 
-    def load_adapter(self, index: int, path: str) -> None:
-        self._adapters.load(index, path)
+    def load_adapter(self, index: int, path: str) -> bool:
+        return self._adapters.load(index, path)
 
 
 def _as_rows(x: Tensor, kernels: Kernels) -> Tensor:
