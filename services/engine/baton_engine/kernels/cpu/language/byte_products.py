@@ -3,6 +3,8 @@
 A lane is an int32, and holds either four bytes or their sum. Sums are exact, so every processor gives the same ones.
 """
 
+from collections.abc import Callable
+
 from llvmlite import ir
 
 from baton_engine.kernels.cpu.language.processor import LANES, PROCESSOR
@@ -21,13 +23,14 @@ def signed_weight_bias() -> int:
 
 
 class ByteSums:
-    """For each lane, `start` plus the products of `count` sets of four weights and four inputs.
+    """For each lane, `start()` plus the products of `count` sets of four weights and four inputs.
 
+    `start` is called as late as it can be, so that its value holds no register meanwhile.
     Weights are from 0 to `largest`, or, if that is None, any int8 plus `signed_weight_bias()`.
     """
 
-    def __init__(self, start: Value, count: int, largest: int | None) -> None:
-        self._start, self._is_signed = start.splat(), largest is None
+    def __init__(self, start: Callable[[], Value], count: int, largest: int | None) -> None:
+        self._start, self._is_signed = start, largest is None
         # AVX2 adds pairs of products into int16 lanes. Where they cannot overflow, they are widened only at the end.
         self._is_narrow = (
             PROCESSOR.has("avx2")
@@ -35,10 +38,13 @@ class ByteSums:
             and largest is not None
             and 2 * count * largest * LARGEST_INPUT < 2**15
         )
-        self.partial = start.vector([0] * LANES, I32) if self._is_narrow else self._start
+        self._is_empty = True
 
     def add(self, weights: Value, four_inputs: Value) -> None:
         inputs = four_inputs.splat()
+        if self._is_empty:
+            self.partial = weights.vector([0] * LANES, I32) if self._is_narrow else self._start().splat()
+            self._is_empty = False
         if has_vnni():
             lanes = 16 if PROCESSOR.has("avx512vnni") else 8
             name = f"x86.avx512.vpdpbusd.{32 * lanes}"
@@ -61,7 +67,7 @@ class ByteSums:
                 self.partial += products.shuffle(range(byte, 4 * LANES, 4)).convert("sext", I32)
 
     def total(self) -> Value:
-        return _add_pairs(self.partial) + self._start if self._is_narrow else self.partial
+        return _add_pairs(self.partial) + self._start() if self._is_narrow else self.partial
 
 
 def look_up(table: Value, codes: Value) -> Value:

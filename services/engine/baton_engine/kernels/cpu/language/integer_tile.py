@@ -7,6 +7,7 @@ processor. That is what makes the product batch-invariant.
 
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass
+from functools import partial
 from typing import Any
 
 from baton_engine.kernels.cpu.language.byte_products import ByteSums, look_up
@@ -41,6 +42,7 @@ class CodeLayout:
     bits: int
     step: int
     has_table: bool
+    has_zero_point: bool
     has_multipliers: bool
     has_offsets: bool
     has_offset_multipliers: bool
@@ -165,10 +167,10 @@ def _accumulate_step(
     def word(row: int, index: int, element: str) -> Any:
         return (Pointer(x.builder, x.raw, element) + (row * layout.record_words + index)).read()
 
-    sums = []
-    for row in range(rows):
-        correction = word(row, len(sets) + CORRECTION, "int32")
-        sums.append([ByteSums(correction, len(sets), largest) for _ in columns])
+    def correction(row: int) -> Any:
+        return word(row, len(sets) + CORRECTION, "int32") if layout.has_zero_point else x.new(I32(0))
+
+    sums = [[ByteSums(partial(correction, row), len(sets), largest) for _ in columns] for row in range(rows)]
     for position, index in enumerate(sets):
         weights = [panel.codes(chunk, column, index) for column in columns]
         for row in range(rows):

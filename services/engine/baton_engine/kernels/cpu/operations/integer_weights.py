@@ -57,10 +57,13 @@ def pack_integers(weight: Weight, arena: Arena, run: Callable[[Kernel, int, Any]
     floats, group_shift = _in_powers_of_two(floats, weight.group_size // step, weight.width // step)
     integers = list(weight.tensors(BY_SUBGROUP).values())
     integers, subgroup_shift = _in_powers_of_two(integers, weight.subgroup_size // step, weight.width // step)
+    bias = signed_weight_bias() if encoding.bits == 8 or encoding.levels else 0
+    zero_point = bias + (0 if encoding.levels else encoding.zero_point)
     layout = CodeLayout(
         bits=encoding.bits,
         step=step,
         has_table=encoding.levels is not None,
+        has_zero_point=zero_point != 0,
         has_multipliers=weight.multipliers is not None,
         has_offsets=weight.offsets is not None,
         has_offset_multipliers=weight.offset_multipliers is not None,
@@ -80,7 +83,6 @@ def pack_integers(weight: Weight, arena: Arena, run: Callable[[Kernel, int, Any]
         run(pack_codes, panels, PackCodesArgs(words[:, first * PANEL_OUTPUTS :], source, _moves(bits), bits, **sizes))
         first += bits
 
-    bias = signed_weight_bias() if layout.is_signed else 0
     row_scales, biases = arena.take(2 * panels * PANEL_OUTPUTS, torch.float32).view(2, -1)
     row_scales[: weight.outputs] = 1 if weight.row_scales is None else weight.row_scales
     biases[: weight.outputs] = 0 if weight.bias is None else weight.bias
@@ -93,7 +95,7 @@ def pack_integers(weight: Weight, arena: Arena, run: Callable[[Kernel, int, Any]
         group_shift=group_shift,
         subgroup_shift=subgroup_shift,
         table=(torch.tensor(encoding.levels or [0] * 16) + bias).to(torch.uint8).view(torch.int32),
-        zero_point=bias + (0 if encoding.levels else encoding.zero_point),
+        zero_point=zero_point,
         row_scales=row_scales,
         bias=biases,
         input_order=None if weight.input_order is None else weight.input_order.clone(),
