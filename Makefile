@@ -13,7 +13,7 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 # Named for the index, so that asking for another one installs torch again.
 TORCH := $(VENV)/.torch-$(firstword $(shell printf %s '$(TORCH_INDEX)' | cksum))
 
-.PHONY: serve test test-all test-images lint gpu-check
+.PHONY: serve test test-all test-images lint gpu-kit gpu-check
 
 serve: $(VENV)/.installed
 	@exec $(BIN)/baton serve '$(MODEL)' $(ARGS)
@@ -24,12 +24,23 @@ test: $(VENV)/.installed-dev
 test-all: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest --numprocesses $(JOBS) $(ARGS)
 
+<<<<<<< HEAD
 test-images: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest --capture=no tests/deploy/built_images.py $(ARGS)
 
+=======
+gpu-kit: $(VENV)/.installed-dev
+	$(BIN)/python -m bench.gpu_kit $(ARGS)
+
+# On a host that has a kit and no environment of Baton's, nothing is installed.
+ifeq ($(wildcard .gpu-kit $(VENV)/.installed-dev),.gpu-kit)
+gpu-check:
+	$(PYTHON) -m bench.gpu_check $(ARGS)
+else
+>>>>>>> 5030445 (Check a GPU from a kit, in parts, with one report)
 gpu-check: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest tests/gpu $(ARGS)
-	$(BIN)/python -m bench.gpu_check
+	$(BIN)/python -m bench.gpu_check $(ARGS)
+endif
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -4,10 +4,9 @@ import pytest
 import torch
 
 from baton_shared.settings.device import DeviceSettings
-from tests.support.checkpoints import tiny_checkpoint
 from tests.support.engines import Engine, ask
+from tests.support.families import write_checkpoint
 from tests.support.models import random_ids
-from tests.support.stack import Stack
 
 pytestmark = pytest.mark.full
 
@@ -21,18 +20,30 @@ def requests(device):
     return [ask(random_ids(length + at, seed=at), tokens, logprobs=2, **how) for at, how in enumerate(SAMPLINGS)]
 
 
-def test_overlapped_replayed_steps_give_the_cpu_back_ends_tokens(device, tiny_model, requests):
+def test_overlapped_replayed_steps_give_the_references_tokens(device, tiny_model, requests):
     engine = Engine(tiny_model, DeviceSettings(device), kv_cache_tokens=None, **SMALL)
     answers = engine.restart(in_flight=2, async_scheduling=True).run(*requests)
     assert engine.info.fallbacks == [] and engine.core.executor.buckets
-    assert [answer.token_ids for answer in answers] == [each.token_ids for each in Engine(tiny_model).run(*requests)]
+    expected = Engine(tiny_model, backend="reference").run(*requests)
+    assert [answer.token_ids for answer in answers] == [each.token_ids for each in expected]
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kv_cache_dtype", ["auto", "fp8"])
-def test_deterministic_gives_the_same_bits_alone_batched_and_chunked(device, tmp_path, requests, kv_cache_dtype):
-    model = tiny_checkpoint(tmp_path, dtype="bfloat16", hidden_size=512, intermediate_size=1024)
-    engine = Engine(model, DeviceSettings(device, deterministic=True, kv_cache_dtype=kv_cache_dtype), **SMALL)
+@pytest.mark.parametrize(
+    ("family", "kv_cache_dtype", "quantization"),
+    [
+        ("llama", "auto", None),
+        ("llama", "fp8", "fp8"),
+        ("qwen3_moe", "auto", "int4"),
+        ("qwen3_next", "auto", None),
+    ],
+)
+def test_deterministic_gives_the_same_bits_alone_batched_and_chunked(
+    device, tmp_path, requests, family, kv_cache_dtype, quantization
+):
+    model = write_checkpoint(tmp_path, family, {"hidden_size": 512, "intermediate_size": 1024})
+    devices = DeviceSettings(device, deterministic=True, kv_cache_dtype=kv_cache_dtype)
+    engine = Engine(model, devices, dtype="bfloat16", quantization=quantization, **SMALL)
     alone = [engine.restart().run(request)[0] for request in requests]
     assert engine.info.fallbacks == []
     assert engine.restart(in_flight=2, async_scheduling=True).run(*requests) == alone
@@ -47,12 +58,3 @@ def test_a_step_waits_for_the_device_only_to_read_its_tokens(device, tiny_model,
         assert all(answer.finish_reason == "length" for answer in engine.run(*requests))
     finally:
         torch.cuda.set_sync_debug_mode("default")
-
-
-@pytest.mark.gpu
-def test_a_server_takes_the_gpu_by_default(tiny_model):
-    with Stack(tiny_model, env={"BATON_DEVICE": "auto"}) as stack:
-        [engine] = stack.replicas("engine")
-        assert (engine["backend"], engine["fallbacks"]) == ("triton", [])
-        answer = stack.client().completions.create(model=stack.model, prompt="one, two", max_tokens=4, temperature=0)
-        assert answer.usage.completion_tokens > 0

@@ -5,14 +5,19 @@ import torch
 
 from baton_engine.kernels import create_kernels
 from baton_engine.kernels.interface import Target
-from tests.support.families import CASES as FAMILY_CASES
-from tests.support.families import build_case
-from tests.support.kernel_cases import CASES, Rig, check
-from tests.support.models import load, random_ids
+from tests.support import kernel_cases
+from tests.support.expert_cases import ENCODED_CASES, EXPERT_CASES, any_weight
+from tests.support.kernel_cases import Rig, check
+from tests.support.recurrence_cases import LARGE_RECURRENCE_CASES
+
+pytest.importorskip("triton")
+
+from baton_engine.kernels.triton.linear_plan import choose_tile
 
 pytestmark = pytest.mark.full
 
-SAMPLE = ["linear-float16", "linear-fp8-groups", "attention-window", "lora"]
+CASES = kernel_cases.CASES | ENCODED_CASES | EXPERT_CASES | LARGE_RECURRENCE_CASES
+SAMPLE = ["linear-float16", "linear-fp8-groups", "encoded-q4_k", "experts-mxfp4", "attention-window", "lora"]
 
 
 def on_gpu_except(names, exceptions):
@@ -38,11 +43,17 @@ def test_an_fp8_pool_matches_the_reference(device):
     check(CASES["attention-cross"], kernels_on(device, torch.bfloat16, kv_dtype=torch.float8_e4m3fn))
 
 
-@pytest.mark.parametrize("case", on_gpu_except(sorted({family for family, _ in FAMILY_CASES.values()}), ["llama"]))
-def test_each_family_matches_its_reference(device, case, tmp_path):
-    ids = random_ids(34)
-    expected, driver = build_case(tmp_path, case, ids), load(tmp_path, "triton", device=device)
-    driver.assert_close(driver.logits(ids, chunk=33), expected)
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [20, 60, 200, 700])
+@pytest.mark.parametrize("form", ["bfloat16", "fp8-rows", "fp8-groups", "awq", "q6_k"])
+def test_each_tile_of_the_product_is_as_near_as_its_rounding_allows(device, form, rows):
+    kernels = kernels_on(device, torch.bfloat16)
+    rig = Rig(kernels)
+    weight, x = kernels.pack(any_weight(rig, form, 384, 2048, bias=True)), rig.activations(rows, 2048)
+    out, expected = rig.activations(rows, 384), x.float() @ weight.dequantize().T
+    kernels.linear(out, x, weight)
+    rounds_inputs = choose_tile(kernels.chip, rows, weight, deterministic=False).fp8
+    assert (out.float() - weight.bias - expected).std() / expected.std() < (0.035 if rounds_inputs else 0.01)
 
 
 def test_graphs_that_share_a_pool_replay_in_any_order_on_new_contents(device):

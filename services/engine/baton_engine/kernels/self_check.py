@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 NOT_CAPTURABLE = {"add_lora", "grouped_linear", "rotate_and_store", "attention", "causal_conv", "recurrent_scan"}
 # A few steps of each type's rounding, as a share of a value's size plus the typical size in its row.
 TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.01, torch.bfloat16: 0.04, torch.float8_e4m3fn: 0.13}
+FP8_PRODUCT_TOLERANCE = 0.25  # Its inputs may be rounded to FP8 too, and the worst of millions of sums counts.
 REPLACED = "the reference takes its place, which is slower and not batch-invariant even with --deterministic"
 
 
@@ -67,16 +68,20 @@ class SelfCheck(KernelsWrapper):
         reference(**arguments | expected)
         outputs = [tensor for written in expected for tensor in _tensors(arguments[written])]
         pairs = list(zip(outputs, [tensor for copy in expected.values() for tensor in _tensors(copy)], strict=True))
-        if fault := self._find_fault(name, partial(operation, **arguments), pairs):
+        is_fp8 = any(tensor.dtype == torch.float8_e4m3fn for tensor in _tensors(arguments.get("weight")))
+        tolerance = FP8_PRODUCT_TOLERANCE if is_fp8 else TOLERANCES[self._inner.activation_dtype]
+        if fault := self._find_fault(name, partial(operation, **arguments), pairs, tolerance):
             give_up(self._inner, name, fault, REPLACED)
             self.replaced.add(name)
             for found, right in pairs:
                 found.copy_(right)
 
-    def _find_fault(self, name: str, run: Callable[[], None], pairs: list[tuple[Tensor, Tensor]]) -> str | None:
+    def _find_fault(
+        self, name: str, run: Callable[[], None], pairs: list[tuple[Tensor, Tensor]], tolerance: float
+    ) -> str | None:
         try:
             run()
-            wrong = sum(count_disagreements(found, right, self._inner.activation_dtype) for found, right in pairs)
+            wrong = sum(count_disagreements(found, right, tolerance) for found, right in pairs)
         except Exception as error:
             return explain(self._inner, name, error)
         return f"{wrong} values differ from the reference's" if wrong else None
@@ -101,10 +106,10 @@ def explain(kernels: Kernels, name: str, error: Exception) -> str:
     return reason
 
 
-def count_disagreements(found: Tensor, expected: Tensor, computed_in: torch.dtype) -> int:
+def count_disagreements(found: Tensor, expected: Tensor, tolerance: float) -> int:
     if not expected.is_floating_point():
         return int((found != expected).sum())
-    tolerance = max(TOLERANCES[expected.dtype], TOLERANCES[computed_in])
+    tolerance = max(TOLERANCES[expected.dtype], tolerance)
     found, expected = found.float(), expected.float()
     size = expected.nan_to_num(0, 0, 0).abs()
     close = (found - expected).abs() <= tolerance * (size + size.square().mean(-1, keepdim=True).sqrt()) + 1e-6

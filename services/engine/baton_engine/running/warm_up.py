@@ -72,8 +72,8 @@ class WarmUp:
         self._capacity = capacity
         self._num_blocks = 0
         # A step with media or adapters runs more kernels, and so has graphs of its own.
-        self._with_and_without_adapters = (True, False) if with_adapters else (False,)
-        self._with_and_without_media = (True, False) if model.cross_keys else (False,)
+        self._kinds = list(product({False, bool(model.cross_keys)}, {False, with_adapters}))
+        self._kinds.sort(reverse=True)  # The first runs every kernel.
         self._random = Random(0)
         self._lengths: Counter[int] = Counter()
         self._pages: dict[int, int] = {}  # by slot, the state page that was written last
@@ -93,8 +93,7 @@ class WarmUp:
         with check.watching():
             self._store_cross_keys()
             for counts in CHECKED_STEPS:
-                cross, adapters = self._with_and_without_media[0], self._with_and_without_adapters[0]
-                self._run(self._plan(counts, cross, adapters, scored=counts is CHECKED_STEPS[0]))
+                self._run(self._plan(counts, *self._kinds[0], scored=counts is CHECKED_STEPS[0]))
         replaced = set().union(*self._comm.all_gather_object(check.replaced, set[str]))
         if buckets and (blocking := replaced & NOT_CAPTURABLE):
             give_up(self._kernels, "graphs", f"the fallback of {min(blocking)} cannot be captured", EAGER)
@@ -108,13 +107,12 @@ class WarmUp:
             return
         self._store_cross_keys()
         try:
-            kinds = list(product(self._with_and_without_media, self._with_and_without_adapters))
             steps = [self._fill(rows) for rows in runner.token_buckets] + [[1] * rows for rows in runner.buckets]
-            for counts, kind in product(sorted(steps, key=sum, reverse=True), kinds):
+            for counts, kind in product(sorted(steps, key=sum, reverse=True), self._kinds):
                 self._lengths.clear()
                 self._run(self._plan(counts, *kind))
             # Every comparison is made even after a fault, since the other ranks go on to the next one.
-            faults = [self._compare_a_replay(counts, *kind) for counts, kind in product(REPLAYED_STEPS, kinds)]
+            faults = [self._compare_a_replay(counts, *kind) for counts, kind in product(REPLAYED_STEPS, self._kinds)]
             fault = next(filter(None, faults), None)
         except (OutOfMemory, RanksDiverged, StartupError):
             raise
@@ -132,6 +130,10 @@ class WarmUp:
         """
         self.allocate_pool()
         self.capture_graphs()
+        # A kernel has a tile for each range of row counts, and every range has a power of two in it.
+        for power in range(4, self._capacity.max_rows.bit_length()):
+            self._lengths.clear()
+            self._run(self._plan(self._fill(1 << power), *self._kinds[0]))
         # Every row and every slot is in use, with one prompt as long as that allows, and its logprobs.
         capacity, counts = self._capacity, []
         slots, rows = min(capacity.num_slots, capacity.max_rows), capacity.max_rows

@@ -143,6 +143,8 @@ def _activate(
         y = x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))  # (1 + tanh(u)) / 2 is sigmoid(2u)
     elif KIND == "relu2":
         y = tl.where(x < 0, 0, x * x)
+    elif KIND == "softplus":
+        y = softplus(x)
     elif KIND == "sigmoid":
         y = tl.sigmoid(x)
     else:
@@ -160,6 +162,13 @@ def _add(
     row, column, live = _tile(rows, WIDTH, ROWS, COLUMNS)
     first, second = tl.load(x + row * x_stride + column, live), tl.load(y + row * y_stride + column, live)
     tl.store(out + row * out_stride + column, first.to(tl.float32) + second.to(tl.float32), live)
+
+
+@triton.jit
+def softplus(x):
+    """For a small e, log(1 + e) would lose the digits that its series keeps."""
+    e = tl.exp(-tl.abs(x))
+    return tl.maximum(x, 0) + tl.where(e < 0.01, e * (1 - e * (0.5 - e / 3)), tl.log(1 + e))
 
 
 @triton.jit
