@@ -125,6 +125,17 @@ CASES = {
     ),
     "never": (listing(a={"not": {}}, b={"anyOf": [{"not": {}}, FLAG]}), [{"b": True}], [{"a": 1}]),
     "a format that is only a note": (TEXT | {"format": "file-path", "maxLength": 3}, ['"a/b"'], ['"a/bc"']),
+    "an address of either kind": (
+        array(TEXT | {"format": "ipvanyaddress"}),
+        [["10.0.0.1", "::", "::1", "fe80::", "2001:db8::8:1", "1:2:3:4:5:6::8", "1:2:3:4:5:6:7:8"]],
+        [["a:b"], ["1:2:3:4:5:6:7:8:9"], ["1:2:3:4::5:6:7:8"], ["1::2::3"], ["10.0.0.256"]],
+    ),
+    "base64": (array(TEXT | {"format": "base64"}), [["", "a/+0", "YQ==", "YWJjZGU="]], [["km"], ["YQ="], ["a'bc"]]),
+    "no leap second": (
+        array({"anyOf": [TEXT | {"format": "time"}, TEXT | {"format": "date-time"}]}),
+        [["23:59:59Z", "2024-02-29T23:59:59.5+01:00"]],
+        [["21:02:60Z"], ["2024-02-29T21:02:60Z"], ["2024-13-01T21:02:00Z"], ["21:02:00 at night"]],
+    ),
     "look-aheads": (TEXT | {"format": "email", "pattern": EMAIL}, ['"a.b@c"'], ['".a@c"', '"a..b@c"']),
     "look-aheads in groups": (TEXT | {"pattern": DURATION}, ['"P1W"', '"P1DT2M"'], ['"P"', '"P1DT"', '"P1Wa"']),
     "JavaScript's brackets": (
@@ -226,6 +237,15 @@ def test_each_of_pydantics_own_types_is_accepted_and_its_answers_validate(model)
     rng = random.Random(0)
     for leaf in [*LEAVES, *(dict[key, bool] for key in KEYS)]:
         check_random_answers(model, TypeAdapter(leaf).json_schema(), 1, rng)
+
+
+def test_pydantic_itself_reads_the_answers_for_its_formats(model):
+    rng, dates = random.Random(0), (datetime.date, datetime.time, datetime.datetime)
+    for leaf in (*dates, pydantic.UUID4, IPv4Address, pydantic.IPvAnyAddress, pydantic.Base64Bytes):
+        adapter = TypeAdapter(leaf)
+        prepared = prepare(model, adapter.json_schema())
+        for _ in range(10):
+            adapter.validate_json(model.random_answer(prepared, rng)[1])
 
 
 @pytest.mark.parametrize("count", [15, pytest.param(150, marks=pytest.mark.full)])

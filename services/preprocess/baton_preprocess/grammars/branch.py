@@ -17,7 +17,11 @@ MAX_SIZE = 10_000_000  # of a string, an array or an object; no answer is that l
 
 BUILT_IN_FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"}
 _HEX, _BYTE = "[0-9a-f]", r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
-_IPV4, _IPV6 = rf"{_BYTE}\.{_BYTE}\.{_BYTE}\.{_BYTE}", rf"{_HEX}{{1,4}}(:{_HEX}{{1,4}})*(::{_HEX}{{0,4}})?"
+_BASE64, _GROUP = "[A-Za-z0-9+/]", f"{_HEX}{{1,4}}"
+_IPV4 = rf"{_BYTE}\.{_BYTE}\.{_BYTE}\.{_BYTE}"
+# Eight groups, or a "::" in place of at least one of them.
+_AT_MOST = ["", *(f"({_GROUP}(:{_GROUP}){{0,{more}}})?" for more in range(7))]
+_IPV6 = "|".join([f"({_GROUP}:){{7}}{_GROUP}", *(f"{_AT_MOST[left]}::{_AT_MOST[7 - left]}" for left in range(8))])
 # Those of pydantic and schemars that have a simple form. Any other format is an annotation, as JSON Schema has it.
 FORMAT_PATTERNS = {
     **{
@@ -25,6 +29,10 @@ FORMAT_PATTERNS = {
         for version in range(1, 9)
     },
     **dict.fromkeys(["ip", "ipvanyaddress"], f"^({_IPV4}|{_IPV6})$"),
+    "base64": f"^({_BASE64}{{4}})*({_BASE64}{{2}}==|{_BASE64}{{3}}=)?$",
+    # These two narrow the built-in formats, whose leap second neither Python nor JavaScript can read.
+    "time": r"^\d\d:\d\d:[0-5]",
+    "date-time": r"^[\d-]{10}.\d\d:\d\d:[0-5]",
     "partial-date-time": r"^\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])T([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?$",
 }
 INTEGER_FORMAT = re.compile(r"(u?)int(8|16|32|64)?")
