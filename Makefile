@@ -24,11 +24,9 @@ test: $(VENV)/.installed-dev
 test-all: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest --numprocesses $(JOBS) $(ARGS)
 
-<<<<<<< HEAD
 test-images: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest --capture=no tests/deploy/built_images.py $(ARGS)
 
-=======
 gpu-kit: $(VENV)/.installed-dev
 	$(BIN)/python -m bench.gpu_kit $(ARGS)
 
@@ -37,7 +35,6 @@ ifeq ($(wildcard .gpu-kit $(VENV)/.installed-dev),.gpu-kit)
 gpu-check:
 	$(PYTHON) -m bench.gpu_check $(ARGS)
 else
->>>>>>> 5030445 (Check a GPU from a kit, in parts, with one report)
 gpu-check: $(VENV)/.installed-dev
 	$(BIN)/python -m bench.gpu_check $(ARGS)
 endif
