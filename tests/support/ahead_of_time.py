@@ -18,6 +18,7 @@ from baton_engine.kernels.interface import (
     SamplingMetadata,
     Target,
 )
+from baton_engine.kernels.recurrence import ConvWeights, ScanWeights, StateMetadata
 from baton_engine.kernels.triton import TritonKernels
 from baton_engine.kernels.triton.chip import Chip, launch
 from baton_engine.kernels.weight import Weight
@@ -124,3 +125,17 @@ def choose_tokens(kernels, shape, rows):
     kernels.gather_logprobs(
         LogprobsTensors(floats(rows), empty(rows), empty(rows, 5), floats(rows, 5)), logits, empty(rows)
     )
+
+
+def recur(kernels, rows, sequences, heads, key_heads, key_size, value_size, delta=True):
+    """The convolution and the scan of a delta net, or of Mamba2."""
+    widths, dtype = [key_heads * key_size] * 2 + [heads * value_size], kernels.activation_dtype
+    channels = sum(widths)
+    x, steps, betas = empty(rows, channels + 2 * heads, dtype=dtype).split([channels, heads, heads], 1)
+    qkv, out = empty(rows, channels + widths[2], dtype=dtype).split([channels, widths[2]], 1)
+    metadata = StateMetadata(empty(sequences + 1), empty(sequences), empty(rows), rows - sequences + 1)
+    kernels.causal_conv(
+        qkv, x, ConvWeights(floats(4, channels), floats(channels), True), floats(8, 3 * channels), metadata
+    )
+    weights, pages = ScanWeights(key_size, *floats(3, heads)), floats(8, key_size * widths[2])
+    kernels.recurrent_scan(out, qkv.split(widths, 1), steps, betas if delta else None, weights, pages, metadata)

@@ -77,6 +77,27 @@ def recurrence(rig, kind, steps=STEPS, **shape):
     return results
 
 
+def assert_any_chunking_agrees(rig, kind, rows):
+    """Each chunk follows a row of another sequence, and goes on from the last one's page, in place or in a new one."""
+    layer = kind(rig)
+    inputs = rig.activations(rows + 1, sum(layer.input_widths))
+
+    def run(chunk):
+        results, page = [], -1
+        for start in range(0, rows, chunk):
+            count, written = min(chunk, rows - start), len(results) // 2 % 2
+            results.append(rig.activations(count + 1, layer.width))
+            metadata = state_metadata(rig, [(-1, 1, {0: 2}), (page, count, {count - 1: written})])
+            layer.run(results[-1], inputs[start : start + count + 1], metadata)
+            page = written
+        return torch.cat([out[1:] for out in results])
+
+    whole = run(rows)
+    assert whole.isfinite().all()
+    for chunk in (1, 2, 7, 17):
+        assert torch.equal(run(chunk), whole), chunk
+
+
 convolution, scan = partial(recurrence, kind=Convolution), partial(recurrence, kind=Scan)
 RECURRENCE_CASES = {
     "conv-silu": partial(convolution, channels=45),

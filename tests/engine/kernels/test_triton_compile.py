@@ -19,8 +19,10 @@ from tests.support.ahead_of_time import (  # noqa: E402
     choose_tokens,
     compiling,
     multiply,
+    recur,
     run_small_operations,
 )
+from tests.support.recurrence_cases import QWEN3_5_9B  # noqa: E402
 
 HALF_TYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bfloat16", "float16"])
 CHIPS = pytest.mark.parametrize("capability", SHARED_MEMORY)
@@ -74,6 +76,7 @@ def test_every_kernel_compiles(capability, dtype, model):
         attend(kernels, shape, rows=200, sequences=2)
         run_small_operations(kernels, shape, rows=5)
         choose_tokens(kernels, shape, rows=5)
+        recur(kernels, rows=200, sequences=2, **QWEN3_5_9B)
     assert_fit(compiled, capability)
     assert_on_tensor_cores(compiled, "_attend")
     assert {kernel.name for kernel in compiled} == launched_kernels()

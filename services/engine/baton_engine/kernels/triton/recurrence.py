@@ -5,18 +5,21 @@ bits do not depend on the chunking. The chunked one takes up to CHUNK_ROWS at on
 differently. Each program reads its sequence's rows and pages on the device, so a captured step serves any batch.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton_engine.kernels.recurrence import STRIP_COLUMNS, ConvWeights, ScanWeights, StateMetadata
-from baton_engine.kernels.triton.chip import Chip
+from baton_engine.kernels.recurrence import ConvWeights, ScanWeights, StateMetadata
+from baton_engine.kernels.triton.chip import Chip, wait_for_inputs
 from baton_engine.sizes import ceil_div, power_of_two
 
 MAX_CONV_SPLITS = 16
 MAX_STEPWISE_ROWS = 16  # a sequence with more goes to the chunked scan, where that is allowed
-CHUNK_ROWS = 64
+STEPWISE_CELLS = 1024  # of a head's state in one program. It has one warp, so that its sums need no barrier.
+CHUNK_ROWS, CHUNK_VALUES, MAX_CHUNKED_KEYS = 16, 64, 128  # more of any would spill registers
 SEARCHED_ROWS = tl.constexpr(128)  # at once, for those whose state is stored
 
 
@@ -55,7 +58,7 @@ def recurrent_scan(
     (q, k, v), heads, key_size = qkv, steps.shape[1], weights.key_size
     value_size, keys = v.shape[1] // heads, max(16, power_of_two(key_size))
     # Tensor cores would round float32 to ten bits. The interpreter does not, and has no other type to test with.
-    is_stepwise = deterministic or (q.dtype == torch.float32 and not q.is_cpu)
+    is_stepwise = deterministic or keys > MAX_CHUNKED_KEYS or (q.dtype == torch.float32 and not q.is_cpu)
     stepwise_rows = metadata.max_rows if is_stepwise else MAX_STEPWISE_ROWS
     arguments = (
         out, out.stride(0), q, q.stride(0), k, k.stride(0), v, v.stride(0),
@@ -63,13 +66,18 @@ def recurrent_scan(
         float(weights.scale), *(min(float(limit), torch.finfo().max) for limit in weights.step_limits),
         pages, pages.stride(0), metadata.query_starts, metadata.read_pages, metadata.write_pages, stepwise_rows,
     )  # fmt: skip
-    grid = (len(metadata.read_pages), heads, ceil_div(value_size, STRIP_COLUMNS))
-    shape = {"HEADS_PER_KEY": heads * key_size // k.shape[1], "KEY_SIZE": key_size, "VALUE_SIZE": value_size}
-    shape |= {"KEYS": keys, "VALUES": STRIP_COLUMNS}
-    chip.launch(_scan_rows, grid, *arguments, **shape)
+
+    def launch(kernel: Any, values: int, **constants: int) -> None:
+        chip.launch(
+            kernel, (len(metadata.read_pages), heads, ceil_div(value_size, values)), *arguments,
+            HEADS_PER_KEY=heads * key_size // k.shape[1], KEY_SIZE=key_size, VALUE_SIZE=value_size,
+            KEYS=keys, VALUES=values, **constants,
+        )  # fmt: skip
+
+    launch(_scan_rows, STEPWISE_CELLS // keys, num_warps=1)
     if metadata.max_rows > stepwise_rows:
-        rows = CHUNK_ROWS if keys <= 128 else CHUNK_ROWS // 2  # which fits the smallest shared memory
-        chip.launch(_scan_chunks, grid, *arguments, **shape, ROWS=rows, LEVELS=rows.bit_length() - 1, num_stages=1)
+        levels = CHUNK_ROWS.bit_length() - 1
+        launch(_scan_chunks, CHUNK_VALUES, ROWS=CHUNK_ROWS, LEVELS=levels)
 
 
 def _stride(matrix: Tensor | None) -> int:
@@ -96,9 +104,10 @@ def _convolve(
     out, out_stride, x, x_stride, before, before_stride, after, after_stride, taps, bias,
     pages, page_stride, query_starts, read_pages, write_pages, splits,
     SIZE: tl.constexpr, KEPT: tl.constexpr, CHANNELS: tl.constexpr, SILU: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """The splits take a sequence's tiles of rows in turn. Only the first reads the state, so only it may write one."""
+    wait_for_inputs(OVERLAP)
     sequence, split = tl.program_id(0), tl.program_id(2)
     first, stop = tl.load(query_starts + sequence).to(tl.int64), tl.load(query_starts + sequence + 1).to(tl.int64)
     column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
@@ -151,8 +160,8 @@ def _step_sizes(steps, min_step, max_step):
 
 
 @triton.jit
-def _read_state(cells, page, page_stride, exists):
-    return tl.load(cells + page * page_stride, tl.where(exists, page, -1) >= 0, other=0)
+def _read_state(pages, page_stride, page, cells, exists):
+    return tl.load(pages + page * page_stride + cells, tl.where(exists, page, -1) >= 0, other=0)
 
 
 @triton.jit(do_not_specialize=["stepwise_rows"])
@@ -161,8 +170,9 @@ def _scan_rows(
     decay_rates, step_biases, skips, scale, min_step, max_step,
     pages, page_stride, query_starts, read_pages, write_pages, stepwise_rows,
     HEADS_PER_KEY: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
-    KEYS: tl.constexpr, VALUES: tl.constexpr,
+    KEYS: tl.constexpr, VALUES: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    wait_for_inputs(OVERLAP)
     sequence, head = tl.program_id(0), tl.program_id(1)
     row, stop = tl.load(query_starts + sequence).to(tl.int64), tl.load(query_starts + sequence + 1).to(tl.int64)
     if (row == stop) | (stop - row > stepwise_rows):
@@ -170,8 +180,8 @@ def _scan_rows(
     key, value = tl.arange(0, KEYS)[None, :], tl.program_id(2) * VALUES + tl.arange(0, VALUES)[:, None]
     has_key, has_value = key < KEY_SIZE, value < VALUE_SIZE
     key_column, column = head // HEADS_PER_KEY * KEY_SIZE + key, head * VALUE_SIZE + value
-    cells, page = pages + column * KEY_SIZE + key, tl.load(read_pages + sequence).to(tl.int64)
-    state = _read_state(cells, page, page_stride, has_key & has_value)  # [VALUES, KEYS]
+    cells, page = column * KEY_SIZE + key, tl.load(read_pages + sequence).to(tl.int64)
+    state = _read_state(pages, page_stride, page, cells, has_key & has_value)  # [VALUES, KEYS]
     rate, step_bias, skip = tl.load(decay_rates + head), tl.load(step_biases + head), tl.load(skips + head)
     while row < stop:
         queries = tl.load(q + row * q_stride + key_column, has_key, other=0).to(tl.float32)
@@ -190,17 +200,17 @@ def _scan_rows(
             out + row * out_stride + column, scale * tl.sum(state * queries, 1)[:, None] + skip * values, has_value
         )
         if written >= 0:
-            tl.store(cells + written * page_stride, state, has_key & has_value)
+            tl.store(pages + written * page_stride + cells, state, has_key & has_value)
         row += 1
 
 
 @triton.jit
-def _invert(lower, ROWS: tl.constexpr, LEVELS: tl.constexpr):
-    """The inverse of I + lower, where `lower` is 0 from the diagonal up. Each level joins pairs of inverted blocks."""
+def _invert(upper, ROWS: tl.constexpr, LEVELS: tl.constexpr):
+    """The inverse of I + upper, which is 0 from the diagonal down. Each level joins pairs of inverted blocks."""
     i, j = tl.arange(0, ROWS)[:, None], tl.arange(0, ROWS)[None, :]
-    inverse = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, -lower, 0.0))
-    for level in range(1, LEVELS):
-        between = tl.where((i ^ j) >> level == 1, lower, 0.0)
+    inverse = tl.where(i == j, 1.0, tl.where((i ^ j) == 1, -upper, 0.0))
+    for level in tl.static_range(1, LEVELS):
+        between = tl.where((i ^ j) >> level == 1, upper, 0.0)
         inverse -= tl.dot(tl.dot(inverse, between), inverse)
     return inverse
 
@@ -211,49 +221,55 @@ def _scan_chunks(
     decay_rates, step_biases, skips, scale, min_step, max_step,
     pages, page_stride, query_starts, read_pages, write_pages, stepwise_rows,
     HEADS_PER_KEY: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
-    KEYS: tl.constexpr, VALUES: tl.constexpr, ROWS: tl.constexpr, LEVELS: tl.constexpr,
+    KEYS: tl.constexpr, VALUES: tl.constexpr, ROWS: tl.constexpr, LEVELS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Row i of a chunk adds outer(k[i], change[i]) to the state, and row j sees that faded by the decays in between.
 
-    In a delta net each change depends on the earlier ones, which is a triangular system of equations.
+    In a delta net each change depends on the earlier ones, which is a triangular system of equations. The values
+    are the first axis of every large product, so that each warp keeps its part of the state in its own registers.
     """
+    wait_for_inputs(OVERLAP)
     sequence, head = tl.program_id(0), tl.program_id(1)
     start, stop = tl.load(query_starts + sequence).to(tl.int64), tl.load(query_starts + sequence + 1).to(tl.int64)
     if stop - start <= stepwise_rows:
         return
-    index, key, value = tl.arange(0, ROWS), tl.arange(0, KEYS), tl.program_id(2) * VALUES + tl.arange(0, VALUES)
-    has_key, has_value = key < KEY_SIZE, (value < VALUE_SIZE)[None, :]
-    key_column, column = (head // HEADS_PER_KEY * KEY_SIZE + key)[None, :], (head * VALUE_SIZE + value)[None, :]
-    cells, page = pages + column * KEY_SIZE + key[:, None], tl.load(read_pages + sequence).to(tl.int64)
-    state = _read_state(cells, page, page_stride, has_key[:, None] & has_value)  # [KEYS, VALUES]
+    key, value = tl.arange(0, KEYS)[None, :], tl.program_id(2) * VALUES + tl.arange(0, VALUES)[:, None]
+    has_key, has_value = key < KEY_SIZE, value < VALUE_SIZE
+    key_column, column = head // HEADS_PER_KEY * KEY_SIZE + key, head * VALUE_SIZE + value
+    page = tl.load(read_pages + sequence).to(tl.int64)
+    state = _read_state(pages, page_stride, page, column * KEY_SIZE + key, has_key & has_value)  # [VALUES, KEYS]
     rate, step_bias, skip = tl.load(decay_rates + head), tl.load(step_biases + head), tl.load(skips + head)
+    index = tl.arange(0, ROWS)
+    i, j = index[:, None], index[None, :]
     while start < stop:
-        # A chunk ends at the first row whose state is stored, or at the sequence's last.
-        is_last = tl.load(write_pages + start + index, start + index < stop - 1, other=0) >= 0
+        left = (stop - start).to(tl.int32)
+        queries = tl.load(q + start * q_stride + (i * q_stride + key_column), (i < left) & has_key, other=0)
+        keys = tl.load(k + start * k_stride + (i * k_stride + key_column), (i < left) & has_key, other=0)
+        values = tl.load(v + start * v_stride + (j * v_stride + column), (j < left) & has_value, other=0)
+        step = tl.load(steps + (start + index) * step_stride + head, index < left, other=0).to(tl.float32)
+        # A chunk ends at the first row whose state is stored, or at the sequence's last. Later rows change nothing.
+        is_last = tl.load(write_pages + start + index, index < left - 1, other=0) >= 0
         count = tl.min(tl.where(is_last, index + 1, ROWS))
-        row, live = (start + index)[:, None], (index < count)[:, None]
-        queries = tl.load(q + row * q_stride + key_column, live & has_key[None, :], other=0)
-        keys = tl.load(k + row * k_stride + key_column, live & has_key[None, :], other=0)
-        values = tl.load(v + row * v_stride + column, live & has_value, other=0).to(tl.float32)
-        step = tl.load(steps + (start + index) * step_stride + head, index < count, other=0).to(tl.float32)
         dt = tl.where(index < count, _step_sizes(step + step_bias, min_step, max_step), 0)
         log_decays = tl.cumsum(-rate * dt, 0)
-        log_decay = tl.sum(tl.where(index == count - 1, log_decays, 0))  # of the whole chunk
-        since_start = tl.exp(log_decays)[:, None]
-        fading = tl.where(index[:, None] >= index[None, :], tl.exp(log_decays[:, None] - log_decays[None, :]), 0)
+        log_decay = tl.sum(tl.where(index == ROWS - 1, log_decays, 0))  # of the whole chunk
+        since_start = tl.exp(log_decays)[None, :]
+        fading = tl.where(i <= j, tl.exp(log_decays[None, :] - log_decays[:, None]), 0)
+        seen = (fading * tl.dot(keys, tl.trans(queries))).to(keys.dtype)
         if betas is None:
-            changes = dt[:, None] * values
+            changes = dt[None, :] * values
         else:
-            beta = tl.sigmoid(tl.load(betas + row * beta_stride + head, live, other=0).to(tl.float32))
-            overlaps = tl.where(index[:, None] > index[None, :], beta * fading * tl.dot(keys, tl.trans(keys)), 0)
-            alone = beta * (values - since_start * tl.dot(keys.to(tl.float32), state))
-            changes = tl.dot(_invert(overlaps, ROWS, LEVELS), alone)
-        result = since_start * tl.dot(queries.to(tl.float32), state)
-        result += tl.dot(fading * tl.dot(queries, tl.trans(keys)), changes)
-        tl.store(out + row * out_stride + column, scale * result + skip * values, live & has_value)
-        faded = changes * tl.exp(log_decay - log_decays)[:, None]
-        state = tl.exp(log_decay) * state + tl.dot(tl.trans(keys.to(tl.float32)), faded)
+            beta = tl.load(betas + (start + index) * beta_stride + head, index < left, other=0).to(tl.float32)
+            beta = tl.where(index < count, tl.sigmoid(beta), 0)[None, :]
+            inverse = _invert(tl.where(i < j, beta * fading * tl.dot(keys, tl.trans(keys)), 0), ROWS, LEVELS)
+            recalled = since_start * tl.dot(state.to(keys.dtype), tl.trans(keys))
+            changes = tl.dot(beta * (values - recalled), inverse)
+        result = tl.dot(changes.to(keys.dtype), seen, since_start * tl.dot(state.to(keys.dtype), tl.trans(queries)))
+        outputs = out + start * out_stride + (j * out_stride + column)
+        tl.store(outputs, scale * result + skip * values, (j < count) & has_value)
+        faded = changes * tl.exp(log_decay - log_decays)[None, :]
+        state = tl.dot(faded.to(keys.dtype), keys, tl.exp(log_decay) * state)
         start += count
         written = tl.load(write_pages + start - 1).to(tl.int64)
         if written >= 0:
-            tl.store(cells + written * page_stride, state, has_key[:, None] & has_value)
+            tl.store(pages + written * page_stride + column * KEY_SIZE + key, state, has_key & has_value)
