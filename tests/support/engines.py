@@ -39,17 +39,14 @@ class Engine:
         folder = open_model(ModelSettings(str(model)))
         settings = EngineSettings(**{"kv_cache_tokens": POOL_TOKENS, "threads": 1} | settings)
         self.core, self.info = start_engine(folder, settings, devices=devices, group=group)
-        config = self.core.scheduler.config
-        self.cache_groups, self.num_state_pages = config.cache_groups, config.num_state_pages
+        self.config = self.core.scheduler.config  # as the engine has sized it
+        self.cache_groups = self.config.cache_groups
         self.restart()
 
     def restart(self, in_flight=1, **limits):
         config = SchedulerConfig(self.info.num_blocks, self.info.max_num_seqs, 512, 512, self.cache_groups)
-        self.core = EngineCore(
-            Scheduler(replace(config, **{"num_state_pages": self.num_state_pages} | limits)),
-            self.core.executor,
-            in_flight,
-        )
+        states = {name: getattr(self.config, name) for name in ("num_state_pages", "checkpoint_interval")}
+        self.core = EngineCore(Scheduler(replace(config, **states | limits)), self.core.executor, in_flight)
         return self
 
     @property

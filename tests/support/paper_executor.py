@@ -6,6 +6,7 @@ stale, freed or shared too early, or in the wrong group therefore trips a check 
 """
 
 from itertools import chain, pairwise
+from zlib import crc32
 
 import pytest
 
@@ -34,7 +35,8 @@ SEEDS = [*range(64), *(pytest.param(seed, marks=pytest.mark.full) for seed in ra
 
 
 def fold(state, value, adapter):
-    return hash((state, value, adapter))
+    """Python's hashes of strings and of None differ from one process to the next, and those of integers do not."""
+    return hash((state, value, crc32(repr(adapter).encode())))
 
 
 def sample(state, last_token, seed):

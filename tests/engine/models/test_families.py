@@ -236,6 +236,8 @@ BUILDING_BLOCKS = {
     "parallel sublayers": ("gpt_neox", decoder_without(parallel_sublayers=False)),
     "layer scalars": ("gemma4", decoder_without(layer_scalars=False)),
     "per-layer inputs": ("gemma4", config_with(hidden_size_per_layer_input=0)),
+    "limits of Mamba's steps": ("nemotron_h", config_with(time_step_limit=None)),
+    "a delta net stacked by key head": ("qwen3_next", layouts_without(stacked_by_head=("q", "output_gate"))),
     "whose KV is read": ("gemma4", attention_changed(lambda x: replace(x, kv_source=0) if x.kv_source == 1 else x)),
 }
 

@@ -25,6 +25,9 @@ TEXT_CASES = {
     "int8": ("llama", {"intermediate_size": 600}),
     "int4": ("llama", {"intermediate_size": 600}),
     "fp8": ("llama", {}),
+    "delta-nets": CASES["qwen3_5_text"],
+    "mamba": CASES["granite4-h-without-experts"],  # The ranks share its one key head, and so its norm.
+    "no-attention-in-a-stage": ("lfm2", {"num_hidden_layers": 2}),
     "experts-sliced": CASES["laguna"],
     "experts-whole": CASES["granitemoe"],  # The ranks hold two and three.
     **{name: CASES[name] for name in ("mpt", "mpt-grouped-normed", "gpt2", "qwen3", "mistral", "gemma4_text", "olmo2")},
@@ -79,6 +82,8 @@ def jobs(tmp_path_factory):
     jobs["ring"] = Job(llama.model, crowd, ordered=False)
     jobs["overlapped"] = Job(llama.model, crowd, limits={"async_scheduling": True, "max_step_tokens": 24})
     jobs["out-of-memory"] = replace(jobs["overlapped"], calls_out_of_memory=[7, 14, 20])
+    jobs["hybrid-crowd"] = replace(jobs["overlapped"], model=jobs["delta-nets"].model)
+    jobs["hybrid-out-of-memory"] = replace(jobs["hybrid-crowd"], calls_out_of_memory=[7, 30, 52])
     jobs["big"] = Job(str(tiny_checkpoint(folder / "big", **BIG)), [], settings={"max_num_seqs": 1})
     jobs["default-pool"] = Job(llama.model, [], settings={"kv_cache_tokens": None, "max_num_seqs": 8192})
     return jobs
@@ -143,6 +148,7 @@ def test_the_all_reduce_that_gpus_use_gives_the_same_sums(group, alone):
 
 def test_steps_that_run_out_of_memory_on_one_rank_are_made_again(group):
     assert group["out-of-memory"].answers == group["crowd"].answers
+    assert group["hybrid-out-of-memory"].answers == group["hybrid-crowd"].answers
 
 
 def test_an_adapter_that_one_rank_lacks_fails_only_its_own_request(group):

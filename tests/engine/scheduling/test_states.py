@@ -1,6 +1,9 @@
 """A hybrid model's checkpoints give it the prefix hits of any other model. test_scheduler.py fuzzes its state pages."""
 
+import os
 import random
+import subprocess
+import sys
 
 import pytest
 
@@ -9,7 +12,7 @@ from baton_shared.errors import RequestError
 from baton_shared.messages.engine import Adapter
 from baton_shared.prefix import BLOCK_SIZE, PrefixChain
 from tests.support.paper_engine import Rig, ask
-from tests.support.paper_executor import VOCAB_SIZE, expected_answer
+from tests.support.paper_executor import VOCAB_SIZE, expected_answer, fold
 
 CONTEXT = 16384
 STEP_LOOPS = pytest.mark.parametrize(
@@ -36,6 +39,14 @@ def answer(rig, *requests):
 
 def rows_computed(rig):
     return sum(len(plan.token_ids) for plan in rig.executor.plans)
+
+
+def test_the_paper_model_is_the_same_in_every_process(pytestconfig):
+    """Otherwise a seed that fails would not fail again."""
+    code = "from tests.support.paper_executor import fold; print(fold(fold(0, 1, None), 2, 'adapter'))"
+    environment = os.environ | {"PYTHONHASHSEED": "random"}
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=pytestconfig.rootpath, env=environment)
+    assert int(printed) == fold(fold(0, 1, None), 2, "adapter")
 
 
 @STEP_LOOPS
