@@ -21,7 +21,7 @@ from tempfile import TemporaryDirectory, TemporaryFile
 
 from bench import gpu_kit
 
-TESTS = ["kernels", "models", "engine", "server", "parallel"]  # the files of tests/gpu
+TESTS = ["kernels", "recurrence", "models", "engine", "server", "parallel"]  # the files of tests/gpu
 SHAPES = ["8b", "8b-fp8", "8b-int4", "30b-a3b", "qwen3.5-9b"]  # those of bench.gpu_shapes
 PARTS = [*TESTS, *SHAPES, "cpu"]
 GPU_BYTES_PER_JOB = 5e9
