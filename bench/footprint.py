@@ -46,7 +46,7 @@ def main(model=SMOL):
         idle = (sum(sum(process.cpu_times()[:2]) for process in processes) - before) / IDLE_SECONDS
     figures = {
         "ready_s": ready,
-        "weights_mb": sum(file.stat().st_size for file in folder.path.glob("*.safetensors")) / 1e6,
+        "weights_mb": sum((folder.path / file).stat().st_size for file in folder.weight_files) / 1e6,
         "engine_peak_mb_when_ready": loaded,
         f"engine_peak_mb_after_{PROMPT_TOKENS}_tokens": used,
         "idle_percent_of_a_core": 100 * idle,

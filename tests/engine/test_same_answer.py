@@ -3,10 +3,13 @@
 import random
 
 import pytest
+import torch
 from msgspec.structs import replace
 
+from baton_engine.kernels.quantize import QUANTIZERS
 from baton_shared.messages.prompt import ThinkingBudget
 from tests.support.checkpoints import SMOL, tiny_checkpoint
+from tests.support.encoded_weights import FORMS, encoded_weight
 from tests.support.engines import Engine, ask
 from tests.support.families import FAMILY_CASES, case_params, write_case
 
@@ -29,11 +32,22 @@ def ids(seed, count):
     return random.Random(seed).choices(range(3, 300), k=count)
 
 
+def engine_with_encoded_weights(path, form):
+    """Every matrix, the embedding table too, is replaced at load by a random one in that in-memory layout."""
+    generator = torch.Generator().manual_seed(0)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(QUANTIZERS, "int8", lambda x: encoded_weight(form, x.outputs, x.inputs, generator, x.bias)[0])
+        return Engine(tiny_checkpoint(path, dtype="bfloat16"), speculative_ngram=4, quantization="int8")
+
+
 @pytest.fixture(
-    scope="module", params=case_params([*TINY, "real", *FAMILY_CASES], quick=[*TINY, "gemma4", "qwen3_5_text"])
+    scope="module",
+    params=case_params([*TINY, "real", *FORMS, *FAMILY_CASES], quick=[*TINY, "q4_k", "gemma4", "qwen3_5_text"]),
 )
 def engine(request, tmp_path_factory):
     path = tmp_path_factory.mktemp("same")
+    if request.param in FORMS:
+        return engine_with_encoded_weights(path, request.param)
     if request.param == "real":
         model = SMOL
     elif request.param in TINY:

@@ -66,6 +66,15 @@ async def test_sixteen_streams_outlive_each_kind_of_worker_unchanged(stack, undi
     assert stack.resumes > resumes
 
 
+@pytest.mark.full
+async def test_streams_from_4_bit_weights_outlive_each_kind_of_worker_unchanged(tiny_model, undisturbed):
+    with FaultyStack(tiny_model, "--quantization", "int4") as stack:
+        expected = await Streams(stack, REQUESTS)
+        assert expected != undisturbed
+        assert await disturb(stack, signal.SIGKILL) == (expected, expected[1])
+        assert stack.resumes > 0
+
+
 async def test_sigterm_makes_each_kind_of_worker_hand_its_work_back_which_is_no_loss(stack, undisturbed):
     def clean_exits():
         return stack.log.count("exited with status 0")

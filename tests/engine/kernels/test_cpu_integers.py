@@ -103,7 +103,8 @@ def test_extreme_codes_and_equal_inputs_do_not_overflow(form, is_highest):
     lowest, highest = (-128, 127) if weight.encoding.bits == 8 else (0, 255)
     weight = weight.map(lambda plane: plane.fill_(highest if is_highest else lowest), ("values", "high_bits"))
     x = torch.tensor([[3.0], [-3.0]]).repeat(1, 768)
-    torch.testing.assert_close(multiply(kernels, x, kernels.pack(weight)), x @ weight.dequantize().T, atol=1e-4, rtol=0)
+    exact = x.double() @ weight.dequantize(torch.float64).T
+    torch.testing.assert_close(multiply(kernels, x, kernels.pack(weight)).double(), exact, atol=1e-4, rtol=1e-5)
 
 
 @pytest.mark.parametrize("size", [1e-20, 1.0, 1e20])
