@@ -1,11 +1,15 @@
 """Compiles the Triton kernels for a GPU that is not there, exactly as its first launch of each would."""
 
+import re
+import subprocess
+import tempfile
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
+from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
@@ -37,6 +41,7 @@ class Shape:
     vocabulary: int
     soft_cap: float = 0
     mpt: bool = False  # LayerNorm, ALiBi, clipped QKV and a plain GELU
+    sinks: bool = False
 
     @property
     def head_size(self):
@@ -76,6 +81,20 @@ def floats(*shape):
     return empty(*shape, dtype=torch.float32)
 
 
+def spilled_bytes(kernel):
+    """The stack that each thread needs for what its registers cannot hold."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
+def mixed_step(rows, sequences):
+    indices = (empty(sequences + 1), empty(sequences), empty(256, 512), empty(rows), empty(rows))
+    return AttentionMetadata(*indices, rows - sequences + 1, 8192)
+
+
 def attend(kernels, shape, rows, sequences):
     width = shape.head_size * shape.kv_heads
     qkv = empty(rows, shape.hidden + 2 * width, dtype=kernels.activation_dtype)
@@ -83,9 +102,17 @@ def attend(kernels, shape, rows, sequences):
     cache = kernels.new_cache(1000, shape.kv_heads, shape.head_size)
     rotary = None if shape.mpt else Rotary(floats(8192, shape.head_size), empty(shape.head_size // 2))
     kernels.rotate_and_store(q, k, v, cache, empty(rows), rotary, empty(3, rows))
-    indices = (empty(sequences + 1), empty(sequences), empty(256, 512), empty(rows), empty(rows))
-    view, slopes = AttentionMetadata(*indices, rows - sequences + 1, 8192), floats(shape.heads) if shape.mpt else None
-    kernels.attention(q.new_empty(q.shape), q, cache, view, AttentionOptions(0.1, slopes, shape.soft_cap))
+    slopes, sinks = (floats(shape.heads) if wanted else None for wanted in (shape.mpt, shape.sinks))
+    options = AttentionOptions(0.1, slopes, shape.soft_cap, sinks)
+    kernels.attention(q.new_empty(q.shape), q, cache, mixed_step(rows, sequences), options)
+
+
+def attend_to_latents(kernels, heads, latent_size, rows, sequences):
+    dtype, head_size = kernels.activation_dtype, 64 + latent_size
+    q, k = empty(rows, heads * head_size, dtype=dtype), empty(rows, head_size, dtype=dtype)
+    cache, out = kernels.new_cache(1000, 1, head_size, latent_size), empty(rows, heads * latent_size, dtype=dtype)
+    kernels.rotate_and_store(q, k, None, cache, empty(rows), Rotary(floats(8192, 64), empty(32)), empty(3, rows))
+    kernels.attention(out, q, cache, mixed_step(rows, sequences), AttentionOptions(0.1))
 
 
 def multiply(kernels, shape, rows, stored=None, group_size=0):

@@ -74,6 +74,13 @@ TRANSFORMERS_CASES = {
     ),
     "granite4-h-without-experts": ("granitemoehybrid", {"num_local_experts": 0, "mamba_proj_bias": True}),
     "nemotron-h-without-latents": ("nemotron_h", {"moe_latent_size": None, "time_step_limit": [0.0, math.inf]}),
+    "gpt-oss-square": ("gpt_oss", {"intermediate_size": 64}),
+    "deepseek-plain-queries": (
+        "deepseek_v3",
+        {"q_lora_rank": None, "rope_interleave": False, "attention_bias": True, "rope_scaling": None},
+    ),
+    "glm-flash-late-mlp": ("glm4_moe_lite", {"mlp_layer_types": ["sparse", "dense"]}),
+    "mistral-small-4": ("mistral3", {"text_config": family_checkpoints.MISTRAL4, "tie_word_embeddings": False}),
     "smollm3-window": (
         "smollm3",
         {"no_rope_layers": None, "no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 8},

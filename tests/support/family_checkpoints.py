@@ -5,6 +5,7 @@ from pathlib import Path
 import torch
 
 from tests.support.checkpoints import END_TOKEN_ID, VOCAB_SIZE, write_json, write_tokenizer
+from tests.support.models import auto_class
 
 TEXT = {
     "vocab_size": VOCAB_SIZE,
@@ -102,8 +103,42 @@ QWEN3_5 = DELTA_NETS | {
 }
 QWEN3_VISION = QWEN3_VL_VISION | {"deepstack_visual_indexes": []}
 LFM2 = TEXT | {"num_hidden_layers": 3, "rope_theta": 100.0, "norm_eps": 1e-3}
+LATENT = TEXT | {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 40,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 20,
+    "qk_rope_head_dim": 12,
+    "v_head_dim": 24,
+    "rms_norm_eps": 0.05,  # which the norms of the latents must not take
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 24,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+}
+LATENT_YARN = {"type": "yarn", "factor": 128.0, "original_max_position_embeddings": 16, "mscale": 1.0}
+DEEPSEEK = LATENT | {"n_group": 4, "topk_group": 2, "rope_scaling": LATENT_YARN | {"mscale_all_dim": 0.7}}
+MISTRAL4 = LATENT | {
+    "model_type": "mistral4",
+    "rope_parameters": LATENT_YARN | {"rope_theta": 1000.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3},
+}
 
 CONFIGS = {
+    # Such narrow experts get weights that are large enough to reach the activation's limits.
+    "gpt_oss": MIXTRAL
+    | {"intermediate_size": 8, "head_dim": 24, "sliding_window": 20, "swiglu_limit": 7.0}
+    | {
+        "rope_scaling": {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 256, "truncate": False}
+    },
+    "deepseek_v3": DEEPSEEK,
+    "kimi_k25": {
+        "text_config": DEEPSEEK | {"model_type": "kimi_k2", "n_group": 1, "topk_group": 1},
+        "vision_config": VISION | {"pos_emb_height": 2, "pos_emb_width": 2},
+        "projection_hidden_size": 16,
+        "tie_word_embeddings": False,
+    },
+    "glm4_moe_lite": LATENT | {"rope_theta": 100.0, "partial_rotary_factor": 1.0},
+    "mistral4": MISTRAL4,
     "mixtral": MIXTRAL | {"sliding_window": 20},
     "minimax_m2": MIXTRAL | {"head_dim": 24, "rotary_dim": 12, "scoring_func": "sigmoid", "use_routing_bias": True},
     "granitemoe": GRANITE | MIXTRAL,
@@ -188,14 +223,14 @@ CONFIGS = {
 
 def family_checkpoint(path, model_type, **changes) -> Path:
     """Every tensor is random, buffers such as Gemma 4's layer scalars included. `changes` are to the config."""
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+    from transformers import AutoConfig
 
     path = Path(path)
     path.mkdir(parents=True, exist_ok=True)
     config = {"model_type": model_type} | CONFIGS[model_type] | changes
     write_json(path / "config.json", config)
-    kind = AutoModelForImageTextToText if "text_config" in config else AutoModelForCausalLM
-    model, generator = kind.from_config(AutoConfig.from_pretrained(path)), torch.Generator().manual_seed(0)
+    parsed = AutoConfig.from_pretrained(path)
+    model, generator = auto_class(parsed).from_config(parsed), torch.Generator().manual_seed(0)
     for name, tensor in model.state_dict().items():
         noise = torch.randn(tensor.shape, generator=generator)
         if name.endswith("A_log"):  # At first every head forgets within a token, which would hide a wrong state.

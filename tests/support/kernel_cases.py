@@ -118,8 +118,9 @@ def norm(rig, centered):
 
 
 def activate(rig, kind):
+    spread = 6 if kind == "clamped_swiglu" else 2
     gated, in_place, plain, extreme = rig.matrix(19, 83), rig.matrix(2, 40), rig.matrix(3, 32), rig.matrix(1, 40)
-    rig.kernels.activate(gated, rig.matrix(19, 83, scale=2), kind, rig.activations(19, 83, scale=2))
+    rig.kernels.activate(gated, rig.matrix(19, 83, scale=spread), kind, rig.activations(19, 83, scale=spread))
     rig.kernels.activate(in_place, rig.matrix(2, 40), kind, in_place)
     rig.kernels.activate(plain, rig.matrix(3, 32, scale=3), kind)
     rig.kernels.activate(extreme, rig.matrix(1, 40, scale=200), kind)
@@ -162,17 +163,29 @@ def lora(rig, inputs=83):
     return [out]
 
 
+def lora_by_head(rig):
+    """Once with a for each head and b for all, and once the other way round."""
+    results, adapter_indices = [], rig.ints([0, -1, 1] * 6)
+    for a_width, b_width in [(3 * 20, 45), (20, 3 * 45)]:
+        a, b = rig.activations(2, 8, a_width, scale=0.2), rig.activations(2, 8, b_width, scale=0.2)
+        results.append(rig.matrix(18, 3 * 45))
+        rig.kernels.add_lora(results[-1], rig.matrix(18, 60), LoraWeights(a, b, rig.ints([8, 3]), 3), adapter_indices)
+    return results
+
+
 class Pool:
     """A cache full of NaN, with shuffled blocks for sequences of the given lengths."""
 
-    def __init__(self, rig, lengths, kv_heads, head_size):
+    def __init__(self, rig, lengths, kv_heads, head_size, latent_size=0):
         self.rig = rig
         width = -(-max(lengths) // BLOCK_SIZE) + 1
         blocks = len(lengths) * width
         self.table = torch.randperm(blocks, generator=rig.generator).view(-1, width)
-        self.cache = rig.kernels.new_cache(blocks, kv_heads, head_size)
+        self.cache = rig.kernels.new_cache(blocks, kv_heads, head_size, latent_size)
         k, v = (rig.activations(blocks * BLOCK_SIZE, kv_heads * head_size).fill_(torch.nan) for _ in range(2))
-        rig.kernels.rotate_and_store(None, k, v, self.cache, rig.ints(range(blocks * BLOCK_SIZE)))
+        rig.kernels.rotate_and_store(
+            None, k, None if latent_size else v, self.cache, rig.ints(range(blocks * BLOCK_SIZE))
+        )
 
     def indices(self, sequence, keys):
         return [int(self.table[sequence, j // BLOCK_SIZE]) * BLOCK_SIZE + j % BLOCK_SIZE for j in keys]
@@ -201,25 +214,28 @@ def rotate(rig):
     return [whole, partly]
 
 
-def attention(rig, heads, kv_heads, head_size, rotated=0, axes=1, window=0, alibi=False, cap=0, steps=None):
+def attention(
+    rig, heads, kv_heads, head_size, rotated=0, axes=1, window=0, alibi=False, cap=0, sinks=False, latent=0, steps=None
+):
     """One step of (cached keys, new rows) for each sequence, and a row of padding."""
     steps = steps or [(0, 1), (0, 21), (15, 1), (16, 1), (290, 1), (120, 19), (31, 2)]
-    pool = Pool(rig, [old + new for old, new in steps] + [1], kv_heads, head_size)
+    pool = Pool(rig, [old + new for old, new in steps] + [1], kv_heads, head_size, latent)
     rotary = rotary_table(rig, rotated, 50, axes) if rotated else None
 
     def store(indices):
         qkv = rig.matrix(len(indices), (heads + 2 * kv_heads) * head_size)
         q, k, v = qkv.split([heads * head_size, kv_heads * head_size, kv_heads * head_size], 1)
         positions = rig.ints(torch.randint(50, (3, len(indices)), generator=rig.generator))
-        rig.kernels.rotate_and_store(q, k, v, pool.cache, rig.ints(indices), rotary, positions)
+        rig.kernels.rotate_and_store(q, k, None if latent else v, pool.cache, rig.ints(indices), rotary, positions)
         return q
 
     store([at for s, (old, _) in enumerate(steps) for at in pool.indices(s, range(old))] + [-1])
     q = store([at for s, (old, new) in enumerate(steps) for at in pool.indices(s, range(old, old + new))] + [-1])
     ranges = {s: [(0, j + 1) for j in range(old, old + new)] for s, (old, new) in enumerate(steps)}
-    view, out = pool.view(ranges | {len(steps): [(0, 0)]}, window), rig.matrix(*q.shape)
+    view, out = pool.view(ranges | {len(steps): [(0, 0)]}, window), rig.matrix(len(q), heads * (latent or head_size))
     slopes = rig.floats(2 ** -(8 * torch.arange(1, heads + 1) / heads)) if alibi else None
-    rig.kernels.attention(out, q, pool.cache, view, AttentionOptions(head_size**-0.5, slopes, cap))
+    sinks = rig.floats(torch.linspace(-8, 8, heads)) if sinks else None
+    rig.kernels.attention(out, q, pool.cache, view, AttentionOptions(head_size**-0.5, slopes, cap, sinks))
     return [out, q.clone()]
 
 
@@ -342,6 +358,7 @@ CASES = {
     "rotate": rotate,
     "lora": lora,
     "lora-wide": partial(lora, inputs=600),
+    "lora-by-head": lora_by_head,
     "attention-grouped": partial(attention, heads=9, kv_heads=3, head_size=64, rotated=64),
     "attention-one-kv-head": partial(attention, heads=29, kv_heads=1, head_size=8, rotated=8),
     "attention-partial-rotary": partial(attention, heads=2, kv_heads=2, head_size=80, rotated=20),
@@ -352,6 +369,14 @@ CASES = {
     "attention-soft-cap": partial(attention, heads=4, kv_heads=2, head_size=32, cap=1.5, steps=[(0, 21), (140, 1)]),
     "attention-largest-head": partial(
         attention, heads=4, kv_heads=1, head_size=MAX_HEAD_SIZE, rotated=128, steps=[(0, 9), (140, 1)]
+    ),
+    "attention-sinks": partial(attention, heads=6, kv_heads=2, head_size=16, sinks=True),
+    "attention-latent-real-size": partial(
+        attention, heads=20, kv_heads=1, head_size=576, rotated=64, latent=512, steps=[(14, 3), (140, 1)]
+    ),
+    "attention-latent-odd-sizes": partial(attention, heads=3, kv_heads=1, head_size=59, rotated=22, latent=37),
+    "attention-latent-many-heads": partial(
+        attention, heads=64, kv_heads=1, head_size=24, rotated=8, latent=16, steps=[(0, 3), (140, 1)]
     ),
     "attention-cross": cross_attention,
     "attention-shared-memory": caches_in_shared_memory,

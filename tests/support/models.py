@@ -148,11 +148,18 @@ def random_ids(count=50, vocab_size=320, seed=0):
     return torch.randint(vocab_size, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
 
 
-def transformers_model(path):
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+def auto_class(config):
+    """transformers lists Mistral Small 4's text model among those with a tower."""
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-    has_tower = hasattr(AutoConfig.from_pretrained(path), "vision_config")
-    model, report = (AutoModelForImageTextToText if has_tower else AutoModelForCausalLM).from_pretrained(
+    has_tower = hasattr(config, "vision_config") or config.model_type == "mistral4"
+    return AutoModelForImageTextToText if has_tower else AutoModelForCausalLM
+
+
+def transformers_model(path):
+    from transformers import AutoConfig
+
+    model, report = auto_class(AutoConfig.from_pretrained(path)).from_pretrained(
         path, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
     )
     assert not report["missing_keys"]

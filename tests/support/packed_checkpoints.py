@@ -12,7 +12,7 @@ import torch
 from tests.support.rewrites import compressed_tensors, copy_of, edit_json, save_tensors, tensors_of
 
 PROJECTION = re.compile(
-    r"(.*(_proj|in_proj_(?:qkvz?|z)|\.w[123]|\.c_attn|\.c_fc|query_key_value|\.dense\w*|put_linear))(\.weight)?"
+    r"(.*(_proj|_mqa|in_proj_(?:qkvz?|z)|\.w[123]|\.c_attn|\.c_fc|query_key_value|\.dense\w*|put_linear))(\.weight)?"
 )
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 

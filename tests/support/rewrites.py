@@ -26,7 +26,7 @@ NATIVE_NAMES = {
     "weight_scale": "qscale_weight",
     "input_scale": "qscale_act",
 }
-PROJECTION = re.compile(r".*(_proj|\.w[123])\.weight")
+PROJECTION = re.compile(r".*(_proj|_proj_with_mqa|\.w[123])\.weight")
 
 
 def copy_of(source, path):

@@ -103,10 +103,12 @@ class CacheSpec:
     kind: CacheKind
     kv_heads: int
     head_size: int
+    latent_size: int = 0  # unless this is 0 no values are stored, since they are that many columns of the keys
 
     @property
     def width(self) -> int:
-        return self.kv_heads * self.head_size
+        """The numbers that it keeps for each token."""
+        return (1 if self.latent_size else 2) * self.kv_heads * self.head_size
 
     def within(self, context: int) -> "CacheSpec":
         """A window that no sequence can outgrow is full attention, and joins that group."""

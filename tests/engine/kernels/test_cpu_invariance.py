@@ -69,18 +69,29 @@ def test_draws_and_logprobs_are_the_same_in_any_batch():
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_size", "window", "alibi", "soft_cap"),
-    [(9, 3, 64, 0, False, 0), (2, 2, 40, 0, True, 0), (7, 1, 16, 150, False, 2), (4, 1, 32, 5, True, 0)],
+    ("heads", "kv_heads", "head_size", "latent_size", "window", "biases", "soft_cap"),
+    [
+        (9, 3, 64, 0, 0, None, 0),
+        (2, 2, 40, 0, 0, "slopes", 0),
+        (7, 1, 16, 0, 150, None, 2),
+        (4, 1, 32, 0, 5, "slopes", 0),
+        (4, 2, 16, 0, 128, "sinks", 0),
+        (20, 1, 56, 48, 0, None, 0),
+    ],
 )
-def test_attention_is_the_same_however_a_prompt_is_chunked(heads, kv_heads, head_size, window, alibi, soft_cap):
+def test_attention_is_the_same_however_a_prompt_is_chunked(
+    heads, kv_heads, head_size, latent_size, window, biases, soft_cap
+):
     rig, length = rig_with(2), 600
-    pool, q = Pool(rig, [length], kv_heads, head_size), rig.random(length, heads * head_size)
+    pool, q = Pool(rig, [length], kv_heads, head_size, latent_size), rig.random(length, heads * head_size)
     k, v = rig.random(2, length, kv_heads * head_size)
-    options = AttentionOptions(0.2, rig.random(heads).abs() / 50 if alibi else None, soft_cap)
-    rig.kernels.rotate_and_store(None, k, v, pool.cache, rig.ints(pool.indices(0, range(length))))
+    options = AttentionOptions(0.2, soft_cap=soft_cap, **{biases: rig.random(heads).abs() / 50} if biases else {})
+    rig.kernels.rotate_and_store(
+        None, k, None if latent_size else v, pool.cache, rig.ints(pool.indices(0, range(length)))
+    )
 
     def run(chunk):
-        out = torch.empty_like(q)
+        out = torch.empty(length, heads * (latent_size or head_size))
         for start, stop in pairwise([*range(0, length, chunk), length]):
             view = pool.view({0: [(0, j + 1) for j in range(start, stop)]}, window)
             rig.kernels.attention(out[start:stop], q[start:stop], pool.cache, view, options)

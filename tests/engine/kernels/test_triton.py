@@ -31,6 +31,7 @@ def named(*prefixes):
 
 SLOW = named(  # The interpreter takes seconds for each, and a quicker case runs the same kernel.
     *(f"attention-{kind}" for kind in ("partial", "grouped", "m-rope", "alibi", "largest", "one-kv")),
+    *(f"attention-latent-{kind}" for kind in ("real", "odd")),
     *(f"sample-{kind}" for kind in ("all-filters", "typical-request", "tiny")),
 )
 

@@ -16,11 +16,14 @@ from tests.support.ahead_of_time import (  # noqa: E402
     SHARED_MEMORY,
     Shape,
     attend,
+    attend_to_latents,
     choose_tokens,
     compiling,
+    empty,
     multiply,
     recur,
     run_small_operations,
+    spilled_bytes,
 )
 from tests.support.recurrence_cases import QWEN3_5_9B  # noqa: E402
 
@@ -105,3 +108,25 @@ def test_unusual_heads_fit_the_smallest_shared_memory(dtype, heads, kv_heads, he
     with compiling(86, dtype) as (kernels, compiled):
         attend(kernels, Shape(heads * head_size, 0, heads, kv_heads, 0, soft_cap=50), rows=200, sequences=2)
     assert_fit(compiled, 86)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("heads", "latent_size"), [(128, 512), (16, 512), (20, 512), (32, 256)])
+@CHIPS
+def test_latent_attention_fits_shared_memory_and_registers(capability, heads, latent_size):
+    """The shapes are DeepSeek V3's on one rank and on each of eight, GLM-4.7-Flash's and Mistral Small 4's."""
+    with compiling(capability, torch.bfloat16) as (kernels, compiled):
+        attend_to_latents(kernels, heads, latent_size, rows=200, sequences=2)
+    assert_fit(compiled, capability)
+    assert_on_tensor_cores(compiled, "_attend")
+    assert not any(map(spilled_bytes, compiled))
+
+
+@pytest.mark.full
+@CHIPS
+def test_sinks_and_the_clamped_activation_compile(capability):
+    with compiling(capability, torch.bfloat16) as (kernels, compiled):
+        attend(kernels, Shape(4096, 2880, 64, 8, 0, sinks=True), rows=200, sequences=2)
+        gate = empty(8, 2880, dtype=torch.bfloat16)
+        kernels.activate(gate, gate, "clamped_swiglu", gate)
+    assert_fit(compiled, capability)

@@ -15,7 +15,7 @@ from baton_engine.kernels.quantize import quantize_int4
 from baton_engine.kernels.weight import Weight
 from baton_engine.loading import LoadOptions
 from baton_engine.models.families import FAMILIES
-from baton_engine.models.spec import AttentionSpec, NormSpec
+from baton_engine.models.spec import AttentionSpec, LatentAttentionSpec, NormSpec
 from baton_shared.errors import StartupError
 from tests.support import family_checkpoints, family_table
 from tests.support.adapters import peft_adapter
@@ -34,6 +34,7 @@ TABLES = r"embed_(tokens|in)|embeddings|wte|wpe|lm_head"
 ROUTERS = r"\.(gate|shared_expert_gate|router|router\.proj|router\.layer)\.weight|proj_bias"
 # Between them these have every building block.
 VARIED = ["llama", "mpt", "gemma4", "gemma4_text", "muse_glimmer", "ministral3", "olmo3", "gpt_neox"]
+VARIED += ["gpt_oss", "mistral4"]
 QUICK = [case for case in CASES if case in FAMILY_CASES or case.startswith(("rotary", "mpt"))]
 
 
@@ -81,7 +82,7 @@ def test_an_engine_decodes_past_the_window_and_from_its_prefix_cache_with_captur
     assert not engine.info.fallbacks
 
 
-@pytest.mark.parametrize("case", case_params(FAMILY_CASES, quick=["gemma4", "gpt_neox", "glm4"]))
+@pytest.mark.parametrize("case", case_params(FAMILY_CASES, quick=["gemma4", "gpt_neox", "glm4", "deepseek_v3"]))
 def test_an_adapter_on_every_projection_matches_peft(built, case, tmp_path):
     path, plain = built(case)
     stacks = [name for name in transformers_model(path).state_dict() if re.search(r"\.experts\.\w+_proj$", name)]
@@ -186,7 +187,9 @@ def sublayers_changed(change):
 
 
 def attention_changed(change):
-    return sublayers_changed(lambda each: change(each) if isinstance(each, AttentionSpec) else each)
+    return sublayers_changed(
+        lambda each: change(each) if isinstance(each, AttentionSpec | LatentAttentionSpec) else each
+    )
 
 
 def attention_without(**neutral):
@@ -238,6 +241,12 @@ BUILDING_BLOCKS = {
     "per-layer inputs": ("gemma4", config_with(hidden_size_per_layer_input=0)),
     "limits of Mamba's steps": ("nemotron_h", config_with(time_step_limit=None)),
     "a delta net stacked by key head": ("qwen3_next", layouts_without(stacked_by_head=("q", "output_gate"))),
+    "sinks": ("gpt_oss", attention_without(sinks=False)),
+    "alternating gate and up": ("gpt_oss", layouts_without(alternating_experts=False)),
+    "paired rotary part of a latent key": ("deepseek_v3", attention_without(paired_rotary=False)),
+    "YaRN's factor on latent scores": ("deepseek_v3", attention_without(scale=32**-0.5)),
+    "epsilon of the latents' norms": ("glm4_moe_lite", attention_without(latent_norm=NormSpec(0.05))),
+    "scaled latent queries": ("mistral4", rotary_without(query_scaling=None)),
     "whose KV is read": ("gemma4", attention_changed(lambda x: replace(x, kv_source=0) if x.kv_source == 1 else x)),
 }
 

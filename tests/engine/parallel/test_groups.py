@@ -34,7 +34,7 @@ TEXT_CASES = {
 }
 MEDIA_CASES = ["mllama", "qwen2_vl", "voxtral", "whisper", "idefics3", "qwen3_vl", "gemma4_unified"]
 OTHER_MEDIA_CASES = [family for family in MEDIA_FAMILIES if family not in MEDIA_CASES]
-ANY_MIXTURES = [*MIXTURES, "qwen3_next", "lfm2_moe", "nemotron_h"]
+ANY_MIXTURES = [*MIXTURES, "qwen3_next", "lfm2_moe", "nemotron_h", "gpt_oss", "deepseek_v3"]
 BIG = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 32, "vocab_size": 8192}
 
 

@@ -4,6 +4,9 @@ Every operation writes into buffers that its caller owns. A matrix is [rows, col
 row stride, so a range of columns is a valid argument. Activations have the back end's `activation_dtype`, logits
 are float32 and indices are int32. Any width and head count is allowed, and any head size up to MAX_HEAD_SIZE.
 
+A *latent* cache has one KV head and stores no values: a key's last `latent_size` columns are also its value. Those may
+number MAX_HEAD_SIZE, and the columns before them MAX_LATENT_ROTARY.
+
 A back end that promises batch invariance has one fixed order of summation for each output, whatever the other rows,
 the number of rows and the number of threads.
 """
@@ -22,8 +25,12 @@ from baton_engine.kernels.weight import Weight
 from baton_shared.prefix import BLOCK_SIZE
 
 MAX_HEAD_SIZE = 512
+MAX_LATENT_ROTARY = 64
+# gpt-oss's "clamped_swiglu" is g * sigmoid(ALPHA * g) with g = min(x, LIMIT). Its multiplier m counts as
+# 1 + clamp(m, -LIMIT, LIMIT).
+SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
 
-Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "softplus"]
+Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "softplus", "clamped_swiglu"]
 PackedWeight: TypeAlias = Any  # a `Weight` in the layout of the back end that packed it
 GroupedWeight: TypeAlias = Any  # one projection of several experts, in the layout of the back end that grouped them
 KVCache: TypeAlias = Any  # one layer's part of the paged KV cache, in the layout of the back end that made it
@@ -52,6 +59,11 @@ def storage_dtypes(backend: str, target: Target) -> tuple[torch.dtype, torch.dty
     return dtype, target.kv_dtype or dtype
 
 
+def block_elements(kv_heads: int, head_size: int, latent_size: int) -> int:
+    """The numbers that one layer keeps in a block of the KV pool."""
+    return (1 if latent_size else 2) * BLOCK_SIZE * kv_heads * head_size
+
+
 @dataclass(frozen=True)
 class AttentionMetadata:
     """Which keys each row attends to. Self-attention, a sliding window and cross-attention differ only in this.
@@ -76,6 +88,7 @@ class AttentionOptions:
     scale: float
     slopes: Tensor | None = None  # float32 [heads]: ALiBi adds slope * (j - the row's last key) to the score of key j
     soft_cap: float = 0.0  # unless this is 0, a score s becomes soft_cap * tanh(s / soft_cap)
+    sinks: Tensor | None = None  # float32 [heads]: each joins the softmax as one more score, whose value is zero
 
 
 @dataclass(frozen=True)
@@ -88,11 +101,16 @@ class Rotary:
 
 @dataclass(frozen=True)
 class LoraWeights:
-    """The adapters of one projection. Rows past an adapter's rank are never read."""
+    """The adapters of one projection. Rows past an adapter's rank are never read.
+
+    With several `heads`, the inputs and the outputs are that many equal runs, and each run is a projection of its own.
+    A matrix that is only one run wide then serves them all.
+    """
 
     a: Tensor  # activation dtype [adapters, max rank, inputs]
     b: Tensor  # activation dtype [adapters, max rank, outputs], with the adapter's scaling folded in
     ranks: Tensor  # [adapters]; 0 where the adapter leaves this projection alone
+    heads: int = 1
 
 
 @dataclass(frozen=True)
@@ -147,19 +165,19 @@ class Kernels(ABC):
         """
 
     @abstractmethod
-    def new_cache(self, num_blocks: int, kv_heads: int, head_size: int) -> KVCache:
+    def new_cache(self, num_blocks: int, kv_heads: int, head_size: int, latent_size: int = 0) -> KVCache:
         """Reserve one layer's keys and values. In host memory a block is not touched before it is used."""
 
     @abstractmethod
-    def view_cache(self, memory: Tensor, kv_heads: int, head_size: int) -> KVCache:
+    def view_cache(self, memory: Tensor, kv_heads: int, head_size: int, latent_size: int = 0) -> KVCache:
         """A cache in the caller's memory: uint8 [blocks, `block_bytes`], with any row stride.
 
         Layers of different shapes can so take turns with the same bytes, block by block.
         """
 
-    def block_bytes(self, kv_heads: int, head_size: int) -> int:
+    def block_bytes(self, kv_heads: int, head_size: int, latent_size: int = 0) -> int:
         """What one block of `new_cache` takes, padding included."""
-        return 2 * BLOCK_SIZE * kv_heads * head_size * self.kv_dtype.itemsize
+        return block_elements(kv_heads, head_size, latent_size) * self.kv_dtype.itemsize
 
     @abstractmethod
     def embed(self, out: Tensor, table: PackedWeight, ids: Tensor, first_id: int = 0, add: bool = False) -> None:
@@ -248,7 +266,7 @@ class Kernels(ABC):
         self,
         q: Tensor | None,
         k: Tensor,
-        v: Tensor,
+        v: Tensor | None,
         cache: KVCache,
         cache_indices: Tensor,
         rotary: Rotary | None = None,
@@ -256,7 +274,8 @@ class Kernels(ABC):
     ) -> None:
         """Rotate q in place, and write rotated k and plain v to the cache. k is left undefined.
 
-        `cache_indices[r]` is block * BLOCK_SIZE + offset, or -1 to write nothing. `positions` is [3, rows].
+        v is None exactly if the cache is latent. `positions` is [3, rows].
+        `cache_indices[r]` is block * BLOCK_SIZE + offset, or -1 to write nothing.
         A value too large for the cache's type is stored as its largest finite one; NaN stays NaN.
         """
 
@@ -266,7 +285,7 @@ class Kernels(ABC):
     ) -> None:
         """Softmax attention of q, [rows, heads * head size], over keys that are all read from the cache.
 
-        Adjacent query heads share a KV head.
+        Adjacent query heads share a KV head. `out` is [rows, heads * the size of a value].
         """
 
     def new_state_pages(self, num_pages: int, floats: int) -> Tensor:

@@ -13,7 +13,7 @@ ACTIVATION_SCALES = (
 )
 # The tensors of towers and of their connectors, in every family and layout.
 TOWER_TENSORS = (
-    r"^(base_model\.model\.)?(model\.)?(vision_\w+|visual|audio_tower|multi_modal_projector|connector|embed_vision"
+    r"^(base_model\.model\.)?(model\.)?(vision_\w+|visual|audio_tower|multi_modal_projector|mm_projector|connector|embed_vision"
     r"|embed_audio|patch_merger|pre_mm_projector_norm|mm_whisper_embeddings\.(whisper_encoder|audio_\w+))\."
 )
 AUDIO_TENSORS = r"^(base_model\.model\.)?(model\.)?(audio_tower|embed_audio)\."

@@ -8,6 +8,7 @@ from math import prod
 import torch
 
 from baton_engine.cache_groups import CacheGroup
+from baton_engine.kernels.interface import block_elements
 from baton_engine.kernels.quantize import BYTES_PER_WEIGHT
 from baton_engine.loading.architecture import Architecture, CheckpointContents
 from baton_engine.loading.files import TensorFiles, merge_headers
@@ -20,7 +21,6 @@ from baton_engine.models.towers.tower import tower_dtype
 from baton_shared.errors import StartupError
 from baton_shared.model.folder import ModelFolder
 from baton_shared.model.headers import TensorInfo
-from baton_shared.prefix import BLOCK_SIZE
 from baton_shared.settings.adapters import AdapterSettings
 
 log = logging.getLogger(__name__)
@@ -81,8 +81,8 @@ def weight_bytes(
 def block_bytes(spec: DecoderSpec, groups: Sequence[CacheGroup], dtype: torch.dtype, shard: Shard) -> int:
     """What one block of the KV pool takes on this rank, apart from any padding that a back end adds."""
 
-    def layer_bytes(kv_heads: int, head_size: int) -> int:
-        return 2 * BLOCK_SIZE * kv_heads * head_size * dtype.itemsize
+    def layer_bytes(kv_heads: int, head_size: int, latent_size: int) -> int:
+        return block_elements(kv_heads, head_size, latent_size) * dtype.itemsize
 
     caches = lay_out(groups, shard.layers(len(spec.layers)), shard.tp_size, layer_bytes)
     return bytes_of_block(caches.values())

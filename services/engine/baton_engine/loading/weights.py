@@ -56,7 +56,7 @@ class CheckpointWeights:
         shard: Shard,
         on_read: Callable[[WeightSpec], None],
     ) -> None:
-        self._files, self._formats, self._dtype, self._quantization = files, formats, dtype, quantization
+        self._files, self._formats, self.dtype, self._quantization = files, formats, dtype, quantization
         self._shard, self._on_read = shard, on_read
         self._stored = {part: stored for stored in tensors for part in stored.parts}
         self._by_expert = {(part, stored.expert): stored for stored in tensors for part in stored.parts if part.experts}
@@ -108,7 +108,7 @@ class CheckpointWeights:
                 return rounded.take_columns(inputs.start - first, inputs.stop - first)
         weight = weight.take_columns(inputs.start, inputs.stop)
         keeps_type = weight_spec.is_router and weight.values.dtype == torch.float32
-        return replace(weight, values=weight.values.to(torch.float32 if keeps_type else self._dtype).contiguous())
+        return replace(weight, values=weight.values.to(torch.float32 if keeps_type else self.dtype).contiguous())
 
     def vector(self, weight_spec: WeightSpec) -> tuple[Tensor, Tensor | None]:
         stored = self._stored[weight_spec]
@@ -133,7 +133,7 @@ class CheckpointWeights:
             if self._quantization:
                 yield quantize_fp8(weight) if self._quantization == "fp8" else QUANTIZERS[self._quantization](weight)
             else:
-                yield Weight(weight.values.to(self._dtype))
+                yield Weight(weight.values.to(self.dtype))
         self._on_read(weight_spec)
 
     def warn_of_zeros(self) -> None:

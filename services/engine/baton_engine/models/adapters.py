@@ -6,7 +6,7 @@ from typing import Protocol
 import torch
 
 from baton_engine.models.expert_linear import ExpertLinear
-from baton_engine.models.linear import Linear, LoraDelta
+from baton_engine.models.linear import AdaptedLayer, LoraDelta
 from baton_engine.models.spec import WeightSpec
 from baton_engine.sizes import spell_bytes
 from baton_shared.errors import RequestError
@@ -26,7 +26,9 @@ class AdapterSource(Protocol):
 
 
 class Adapters:
-    def __init__(self, source: AdapterSource, linears: Sequence[Linear], experts: Sequence[ExpertLinear] = ()) -> None:
+    def __init__(
+        self, source: AdapterSource, linears: Sequence[AdaptedLayer], experts: Sequence[ExpertLinear] = ()
+    ) -> None:
         self._source, self._linears, self._experts = source, linears, experts
         self.bytes = sum(linear.adapter_bytes(source.max_loras, source.max_rank) for linear in linears)
 

@@ -30,6 +30,13 @@ class Scratch(dict[tuple[int, ...], Columns]):
     def __init__(self, memory: Tensor, rows: int) -> None:
         self._memory, self._rows = memory, rows
         self._repeated: dict[int, Scratch] = {}
+        self._after: dict[int, Scratch] = {}
+
+    def after(self, width: int) -> "Scratch":
+        """The memory that a matrix of that width leaves free."""
+        if width not in self._after:
+            self._after[width] = Scratch(self._memory[self._rows * width :], self._rows)
+        return self._after[width]
 
     def repeated(self, times: int) -> "Scratch":
         """The same memory with that many rows for each of the step's, one for each of its experts."""
@@ -53,6 +60,7 @@ class Activations(NamedTuple):
     intermediate: Scratch  # the output of attention or of the MLP's activation, before the last projection
     per_layer_inputs: Tensor  # [rows, layers * size]; it has no columns in most models
     row_factors: Tensor  # float32 [rows, 1]
+    by_head: Routing | None  # for latent attention: it sends each pair of a row and a head to that head's matrix
     # Few models need these two, so each shape is reserved when it is first asked for.
     floats: Callable[[int], Columns]  # float32 [rows, that width], such as a router's logits
     routing: Callable[[int, int], Routing]  # given `top_k` and the number of experts that this rank holds
@@ -60,9 +68,17 @@ class Activations(NamedTuple):
 
 class Buffers:
     def __init__(
-        self, kernels: Kernels, max_rows: int, *, hidden: int, projected: int, intermediate: int, per_layer_inputs: int
+        self,
+        kernels: Kernels,
+        max_rows: int,
+        *,
+        hidden: int,
+        projected: int,
+        intermediate: int,
+        per_layer_inputs: int,
+        routed_heads: int,
     ) -> None:
-        """The keywords are widths."""
+        """The keywords are widths, apart from `routed_heads`."""
 
         def reserve(*shape: int) -> Tensor:
             return torch.empty(shape, dtype=kernels.activation_dtype, device=kernels.device)
@@ -73,6 +89,9 @@ class Buffers:
 
         floats = cache(lambda width: torch.empty(max_rows, width, device=kernels.device))
         routing = cache(lambda top_k, held: Routing.empty(max_rows, top_k, held, kernels.device))
+
+        by_head = Routing.empty(max_rows * routed_heads, 1, routed_heads, kernels.device)
+        by_head.expert_ids.view(max_rows, routed_heads).copy_(torch.arange(routed_heads))
 
         @lru_cache(CACHED_ROW_COUNTS)
         def view(rows: int) -> Activations:
@@ -85,6 +104,7 @@ class Buffers:
                 intermediate=Scratch(intermediate_memory, rows),
                 per_layer_inputs=per_layer[:rows],
                 row_factors=row_factors[:rows],
+                by_head=by_head.first_rows(rows * routed_heads) if routed_heads else None,
                 floats=cache(lambda width: Columns.undivided(floats(width)[:rows])),
                 routing=cache(lambda top_k, held: routing(top_k, held).first_rows(rows)),
             )

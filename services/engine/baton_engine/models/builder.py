@@ -12,7 +12,7 @@ from baton_engine.kernels.weight import Weight
 from baton_engine.models.buffers import Scratch
 from baton_engine.models.expert_linear import ExpertLinear
 from baton_engine.models.kv_pool import KVPool
-from baton_engine.models.linear import Linear
+from baton_engine.models.linear import AdaptedLayer, Linear
 from baton_engine.models.positions import QueryScaling, RotarySpec
 from baton_engine.models.sharding import Communicator
 from baton_engine.models.spec import DecoderSpec, NormSpec, WeightSpec
@@ -21,6 +21,8 @@ from baton_engine.models.state_pool import StatePool
 
 class WeightSource(Protocol):
     """A checkpoint whose tensors have all been accounted for."""
+
+    dtype: torch.dtype  # of the matrices that are not quantized
 
     def matrix(self, weight_spec: WeightSpec) -> Weight:
         """This rank's shard of it, and only that is read."""
@@ -72,8 +74,8 @@ class LayerBuilder:
 
     def __init__(self, kernels: Kernels, source: WeightSource, spec: DecoderSpec, context: int, comm: Communicator):
         self.kernels, self.comm = kernels, comm
-        self._source, self._norm_spec, self._context = source, spec.norm, context
-        self.linears: list[Linear] = []  # all that were made, for adapters to be loaded into
+        self.source, self._norm_spec, self._context = source, spec.norm, context
+        self.linears: list[AdaptedLayer] = []  # all that were made, for adapters to be loaded into
         self.expert_linears: list[ExpertLinear] = []
         layers = comm.shard.layers(len(spec.layers))
         self.kv_pool = KVPool(kernels, spec.cache_groups(context), context, layers, comm.shard.tp_size)
@@ -83,7 +85,7 @@ class LayerBuilder:
 
     def norm(self, weight_spec: WeightSpec) -> Norm:
         assert weight_spec.norm is not None
-        weight, bias = self._source.vector(weight_spec)
+        weight, bias = self.source.vector(weight_spec)
         weight = weight + weight_spec.norm.weight_offset  # in float32, since bfloat16 would lose a small weight
         device = self.kernels.device
         return Norm(self.kernels, weight_spec.norm, weight.to(device), None if bias is None else bias.to(device))
@@ -93,27 +95,27 @@ class LayerBuilder:
 
     def linear(self, *weight_specs: WeightSpec, reduce: bool = True) -> Linear:
         """Without `reduce`, a product that is split by its inputs is left for the caller to add up over the ranks."""
-        weights = {weight_spec: self._source.matrix(weight_spec) for weight_spec in weight_specs}
+        weights = {weight_spec: self.source.matrix(weight_spec) for weight_spec in weight_specs}
         self.linears.append(Linear(self.kernels, weights, self.comm if reduce else Communicator(self.comm.shard)))
         return self.linears[-1]
 
     def expert_linear(self, top_k: int, *weight_specs: WeightSpec) -> ExpertLinear:
-        experts = self._source.expert_matrices(*weight_specs)
+        experts = self.source.expert_matrices(*weight_specs)
         self.expert_linears.append(ExpertLinear(self.kernels, weight_specs, experts, top_k, self.comm.shard))
         return self.expert_linears[-1]
 
     def vector(self, weight_spec: WeightSpec) -> Tensor:
-        return self._source.vector(weight_spec)[0].to(self.kernels.device)
+        return self.source.vector(weight_spec)[0].to(self.kernels.device)
 
     def table(self, weight_spec: WeightSpec) -> PackedWeight:
-        return self.kernels.pack(self._source.matrix(weight_spec))
+        return self.kernels.pack(self.source.matrix(weight_spec))
 
     def on_host(self, weight_spec: WeightSpec) -> tuple[Tensor, Tensor | None]:
         """A small weight and its bias, whole and in float32, for a sublayer that shards it by itself."""
-        return self._source.vector(weight_spec)
+        return self.source.vector(weight_spec)
 
     def scalar(self, weight_spec: WeightSpec) -> float:
-        return self._source.vector(weight_spec)[0].item()
+        return self.source.vector(weight_spec)[0].item()
 
     def rotary(self, spec: RotarySpec) -> Rotary:
         if spec not in self._rotaries:

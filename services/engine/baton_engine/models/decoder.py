@@ -70,6 +70,7 @@ class Decoder:
             projected=max(per_layer_inputs, *(sublayer.projected_width for sublayer in self._sublayers)),
             intermediate=max(sublayer.intermediate_width for sublayer in self._sublayers),
             per_layer_inputs=per_layer_inputs,
+            routed_heads=max(sublayer.routed_heads for sublayer in self._sublayers),
         )
         self._max_rows = max_rows
 
@@ -83,6 +84,8 @@ class Decoder:
             self._embedding.run(batch, buffers)
         else:
             self._comm.receive(buffers.residual)
+        if buffers.by_head:
+            self._kernels.sort_by_expert(buffers.by_head, 0, None)
         stream = ResidualStream(self._kernels, buffers)
         for index, layer in zip(self._shard.layers(len(self._spec.layers)), self._layers, strict=True):
             layer.run(stream, batch, buffers)

@@ -14,14 +14,13 @@ class LayerCache:
     """One layer's part of the pool."""
 
     group: int  # the index of its block table and its keys in a `Batch`
-    kv_heads: int  # on this rank
-    head_size: int
+    shape: tuple[int, int, int]  # this rank's KV heads, the head size and the latent size
     span: range  # its bytes in each block
     pool: KVCache = None
 
 
 def lay_out(
-    groups: Sequence[CacheGroup], layers: Container[int], tp_size: int, layer_bytes: Callable[[int, int], int]
+    groups: Sequence[CacheGroup], layers: Container[int], tp_size: int, layer_bytes: Callable[[int, int, int], int]
 ) -> dict[tuple[int, CacheSpec], LayerCache]:
     """The caches of a rank's `layers`, by layer and spec. `layer_bytes` is as `Kernels.block_bytes`.
 
@@ -29,10 +28,10 @@ def lay_out(
     """
     caches = {}
     for index, group in enumerate(groups):
-        kv_heads, head_size = max(1, group.spec.kv_heads // tp_size), group.spec.head_size
-        size = layer_bytes(kv_heads, head_size)
+        shape = max(1, group.spec.kv_heads // tp_size), group.spec.head_size, group.spec.latent_size
+        size = layer_bytes(*shape)
         for nth, layer in enumerate(layer for layer in group.layers if layer in layers):
-            caches[layer, group.spec] = LayerCache(index, kv_heads, head_size, range(nth * size, (nth + 1) * size))
+            caches[layer, group.spec] = LayerCache(index, shape, range(nth * size, (nth + 1) * size))
     return caches
 
 
@@ -62,7 +61,7 @@ class KVPool:
         caches, kernels = self._caches.values(), self._kernels
         for cache in caches:
             cache.pool = None  # The old pool goes first, so that both need not fit.
-        shapes = {(cache.kv_heads, cache.head_size) for cache in caches}
+        shapes = {cache.shape for cache in caches}
         if len(shapes) == 1:
             # The nth layers of all groups share a tensor, in the layout that the back end reads fastest.
             tensors = {span: kernels.new_cache(num_blocks, *min(shapes)) for span in {cache.span for cache in caches}}
@@ -71,6 +70,4 @@ class KVPool:
             return
         memory = torch.empty(num_blocks, self.block_bytes, dtype=torch.uint8, device=kernels.device)
         for cache in caches:
-            cache.pool = kernels.view_cache(
-                memory[:, cache.span.start : cache.span.stop], cache.kv_heads, cache.head_size
-            )
+            cache.pool = kernels.view_cache(memory[:, cache.span.start : cache.span.stop], *cache.shape)

@@ -9,9 +9,12 @@ from baton_engine.models.buffers import Activations, Columns
 from baton_engine.models.builder import LayerBuilder, Norm
 from baton_engine.models.experts import EXPERT_SUBLAYERS
 from baton_engine.models.interface import Batch
+from baton_engine.models.latent import LatentAttention
 from baton_engine.models.recurrent import RECURRENT_SUBLAYERS
-from baton_engine.models.spec import DecoderSpec, WeightSpec
+from baton_engine.models.spec import DecoderSpec, LatentAttentionSpec, WeightSpec
 from baton_engine.models.sublayers import SUBLAYERS, Sublayer
+
+ALL_SUBLAYERS = SUBLAYERS | EXPERT_SUBLAYERS | RECURRENT_SUBLAYERS | {LatentAttentionSpec: LatentAttention}
 
 
 class ResidualStream:
@@ -126,7 +129,7 @@ class DecoderLayer:
         self._normed_sublayers = [
             NormedSublayer(
                 norm(f"{sublayer.name}_norm"),
-                (SUBLAYERS | EXPERT_SUBLAYERS | RECURRENT_SUBLAYERS)[type(sublayer)](sublayer, index, weights, builder),
+                ALL_SUBLAYERS[type(sublayer)](sublayer, index, weights, builder),
                 norm(f"{sublayer.name}_post_norm"),
             )
             for sublayer in spec.layers[index]

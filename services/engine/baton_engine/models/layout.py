@@ -79,10 +79,14 @@ class CheckpointTensor:
         else:
             start = sum(earlier.shape[0] for earlier in self.parts[:index])
             weight = weight.take_rows(slice(start, start + part.shape[0])).take_rows(rows)
-        if self.layout.paired_rotary and (size := part.rotary_size):
+        is_paired = self.layout.paired_rotary or part.paired_rotary
+        if (size := part.rotary_size) and (is_paired or part.rotary_last):
             heads = torch.arange(weight.outputs).view(-1, part.head_size)
-            evens, odds, unrotated = heads[:, 0:size:2], heads[:, 1:size:2], heads[:, size:]
-            weight = weight.take_rows(torch.cat([evens, odds, unrotated], dim=1).flatten())
+            if part.rotary_last:
+                heads = heads.roll(size, dims=1)
+            if is_paired:
+                heads = torch.cat([heads[:, 0:size:2], heads[:, 1:size:2], heads[:, size:]], dim=1)
+            weight = weight.take_rows(heads.flatten())
         return weight
 
 
@@ -138,9 +142,13 @@ class Layout:
 
 
 def detect_layout(layouts: Sequence[Layout], weight_specs: Sequence[WeightSpec], names: Collection[str]) -> Layout:
-    """The layout that explains most of a file's module names; the first one in a tie."""
+    """The layout that explains most of a file's module names; the first one in a tie.
+
+    A layout that has no name for some role is not considered.
+    """
 
     def explained(layout: Layout) -> int:
         return len([stored for stored in layout.checkpoint_tensors(weight_specs) if stored.name in names])
 
-    return max(layouts, key=explained)
+    roles = {weight_spec.role for weight_spec in weight_specs if not weight_spec.in_tower}
+    return max((layout for layout in layouts if roles <= layout.names.keys()), key=explained)

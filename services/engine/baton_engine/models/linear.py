@@ -5,7 +5,7 @@ added up.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -22,6 +22,34 @@ class LoraDelta(NamedTuple):
 
     a: Tensor  # [rank, inputs]
     b: Tensor  # [rank, outputs], with the scaling folded in
+
+    @staticmethod
+    def random(rank: int, outputs: int, inputs: int, generator: torch.Generator) -> "LoraDelta":
+        """A small change."""
+        a = torch.randn(rank, inputs, generator=generator) / inputs**0.5
+        return LoraDelta(a, torch.randn(rank, outputs, generator=generator) / (8 * rank))
+
+
+def empty_lora(kernels: Kernels, max_loras: int, max_rank: int, inputs: int, outputs: int) -> LoraWeights:
+    """In host memory only the ranks that get loaded are ever touched."""
+    device, dtype = kernels.device, kernels.activation_dtype
+    return LoraWeights(
+        a=torch.empty(max_loras, max_rank, inputs, dtype=dtype, device=device),
+        b=torch.empty(max_loras, max_rank, outputs, dtype=dtype, device=device),
+        ranks=torch.zeros(max_loras, dtype=torch.int32, device=device),
+    )
+
+
+class AdaptedLayer(Protocol):
+    """A layer that holds adapters for its projections."""
+
+    def adapter_bytes(self, max_loras: int, max_rank: int) -> int: ...
+
+    def reserve_adapters(self, max_loras: int, max_rank: int) -> None: ...
+
+    def set_random_adapter(self, rank: int, generator: torch.Generator) -> None: ...
+
+    def set_adapter(self, index: int, changes: Mapping[WeightSpec, LoraDelta]) -> None: ...
 
 
 class Linear:
@@ -53,21 +81,14 @@ class Linear:
         return max_loras * max_rank * elements * self._kernels.activation_dtype.itemsize
 
     def reserve_adapters(self, max_loras: int, max_rank: int) -> None:
-        """Once, so that captured steps stay valid. In host memory only the ranks that get loaded are ever touched."""
-        device, dtype = self._kernels.device, self._kernels.activation_dtype
+        """Once, so that captured steps stay valid."""
         self._adapters = self._adapters or [
-            LoraWeights(
-                a=torch.empty(max_loras, max_rank, self._inputs, dtype=dtype, device=device),
-                b=torch.empty(max_loras, max_rank, width, dtype=dtype, device=device),
-                ranks=torch.zeros(max_loras, dtype=torch.int32, device=device),
-            )
-            for width in self.widths
+            empty_lora(self._kernels, max_loras, max_rank, self._inputs, width) for width in self.widths
         ]
 
     def set_random_adapter(self, rank: int, generator: torch.Generator) -> None:
         for lora, width in zip(self._adapters, self.widths, strict=True):
-            lora.a[0, :rank] = torch.randn(rank, self._inputs, generator=generator) / self._inputs**0.5
-            lora.b[0, :rank] = torch.randn(rank, width, generator=generator) / (8 * rank)
+            lora.a[0, :rank], lora.b[0, :rank] = LoraDelta.random(rank, width, self._inputs, generator)
             lora.ranks[0] = rank
 
     def set_adapter(self, index: int, changes: Mapping[WeightSpec, LoraDelta]) -> None:

@@ -7,11 +7,12 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from baton_engine.models.recurrent_spec import RecurrentSpec
-from baton_engine.models.spec import AttentionSpec, CrossAttentionSpec, DecoderSpec, WeightSpec
+from baton_engine.models.spec import AttentionSpec, CrossAttentionSpec, DecoderSpec, LatentAttentionSpec, WeightSpec
 from baton_engine.sizes import ceil_div
 from baton_shared.errors import StartupError
 
 Value = TypeVar("Value")
+AnyAttention = AttentionSpec | CrossAttentionSpec | LatentAttentionSpec
 
 # Where any cut would do, one that keeps the kernels' tiles and an 8-bit weight's groups whole is faster.
 ALIGNMENTS = (128, 16)
@@ -117,7 +118,7 @@ class Shard:
                 f"--enable-expert-parallel cannot deal this model's {fewest_experts} experts out to "
                 f"--tensor-parallel-size {self.tp_size} ranks. Leave it out."
             )
-        attentions = [each for each in sublayers if isinstance(each, AttentionSpec | CrossAttentionSpec)]
+        attentions = [each for each in sublayers if isinstance(each, AnyAttention)]
         heads, kv_heads = attentions[0].heads, attentions[0].kv_heads
         sizes = [size for size in range(1, heads + 1) if all(_divides(size, each) for each in attentions)]
         recurrent = {each for each in sublayers if isinstance(each, RecurrentSpec)}
@@ -131,7 +132,7 @@ class Shard:
             )
 
 
-def _divides(tp_size: int, attention: AttentionSpec | CrossAttentionSpec) -> bool:
+def _divides(tp_size: int, attention: AnyAttention) -> bool:
     """KV heads are either dealt out like the query heads, or each is copied to several ranks."""
     return attention.heads % tp_size == 0 and (attention.kv_heads % tp_size == 0 or tp_size % attention.kv_heads == 0)
 

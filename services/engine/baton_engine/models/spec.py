@@ -33,6 +33,8 @@ class WeightSpec:
     split: Literal["outputs", "inputs"] | None = None  # the side that tensor parallelism cuts; None is held whole
     head_size: int = 0  # of the heads along that side, which no cut may divide; 0 if it has none
     rotary_size: int = 0  # how many outputs of each head get rotated
+    rotary_last: bool = False  # a checkpoint has those outputs last in each head, where the decoder has them first
+    paired_rotary: bool = False  # as `Layout.paired_rotary`, where the config decides it and not the layout
     is_table: bool = False  # it has a row for each token or position
     is_parameter: bool = False  # a bare parameter, whose name does not end in .weight
     in_tower: bool = False  # its role is then its path in the tower, and it may have any shape
@@ -76,6 +78,7 @@ class AttentionSpec:
     alibi_bias_max: float | None = None
     clip: float | None = None  # of q, k and v
     soft_cap: float = 0.0  # of the scores; 0 is none
+    sinks: bool = False  # each head has a learned score, which joins the softmax and has no value
     # A norm on q and k: of each head, of all heads at once, or of each head with no learned weight.
     qk_norm: Literal["head", "whole", "weightless"] | None = None
     value_norm: bool = False  # of each head, with no learned weight
@@ -107,10 +110,56 @@ class AttentionSpec:
         elif self.output_gate:
             weights.append(by_head("output_gate", (q, hidden)))
         weights.append(by_head("out", (hidden, q), self.out_bias, split="inputs"))
+        if self.sinks:
+            weights.append(WeightSpec("sinks", (self.heads,), layer=layer, is_parameter=True))
         if self.qk_norm == "head":
             weights += [norm.weight_spec(role, self.head_size, layer) for role in normed_widths]
         elif self.qk_norm == "whole":
             weights += [norm.weight_spec(role, width, layer) for role, width in normed_widths.items()]
+        return weights
+
+
+@dataclass(frozen=True)
+class LatentAttentionSpec:
+    """DeepSeek's multi-head latent attention (MLA). A token caches one latent and one rotated key for all heads.
+
+    `kv_up` turns the latent into each head's value, and into the part of its key that is not rotated.
+    """
+
+    name: ClassVar[str] = "attention"
+    kv_heads: ClassVar[int] = 1
+
+    heads: int
+    query_rank: int | None  # the queries come from a latent of this size, or else straight from the input
+    latent_size: int
+    unrotated_size: int  # of a query or a key
+    value_size: int
+    scale: float
+    rotary: RotarySpec
+    paired_rotary: bool
+    latent_norm: NormSpec
+    bias: bool = False  # on the projections that make the latents, and on the last one
+
+    @property
+    def cache(self) -> CacheSpec:
+        return CacheSpec(Full(), self.kv_heads, self.rotary.size + self.latent_size, self.latent_size)
+
+    def weight_specs(self, hidden: int, norm: NormSpec, layer: int) -> list[WeightSpec]:
+        weight, latent, heads = partial(WeightSpec, layer=layer), self.latent_size, self.heads
+        rotated = partial(weight, rotary_size=self.rotary.size, rotary_last=True, paired_rotary=self.paired_rotary)
+        q, k, kv = self.rotary.size + self.unrotated_size, self.cache.head_size, self.unrotated_size + self.value_size
+        weights = [
+            rotated(
+                "q_up" if self.query_rank else "q", (heads * q, self.query_rank or hidden), split="outputs", head_size=q
+            ),
+            rotated("kv_down", (k, hidden), self.bias, head_size=k),
+            self.latent_norm.weight_spec("kv_latent_norm", latent, layer),
+            weight("kv_up", (heads * kv, latent), split="outputs", head_size=kv),
+            weight("out", (hidden, heads * self.value_size), self.bias, split="inputs", head_size=self.value_size),
+        ]
+        if self.query_rank:
+            weights.append(weight("q_down", (self.query_rank, hidden), self.bias))
+            weights.append(self.latent_norm.weight_spec("q_latent_norm", self.query_rank, layer))
         return weights
 
 
@@ -263,7 +312,7 @@ class DecoderSpec:
             (index, sublayer.cache)
             for index, layer in enumerate(self.layers)
             for sublayer in layer
-            if isinstance(sublayer, CrossAttentionSpec)
+            if isinstance(sublayer, CrossAttentionSpec | LatentAttentionSpec)
             or (isinstance(sublayer, AttentionSpec) and sublayer.kv_source is None)
         ]
         return group_layers(caches, context)

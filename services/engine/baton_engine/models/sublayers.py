@@ -27,6 +27,7 @@ Weights: TypeAlias = Mapping[str, WeightSpec]  # of one layer, by role
 class Sublayer(ABC):
     projected_width: int  # the columns that it needs of `Activations.projected`
     intermediate_width: int  # and of `Activations.intermediate`
+    routed_heads = 0  # the heads that it needs `Activations.by_head` to sort
     reads_media = False  # its update is then zero for a row with no media, so a step with none leaves it out
 
     @abstractmethod
@@ -66,7 +67,8 @@ class Attention(Sublayer):
             # A slope depends on how many heads the whole model has.
             slopes = alibi_slopes(spec.heads, spec.alibi_bias_max).chunk(shard.tp_size)[shard.tp_rank]
             slopes = slopes.to(builder.kernels.device, copy=True)
-        self._options = AttentionOptions(spec.scale, slopes=slopes, soft_cap=spec.soft_cap)
+        sinks = builder.vector(weights["sinks"]).chunk(shard.tp_size)[shard.tp_rank].clone() if spec.sinks else None
+        self._options = AttentionOptions(spec.scale, slopes=slopes, soft_cap=spec.soft_cap, sinks=sinks)
         self._cache = builder.kv_pool.layer_cache(layer if spec.kv_source is None else spec.kv_source, spec.cache)
 
     def run(self, x: Tensor, batch: Batch, buffers: Activations) -> None:

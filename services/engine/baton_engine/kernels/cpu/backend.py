@@ -126,19 +126,19 @@ class CpuKernels(Kernels):
         self._num_weights += weight.outputs * weight.inputs
         return self._products.pack(weight)
 
-    def new_cache(self, num_blocks: int, kv_heads: int, head_size: int) -> PackedKV:
-        memory, panels = (
-            reserve(num_blocks * self.block_bytes(kv_heads, head_size)),
-            BLOCK_SIZE * pad_to_lanes(head_size),
-        )
-        return PackedKV(memory, kv_heads, head_size, block_stride=panels, keys_to_values=num_blocks * panels)
+    def new_cache(self, num_blocks: int, kv_heads: int, head_size: int, latent_size: int = 0) -> PackedKV:
+        memory = reserve(num_blocks * self.block_bytes(kv_heads, head_size, latent_size))
+        panels = BLOCK_SIZE * pad_to_lanes(head_size)
+        keys_to_values = 0 if latent_size else num_blocks * panels
+        return PackedKV(memory, kv_heads, head_size, panels, keys_to_values, latent_size)
 
-    def view_cache(self, memory: Tensor, kv_heads: int, head_size: int) -> PackedKV:
-        block_stride, panels = memory.stride(0) // self.kv_dtype.itemsize, BLOCK_SIZE * pad_to_lanes(head_size)
-        return PackedKV(memory, kv_heads, head_size, block_stride, keys_to_values=panels)
+    def view_cache(self, memory: Tensor, kv_heads: int, head_size: int, latent_size: int = 0) -> PackedKV:
+        block_stride = memory.stride(0) // self.kv_dtype.itemsize
+        keys_to_values = 0 if latent_size else BLOCK_SIZE * pad_to_lanes(head_size)
+        return PackedKV(memory, kv_heads, head_size, block_stride, keys_to_values, latent_size)
 
-    def block_bytes(self, kv_heads: int, head_size: int) -> int:
-        return 2 * BLOCK_SIZE * kv_heads * pad_to_lanes(head_size) * self.kv_dtype.itemsize
+    def block_bytes(self, kv_heads: int, head_size: int, latent_size: int = 0) -> int:
+        return super().block_bytes(kv_heads, pad_to_lanes(head_size), latent_size)
 
     def embed(self, out: Tensor, table: CpuWeight, ids: Tensor, first_id: int = 0, add: bool = False) -> None:
         self._products.embed(out, table, ids, first_id, add)
@@ -173,6 +173,7 @@ class CpuKernels(Kernels):
         self._products.linear(out, x, weight)
 
     def add_lora(self, out: Tensor, x: Tensor, lora: LoraWeights, adapter_indices: Tensor) -> None:
+        inputs, outputs = x.shape[1] // lora.heads, out.shape[1] // lora.heads
         arguments = LoraArgs(
             out=out,
             x=x,
@@ -182,10 +183,13 @@ class CpuKernels(Kernels):
             adapter_indices=adapter_indices,
             a_adapter_stride=lora.a.stride(0),
             b_adapter_stride=lora.b.stride(0),
-            inputs=x.shape[1],
-            outputs=out.shape[1],
+            a_head_stride=inputs if lora.a.shape[2] > inputs else 0,
+            b_head_stride=outputs if lora.b.shape[2] > outputs else 0,
+            heads=lora.heads,
+            inputs=inputs,
+            outputs=outputs,
         )
-        self._run(add_lora, x.shape[0], arguments)
+        self._run(add_lora, x.shape[0] * lora.heads, arguments)
 
     def group_experts(self, experts: Sequence[CpuWeight], top_k: int) -> PackedExperts:
         first = experts[0]
@@ -271,7 +275,7 @@ class CpuKernels(Kernels):
         self,
         q: Tensor | None,
         k: Tensor,
-        v: Tensor,
+        v: Tensor | None,
         cache: PackedKV,
         cache_indices: Tensor,
         rotary: Rotary | None = None,
@@ -298,9 +302,11 @@ class CpuKernels(Kernels):
     def attention(
         self, out: Tensor, q: Tensor, cache: PackedKV, metadata: AttentionMetadata, options: AttentionOptions
     ) -> None:
-        rows, width = q.shape
-        group, sequences = width // (cache.head_size * cache.kv_heads), metadata.query_starts.shape[0] - 1
-        self._threads.reserve_scratch(attention.scratch_floats(group, cache.head_size))
+        rows, heads, sequences = q.shape[0], q.shape[1] // cache.head_size, metadata.query_starts.shape[0] - 1
+        group = heads // cache.kv_heads
+        if cache.latent_size:
+            group = attention.latent_group(heads, rows, self._threads.threads)
+        self._threads.reserve_scratch(attention.scratch_floats(group, cache.head_size, cache.latent_size))
         arguments = attention.AttentionArgs(
             out=out,
             q=q,
@@ -317,12 +323,15 @@ class CpuKernels(Kernels):
             keys_to_values=cache.keys_to_values,
             group=group,
             head_size=cache.head_size,
+            latent_size=cache.latent_size,
             scale=options.scale,
             soft_cap=options.soft_cap,
             slopes=options.slopes,
             has_slopes=options.slopes is not None,
+            sinks=options.sinks,
+            has_sinks=options.sinks is not None,
         )
-        self._run(attention.attention, rows * cache.kv_heads if sequences else 0, arguments, self._kv_element)
+        self._run(attention.attention, rows * (heads // group) if sequences else 0, arguments, self._kv_element)
 
     def new_state_pages(self, num_pages: int, floats: int) -> Tensor:
         address_of(recurrence.causal_conv, "")

@@ -16,23 +16,31 @@ MAX_GATHERED = 1 << 24  # scores, or key elements, that are held at once
 @dataclass(frozen=True)
 class PagedKV:
     keys: Tensor  # [blocks, BLOCK_SIZE, KV heads, head size], with any stride between blocks
-    values: Tensor
-
-    @staticmethod
-    def empty(num_blocks: int, kv_heads: int, head_size: int, dtype: torch.dtype, device: torch.device) -> "PagedKV":
-        shape = (num_blocks, BLOCK_SIZE, kv_heads, head_size)
-        return PagedKV(torch.empty(shape, dtype=dtype, device=device), torch.empty(shape, dtype=dtype, device=device))
+    values: Tensor | None  # None if the cache is latent
+    latent_size: int = 0
 
     @property
     def head_size(self) -> int:
         return self.keys.shape[3]
 
-    def store(self, k: Tensor, v: Tensor, cache_indices: Tensor) -> None:
+    @property
+    def value_size(self) -> int:
+        return self.latent_size or self.head_size
+
+    def gather(self, blocks: Tensor) -> tuple[Tensor, Tensor]:
+        """The keys and values in [sequences, n] blocks, as float32 [sequences, n * BLOCK_SIZE, KV heads, size]."""
+        keys = self.keys[blocks].flatten(1, 2).float()
+        if self.values is None:
+            return keys, keys[..., -self.latent_size :]
+        return keys, self.values[blocks].flatten(1, 2).float()
+
+    def store(self, k: Tensor, v: Tensor | None, cache_indices: Tensor) -> None:
         live = cache_indices >= 0
         indices, largest = cache_indices[live].long(), torch.finfo(self.keys.dtype).max
         for stored, rows in ((self.keys, k), (self.values, v)):
-            rounded = rows[live].float().clamp(-largest, largest).to(stored.dtype)
-            stored.flatten(2)[indices // BLOCK_SIZE, indices % BLOCK_SIZE] = rounded
+            if stored is not None and rows is not None:
+                rounded = rows[live].float().clamp(-largest, largest).to(stored.dtype)
+                stored.flatten(2)[indices // BLOCK_SIZE, indices % BLOCK_SIZE] = rounded
 
 
 def rotate(x: Tensor, head_size: int, rotary: Rotary, positions: Tensor) -> Tensor:
@@ -52,7 +60,7 @@ def paged_attention(
         index = torch.tensor(rows, device=q.device)
         num_blocks = ceil_div(max(1, *(ends[row] for own in rows for row in own)), BLOCK_SIZE)
         blocks = metadata.block_table[metadata.table_rows[sequences].long(), :num_blocks].long()
-        keys, values = (stored[blocks].flatten(1, 2).float() for stored in (cache.keys, cache.values))
+        keys, values = cache.gather(blocks)
         out[index] = _attend(q[index].float(), keys, values, key_starts[index], key_ends[index], options).to(out.dtype)
 
 
@@ -81,7 +89,7 @@ def _batches(
 def _attend(q: Tensor, keys: Tensor, values: Tensor, starts: Tensor, ends: Tensor, options: AttentionOptions) -> Tensor:
     """q is [sequences, rows, width], and `starts` and `ends` are [sequences, rows].
 
-    Keys and values are [sequences, keys, KV heads, head size].
+    Keys and values are [sequences, keys, KV heads, size].
     """
     _, num_keys, kv_heads, head_size = keys.shape
     j = torch.arange(num_keys, device=q.device)
@@ -92,7 +100,10 @@ def _attend(q: Tensor, keys: Tensor, values: Tensor, starts: Tensor, ends: Tenso
     if options.slopes is not None:
         scores += options.slopes.view(kv_heads, -1, 1, 1) * (j - ends[..., None] + 1)[:, None, None]
     hidden = ~visible[:, None, None]
-    weights = scores.masked_fill(hidden, -torch.inf).softmax(-1).masked_fill(hidden, 0)
+    scores = scores.masked_fill(hidden, -torch.inf)
+    if options.sinks is not None:
+        scores = torch.cat([scores, options.sinks.view(kv_heads, -1, 1, 1).expand(*scores.shape[:-1], 1)], dim=-1)
+    weights = scores.softmax(-1)[..., :num_keys].masked_fill(hidden, 0)
     # Unwritten parts of a block may hold NaN, which a weight of zero would not cancel.
     values = values.masked_fill(~visible.any(1)[..., None, None], 0)
     return torch.einsum("shgrk,skhd->srhgd", weights, values).flatten(2)

@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from baton_engine.kernels.interface import (
+    SWIGLU_ALPHA,
+    SWIGLU_LIMIT,
     Activation,
     AttentionMetadata,
     AttentionOptions,
@@ -40,6 +42,7 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "relu2": lambda x: functional.relu(x).square(),
     "sigmoid": torch.sigmoid,
     "softplus": functional.softplus,
+    "clamped_swiglu": lambda x: functional.silu(SWIGLU_ALPHA * x.clamp(max=SWIGLU_LIMIT)) / SWIGLU_ALPHA,
 }
 
 
@@ -54,11 +57,13 @@ class ReferenceKernels(Kernels):
         packed = weight.map(lambda tensor: tensor.to(self.device, copy=True).contiguous())
         return packed if weight.scales is not None else replace(packed, values=packed.values.to(self.activation_dtype))
 
-    def new_cache(self, num_blocks: int, kv_heads: int, head_size: int) -> PagedKV:
-        return PagedKV.empty(num_blocks, kv_heads, head_size, self.kv_dtype, self.device)
+    def new_cache(self, num_blocks: int, kv_heads: int, head_size: int, latent_size: int = 0) -> PagedKV:
+        keys = torch.empty(num_blocks, BLOCK_SIZE, kv_heads, head_size, dtype=self.kv_dtype, device=self.device)
+        return PagedKV(keys, None if latent_size else torch.empty_like(keys), latent_size)
 
-    def view_cache(self, memory: Tensor, kv_heads: int, head_size: int) -> PagedKV:
-        return PagedKV(*memory.view(self.kv_dtype).unflatten(1, (2, BLOCK_SIZE, kv_heads, head_size)).unbind(1))
+    def view_cache(self, memory: Tensor, kv_heads: int, head_size: int, latent_size: int = 0) -> PagedKV:
+        parts = memory.view(self.kv_dtype).unflatten(1, (-1, BLOCK_SIZE, kv_heads, head_size))
+        return PagedKV(parts[:, 0], None if latent_size else parts[:, 1], latent_size)
 
     def embed(self, out: Tensor, table: Weight, ids: Tensor, first_id: int = 0, add: bool = False) -> None:
         rows = ids.long() - first_id
@@ -95,7 +100,10 @@ class ReferenceKernels(Kernels):
         for index in adapter_indices.unique().tolist():
             if index >= 0 and (rank := int(lora.ranks[index])):
                 rows = adapter_indices == index
-                out[rows] += x[rows] @ lora.a[index, :rank].T @ lora.b[index, :rank]
+                a = lora.a[index, :rank].unflatten(1, (-1, x.shape[1] // lora.heads))  # [rank, heads or 1, inputs]
+                b = lora.b[index, :rank].unflatten(1, (-1, out.shape[1] // lora.heads))
+                by_head = x[rows].unflatten(1, (lora.heads, -1)).transpose(0, 1)
+                out[rows] += (by_head @ a.permute(1, 2, 0) @ b.transpose(0, 1)).transpose(0, 1).flatten(1)
 
     def group_experts(self, experts: Sequence[Weight], top_k: int) -> ExpertStack:
         return ExpertStack.of(experts)
@@ -117,6 +125,8 @@ class ReferenceKernels(Kernels):
 
     def activate(self, out: Tensor, x: Tensor, kind: Activation, multiplier: Tensor | None = None) -> None:
         result = ACTIVATIONS[kind](x.float())
+        if kind == "clamped_swiglu" and multiplier is not None:
+            multiplier = multiplier.float().clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1
         out.copy_(result if multiplier is None else result * multiplier)
 
     def add(self, out: Tensor, x: Tensor, y: Tensor) -> None:
@@ -141,7 +151,7 @@ class ReferenceKernels(Kernels):
         self,
         q: Tensor | None,
         k: Tensor,
-        v: Tensor,
+        v: Tensor | None,
         cache: PagedKV,
         cache_indices: Tensor,
         rotary: Rotary | None = None,

@@ -3,6 +3,9 @@
 A program takes one tile of queries, which share a sequence and a KV head, through one split of their keys. The splits
 are cut on the device, by each sequence's real number of keys, so one long context among short ones is spread over the
 whole chip, also in a captured step. A second kernel merges the results of the tiles that were split.
+
+A latent cache has one KV head, so its query heads are cut into groups, which take the place of KV heads. A key's
+latent is loaded once and serves as its value too; the columns before it take a second, narrow product.
 """
 
 import torch
@@ -12,7 +15,7 @@ from torch import Tensor
 
 from baton_engine.kernels.interface import AttentionMetadata, AttentionOptions
 from baton_engine.kernels.reference.attention import PagedKV
-from baton_engine.kernels.triton.attention_plan import plan
+from baton_engine.kernels.triton.attention_plan import latent_group, plan
 from baton_engine.kernels.triton.chip import Chip, wait_for_inputs
 from baton_engine.kernels.triton.elementwise import capped
 from baton_engine.kernels.triton.fp8 import as_bytes, widen
@@ -36,32 +39,35 @@ def attention(
     options: AttentionOptions,
     deterministic: bool,
 ) -> None:
-    kv_heads, head_size = cache.keys.shape[2:]
-    group, sequences, table = q.shape[1] // (kv_heads * head_size), len(metadata.table_rows), metadata.block_table
-    for launch in plan(chip, metadata, kv_heads, group, head_size, q.element_size(), deterministic):
+    heads, sequences, table = q.shape[1] // cache.head_size, len(metadata.table_rows), metadata.block_table
+    group = latent_group(heads) if cache.latent_size else heads // cache.keys.shape[2]
+    kv_heads, values = heads // group, None if cache.values is None else as_bytes(cache.values)
+    for launch in plan(chip, metadata, kv_heads, group, cache, q.element_size(), deterministic):
         tile, policy = launch.tile, launch.policy
         # A tile that is split has more than one share of keys, so it has fewer than twice as many parts as shares.
         parts = max(1, 2 * launch.shares * kv_heads * tile.queries)
         means, masses = (q.new_empty(parts * size, dtype=torch.float32) for size in (tile.columns, 1))
         merges = q.new_empty(1 + MERGE_FIELDS.value * launch.shares, dtype=torch.int32)
         results = (out, out.stride(0), means, masses, merges)
-        shape = {"KV_HEADS": kv_heads, "GROUP": group, "HEAD_SIZE": head_size, "MAX_SPLITS": policy.max_splits}
+        shape = {"KV_HEADS": kv_heads, "GROUP": group, "VALUE_SIZE": cache.value_size, "MAX_SPLITS": policy.max_splits}
         shape |= {"QUERIES": tile.queries, "COLUMNS": tile.columns}
         chip.launch(
             _attend, (kv_heads, launch.programs), *results,
             metadata.query_starts, sequences, launch.min_rows, launch.max_rows, launch.shares,
-            q, q.stride(0), as_bytes(cache.keys), as_bytes(cache.values), cache.keys.stride(0),
+            q, q.stride(0), as_bytes(cache.keys), values, cache.keys.stride(0),
             table, table.stride(0), metadata.table_rows, metadata.key_starts, metadata.key_ends,
-            float(options.scale), options.slopes, float(options.soft_cap) or None,
-            **shape, KEYS=tile.keys, MIN_SPLIT_KEYS=policy.min_keys,
+            float(options.scale), options.slopes, float(options.soft_cap) or None, options.sinks,
+            **shape, HEAD_SIZE=cache.head_size, ROTARY_COLUMNS=tile.rotary_columns,
+            KEYS=tile.keys, MIN_SPLIT_KEYS=policy.min_keys,
             SEQUENCES=power_of_two(max(sequences, len(table) + 1)), CONVERTS_FP8=chip.converts_fp8,
             num_warps=tile.warps, num_stages=tile.stages,
         )  # fmt: skip
         if launch.shares:
-            merged = max(1, MERGED_ELEMENTS // (policy.max_splits * tile.columns))
+            width = min(tile.columns, MERGED_ELEMENTS // policy.max_splits)
+            merged = MERGED_ELEMENTS // (policy.max_splits * width)
             queries = min(tile.queries, metadata.max_rows * group)
-            grid = (kv_heads, min(launch.shares, launch.tiles), ceil_div(queries, merged))
-            chip.launch(_merge, grid, *results, **shape, MERGED=merged)
+            grid = (kv_heads * tile.columns // width, min(launch.shares, launch.tiles), ceil_div(queries, merged))
+            chip.launch(_merge, grid, *results, **shape, MERGED=merged, WIDTH=width)
 
 
 @triton.jit
@@ -95,10 +101,11 @@ def _count_splits(
 def _attend(
     out, out_stride, means, masses, merges, query_starts, sequences, min_rows, max_rows, shares,
     queries, query_stride, keys, values, block_stride, block_table, table_stride, table_rows, key_starts, key_ends,
-    scale, slopes, soft_cap,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_SIZE: tl.constexpr, MAX_SPLITS: tl.constexpr,
-    QUERIES: tl.constexpr, COLUMNS: tl.constexpr, KEYS: tl.constexpr, MIN_SPLIT_KEYS: tl.constexpr,
-    SEQUENCES: tl.constexpr, CONVERTS_FP8: tl.constexpr, OVERLAP: tl.constexpr,
+    scale, slopes, soft_cap, sinks,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, VALUE_SIZE: tl.constexpr, MAX_SPLITS: tl.constexpr,
+    QUERIES: tl.constexpr, COLUMNS: tl.constexpr, HEAD_SIZE: tl.constexpr, ROTARY_COLUMNS: tl.constexpr,
+    KEYS: tl.constexpr, MIN_SPLIT_KEYS: tl.constexpr, SEQUENCES: tl.constexpr, CONVERTS_FP8: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     # Programs are dealt out by sequence, then by tile, then by split.
     ROWS: tl.constexpr = QUERIES // GROUP
@@ -133,8 +140,13 @@ def _attend(
 
     query, column = tl.arange(0, QUERIES), tl.arange(0, COLUMNS)[None, :]
     row, head = (first + query // GROUP).to(tl.int64), kv_head * GROUP + query % GROUP
-    live, in_head, offset = query < (stop - first) * GROUP, column < HEAD_SIZE, head[:, None] * HEAD_SIZE + column
-    q = tl.load(queries + row[:, None] * query_stride + offset, live[:, None] & in_head, other=0)
+    live, in_head = query < (stop - first) * GROUP, column < VALUE_SIZE
+    ROTARY: tl.constexpr = HEAD_SIZE - VALUE_SIZE  # the columns before a latent; 0 in any other cache
+    own_queries = queries + (row * query_stride + head * HEAD_SIZE)[:, None]
+    q = tl.load(own_queries + ROTARY + column, live[:, None] & in_head, other=0)
+    if values is None:
+        rotary_column = tl.arange(0, ROTARY_COLUMNS)[None, :]
+        q_rotary = tl.load(own_queries + rotary_column, live[:, None] & (rotary_column < ROTARY), other=0)
     starts, ends = tl.load(key_starts + row, live, other=0), tl.load(key_ends + row, live, other=0)
     table = block_table + tl.load(table_rows + sequence).to(tl.int64) * table_stride
     if slopes is not None:
@@ -142,6 +154,9 @@ def _attend(
 
     best = tl.full((QUERIES,), -1e30, tl.float32)  # finite, so that a row with no key yet never takes inf - inf
     mass = tl.zeros((QUERIES,), tl.float32)
+    if sinks is not None:  # The first split takes the sink, as a key whose value is zero.
+        best = tl.where(split == 0, tl.load(sinks + head) * LOG2_E, best)
+        mass = tl.where(split == 0, 1, mass)
     total = tl.zeros((QUERIES, COLUMNS), tl.float32)
     # A key that no row sees may hold NaN, which a weight of zero would not cancel. So each round takes rows whose
     # ranges join up, and loads only their keys. Nearly always one round takes them all.
@@ -160,10 +175,18 @@ def _attend(
             j = start + tl.arange(0, KEYS)
             wanted = (j >= low) & (j < high)
             block = tl.load(table + j // BLOCK, wanted, other=0).to(tl.int64)
-            offsets = (block * block_stride)[:, None] + ((j[:, None] % BLOCK * KV_HEADS + kv_head) * HEAD_SIZE + column)
+            place = j[:, None] % BLOCK if values is None else j[:, None] % BLOCK * KV_HEADS + kv_head
+            offsets = (block * block_stride)[:, None] + (place * HEAD_SIZE + ROTARY + column)
             k = widen(tl.load(keys + offsets, wanted[:, None] & in_head, other=0), q.dtype, CONVERTS_FP8)
-            v = widen(tl.load(values + offsets, wanted[:, None] & in_head, other=0), q.dtype, CONVERTS_FP8)
-            scores = tl.dot(q, tl.trans(k), input_precision="ieee")  # The scale is applied with the exponent.
+            if values is None:
+                offsets = (block * block_stride)[:, None] + (place * HEAD_SIZE + rotary_column)
+                k_rotary = tl.load(keys + offsets, wanted[:, None] & (rotary_column < ROTARY), other=0)
+                v, k_rotary = k, widen(k_rotary, q.dtype, CONVERTS_FP8)
+                scores = tl.dot(q_rotary, tl.trans(k_rotary), input_precision="ieee")
+            else:
+                v = widen(tl.load(values + offsets, wanted[:, None] & in_head, other=0), q.dtype, CONVERTS_FP8)
+                scores = None
+            scores = tl.dot(q, tl.trans(k), scores, input_precision="ieee")  # The scale is applied with the exponent.
             if soft_cap is not None:
                 scores = capped(scores, soft_cap / scale)
             if slopes is not None:
@@ -180,7 +203,7 @@ def _attend(
 
     mean = total / tl.where(mass == 0, 1, mass)[:, None]
     if splits == 1:
-        tl.store(out + row[:, None] * out_stride + offset, mean, live[:, None] & in_head)
+        tl.store(out + (row * out_stride + head * VALUE_SIZE)[:, None] + column, mean, live[:, None] & in_head)
     else:
         part = ((first_part + split) * KV_HEADS + kv_head) * QUERIES + query
         tl.store(masses + part, best + tl.log2(mass), live)
@@ -190,17 +213,18 @@ def _attend(
 @triton.jit(do_not_specialize=["merges"])
 def _merge(
     out, out_stride, means, masses, merges,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, HEAD_SIZE: tl.constexpr, MAX_SPLITS: tl.constexpr,
-    QUERIES: tl.constexpr, COLUMNS: tl.constexpr, MERGED: tl.constexpr, OVERLAP: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, VALUE_SIZE: tl.constexpr, MAX_SPLITS: tl.constexpr,
+    QUERIES: tl.constexpr, COLUMNS: tl.constexpr, MERGED: tl.constexpr, WIDTH: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    """For MERGED queries, weigh the mean value from each split by that split's mass, stored as its logarithm."""
+    """For WIDTH columns of MERGED queries, weigh each split's mean value by its mass, stored as a logarithm."""
     wait_for_inputs(OVERLAP)
     merge = merges + 1 + MERGE_FIELDS * tl.program_id(1)
     first, rows, first_part, splits = tl.load(merge), tl.load(merge + 1), tl.load(merge + 2), tl.load(merge + 3)
     if (tl.program_id(1) >= tl.load(merges)) | (tl.program_id(2) * MERGED >= rows * GROUP):
         return
-    kv_head, query = tl.program_id(0), (tl.program_id(2) * MERGED + tl.arange(0, MERGED))[:, None]
-    split, column, live = tl.arange(0, MAX_SPLITS)[None, :], tl.arange(0, COLUMNS)[None, :], query < rows * GROUP
+    kv_head, query = tl.program_id(0) % KV_HEADS, (tl.program_id(2) * MERGED + tl.arange(0, MERGED))[:, None]
+    column = (tl.program_id(0) // KV_HEADS * WIDTH + tl.arange(0, WIDTH))[None, :]
+    split, live = tl.arange(0, MAX_SPLITS)[None, :], query < rows * GROUP
     part, written = ((first_part + split) * KV_HEADS + kv_head) * QUERIES + query, live & (split < splits)
     logarithms = tl.load(masses + part, written, other=-float("inf"))
     mean = tl.load(means + part[:, :, None] * COLUMNS + column[:, None, :], written[:, :, None], other=0)
@@ -208,4 +232,4 @@ def _merge(
     mass = tl.sum(weights, 1)[:, None]
     merged = tl.sum(mean * (weights / tl.where(mass == 0, 1, mass))[:, :, None], 1)
     row, head = (first + query // GROUP).to(tl.int64), kv_head * GROUP + query % GROUP
-    tl.store(out + row * out_stride + head * HEAD_SIZE + column, merged, live & (column < HEAD_SIZE))
+    tl.store(out + row * out_stride + head * VALUE_SIZE + column, merged, live & (column < VALUE_SIZE))

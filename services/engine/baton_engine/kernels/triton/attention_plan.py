@@ -3,18 +3,21 @@
 from dataclasses import dataclass
 
 from baton_engine.kernels.interface import AttentionMetadata
+from baton_engine.kernels.reference.attention import PagedKV
 from baton_engine.kernels.triton.chip import Chip
 from baton_engine.sizes import ceil_div, power_of_two
 
 ANY_ROWS = 1 << 30
+MAX_LATENT_GROUP = 32  # the most queries whose sums of 512 columns fit the registers
 
 
 @dataclass(frozen=True)
 class AttentionTile:
     queries: int  # pairs of a row and a query head, all of one sequence and one KV head
     keys: int
-    columns: int  # the head size, padded
+    columns: int  # the size of a value, padded
     stages: int
+    rotary_columns: int = 0  # what a latent cache's keys have beyond their values, padded
 
     @property
     def warps(self) -> int:
@@ -26,7 +29,9 @@ class AttentionTile:
         Keys are found through the block table, so each buffer takes two stages of the pipeline.
         """
         buffers = ceil_div(self.stages, 2)
-        return itemsize * (self.queries * (self.columns + self.keys) + 2 * buffers * self.keys * self.columns)
+        key_columns = self.columns + self.rotary_columns
+        loaded_columns = key_columns if self.rotary_columns else 2 * self.columns
+        return itemsize * (self.queries * (key_columns + self.keys) + buffers * self.keys * loaded_columns)
 
 
 @dataclass(frozen=True)
@@ -63,12 +68,17 @@ class AttentionLaunch:
         return min(self.tiles + self.shares, self.tiles * self.policy.max_splits)
 
 
+def latent_group(heads: int) -> int:
+    """How many query heads share one pass over a latent cache."""
+    return max(size for size in range(1, MAX_LATENT_GROUP + 1) if heads % size == 0)
+
+
 def plan(
     chip: Chip,
     metadata: AttentionMetadata,
     kv_heads: int,
     group: int,
-    head_size: int,
+    cache: PagedKV,
     itemsize: int,
     deterministic: bool,
 ) -> list[AttentionLaunch]:
@@ -86,21 +96,22 @@ def plan(
 
     if deterministic:
         # With one tile shape and no split, a row's keys are summed in one order, in a prompt as in a decode.
-        return [for_any_length(_fit(chip, *INVARIANT_TILE, group, head_size, itemsize), NO_SPLITS, 1)]
-    tile = _fit(chip, *DECODE_TILE, group, head_size, itemsize)
+        return [for_any_length(_fit(chip, *INVARIANT_TILE, group, cache, itemsize), NO_SPLITS, 1)]
+    tile = _fit(chip, *DECODE_TILE, group, cache, itemsize)
     # With a share for each sequence, no program walks more keys than a sequence has on average.
     short = AttentionLaunch(tile, DECODE_SPLITS, 1, tile.queries // group, sequences, shares(DECODE_SPLITS, sequences))
     if metadata.max_rows <= short.max_rows:
         return [short]
-    tile = _fit(chip, *PROMPT_TILE, group, head_size, itemsize)
+    tile = _fit(chip, *PROMPT_TILE, group, cache, itemsize)
     return [short, for_any_length(tile, PROMPT_SPLITS, short.max_rows + 1)]
 
 
-def _fit(chip: Chip, queries: int, keys: int, stages: int, group: int, head_size: int, itemsize: int) -> AttentionTile:
+def _fit(chip: Chip, queries: int, keys: int, stages: int, group: int, cache: PagedKV, itemsize: int) -> AttentionTile:
     """The largest tile that shared memory holds, with sums that fit the registers."""
-    columns, fewest = max(16, power_of_two(head_size)), max(16, power_of_two(group))
+    columns, fewest = max(16, power_of_two(cache.value_size)), max(16, power_of_two(group))
+    rotary = max(16, power_of_two(cache.head_size - cache.latent_size)) if cache.latent_size else 0
     queries, keys = min(queries, 128 * 128 // columns), min(keys, 128 * 128 // columns)
     choices = [(queries, keys, stages), (queries, 32, stages), (queries, 32, 3), (queries // 2, 32, 3), (16, 16, 3)]
-    tiles = [AttentionTile(max(fewest, queries), keys, columns, stages) for queries, keys, stages in choices]
-    tiles.append(AttentionTile(fewest, 16, columns, 1))
+    tiles = [AttentionTile(max(fewest, queries), keys, columns, stages, rotary) for queries, keys, stages in choices]
+    tiles.append(AttentionTile(fewest, 16, columns, 1, rotary))
     return next((tile for tile in tiles if tile.shared_bytes(itemsize) <= chip.shared_memory), tiles[-1])

@@ -131,7 +131,7 @@ class TritonKernels(ReferenceKernels):
         self,
         q: Tensor | None,
         k: Tensor,
-        v: Tensor,
+        v: Tensor | None,
         cache: PagedKV,
         cache_indices: Tensor,
         rotary: Rotary | None = None,

@@ -6,11 +6,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from baton_engine.kernels.interface import Activation
+from baton_engine.kernels.interface import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation
 from baton_engine.kernels.triton.chip import TILE_ELEMENTS, Chip, rows_per_tile, wait_for_inputs
 from baton_engine.kernels.triton.weights import load_weights, weight_arguments, weight_constants
 from baton_engine.kernels.weight import Weight
 from baton_engine.sizes import ceil_div, power_of_two
+
+ALPHA, LIMIT = tl.constexpr(SWIGLU_ALPHA), tl.constexpr(SWIGLU_LIMIT)
 
 
 def embed(chip: Chip, out: Tensor, table: Weight, ids: Tensor, first_id: int, add: bool) -> None:
@@ -145,13 +147,19 @@ def _activate(
         y = tl.where(x < 0, 0, x * x)
     elif KIND == "softplus":
         y = softplus(x)
+    elif KIND == "clamped_swiglu":
+        x = tl.where(x > LIMIT, LIMIT, x)
+        y = x * tl.sigmoid(x * ALPHA)
     elif KIND == "sigmoid":
         y = tl.sigmoid(x)
     else:
         tl.static_assert(KIND == "relu")
         y = tl.where(x < 0, 0, x)
     if multiplier is not None:
-        y *= tl.load(multiplier + row * multiplier_stride + column, live).to(tl.float32)
+        factor = tl.load(multiplier + row * multiplier_stride + column, live).to(tl.float32)
+        if KIND == "clamped_swiglu":
+            factor = _clamped(factor, LIMIT) + 1
+        y *= factor
     tl.store(out + row * out_stride + column, y, live)
 
 
@@ -184,12 +192,17 @@ def _soft_cap(out, stride, rows, cap, WIDTH: tl.constexpr, ROWS: tl.constexpr, C
     tl.store(target, capped(tl.load(target, live).to(tl.float32), cap), live)
 
 
+@triton.jit
+def _clamped(x, limit):
+    """NaN stays NaN."""
+    return tl.where(x > limit, limit, tl.where(x < -limit, -limit, x))
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _clamp(out, stride, rows, limit, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     row, column, live = _tile(rows, WIDTH, ROWS, COLUMNS)
     target = out + row * stride + column
-    x = tl.load(target, live).to(tl.float32)
-    tl.store(target, tl.where(x > limit, limit, tl.where(x < -limit, -limit, x)), live)
+    tl.store(target, _clamped(tl.load(target, live).to(tl.float32), limit), live)
 
 
 @triton.jit(do_not_specialize=["rows", "row_factors"])

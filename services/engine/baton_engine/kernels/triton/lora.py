@@ -18,33 +18,37 @@ MIN_SPLIT_INPUTS = 512
 
 
 def add_lora(chip: Chip, out: Tensor, x: Tensor, lora: LoraWeights, adapter_indices: Tensor) -> None:
-    num_adapters, max_rank, inputs = lora.a.shape
+    (num_adapters, max_rank, a_width), heads = lora.a.shape, lora.heads
+    inputs, outputs = x.shape[1] // heads, out.shape[1] // heads
     rows, splits = len(x), min(MAX_SPLITS, ceil_div(inputs, MIN_SPLIT_INPUTS))
-    tiles, low = ceil_div(rows, ROWS.value), x.new_empty(rows, splits, max_rank, dtype=torch.float32)
+    tiles, low = ceil_div(rows, ROWS.value), x.new_empty(rows, heads, splits, max_rank, dtype=torch.float32)
     shared = (lora.ranks, adapter_indices, rows, max_rank)
     chip.launch(
-        _shrink, (tiles, num_adapters, ceil_div(max_rank, RANKS.value) * splits),
-        low, x, x.stride(0), lora.a, *lora.a.stride()[:2], *shared, INPUTS=inputs, SPLITS=splits,
+        _shrink, (tiles * heads, num_adapters, ceil_div(max_rank, RANKS.value) * splits),
+        low, x, x.stride(0), lora.a, *lora.a.stride()[:2], *shared,
+        INPUTS=inputs, SPLITS=splits, HEADS=heads, HEAD_STRIDE=inputs if a_width > inputs else 0,
     )  # fmt: skip
     chip.launch(
-        _expand, (tiles, ceil_div(out.shape[1], COLUMNS.value)),
-        out, out.stride(0), low, lora.b, *lora.b.stride()[:2], *shared, OUTPUTS=out.shape[1], SPLITS=splits,
+        _expand, (tiles * heads, ceil_div(outputs, COLUMNS.value)),
+        out, out.stride(0), low, lora.b, *lora.b.stride()[:2], *shared,
+        OUTPUTS=outputs, SPLITS=splits, HEADS=heads, HEAD_STRIDE=outputs if lora.b.shape[2] > outputs else 0,
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["ranks", "adapter_indices", "rows"])
 def _shrink(
     low, inputs, input_stride, a, adapter_stride, rank_stride, ranks, adapter_indices, rows, max_rank,
-    INPUTS: tl.constexpr, SPLITS: tl.constexpr,
+    INPUTS: tl.constexpr, SPLITS: tl.constexpr, HEADS: tl.constexpr, HEAD_STRIDE: tl.constexpr,
 ):  # fmt: skip
-    """A program sums one split of the inputs, for the rows of its tile that use one adapter."""
-    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
+    """A program sums one split of a head's inputs, for the rows of its tile that use one adapter."""
+    row, head = (tl.program_id(0) // HEADS * ROWS + tl.arange(0, ROWS)).to(tl.int64), tl.program_id(0) % HEADS
     adapter, first, split = tl.program_id(1), tl.program_id(2) // SPLITS * RANKS, tl.program_id(2) % SPLITS
     own, rank = tl.load(adapter_indices + row, row < rows, other=-1) == adapter, tl.load(ranks + adapter)
     if (first >= rank) | (tl.sum(own.to(tl.int32)) == 0):
         return
     column = (first + tl.arange(0, RANKS))[None, :]
-    weight = a + adapter.to(tl.int64) * adapter_stride + column * rank_stride
+    weight = a + adapter.to(tl.int64) * adapter_stride + head * HEAD_STRIDE + column * rank_stride
+    inputs += head * INPUTS
     STEPS: tl.constexpr = (INPUTS + COLUMNS * SPLITS - 1) // (COLUMNS * SPLITS)
     total = tl.zeros((ROWS, RANKS), tl.float32)
     for step in range(STEPS):
@@ -52,32 +56,33 @@ def _shrink(
         x = tl.load(inputs + row[:, None] * input_stride + at[None, :], own[:, None] & (at[None, :] < INPUTS), other=0)
         w = tl.load(weight + at[:, None], (column < rank) & (at[:, None] < INPUTS), other=0)
         total = tl.dot(x, w, total, input_precision="ieee")
-    tl.store(low + (row[:, None] * SPLITS + split) * max_rank + column, total, own[:, None] & (column < rank))
+    part = (row[:, None] * HEADS + head) * SPLITS + split
+    tl.store(low + part * max_rank + column, total, own[:, None] & (column < rank))
 
 
 @triton.jit(do_not_specialize=["ranks", "adapter_indices", "rows"])
 def _expand(
     out, out_stride, low, b, adapter_stride, rank_stride, ranks, adapter_indices, rows, max_rank,
-    OUTPUTS: tl.constexpr, SPLITS: tl.constexpr,
+    OUTPUTS: tl.constexpr, SPLITS: tl.constexpr, HEADS: tl.constexpr, HEAD_STRIDE: tl.constexpr,
 ):  # fmt: skip
     """A program takes the adapters of its tile in turn, from the highest index down."""
-    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
+    row, head = (tl.program_id(0) // HEADS * ROWS + tl.arange(0, ROWS)).to(tl.int64), tl.program_id(0) % HEADS
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     adapters = tl.load(adapter_indices + row, row < rows, other=-1)
     adapter = tl.max(adapters)
     while adapter >= 0:
         own, rank = (adapters == adapter)[:, None], tl.load(ranks + adapter)
-        weight = b + adapter.to(tl.int64) * adapter_stride + column
+        weight = b + adapter.to(tl.int64) * adapter_stride + head * HEAD_STRIDE + column
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for start in range(0, rank, RANKS):
             at = start + tl.arange(0, RANKS)
             x = tl.zeros((ROWS, RANKS), tl.float32)
             for split in tl.static_range(SPLITS):
-                part = low + (row[:, None] * SPLITS + split) * max_rank + at[None, :]
+                part = low + ((row[:, None] * HEADS + head) * SPLITS + split) * max_rank + at[None, :]
                 x += tl.load(part, own & (at[None, :] < rank), other=0)
             w = tl.load(weight + at[:, None] * rank_stride, (at[:, None] < rank) & (column < OUTPUTS), other=0)
             total = tl.dot(x.to(w.dtype), w, total, input_precision="ieee")
         if rank > 0:
-            target, live = out + row[:, None] * out_stride + column, own & (column < OUTPUTS)
+            target, live = out + row[:, None] * out_stride + head * OUTPUTS + column, own & (column < OUTPUTS)
             tl.store(target, tl.load(target, live).to(tl.float32) + total, live)
         adapter = tl.max(tl.where(adapters < adapter, adapters, -1))

@@ -28,7 +28,7 @@ def rotate_and_store(
     chip: Chip,
     q: Tensor | None,
     k: Tensor,
-    v: Tensor,
+    v: Tensor | None,
     cache: PagedKV,
     cache_indices: Tensor,
     rotary: Rotary | None,
@@ -42,11 +42,11 @@ def rotate_and_store(
         assert positions is not None
         angles, half = (rotary.table, rotary.axes, positions, *positions.stride()), len(rotary.axes)
     heads, kv_heads = 0 if q is None else q.shape[1] // head_size, k.shape[1] // head_size
-    tile = rows_per_tile(power_of_two(head_size))
+    tile, values = rows_per_tile(power_of_two(head_size)), None if cache.values is None else as_bytes(cache.values)
     chip.launch(
         _rotate_and_store, (ceil_div(rows * kv_heads, tile) + ceil_div(rows * heads, tile),),
-        q, 0 if q is None else q.stride(0), k, k.stride(0), v, v.stride(0),
-        as_bytes(cache.keys), as_bytes(cache.values), cache.keys.stride(0), cache_indices, rows, *angles,
+        q, 0 if q is None else q.stride(0), k, k.stride(0), v, 0 if v is None else v.stride(0),
+        as_bytes(cache.keys), values, cache.keys.stride(0), cache_indices, rows, *angles,
         HEADS=heads, KV_HEADS=kv_heads, HEAD_SIZE=head_size, HALF=half, LARGEST=torch.finfo(cache.keys.dtype).max,
         TILE=tile, COLUMNS=power_of_two(head_size), PAIRS=power_of_two(half),
     )  # fmt: skip
@@ -68,8 +68,10 @@ def _rotate_and_store(
         row, head = _heads(tl.program_id(0), KV_HEADS, TILE)
         index = tl.load(cache_indices + row, row < rows, other=-1).to(tl.int64)
         live, place = index >= 0, index // BLOCK * block_stride + (index % BLOCK * KV_HEADS + head) * HEAD_SIZE
-        key, value = k + row * k_stride + head * HEAD_SIZE, v + row * v_stride + head * HEAD_SIZE
-        _copy(values + place + column, value + column, live & (column < HEAD_SIZE), LARGEST)
+        key = k + row * k_stride + head * HEAD_SIZE
+        if v is not None:
+            value = v + row * v_stride + head * HEAD_SIZE
+            _copy(values + place + column, value + column, live & (column < HEAD_SIZE), LARGEST)
         if 2 * HALF < HEAD_SIZE:
             _copy(keys + place + column, key + column, live & (column >= 2 * HALF) & (column < HEAD_SIZE), LARGEST)
         if table is not None:

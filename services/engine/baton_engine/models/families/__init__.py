@@ -3,6 +3,7 @@
 from typing import Any
 
 from baton_engine.models.config import ConfigError
+from baton_engine.models.families.deepseek import DEEPSEEK_V3, GLM_FLASH, KIMI_K25, MISTRAL4
 from baton_engine.models.families.family import Family
 from baton_engine.models.families.gemma2 import GEMMA2
 from baton_engine.models.families.gemma3 import GEMMA3
@@ -11,6 +12,7 @@ from baton_engine.models.families.glm import GLM4
 from baton_engine.models.families.glm_moe import GLM_MOE
 from baton_engine.models.families.gpt2 import GPT2
 from baton_engine.models.families.gpt_neox import GPT_NEOX
+from baton_engine.models.families.gpt_oss import GPT_OSS
 from baton_engine.models.families.granite import GRANITE
 from baton_engine.models.families.granite_hybrid import GRANITE4
 from baton_engine.models.families.granite_moe import GRANITE_MOE
@@ -44,6 +46,7 @@ FAMILIES = {
     "ministral": MISTRAL,
     "ministral3": MINISTRAL3,
     "mistral3": MISTRAL3,
+    "mistral4": MISTRAL4,
     "mixtral": MIXTRAL,
     "qwen2": QWEN2,
     "qwen3": QWEN3,
@@ -72,6 +75,11 @@ FAMILIES = {
     "glm4": GLM4,
     "glm4_moe": GLM_MOE,
     "minimax_m2": MINIMAX_M2,
+    "glm4_moe_lite": GLM_FLASH,
+    "deepseek_v3": DEEPSEEK_V3,
+    "kimi_k2": DEEPSEEK_V3,
+    "kimi_k25": KIMI_K25,
+    "gpt_oss": GPT_OSS,
     "laguna": LAGUNA,
     "smollm3": SMOLLM3,
     "olmo2": OLMO2,

@@ -35,9 +35,8 @@ class GroupedExpertsKeys(LlamaKeys):
     num_nextn_predict_layers: Size | None = None
     num_mtp_layers: Size = 1  # transformers' name for the same
 
-    def mixture(self, dense: DecoderSpec) -> DecoderSpec:
-        """That decoder with experts after its first layers."""
-        router = RouterSpec(
+    def router(self) -> RouterSpec:
+        return RouterSpec(
             sigmoid=True,
             renormalize=self.norm_topk_prob,
             eps=1e-20,
@@ -46,12 +45,17 @@ class GroupedExpertsKeys(LlamaKeys):
             top_groups=self.topk_group or 1,
             choice_bias=True,
         )
+
+    def has_experts(self, layer: int) -> bool:
+        return layer >= self.first_k_dense_replace
+
+    def mixture(self, dense: DecoderSpec) -> DecoderSpec:
+        """That decoder with experts after its first layers."""
         expert = replace(self.mlp(), width=self.moe_intermediate_size)
         shared = replace(expert, width=expert.width * self.n_shared_experts) if self.n_shared_experts else None
-        experts = ExpertsSpec(self.n_routed_experts, self.num_experts_per_tok, expert, router, shared)
+        experts = ExpertsSpec(self.n_routed_experts, self.num_experts_per_tok, expert, self.router(), shared)
         heads = self.num_mtp_layers if self.num_nextn_predict_layers is None else self.num_nextn_predict_layers
-        spec = with_experts(dense, experts, lambda layer: layer >= self.first_k_dense_replace)
-        return replace(spec, prediction_layers=heads)
+        return replace(with_experts(dense, experts, self.has_experts), prediction_layers=heads)
 
 
 class GlmMoeKeys(GroupedExpertsKeys):

@@ -18,7 +18,7 @@ from baton_engine.models.families.family import Family
 from baton_engine.models.families.rotary import RotaryKeys, read_rotary
 from baton_engine.models.layout import Layout
 from baton_engine.models.positions import RotarySpec
-from baton_engine.models.spec import AttentionSpec, DecoderSpec, MlpSpec, NormSpec
+from baton_engine.models.spec import AttentionSpec, DecoderSpec, LatentAttentionSpec, MlpSpec, NormSpec
 
 LAYER = "model.layers.{}."
 HUGGING_FACE = Layout(
@@ -126,7 +126,7 @@ class LlamaKeys(RotaryKeys):
         kind = activation("hidden_act", self.hidden_act)
         return MlpSpec(self.intermediate_size, kind, gated=True, bias=self.mlp_bias)
 
-    def decoder(self, attentions: Iterable[AttentionSpec], **changes: Any) -> DecoderSpec:
+    def decoder(self, attentions: Iterable[AttentionSpec | LatentAttentionSpec], **changes: Any) -> DecoderSpec:
         """A Llama that has these attention sublayers, with `changes` to its fields."""
         layers = tuple((attention, self.mlp()) for attention in attentions)
         contexts = [attention.rotary.max_positions for attention, _ in layers if attention.rotary]

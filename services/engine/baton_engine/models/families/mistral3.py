@@ -1,10 +1,13 @@
-"""Mistral Small 3.x and Ministral 3 as they are published: a Mistral beside a Pixtral tower."""
+"""Mistral Small 3.x and 4 and Ministral 3 as they are published: a text model beside a Pixtral tower."""
 
 from dataclasses import replace
+from typing import Any
 
+from baton_engine.models.families.deepseek import MISTRAL4, WRAPPED_LAYOUTS
 from baton_engine.models.families.family import Family
-from baton_engine.models.families.llama import HUGGING_FACE, MISTRAL_NATIVE
-from baton_engine.models.families.nested import as_in_memory, as_published, in_text_config, llama_or_mistral
+from baton_engine.models.families.llama import MISTRAL_NATIVE
+from baton_engine.models.families.nested import in_text_config, llama_or_mistral
+from baton_engine.models.spec import DecoderSpec
 from baton_engine.models.towers.tower import Tower
 
 NATIVE_TOWER_NAMES = {
@@ -20,6 +23,10 @@ NATIVE_TOWER_NAMES = {
 }
 
 
+def translate_text(config: dict[str, Any]) -> DecoderSpec:
+    return MISTRAL4.translate(config) if config["model_type"] == "mistral4" else llama_or_mistral(config)
+
+
 def tower() -> type[Tower]:
     from baton_engine.models.towers.pixtral import PixtralTower
 
@@ -27,8 +34,9 @@ def tower() -> type[Tower]:
 
 
 MISTRAL3 = Family(
-    "Mistral Small 3.x, Ministral 3",
-    in_text_config(llama_or_mistral, model_type="mistral"),
-    [as_published(HUGGING_FACE), as_in_memory(HUGGING_FACE), replace(MISTRAL_NATIVE, tower_renames=NATIVE_TOWER_NAMES)],
+    "Mistral Small 3.x and 4, Ministral 3",
+    in_text_config(translate_text, model_type="mistral"),
+    # The layouts of Mistral Small 4 also have the names of a dense model.
+    [*WRAPPED_LAYOUTS, replace(MISTRAL_NATIVE, tower_renames=NATIVE_TOWER_NAMES)],
     tower,
 )

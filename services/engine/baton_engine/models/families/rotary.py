@@ -105,6 +105,16 @@ def read_rotary(keys: RotaryKeys, head_size: int, **defaults: Any) -> RotarySpec
     return _scaled(spec, rope, original, section)
 
 
+def latent_score_factor(keys: RotaryKeys) -> float:
+    """DeepSeek applies YaRN's magnitude to whole scores, since it rotates only a part of each query and key."""
+    given = {key: value for part in (keys.rope_parameters, keys.rope_scaling) for key, value in (part or {}).items()}
+    rope = read_keys({key: value for key, value in given.items() if value is not None}, RopeParameters)
+    if given.get("rope_type", given.get("type", "default")) == "default":
+        return 1
+    original = rope.original_max_position_embeddings or keys.max_position_embeddings
+    return _grown(rope.factor or keys.max_position_embeddings / original, rope.mscale_all_dim) ** 2
+
+
 def _read_parameters(keys: RotaryKeys, section: str, defaults: dict[str, Any]) -> RopeParameters:
     given: dict[str, Any] = {}
     for part in filter(None, (keys.rope_parameters, keys.rope_scaling)):
@@ -158,14 +168,15 @@ def _scaled(spec: RotarySpec, rope: RopeParameters, original: int, section: str)
     raise unimplemented(f"{section}.rope_type", kind)
 
 
-def _yarn_magnitude(rope: RopeParameters, factor: float) -> float:
-    def grown(rate: float) -> float:
-        return 1 + 0.1 * rate * math.log(max(factor, 1))
+def _grown(factor: float, rate: float) -> float:
+    return 1 + 0.1 * rate * math.log(max(factor, 1))
 
+
+def _yarn_magnitude(rope: RopeParameters, factor: float) -> float:
     if rope.attention_factor:
         return rope.attention_factor
     if not rope.apply_yarn_scaling:
         return rope.attn_factor
     if rope.mscale and rope.mscale_all_dim:
-        return rope.attn_factor * grown(rope.mscale) / grown(rope.mscale_all_dim)
-    return rope.attn_factor * grown(1)
+        return rope.attn_factor * _grown(factor, rope.mscale) / _grown(factor, rope.mscale_all_dim)
+    return rope.attn_factor * _grown(factor, 1)

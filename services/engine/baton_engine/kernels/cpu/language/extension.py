@@ -195,6 +195,14 @@ def stride(matrix: Pointer) -> Value:
     return matrix.new(_word(matrix.builder, matrix.raw, 1))
 
 
+def reinterpret(pointer: Pointer, like: Pointer) -> Pointer:
+    """The same address, as a pointer to elements of the type that `like` points to."""
+    return pointer
+
+
+_define(reinterpret, lambda of, like: signature(like, of, like), reinterpret, (KernelType, KernelType))
+
+
 @cache
 def word_offsets(fields: Any) -> dict[str, int]:
     """Where each field of a kernel's arguments starts."""

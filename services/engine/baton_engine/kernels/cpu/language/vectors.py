@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba import types
 
 from baton_engine.kernels.cpu.language.elements import narrow, widen
-from baton_engine.kernels.cpu.language.extension import MASK, VECTOR, KernelType, inline, primitive
+from baton_engine.kernels.cpu.language.extension import MASK, VECTOR, KernelType, inline, primitive, subroutine
 from baton_engine.kernels.cpu.language.processor import CACHE_LINE, LANES
 from baton_engine.kernels.cpu.language.values import (
     F32,
@@ -89,6 +89,21 @@ def store_rounded(target: Pointer, vector: Value, step: Value | None = None) -> 
         return
     for index in range(LANES):
         (target + step * index).write(extract_lane(rounded, step.integer(index)))
+
+
+@subroutine
+def transpose(target: Pointer, source: Pointer) -> None:
+    """Copy LANES vectors of the source's type, so that lane j of vector i becomes lane i of vector j."""
+    vectors, half = [(source + index * LANES).read(LANES) for index in range(LANES)], LANES // 2
+    interleaved = [lane // 2 + lane % 2 * LANES for lane in range(2 * LANES)]
+    for _ in range(half.bit_length()):  # Each round moves one bit of a vector's number into its lanes' numbers.
+        vectors = [
+            vectors[index].shuffle(lanes, vectors[index + half])
+            for index in range(half)
+            for lanes in (interleaved[:LANES], interleaved[LANES:])
+        ]
+    for index, vector in enumerate(vectors):
+        (target + index * LANES).write(vector)
 
 
 @primitive(types.int64)

@@ -3,6 +3,9 @@
 Keys are taken in chunks at absolute positions, with an online softmax, and each row takes only the keys of its own
 range, in order. So a row's arithmetic is the same whichever rows share its item, in prefill and in decode.
 A "query" here is one head of one row.
+
+A latent cache has one KV head, so its query heads are cut into groups, which take the place of KV heads. Its values
+are columns of its keys, and are transposed into scratch a chunk at a time.
 """
 
 import math
@@ -15,6 +18,7 @@ from baton_engine.kernels.cpu.language.extension import (
     Ints,
     Stored,
     inline,
+    reinterpret,
     subroutine,
 )
 from baton_engine.kernels.cpu.language.processor import CACHE_LINE, LANES
@@ -23,6 +27,7 @@ from baton_engine.kernels.cpu.language.values import I64, Pointer, Value, loop
 from baton_engine.kernels.cpu.language.vectors import (
     LOG2_E,
     arange,
+    as_ints,
     clamp_min,
     exp2,
     first_lanes,
@@ -35,6 +40,7 @@ from baton_engine.kernels.cpu.language.vectors import (
     soft_cap,
     splat,
     store,
+    transpose,
     where,
 )
 from baton_shared.prefix import BLOCK_SIZE
@@ -43,6 +49,8 @@ CHUNK_KEYS = 128
 SCORES_STRIDE = CHUNK_KEYS + 2 * LANES  # the floats for each query's scores; a tile may write a block past the chunk
 STATE_STRIDE = 2 * LANES  # a query's softmax state: a vector of its highest score so far, then one of its total weight
 PREFETCH_BLOCKS = CHUNK_KEYS // BLOCK_SIZE
+ITEM_QUERIES = 4 * TILE_ROWS
+MIN_LATENT_GROUP = 4  # every group reads and transposes the keys again
 
 
 class AttentionArgs(NamedTuple):
@@ -61,21 +69,33 @@ class AttentionArgs(NamedTuple):
     keys_to_values: int
     group: int  # query heads for each KV head
     head_size: int
+    latent_size: int
     scale: float
     soft_cap: float
     slopes: Floats
     has_slopes: bool
+    sinks: Floats
+    has_sinks: bool
 
 
 def rows_per_item(group: int) -> int:
-    return max(1, 4 * TILE_ROWS // group)
+    return max(1, ITEM_QUERIES // group)
 
 
-def scratch_floats(group: int, head_size: int) -> int:
-    """Each query has its scaled copy, its sums with a vector of padding, its scores and its state."""
+def latent_group(heads: int, rows: int, threads: int) -> int:
+    """The most query heads for an item that leave every thread some work. No result depends on this number."""
+    most = min(ITEM_QUERIES, max(MIN_LATENT_GROUP, rows * heads // threads))
+    return max(size for size in range(1, most + 1) if heads % size == 0)
+
+
+def scratch_floats(group: int, head_size: int, latent_size: int) -> int:
+    """Each query has its scaled copy, its sums with a vector of padding, its scores and its state.
+
+    After those come the block table and the values of a latent cache's chunk.
+    """
     width = pad_to_lanes(head_size)
     per_query = width + (width + LANES) + SCORES_STRIDE + STATE_STRIDE
-    return rows_per_item(group) * group * per_query
+    return rows_per_item(group) * group * per_query + (LANES + CHUNK_KEYS * width if latent_size else 0)
 
 
 @subroutine
@@ -87,10 +107,10 @@ def _multiply_keys(
     keys: Pointer,
     gap: Value,
     head_size: Value,
-    keys_to_values: Value,
+    upcoming: Pointer,
 ) -> None:
-    """Write the scores of `count` queries for two blocks of keys, `gap` apart. Their values are fetched meanwhile."""
-    panels = Panels(keys, gap, head_size, prefetch=keys + keys_to_values, prefetch_step=count.integer(CACHE_LINE))
+    """Write the scores of `count` queries for two blocks of keys, `gap` apart. `upcoming` is fetched meanwhile."""
+    panels = Panels(keys, gap, head_size, prefetch=upcoming, prefetch_step=count.integer(CACHE_LINE))
 
     def emit(tile: Tile) -> None:
         tile.accumulate(queries, width, panels)
@@ -180,6 +200,20 @@ def _online_softmax(scores: Floats, start: int, end: int, state: Floats, sums: F
         store(sums + at, load(sums + at) * rescale)
 
 
+@inline
+def _transpose_values(
+    args: AttentionArgs, values: Stored, chunk_table: Ints, table: Ints, first_column: int, start: int, end: int
+) -> None:
+    """Copy the columns from `first_column` on of a latent cache's keys into blocks of values, listed in a table."""
+    width = pad_to_lanes(args.head_size) - first_column
+    for block in range(start // BLOCK_SIZE, (end - 1) // BLOCK_SIZE + 1):
+        chunk_table[block] = block % PREFETCH_BLOCKS
+        source = args.cache + table[block] * args.block_stride + first_column * BLOCK_SIZE
+        target = values + chunk_table[block] * width * BLOCK_SIZE
+        for at in range(0, width * BLOCK_SIZE, LANES * BLOCK_SIZE):
+            transpose(target + at, source + at)
+
+
 def attention(args: AttentionArgs, item: int, scratch: Floats) -> None:
     """There is an item for every row, since only the tensors say where sequences start. Most return at once."""
     kv_head, first_row = divmod(item, args.rows)
@@ -189,7 +223,11 @@ def attention(args: AttentionArgs, item: int, scratch: Floats) -> None:
     if rows <= 0 or row_in_sequence < 0 or row_in_sequence % args.item_rows:
         return
     group, head_size, width = args.group, args.head_size, pad_to_lanes(args.head_size)
-    count, sums_stride, block_stride = rows * group, width + LANES, args.block_stride
+    # The sums cover whole vectors of a latent key's columns, so they may start before its value does.
+    value_size = args.latent_size if args.latent_size else head_size
+    first_column = (head_size - value_size) & -LANES
+    sums_width = width - first_column
+    count, sums_stride, block_stride = rows * group, sums_width + LANES, args.block_stride
     table, keys_to_values = args.block_table[args.table_rows[sequence]], args.keys_to_values
     keys = args.cache + 2 * kv_head * keys_to_values
 
@@ -197,6 +235,7 @@ def attention(args: AttentionArgs, item: int, scratch: Floats) -> None:
     sums = queries + count * width
     states = sums + count * sums_stride
     chunk_scores = states + count * STATE_STRIDE
+    chunk_table = chunk_scores + count * SCORES_STRIDE
     starts, ends = args.key_starts + first_row, args.key_ends + first_row
 
     # Some row sees each end of [union_start, union_end), and every row sees all of [shared_start, shared_end).
@@ -209,13 +248,17 @@ def attention(args: AttentionArgs, item: int, scratch: Floats) -> None:
     for block in range(first_block, min(first_block + PREFETCH_BLOCKS, last_block + 1)):
         prefetch(keys + table[block] * block_stride, width * BLOCK_SIZE)
     for query in range(count):
-        q = args.q[first_row + query // group] + (kv_head * group + query % group) * head_size
+        head = kv_head * group + query % group
+        q = args.q[first_row + query // group] + head * head_size
         for at in range(0, width, LANES):
             store(queries + query * width + at, load(q + at, head_size - at) * (args.scale * LOG2_E))
+        for at in range(0, sums_stride, LANES):
             store(sums + query * sums_stride + at, splat(0.0))
-        store(sums + query * sums_stride + width, splat(0.0))
-        store(states + query * STATE_STRIDE, splat(-math.inf))
-        store(states + query * STATE_STRIDE + LANES, splat(0.0))
+        state = states + query * STATE_STRIDE
+        store(state, splat(args.sinks[head] * LOG2_E if args.has_sinks else -math.inf))
+        store(state + LANES, splat(0.0))
+        if args.has_sinks:  # The sink is the highest score so far, so its weight is 1.
+            state[LANES] = 1.0
 
     for chunk in range(union_start & -CHUNK_KEYS, union_end, CHUNK_KEYS):
         low, high = max(chunk, union_start), min(chunk + CHUNK_KEYS, union_end)
@@ -223,6 +266,9 @@ def attention(args: AttentionArgs, item: int, scratch: Floats) -> None:
         for key in range(low & -BLOCK_SIZE, high, 2 * BLOCK_SIZE):
             here = table[key // BLOCK_SIZE] * block_stride
             gap = table[min(key // BLOCK_SIZE + 1, last_block)] * block_stride - here
+            upcoming = here + keys_to_values
+            if args.latent_size:
+                upcoming = table[min(key // BLOCK_SIZE + PREFETCH_BLOCKS, last_block)] * block_stride
             for query in range(0, count, TILE_ROWS):
                 _multiply_keys(
                     count=min(TILE_ROWS, count - query),
@@ -232,7 +278,7 @@ def attention(args: AttentionArgs, item: int, scratch: Floats) -> None:
                     keys=keys + here,
                     gap=gap,
                     head_size=head_size,
-                    keys_to_values=keys_to_values,
+                    upcoming=keys + upcoming,
                 )
 
         for row in range(rows):
@@ -243,7 +289,13 @@ def attention(args: AttentionArgs, item: int, scratch: Floats) -> None:
                 query = row * group + head
                 own = scores + query * SCORES_STRIDE
                 _cap_and_bias(args, own, start, end, head=kv_head * group + head, last_key=ends[row] - 1)
-                _online_softmax(own, start, end, states + query * STATE_STRIDE, sums + query * sums_stride, width)
+                _online_softmax(own, start, end, states + query * STATE_STRIDE, sums + query * sums_stride, sums_width)
+
+        values, values_table, values_stride, values_last_block = keys + keys_to_values, table, block_stride, last_block
+        if args.latent_size:
+            values, values_table = reinterpret(chunk_table + LANES, keys), as_ints(chunk_table) + -chunk // BLOCK_SIZE
+            values_stride, values_last_block = sums_width * BLOCK_SIZE, (high - 1) // BLOCK_SIZE
+            _transpose_values(args, values, values_table, table, first_column, low, high)
 
         # A weight of zero would not cancel a NaN value, so the rows share a pass over only the keys that they all
         # see. Each row has a pass of its own before that one, for its earlier keys, and another after it.
@@ -261,28 +313,29 @@ def attention(args: AttentionArgs, item: int, scratch: Floats) -> None:
                 start, end = max(starts[row], shared_high), min(ends[row], high)
             if start >= end:
                 continue
-            for column in range(0, width, 2 * LANES):
+            for column in range(0, sums_width, 2 * LANES):
                 # If only one vector of columns is left, it is read twice, and the second sum goes to the padding.
-                gap = LANES * BLOCK_SIZE if column + LANES < width else 0
+                gap = LANES * BLOCK_SIZE if column + LANES < sums_width else 0
                 for query in range(first_query, end_query, TILE_ROWS):
                     _multiply_values(
                         count=min(TILE_ROWS, end_query - query),
                         sums=sums + query * sums_stride + column,
                         sums_stride=sums_stride,
                         weights=scores + query * SCORES_STRIDE,
-                        values=keys + keys_to_values + column * BLOCK_SIZE,
+                        values=values + column * BLOCK_SIZE,
                         gap=gap,
-                        table=table,
-                        block_stride=block_stride,
+                        table=values_table,
+                        block_stride=values_stride,
                         start=start,
                         end=end,
-                        last_block=last_block,
+                        last_block=values_last_block,
                         keys_to_values=keys_to_values,
                     )
 
     for query in range(count):
         row = query // group
-        out = args.out[first_row + row] + (kv_head * group + query % group) * head_size
+        out = args.out[first_row + row] + (kv_head * group + query % group) * value_size
         factor = 1 / reduce_sum(load(states + query * STATE_STRIDE + LANES)) if starts[row] < ends[row] else 0.0
-        for at in range(0, head_size, LANES):
-            store(out + at, load(sums + query * sums_stride + at) * factor, head_size - at)
+        result = sums + query * sums_stride + (head_size - value_size - first_column)
+        for at in range(0, value_size, LANES):
+            store(out + at, load(result + at) * factor, value_size - at)

@@ -19,13 +19,15 @@ class PackedKV:
 
     A block holds panels for the register tile: its keys as [width, BLOCK_SIZE], or its values as
     [width / LANES, BLOCK_SIZE, LANES]. The width is the head size, padded to whole vectors.
+    A latent cache has only keys.
     """
 
     data: Tensor
     kv_heads: int
     head_size: int
     block_stride: int  # in elements
-    keys_to_values: int  # and as far again to the next head's keys
+    keys_to_values: int  # and as far again to the next head's keys; 0 if the cache is latent
+    latent_size: int
 
 
 class RotateAndStoreArgs(NamedTuple):
@@ -62,9 +64,11 @@ def rotate_and_store(args: RotateAndStoreArgs, row: int, scratch: Floats) -> Non
         return
     block, offset = divmod(args.cache_indices[row], BLOCK_SIZE)
     for head in range(args.kv_heads):
-        k, v = args.k[row] + head * size, args.v[row] + head * size
+        k = args.k[row] + head * size
         keys = args.cache + 2 * head * args.keys_to_values + block * args.block_stride
-        values = keys + args.keys_to_values
         for at in range(0, size, LANES):
             store_rounded(keys + at * BLOCK_SIZE + offset, load(k + at, size - at), BLOCK_SIZE)
-            store_rounded(values + at * BLOCK_SIZE + offset * LANES, load(v + at, size - at))
+        if args.keys_to_values:
+            v, values = args.v[row] + head * size, keys + args.keys_to_values
+            for at in range(0, size, LANES):
+                store_rounded(values + at * BLOCK_SIZE + offset * LANES, load(v + at, size - at))

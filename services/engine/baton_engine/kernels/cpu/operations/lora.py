@@ -16,18 +16,22 @@ class LoraArgs(NamedTuple):
     adapter_indices: Ints
     a_adapter_stride: int
     b_adapter_stride: int
-    inputs: int
+    a_head_stride: int
+    b_head_stride: int
+    heads: int
+    inputs: int  # of one head
     outputs: int
 
 
-def add_lora(args: LoraArgs, row: int, scratch: Floats) -> None:
+def add_lora(args: LoraArgs, item: int, scratch: Floats) -> None:
     """Ranks go four at a time, so that x and out are read once for four products."""
+    row, head = divmod(item, args.heads)
     adapter = args.adapter_indices[row]
     if adapter < 0:
         return
-    x, out, rank = args.x[row], args.out[row], args.ranks[adapter]
-    a, a_stride = args.a[0] + adapter * args.a_adapter_stride, stride(args.a)
-    b, b_stride = args.b[0] + adapter * args.b_adapter_stride, stride(args.b)
+    x, out, rank = args.x[row] + head * args.inputs, args.out[row] + head * args.outputs, args.ranks[adapter]
+    a, a_stride = args.a[0] + adapter * args.a_adapter_stride + head * args.a_head_stride, stride(args.a)
+    b, b_stride = args.b[0] + adapter * args.b_adapter_stride + head * args.b_head_stride, stride(args.b)
     for first in range(0, rank, 4):
         # A row past the rank must not be read, so the last row is read in its place and given a factor of zero.
         second, third, fourth = min(first + 1, rank - 1), min(first + 2, rank - 1), min(first + 3, rank - 1)

@@ -19,9 +19,10 @@ from baton_engine.kernels.cpu.language.vectors import (
     store,
     where,
 )
+from baton_engine.kernels.interface import SWIGLU_ALPHA, SWIGLU_LIMIT
 
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "softplus")
-SILU, GELU, GELU_TANH, RELU, RELU2, SIGMOID, SOFTPLUS = range(len(ACTIVATIONS))
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "softplus", "clamped_swiglu")
+SILU, GELU, GELU_TANH, RELU, RELU2, SIGMOID, SOFTPLUS, CLAMPED_SWIGLU = range(len(ACTIVATIONS))
 
 
 class NormArgs(NamedTuple):
@@ -108,10 +109,16 @@ def activate(args: ActivateArgs, row: int, scratch: Floats) -> None:
             result = clamp_min(x, 0.0) * x
         elif args.kind == SOFTPLUS:
             result = _softplus(x)
-        else:
+        elif args.kind == SIGMOID:
             result = 1.0 / (exp(0.0 - x) + 1.0)
+        else:
+            x = clamp_max(x, SWIGLU_LIMIT)
+            result = x / (exp(x * -SWIGLU_ALPHA) + 1.0)
         if args.has_multiplier:
-            result *= load(args.multiplier[row] + at, width - at)
+            multiplier = load(args.multiplier[row] + at, width - at)
+            if args.kind == CLAMPED_SWIGLU:
+                multiplier = clamp_max(clamp_min(multiplier, -SWIGLU_LIMIT), SWIGLU_LIMIT) + 1.0
+            result *= multiplier
         store(out + at, result, width - at)
 
 
