@@ -263,3 +263,25 @@ def test_a_template_that_lists_tools_and_renders_no_calls_gets_the_format_that_h
 def test_a_named_parser_is_used_in_the_spelling_that_the_template_has(tmp_path, style, parser, expected):
     model = Model(marker_folder(tmp_path), chat_template=TOOL_TEMPLATES[style], markup={"tool_call_parser": parser})
     assert model.prepare(Chat(ASK, tools=TOOLS)).markup.tool_format == FORMATS[expected]
+
+
+@pytest.mark.parametrize(
+    ("variables", "effort"),
+    [
+        ({}, "medium"),
+        ({"reasoning_effort": "high"}, "high"),
+        ({"reasoning_effort": "max"}, "high"),
+        ({"reasoning_effort": "none"}, "low"),
+        ({"enable_thinking": False}, "low"),
+        ({"enable_thinking": False, "reasoning_effort": "medium"}, "medium"),
+    ],
+)
+def test_gpt_oss_gets_the_nearest_effort_that_it_knows(models, variables, effort):
+    prompt = models("harmony", "special tokens").prompt(Chat(ASK, template_kwargs=variables))
+    assert prompt.startswith(f"Reasoning: {effort}.")
+
+
+def test_a_template_that_adds_a_choices_default_to_a_string_gets_it_as_text(models):
+    chat = Chat(ASK, tools=[Tool("set", None, json.dumps(record(level={"enum": [1, 2], "default": 2})))])
+    assert "default: 2" in models("harmony", "special tokens").prompt(chat)
+    assert '"default": 2' in models("hermes", "special tokens").prompt(chat)

@@ -83,6 +83,9 @@ TOOL_TEMPLATES = {
         "{% set f = m.tool_calls[0].function %}{{ ' ' }}to=functions.{{ f.name }}<|channel|>commentary json<|message|>"
         + ARGUMENTS,
         "<|channel|>final<|message|>{{ m.content }}",
+        "Reasoning: {{ reasoning_effort or 'medium' }}. {% for tool in tools or [] %}"
+        "{% for p in (tool.function.parameters.properties or {}).values() if p.enum and p.default is defined %}"
+        "{{ 'default: ' + p.default }}{% endfor %}{% endfor %}",
     ),
     "glm45": chatml(
         "<tool_call>{{ f.name }}\n"

@@ -16,7 +16,7 @@ from baton_preprocess.chat.template import QUESTION
 from baton_preprocess.grammars.checks import GrammarChecker
 from baton_preprocess.grammars.lark import LarkBuilder
 from baton_shared.errors import RequestError, StartupError
-from baton_shared.markup_formats import MARKER, Tags, format_texts
+from baton_shared.markup_formats import MARKER, REASONING_FORMATS, Tags, format_texts
 from baton_shared.messages.detok import Markup
 from baton_shared.messages.preprocess import Chat, Prepare, Prepared, TextPart
 from baton_shared.settings.markup import MarkupSettings
@@ -24,6 +24,8 @@ from baton_shared.tokenizer.grammar import wrap_for_grammars
 from baton_shared.tokenizer.interface import Tokenizer
 
 PROMPT_END_TOKENS = 32  # enough to hold a marker of reasoning, even if each of its characters is a token
+# gpt-oss was trained on three efforts, and its template would pass any other on to it as a word that it has not seen.
+HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
 
 
 class AnswerPlanner:
@@ -54,6 +56,8 @@ class AnswerPlanner:
         tools.check_tools(chat)
         formats = self.formats
         chat = replace(chat, template_kwargs=self._template_defaults | chat.template_kwargs)
+        if formats.reasoning == REASONING_FORMATS["openai_gptoss"]:
+            chat = replace(chat, template_kwargs=_with_harmony_effort(chat.template_kwargs))
         if self._settings.exclude_tools_when_tool_choice_none and not tools.may_call(chat):
             chat = replace(chat, tools=[])
         if not formats.renders_calls:
@@ -132,6 +136,14 @@ class AnswerPlanner:
     @cached_property
     def _grammar_tokenizer(self) -> LLTokenizer:
         return wrap_for_grammars(self._tokenizer, self._end_token_ids, len(self._tokenizer.vocabulary.token_bytes))
+
+
+def _with_harmony_effort(variables: dict[str, Any]) -> dict[str, Any]:
+    """gpt-oss always reasons, so a request for no thinking gets the least."""
+    effort = variables.get("reasoning_effort", "none" if variables.get("enable_thinking") is False else None)
+    if isinstance(effort, str) and effort in HARMONY_EFFORTS:
+        return variables | {"reasoning_effort": HARMONY_EFFORTS[effort]}
+    return variables
 
 
 def _check_template_defaults(chats: ChatEncoder, defaults: dict[str, Any]) -> None:

@@ -14,9 +14,15 @@ from baton_shared.messages.preprocess import Chat, Tool, ToolCall
 NINE_CHARACTERS = re.compile(r"[a-zA-Z0-9]{9}")
 
 
-def tool_description(tool: Tool) -> dict[str, Any]:
+def tool_description(tool: Tool, choice_defaults_as_text: bool = False) -> dict[str, Any]:
     """No field is left out, since some templates take each for granted."""
     parameters = msgspec.json.decode(tool.parameters or '{"type": "object", "properties": {}}')
+    properties = parameters.get("properties") if isinstance(parameters, dict) else None
+    if choice_defaults_as_text and isinstance(properties, dict):
+        for each in properties.values():
+            is_choice = isinstance(each, dict) and (each.get("enum") or each.get("oneOf"))
+            if is_choice and not isinstance(each.get("default", ""), str):
+                each["default"] = to_json(each["default"])
     function = {"name": tool.name, "description": tool.description or "", "parameters": parameters}
     return {"type": "function", "function": function}
 

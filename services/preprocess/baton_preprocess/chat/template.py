@@ -1,5 +1,6 @@
 """Renders a conversation with the model's chat template, as transformers' `apply_chat_template` does."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +10,7 @@ from baton_preprocess.chat.openai_shapes import call_description, tool_descripti
 from baton_preprocess.chat.sandbox import ENVIRONMENT, compile_template
 from baton_preprocess.limits import check_length
 from baton_shared.errors import RequestError
-from baton_shared.messages.preprocess import Chat, ChatTemplates, TextPart, ToolCall, Turn
+from baton_shared.messages.preprocess import Chat, ChatTemplates, TextPart, Tool, ToolCall, Turn
 from baton_shared.tokenizer.interface import Tokenizer
 
 RESERVED = {"messages", "tools", "add_generation_prompt", "continue_final_message", "chat_template", "tokenize"}
@@ -28,6 +29,7 @@ class MessageShape:
     arguments_as_text: bool = False  # DeepSeek's adds a call's arguments to a string
     null_beside_calls: bool = False  # DeepSeek R1's renders calls only if the content is null
     one_text_beside_calls: bool = False  # gpt-oss's takes content or reasoning there, and refuses both
+    choice_defaults_as_text: bool = False  # gpt-oss's adds the default of a tool's enum or oneOf to a string
 
 
 class TemplateEncoder:
@@ -59,7 +61,7 @@ class TemplateEncoder:
         if chat.continue_final_message:
             turns = [*turns[:-1], _with_end_mark(turns[-1])]
         opens_answer = chat.add_generation_prompt and not chat.continue_final_message
-        variables = chat.template_kwargs | {"tools": [tool_description(tool) for tool in chat.tools] or None}
+        variables = chat.template_kwargs | _tools(chat.tools, self._shape)
         try:
             text = self._render([_message(turn, self._shape) for turn in turns], opens_answer, variables)
         except Exception as error:  # A template raises what it likes, on a conversation that it does not expect.
@@ -90,17 +92,23 @@ class TemplateEncoder:
             [QUESTION, Turn("assistant", [], tool_calls=[call])], shape, as_text, *with_null
         )
         with_texts = Turn("assistant", [TextPart("Wait.")], reasoning="Hm.", tool_calls=[call])
-        return self._first_that_renders([QUESTION, with_texts], shape, replace(shape, one_text_beside_calls=True))
+        shape = self._first_that_renders([QUESTION, with_texts], shape, replace(shape, one_text_beside_calls=True))
+        tool = Tool("sample", PROBE, '{"type": "object", "properties": {"size": {"enum": [1, 2], "default": 1}}}')
+        return self._first_that_renders([QUESTION], shape, replace(shape, choice_defaults_as_text=True), tools=[tool])
 
-    def _first_that_renders(self, turns: list[Turn], *shapes: MessageShape) -> MessageShape:
-        return next((shape for shape in shapes if self._renders(turns, shape)), shapes[0])
+    def _first_that_renders(self, turns: list[Turn], *shapes: MessageShape, tools: Sequence[Tool] = ()) -> MessageShape:
+        return next((shape for shape in shapes if self._renders(turns, shape, tools)), shapes[0])
 
-    def _renders(self, turns: list[Turn], shape: MessageShape) -> bool:
-        """Whether the `PROBE` in these turns gets into the prompt."""
+    def _renders(self, turns: list[Turn], shape: MessageShape, tools: Sequence[Tool] = ()) -> bool:
+        """Whether the `PROBE` in these turns or tools gets into the prompt."""
         try:
-            return PROBE in self._render([_message(turn, shape) for turn in turns], True, {})
+            return PROBE in self._render([_message(turn, shape) for turn in turns], True, _tools(tools, shape))
         except Exception:
             return False
+
+
+def _tools(tools: Sequence[Tool], shape: MessageShape) -> dict[str, Any]:
+    return {"tools": [tool_description(tool, shape.choice_defaults_as_text) for tool in tools] or None}
 
 
 def _message(turn: Turn, shape: MessageShape) -> dict[str, Any]:
