@@ -14,6 +14,7 @@ from baton_shared.model.gguf.header import is_gguf, local_source, read_gguf_head
 from baton_shared.model.headers import read_header
 
 VOCABULARY_FILES = ["tokenizer.json", "tekken.json", "tokenizer.model*", "vocab.json", "merges.txt"]
+TIKTOKEN_FILE = "tiktoken.model"  # It counts only where there is no other, so that earlier fingerprints hold.
 SAMPLE_BYTES = 4096
 EVEN_SAMPLES = 256
 TAIL_BYTES = 1 << 18
@@ -25,9 +26,9 @@ def compute_fingerprint(
     digest = blake2b(json.dumps([commit, config], sort_keys=True).encode(), digest_size=8)
     try:
         if tokenizer:
-            for pattern in VOCABULARY_FILES:
-                for path in sorted(tokenizer.glob(pattern)):
-                    digest.update(path.read_bytes())
+            paths = [path for pattern in VOCABULARY_FILES for path in sorted(tokenizer.glob(pattern))]
+            for path in paths or tokenizer.glob(TIKTOKEN_FILE):
+                digest.update(path.read_bytes())
         for path in weights:
             for sample in _weight_samples(path):
                 digest.update(sample)

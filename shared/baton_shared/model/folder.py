@@ -10,7 +10,7 @@ from typing import Any
 from baton_shared.errors import StartupError
 from baton_shared.messages.preprocess import ChatTemplates
 from baton_shared.model.end_tokens import collect_end_tokens, stated_end_tokens
-from baton_shared.model.fingerprint import VOCABULARY_FILES, compute_fingerprint
+from baton_shared.model.fingerprint import TIKTOKEN_FILE, VOCABULARY_FILES, compute_fingerprint
 from baton_shared.model.gguf.architectures import translate_gguf
 from baton_shared.model.gguf.checkpoint import GgufCheckpoint
 from baton_shared.model.gguf.header import is_gguf
@@ -24,6 +24,7 @@ from baton_shared.settings.model import ModelSettings
 
 TOKENIZER_FILES = [
     *VOCABULARY_FILES,
+    TIKTOKEN_FILE,
     "config.json",
     "params.json",
     "special_tokens_map.json",

@@ -10,6 +10,10 @@ from typing import Any, Literal, TypeAlias
 
 Json: TypeAlias = dict[str, Any]
 
+# Byte-level BPE spells the bytes that do not print with the characters from U+0100 on, and the others as Latin-1 does.
+UNPRINTABLE_BYTES = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
+TO_LATIN_1 = {0x100 + index: byte for index, byte in enumerate(UNPRINTABLE_BYTES)}
+
 QWEN2_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
@@ -24,6 +28,7 @@ class ByteLevelClass:
     split_pattern: str | None = None  # in place of GPT-2's
     splits_digits: bool = False
     keeps_post_processor: bool = True
+    ignores_merges: bool = False  # a word that is in the vocabulary is one token, whatever the merges say
 
     def rebuild(self, description: Json, options: Json) -> None:
         prefix, has_own_split = bool(options.get("add_prefix_space")), self.split_pattern is not None
@@ -39,7 +44,7 @@ class ByteLevelClass:
             steps.append({"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False})
         if self.splits_digits:
             steps.append({"type": "Digits", "individual_digits": True})
-        description["model"] = _plain_bpe(description)
+        description["model"] = _plain_bpe(description, ignore_merges=self.ignores_merges)
         description["normalizer"] = {"type": self.normalizer} if self.normalizer else None
         description["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [*steps, to_bytes]}
         description["decoder"] = to_bytes

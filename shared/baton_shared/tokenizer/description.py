@@ -7,6 +7,7 @@ from typing import Any
 from baton_shared.errors import StartupError
 from baton_shared.model.text import read_json, read_text
 from baton_shared.tokenizer.classes import CLASSES, ByteLevelClass, Json, SentencePieceClass, class_name
+from baton_shared.tokenizer.tiktoken import KIMI_CLASS, read_ranks
 
 TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 BYTE_LEVEL_SPACE = "Ġ"
@@ -14,7 +15,7 @@ NEEDS_TOKENIZER_JSON = "Pass --tokenizer with a folder that has a tokenizer.json
 
 
 def describe_tokenizer(file: Path, model_config: Json) -> tuple[Json, dict[str, str]]:
-    """The description, and the named tokens. `file` is tokenizer.json, vocab.json or tokenizer.model."""
+    """The description, and the named tokens. `file` is one of `load.HUGGING_FACE_FILES`."""
     options = read_json(file.with_name("tokenizer_config.json")) or {}
     if "added_tokens_decoder" not in options:
         options |= read_json(file.with_name("special_tokens_map.json")) or {}
@@ -28,6 +29,8 @@ def describe_tokenizer(file: Path, model_config: Json) -> tuple[Json, dict[str, 
         description = _from_vocab_and_merges(file)
         if not isinstance(tokenizer_class, ByteLevelClass):
             tokenizer_class = CLASSES["GPT2"]
+    elif file.name == "tiktoken.model":
+        description, tokenizer_class = _from_ranks(read_ranks(file, options), options), KIMI_CLASS
     else:
         description, model = _from_sentencepiece(file)
         if not isinstance(tokenizer_class, SentencePieceClass):
@@ -78,6 +81,12 @@ def sentencepiece_merges(pieces: Sequence[str]) -> list[tuple[str, str]]:
     known = set(pieces)
     halves = ((piece[:cut], piece[cut:]) for piece in pieces for cut in range(1, len(piece)))
     return [(left, right) for left, right in halves if left in known and right in known]
+
+
+def _from_ranks(ranks: dict[str, int], options: Json) -> Json:
+    """tiktoken merges as SentencePiece does. An added token keeps its id past a gap only if the vocabulary has it."""
+    added = {token["content"]: int(token_id) for token_id, token in (options.get("added_tokens_decoder") or {}).items()}
+    return {"model": {"vocab": ranks | added, "merges": sentencepiece_merges(list(ranks))}}
 
 
 def _from_sentencepiece(file: Path) -> tuple[Json, Any]:

@@ -10,13 +10,10 @@ from typing import Any
 import msgspec
 
 from baton_shared.errors import StartupError
-from baton_shared.tokenizer.classes import Json
+from baton_shared.tokenizer.classes import TO_LATIN_1, Json
 from baton_shared.tokenizer.description import decoder_steps, token_ids
 from baton_shared.tokenizer.interface import Vocabulary, sentencepiece_bytes
 
-# Byte-level BPE spells the bytes that do not print with the characters from U+0100 on, and the others as Latin-1 does.
-UNPRINTABLE_BYTES = (*range(0x21), *range(0x7F, 0xA1), 0xAD)
-TO_LATIN_1 = {0x100 + index: byte for index, byte in enumerate(UNPRINTABLE_BYTES)}
 BYTE_PIECE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 KNOWN_DECODERS = {"ByteLevel", "Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}
 

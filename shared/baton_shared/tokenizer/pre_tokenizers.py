@@ -16,14 +16,20 @@ DEEPSEEK_CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
 DEEPSEEK_LLM = (r"\s?[\p{Lu}\p{Ll}\p{Lt}]+", "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+")
 
 
-def _by_case(after_word: str, digits: str) -> str:
-    """The pattern of GPT-4o's tokenizer and its relatives, in which a capital starts a new word."""
-    lead, upper, lower = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+def _by_case(after_word: str, digits: str, also: str = "", after_signs: str = r"\r\n/") -> str:
+    """The pattern of GPT-4o's tokenizer and its relatives, in which a capital starts a new word.
+
+    `also` ends each class of letters.
+    """
+    lead, uncased = r"[^\r\n\p{L}\p{N}]?", r"\p{Lm}\p{Lo}\p{M}" + also
+    upper, lower = rf"[\p{{Lu}}\p{{Lt}}{uncased}]", rf"[\p{{Ll}}{uncased}]"
     words = f"{lead}{upper}*{lower}+{after_word}|{lead}{upper}+{lower}*{after_word}"
-    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[{after_signs}]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
-GPT4O = _by_case("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}")
+CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+GPT4O = _by_case(CONTRACTION, r"\p{N}{1,3}")
+KIMI = r"[\p{Han}]+|" + _by_case(CONTRACTION, r"\p{N}{1,3}", also=r"&&[^\p{Han}]", after_signs=r"\r\n")
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,7 @@ PRE_TOKENIZERS = {
         "stablelm2 hunyuan solar-open grok-2": PreTokenizer((QWEN2_SPLIT,)),
         "tekken pixtral": PreTokenizer((_by_case("", r"\p{N}"),), ignore_merges=True, add_bos=True),
         "gpt-4o llama4 kanana2": PreTokenizer((GPT4O,)),
+        "kimi-k2": PreTokenizer((KIMI,), ignore_merges=True),
         "minimax-m2": PreTokenizer((GPT4O,), nfc=True),
         "deepseek-v3 hunyuan-dense joyai-llm": PreTokenizer((r"\p{N}{1,3}", CJK, DEEPSEEK_V3)),
         "deepseek-llm": PreTokenizer((r"[\r\n]", *DEEPSEEK_LLM, r"\s+$", DEEPSEEK_CJK, r"\p{N}")),
