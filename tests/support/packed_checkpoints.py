@@ -12,7 +12,7 @@ import torch
 from tests.support.rewrites import compressed_tensors, copy_of, edit_json, save_tensors, tensors_of
 
 PROJECTION = re.compile(
-    r"(.*(_proj|_mqa|in_proj_(?:qkvz?|z)|\.w[123]|\.c_attn|\.c_fc|query_key_value|\.dense\w*|put_linear))(\.weight)?"
+    r"(.*(_proj|_mqa|in_proj_(?:qkvz?|z)|\.w[123]|\.c_attn|\.c_fc|_key_value|\.dense\w*|put_linear|lm_head))(\.weight)?"
 )
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
@@ -141,6 +141,10 @@ PACKED = {
     "gptq-2": _gptq(bits=2, group_size=16, sym=False),
     "gptq-3": _gptq(bits=3, sym=False, desc_act=True),
     "gptq-8": _gptq(bits=8, sym=False),
+    "auto-round": (
+        partial(gptq, bits=3, sym=False, checkpoint_format="gptq_v2"),
+        {"quant_method": "auto-round", "packing_format": "auto_round", "bits": 3, "group_size": 32, "sym": False},
+    ),
     "w4a16": _pack_quantized(),
     "w4a16-asymmetric-act-order": _pack_quantized(symmetric=False, actorder="group"),
     "w5a16": _pack_quantized(num_bits=5, symmetric=False),
@@ -163,12 +167,12 @@ PACKED = {
 }
 
 
-def pack_checkpoint(path, kind, matching=".", transposed=False):
+def pack_checkpoint(path, kind, matching="^(?!lm_head)", transposed=False):
     """Quantize the projections whose names match, in place. Returns a new folder with the dequantized model.
 
     `kind` is a key of `PACKED` or such a pair. `transposed` says that the projections are stored with the inputs first.
     """
-    write, section = PACKED.get(kind) if isinstance(kind, str) else kind
+    write, section = PACKED[kind] if isinstance(kind, str) else kind
     twin = path.with_name(f"{path.name}-dequantized")
     twin = twin if twin.exists() else copy_of(path, twin)
     tensors, real = tensors_of(path), tensors_of(twin)

@@ -17,6 +17,13 @@ REQUIREMENTS = {
     "text-generation": ["text-generation==0.7.0"],
     "langchain": ["langchain>=1.7,<2", "langchain-openai>=1.8,<2"],
     "lm-eval": ["lm-eval[api]>=0.4.13,<0.5"],
+    # Their own requirements would bring CUDA's libraries and an older transformers.
+    "quantizers": [
+        "--no-deps",
+        *("autoawq==0.2.9", "auto-gptq==0.7.1", "auto-round==0.16.1", "compressed-tensors==0.21.0"),
+        *("nvidia-modelopt==0.49.0", "datasets", "pyarrow", "pandas", "python-dateutil", "six", "dill"),
+        *("multiprocess", "xxhash", "py-cpuinfo", "threadpoolctl", "loguru", "omegaconf", "pulp", "scipy"),
+    ],
     "schemathesis": ["schemathesis>=4.32,<5"],
 }
 NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "LANGSMITH_TRACING": "false"}

@@ -2,6 +2,10 @@
 
 import pytest
 
+from baton_engine.inspection import EngineConfig, inspect
+from baton_shared.model.folder import open_model
+from baton_shared.settings.model import ModelSettings
+from tests.support.families import case_params
 from tests.support.family_checkpoints import family_checkpoint
 from tests.support.models import load, logits_of, random_ids, transformers_model
 from tests.support.packed_checkpoints import pack_checkpoint, stack_experts
@@ -18,6 +22,17 @@ def mixture(tmp_path_factory):
     return family_checkpoint(tmp_path_factory.mktemp("mixture"), "qwen3_moe", moe_intermediate_size=32)
 
 
+def packed_mixture(mixture, path, layout, kind):
+    """The folder, and one with the same weights dequantized."""
+    copy_of(mixture, path)
+    if layout != "by expert":
+        stack_experts(path, layout == "transposed")
+    twin = pack_checkpoint(path, kind, matching="experts", transposed=layout == "transposed")
+    if layout == "transposed":
+        save_tensors(twin, {name: x.mT if x.dim() == 3 else x for name, x in tensors_of(twin).items()})
+    return path, twin
+
+
 @pytest.mark.parametrize(
     ("layout", "kind"),
     [
@@ -26,11 +41,30 @@ def mixture(tmp_path_factory):
     ],
 )
 def test_experts_match_their_dequantized_weights(mixture, tmp_path, layout, kind):
-    path = copy_of(mixture, tmp_path / "model")
-    if layout != "by expert":
-        stack_experts(path, layout == "transposed")
-    twin = pack_checkpoint(path, kind, matching="experts", transposed=layout == "transposed")
-    if layout == "transposed":
-        save_tensors(twin, {name: x.mT if x.dim() == 3 else x for name, x in tensors_of(twin).items()})
+    path, twin = packed_mixture(mixture, tmp_path / "model", layout, kind)
     model = load(path)
     model.assert_close(model.logits(IDS), logits_of(transformers_model(twin), IDS))
+
+
+@pytest.mark.parametrize("kind", case_params(KINDS + OTHERS, quick=["gptq-act-order"]))
+def test_the_cpu_back_end_multiplies_them(mixture, tmp_path, kind):
+    """It rounds activations to 8 bits, which may flip a choice of experts, so the typical token is compared."""
+    path, twin = packed_mixture(mixture, tmp_path / "model", "by expert", kind)
+    gaps = load(path, "cpu").logits(IDS).log_softmax(-1) - logits_of(transformers_model(twin), IDS).log_softmax(-1)
+    assert gaps.abs().median() < 0.03
+
+
+@pytest.mark.parametrize("kind", ["fp8-blocks", "modelopt-nvfp4", "w4a16"])
+def test_stacks_that_are_a_modules_weight(tmp_path, kind):
+    path = family_checkpoint(tmp_path / "model", "granitemoe")
+    assert "model.layers.0.block_sparse_moe.input_linear.weight" in tensors_of(path)
+    twin = pack_checkpoint(path, kind)
+    model = load(path)
+    model.assert_close(model.logits(IDS), logits_of(transformers_model(twin), IDS))
+
+
+def test_check_counts_the_experts_of_a_stack(mixture, tmp_path):
+    path, _ = packed_mixture(mixture, tmp_path / "model", "stacked", "mxfp4-blocks")
+    findings = {}
+    inspect(open_model(ModelSettings(str(path))), EngineConfig(), findings.__setitem__)
+    assert findings["Quantization"] == "MXFP4 in 24 matrices of experts"

@@ -8,7 +8,7 @@ import torch
 from baton_engine.loading.accounting import AUDIO_TENSORS, TOWER_TENSORS, account_for
 from baton_engine.loading.formats import read_formats
 from baton_engine.loading.formats.gguf import GgufBlocks
-from baton_engine.loading.formats.interface import TensorError, WeightFormat
+from baton_engine.loading.formats.interface import CODES_SUFFIXES, TensorError, WeightFormat
 from baton_engine.models.config import ConfigError
 from baton_engine.models.fallback.spec import FallbackSpec
 from baton_engine.models.families import FAMILIES, family_of
@@ -173,8 +173,11 @@ def _detect_contents(
     layout = detect_layout(layouts, spec.weight_specs(), {*modules, *tensors})  # A bare parameter is in no module.
     if layout.bare_stacks:
         layout = replace(layout, transposed_stacks=_has_transposed_stacks(layout, spec, tensors))
-    if f"{layout.names['head']}.weight" in tensors:
-        if spec.tied and f"{layout.names['embed']}.weight" not in tensors:
+    head, embed = (
+        any(f"{layout.names[role]}.{suffix}" in tensors for suffix in CODES_SUFFIXES) for role in ("head", "embed")
+    )
+    if head:
+        if spec.tied and not embed:
             # safetensors keeps one name of a shared tensor, and it may be this one.
             layout = layout.with_names(embed=layout.names["head"])
         else:

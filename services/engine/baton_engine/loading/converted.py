@@ -23,6 +23,8 @@ from baton_engine.models.fallback.spec import FallbackSpec
 from baton_engine.models.spec import WeightSpec
 from baton_shared.model.headers import TensorInfo
 
+PACKED_MARKS = ("qweight", "weight_packed", "weight_scale_2", "weight_zero_point")  # Floats and FP8 have none of these.
+
 
 @dataclass
 class Conversion:
@@ -71,7 +73,17 @@ class ConvertedNames:
             if re.search(ACTIVATION_SCALES, name) and name not in wanted:
                 continue
             target, pattern = rename_source_key(name, renamings, converters, rules.prefix, wanted)
-            if target not in wanted:
+            module, _, suffix = name.rpartition(".")
+            if target not in wanted and any(f"{module}.{mark}" in stored for mark in PACKED_MARKS):
+                # It is one of a packed weight's tensors, and takes the name that the weight would get.
+                target, pattern = rename_source_key(f"{module}.weight", renamings, converters, rules.prefix, wanted)
+                if pattern is not None:
+                    raise TensorError(
+                        f"{name} is part of a packed weight that transformers' model joins or splits, which the "
+                        "fallback can do only to floats and FP8. Fetch the unquantized model, and pass --quantization"
+                    )
+                self._keep(target.removesuffix("weight") + suffix if target in wanted else name, name)
+            elif target not in wanted:
                 self._keep(name, name)
             elif pattern is not None:
                 conversion = conversions.setdefault(target, Conversion(converter_of[pattern], target))

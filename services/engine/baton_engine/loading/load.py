@@ -147,9 +147,10 @@ def describe_files(folder: ModelFolder, contents: CheckpointContents | None) -> 
 def _head_is_a_copy(files: TensorFiles, contents: CheckpointContents, shard: Shard) -> bool:
     """Many saves of a tied model hold the table twice, and some fine-tunes untie it without saying so."""
     names = [f"{contents.layout.names[role]}.weight" for role in ("embed", "head")]
+    if not all(name in files.tensors and files.tensors[name].dtype in FLOATS for name in names):
+        return False  # One of them is quantized.
     rows = shard.outputs(contents.spec.outer_weights()["head"])
-    tables = (files.read(name)[rows] for name in names)
-    if all(files.tensors[name].dtype in FLOATS for name in names) and torch.equal(*tables):
+    if torch.equal(*(files.read(name)[rows] for name in names)):
         return True
     log.warning("The config ties %s to %s, but they differ, so both are used.", *names)
     return False

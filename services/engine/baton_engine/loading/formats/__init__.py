@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from baton_engine.loading.formats.auto_round import read_auto_round
 from baton_engine.loading.formats.awq import read_awq
 from baton_engine.loading.formats.compressed_tensors import read_compressed_tensors
 from baton_engine.loading.formats.fp8 import Fp8, read_fp8
@@ -12,13 +13,14 @@ from baton_engine.loading.formats.gptq import read_gptq
 from baton_engine.loading.formats.interface import WeightFormat, unknown_method
 from baton_engine.loading.formats.modelopt import read_modelopt
 from baton_engine.loading.formats.mxfp4 import read_mxfp4
-from baton_engine.models.config import ConfigError, read_keys
+from baton_engine.models.config import OFF, ConfigError, read_keys, refuse
 from baton_shared.errors import StartupError
 from baton_shared.model.folder import QUANTIZATION_FILES, ModelFolder
 from baton_shared.model.text import read_json
 
 # By `quant_method`. Each reads the config's section on quantization, and gives the formats that it allows.
 METHODS: dict[str, Callable[[dict[str, Any]], Sequence[WeightFormat]]] = {
+    "auto-round": read_auto_round,
     "awq": read_awq,
     "compressed-tensors": read_compressed_tensors,
     "fp8": read_fp8,
@@ -27,6 +29,8 @@ METHODS: dict[str, Callable[[dict[str, Any]], Sequence[WeightFormat]]] = {
     "modelopt-fp4": read_modelopt,
     "mxfp4": read_mxfp4,
 }
+# Under these keys, writers describe a rotation that must be applied to the activations while the model runs.
+ROTATIONS = ("transform_config", "rotation_config", "spinquant_config", "hadamard_config")
 
 
 class MethodKeys(Struct):
@@ -55,6 +59,7 @@ def read_formats(folder: ModelFolder) -> Sequence[WeightFormat]:
 
 def _read_section(section: dict[str, Any]) -> Sequence[WeightFormat]:
     keys = read_keys(section, MethodKeys)
+    refuse(section, dict.fromkeys(ROTATIONS, OFF), "quantization_config.")
     method = (keys.quant_method or ("modelopt" if keys.quant_algo else "")).lower().replace("_", "-")
     if method in METHODS:
         return METHODS[method](section)

@@ -10,7 +10,7 @@ from baton_engine.loading.formats.integers import BITS_IN_MEMORY, GroupSize, Int
 from baton_engine.loading.formats.interface import WeightFormat, unknown_method
 from baton_engine.loading.formats.mxfp4 import Mxfp4
 from baton_engine.loading.formats.nvfp4 import Nvfp4
-from baton_engine.models.config import Count, read_keys, refuse
+from baton_engine.models.config import Count, read_keys
 
 # The formats in which each type of weight may be stored.
 STORAGE = {
@@ -56,7 +56,6 @@ class CompressedTensorsKeys(Struct):
 
 def read_compressed_tensors(section: dict[str, Any]) -> list[WeightFormat]:
     keys = read_keys(section, CompressedTensorsKeys)
-    refuse(section, {"transform_config": [{}]}, "quantization_config.")
     if keys.sparsity_config and keys.sparsity_config.format != "dense":
         raise unknown_method(f"compressed-tensors in the format {keys.sparsity_config.format}")
     blocks, schemes = [], []

@@ -90,7 +90,7 @@ class Gptq(IntegerFormat):
         if bits in ONE_IN_EACH_CODE:
             # Writers subtract from whole words, so a zero point of 0 has borrowed from the next one.
             return unpack_words(words + ONE_IN_EACH_CODE[bits], bits, outputs)
-        return (unpack_words(words, bits, outputs) + 1) & (2**bits - 1)
+        return (unpack_words(words, bits, outputs) + 1) & ((1 << bits) - 1)
 
 
 def gptq_schemes(section: dict[str, Any], overrides: list[Any]) -> tuple[IntegerScheme, ...]:

@@ -58,10 +58,11 @@ class IntegerScheme:
         """`words` has each output's codes in a row. The scales and the uint8 zero points are [outputs, groups]."""
         middle, bits, group_size = 1 << (self.bits - 1), BITS_IN_MEMORY[self.bits], self.inputs_per_group(inputs)
         shift = middle if bits == 8 else 0  # 8-bit codes are signed in memory.
-        if zero_points is None or (self.symmetric and (zero_points == middle).all()):
-            encoding, offsets, multipliers = Encoding(bits, middle - shift), None, None
-        else:  # The product of a scale and a zero point would round in 16 bits, so both are kept.
-            encoding, offsets, multipliers = Encoding(bits), scales, (zero_points - shift).view(torch.int8).contiguous()
+        encoding, offsets, multipliers = Encoding(bits, middle - shift), None, None
+        if zero_points is not None and not (self.symmetric and (zero_points == middle).all()):
+            # The product of a scale and a zero point would round in 16 bits, so both are kept.
+            encoding, offsets = Encoding(bits), scales
+            multipliers = (zero_points - shift).view(torch.int8).contiguous()
         if group_of_input is not None and torch.equal(group_of_input, torch.arange(inputs) // group_size):
             group_of_input = None
         if self.bits == 4 and group_of_input is None:
@@ -130,7 +131,7 @@ def unpack_words(words: Tensor, bits: int, count: int) -> Tensor:
     for byte, shift in (divmod(first, 8) for first in range(0, 8 * run, bits)):
         code = runs[..., byte] >> shift
         codes.append(code | (runs[..., byte + 1] << (8 - shift)) if shift + bits > 8 else code)
-    return torch.stack(codes, -1).flatten(1)[:, :count] & (2**bits - 1)
+    return torch.stack(codes, -1).flatten(1)[:, :count] & ((1 << bits) - 1)
 
 
 def read_group_indices(files: TensorFiles, name: str, groups: int) -> Tensor:

@@ -16,6 +16,8 @@ from baton_shared.model.headers import TensorInfo
 
 Headers: TypeAlias = Mapping[str, TensorInfo]
 
+CODES_SUFFIXES = ("weight", "qweight", "weight_packed")  # what the formats call the main tensor of a module
+
 
 class TensorError(Exception):
     """What is wrong with a checkpoint's tensors and the likely cause. The loader says which model it is about."""
