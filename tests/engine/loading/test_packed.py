@@ -56,7 +56,9 @@ def test_the_cpu_back_end_holds_the_same_weights(path, monkeypatch, kind):
     kernels = kernels_for("cpu")
     for weight in packed_weights(path, monkeypatch):
         if weight.encoding:
-            torch.testing.assert_close(kernels.unpack(kernels.pack(weight)).dequantize(), weight.dequantize())
+            rows, ids = torch.empty(weight.outputs, weight.inputs), torch.arange(weight.outputs, dtype=torch.int32)
+            kernels.embed(rows, kernels.pack(weight), ids, first_id=0, add=False)
+            torch.testing.assert_close(rows, weight.dequantize())
 
 
 @pytest.mark.parametrize("kind", ["awq", "gptq", "gptq-act-order", "w4a16", "w8a8", "nvfp4", "mxfp4"])
@@ -68,7 +70,7 @@ def test_weights_stay_as_small_as_the_file_and_as_the_estimate_says(path, monkey
     found = inspection.architecture, inspection.contents, inspection.tensors
     estimate = weight_bytes(*found, torch.float32, None, torch.device("cpu"), Shard())
     floats = sum(tensor.nbytes for name, tensor in tensors_of(path).items() if "_proj." not in name)
-    assert estimate - floats == pytest.approx(held, rel=0.07 if "act-order" in kind else 0.001)
+    assert estimate - floats == pytest.approx(held, rel=0.001)
 
 
 @pytest.mark.parametrize("kind", ["awq", "gptq-act-order", "gptq-3", "w4a16-asymmetric-act-order", "nvfp4", "mxfp4"])
@@ -139,7 +141,7 @@ def test_biases_of_zeros_from_old_gptq_writers_are_passed_over(path):
 def test_an_adapter_applies_to_packed_weights(path, tmp_path):
     reference = peft_adapter(pack_checkpoint(path, "gptq-act-order"), tmp_path / "adapter")
     model = load(path)
-    model.model.adapters.load(0, str(tmp_path / "adapter"))
+    model.model.load_adapter(0, str(tmp_path / "adapter"))
     model.assert_close(model.logits(IDS, adapter_index=0), logits_of(reference, IDS))
 
 

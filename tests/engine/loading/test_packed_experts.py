@@ -1,10 +1,13 @@
 """Experts load in every quantized format, whether each has tensors of its own or they are stacked either way."""
 
 import pytest
+import torch
 
 from baton_engine.inspection import EngineConfig, inspect
+from baton_engine.kernels.reference.experts import ExpertStack
 from baton_shared.model.folder import open_model
 from baton_shared.settings.model import ModelSettings
+from tests.support.encoded_weights import encoded_weight
 from tests.support.families import case_params
 from tests.support.family_checkpoints import family_checkpoint
 from tests.support.models import load, logits_of, random_ids, transformers_model
@@ -68,3 +71,13 @@ def test_check_counts_the_experts_of_a_stack(mixture, tmp_path):
     findings = {}
     inspect(open_model(ModelSettings(str(path))), EngineConfig(), findings.__setitem__)
     assert findings["Quantization"] == "MXFP4 in 24 matrices of experts"
+
+
+def test_a_ranks_slices_of_experts_stay_alike_whatever_their_input_orders():
+    generator = torch.Generator().manual_seed(0)
+    experts = [encoded_weight("gptq-act-order", 8, 512, generator) for _ in range(12)]
+    assert len({weight.take_columns(256, 512).width for weight, _ in experts}) > 1
+    shards = [weight.take_columns(256, 512, same_width=True) for weight, _ in experts]
+    assert ExpertStack.of(shards).joined is not None
+    for shard, (_, real) in zip(shards, experts, strict=True):
+        torch.testing.assert_close(shard.dequantize(), real[:, 256:])

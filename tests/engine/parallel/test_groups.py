@@ -14,6 +14,7 @@ from tests.support.groups import Job, distance, random_adapter, run_in_group, ru
 from tests.support.media_cases import Reference
 from tests.support.media_checkpoints import MEDIA_FAMILIES, make_native_voxtral, tiny_media_checkpoint
 from tests.support.models import random_ids
+from tests.support.packed_checkpoints import pack_checkpoint
 from tests.support.rewrites import edit_json, make_fp8
 
 TOLERANCE = 1e-3  # float32 throughout, so only the order of the sums differs
@@ -28,6 +29,8 @@ TEXT_CASES = {
     "delta-nets": CASES["qwen3_5_text"],
     "mamba": CASES["granite4-h-without-experts"],  # The ranks share its one key head, and so its norm.
     "no-attention-in-a-stage": ("lfm2", {"num_hidden_layers": 2}),
+    **dict.fromkeys(["awq", "nvfp4"], ("llama", {})),
+    "gptq-act-order": CASES["qwen2_moe"],
     "experts-sliced": CASES["laguna"],
     "experts-whole": CASES["granitemoe"],  # The ranks hold two and three.
     **{name: CASES[name] for name in ("mpt", "mpt-grouped-normed", "gpt2", "qwen3", "mistral", "gemma4_text", "olmo2")},
@@ -42,10 +45,13 @@ def text_job(folder, name, model):
     if name == "fp8-blocks":  # The shards' edges fall inside blocks.
         make_fp8(model, (24, 20), "weight_scale_inv")
         edit_json(model / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [24, 20]})
+    if is_packed := name in ("awq", "nvfp4", "gptq-act-order"):
+        pack_checkpoint(model, name)
     plain = ask(random_ids(37), 3, temperature=0, **SCORED)
     adapted = changed(plain, adapter=random_adapter(model, folder / f"{name}-adapter"))
     settings = {"quantization": name} if name in ("int8", "int4", "fp8") else {}
-    if name in ("int8", "int4"):  # The cpu back end rounds the inputs in runs of 32, which start anew in each shard.
+    # The cpu back end rounds the inputs in runs of 32, which start anew in each shard.
+    if is_packed or name in ("int8", "int4"):
         settings["backend"] = "reference"
     requests = [plain, adapted, ask(random_ids(5, seed=1), 3, logprobs=5)]
     return Job(str(model), requests, settings=settings, expert_parallel=name == "experts-whole")

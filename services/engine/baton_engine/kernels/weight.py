@@ -132,8 +132,11 @@ class Weight:
         """Reorder or shard the outputs."""
         return self.map(lambda tensor: tensor[rows], BY_ROW)
 
-    def take_columns(self, start: int, stop: int) -> "Weight":
-        """Shard the inputs. The shards' products are added up, so only the first keeps the bias."""
+    def take_columns(self, start: int, stop: int, *, same_width: bool = False) -> "Weight":
+        """Shard the inputs. The shards' products are added up, so only the first keeps the bias.
+
+        With `same_width` the padding does not depend on the input order, so the experts of a layer stay alike.
+        """
         stop = min(stop, self.inputs)
         if (start, stop) == (0, self.inputs):
             return self
@@ -144,7 +147,9 @@ class Weight:
         if self.input_order is not None or start % WIDTH_ALIGNMENT:
             order = torch.arange(self.width) if self.input_order is None else self.input_order.long()
             columns = ((order >= start) & (order < stop)).nonzero()[:, 0]
-            return shard._regrouped(self.codes()[:, columns], columns // self.subgroup_size, order[columns] - start)
+            codes, subgroups = self.codes()[:, columns], columns // self.subgroup_size
+            same_width = same_width and self.input_order is not None
+            return shard._regrouped(codes, subgroups, order[columns] - start, same_width=same_width)
         stop, width = stop + -stop % WIDTH_ALIGNMENT, self.width
         return shard._take_groups(start, stop).map(
             lambda plane: plane[:, start * plane.shape[1] // width : stop * plane.shape[1] // width],
@@ -175,7 +180,7 @@ class Weight:
             codes, high_bits = codes & 15, pack_bits(codes >> 4, self.encoding.bits - 4)
         return replace(padded, values=codes if self.encoding.bits == 8 else pack_bits(codes, 4), high_bits=high_bits)
 
-    def _regrouped(self, codes: Tensor, subgroups: Tensor, inputs: Tensor) -> "Weight":
+    def _regrouped(self, codes: Tensor, subgroups: Tensor, inputs: Tensor, *, same_width: bool = False) -> "Weight":
         """Sort columns by their subgroups, and pad each subgroup so that it fills whole groups of the result.
 
         Column c of `codes` multiplies input `inputs[c]`, and is in this weight's subgroup `subgroups[c]`.
@@ -184,7 +189,12 @@ class Weight:
         size = WIDTH_ALIGNMENT if int(counts.max()) > GROUP_ALIGNMENT else GROUP_ALIGNMENT
         if not (counts % self.subgroup_size).any() and self.subgroup_size % size == 0:
             size = self.subgroup_size
+        if same_width:
+            size = min(WIDTH_ALIGNMENT, self.subgroup_size)
         pieces = (counts + size - 1) // size
+        if same_width:  # The last subgroup is padded up to the most pieces that any order could need.
+            most = (len(inputs) + (size - 1) * ceil_div(self.width, self.subgroup_size)) // size
+            pieces[-1] += most - pieces.sum()
         padding = pieces * size - counts
         columns = subgroups.argsort(stable=True)
         places = torch.arange(len(columns)) + (padding.cumsum(0) - padding)[subgroups[columns]]

@@ -97,7 +97,7 @@ class CheckpointWeights:
         weight = stored.extract(whole, weight_spec, self._shard.outputs(weight_spec))
         inputs = self._shard.inputs(weight_spec)
         if weight.scales is not None:
-            return weight.take_columns(inputs.start, inputs.stop)
+            return weight.take_columns(inputs.start, inputs.stop, same_width=weight_spec.experts > 0)
         # Whole rows or groups are rounded, so that the weights are the same however the model is split.
         match quantization_of(weight_spec, self._quantization):
             case "fp8":

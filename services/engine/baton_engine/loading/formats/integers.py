@@ -106,7 +106,8 @@ class IntegerFormat(PackedFormat):
         scheme = self.scheme(stored, tensors)
         scale_bytes = min(FLOATS[tensors[f"{stored.name}.{self.scales}"].dtype].itemsize, 4)
         per_group = scale_bytes if scheme.symmetric else 2 * scale_bytes + 1
-        return BITS_IN_MEMORY[scheme.bits] / 8 + per_group / scheme.inputs_per_group(stored.shape[1])
+        input_order = 4 / stored.shape[0] if scheme.act_order else 0
+        return BITS_IN_MEMORY[scheme.bits] / 8 + per_group / scheme.inputs_per_group(stored.shape[1]) + input_order
 
     def title(self, stored: CheckpointTensor, tensors: Headers) -> str:
         scheme = self.scheme(stored, tensors)
