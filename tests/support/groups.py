@@ -140,7 +140,8 @@ def _reset_peak():
 def random_adapter(model, path, rank=4):
     """A PEFT adapter that changes every projection of the decoder, the experts' too."""
     folder = open_model(ModelSettings(str(model)))
-    contents = match_tensors(folder, read_architecture(folder), read_tensor_headers(folder))
+    architecture = read_architecture(folder)
+    contents = match_tensors(folder, architecture, read_tensor_headers(folder, architecture))
     changed = contents.layout.checkpoint_tensors(
         x for x in contents.spec.weight_specs() if x.is_projection or x.experts
     )

@@ -191,7 +191,7 @@ def inspect(folder: ModelFolder, settings: EngineConfig, report: Report = lambda
     report("Context", f"{context:,} tokens")
     _first_and_last_shards(settings.parallel)[0].check(spec)
 
-    tensors = read_tensor_headers(folder) or {}
+    tensors = read_tensor_headers(folder, architecture) or {}
     contents = match_tensors(folder, architecture, tensors) if tensors else None
     report("Weights", describe_files(folder, contents))
     stored_dtype = main_dtype(tensors) if tensors else stated_dtype(folder)

@@ -26,8 +26,9 @@ class _StoredTokenizer:
 
     def __init__(self, checkpoint: GgufCheckpoint, kind: str) -> None:
         self.checkpoint = checkpoint
-        self.tokens = checkpoint.get(PREFIX + "tokens", list[str], [])
-        self.types = checkpoint.get(PREFIX + "token_type", list[int], [TokenType.NORMAL] * len(self.tokens))
+        self.tokens: list[str] = checkpoint.get(PREFIX + "tokens", list[str], [])
+        all_normal: list[int] = [TokenType.NORMAL] * len(self.tokens)
+        self.types: list[int] = checkpoint.get(PREFIX + "token_type", list[int], all_normal)
         stated = {name: token_id for name in NAMED_TOKENS if (token_id := checkpoint.token_id(name)) is not None}
         self.named_ids = DEFAULT_IDS.get(kind, {}) | stated
 
@@ -127,7 +128,9 @@ def _sentencepiece(stored: _StoredTokenizer) -> Json:
     # A file that was made from a tokenizer.json has equal scores. Its ids have their order, but for runs of spaces.
     ranked = sorted(pieces, key=lambda piece: (-scores[pieces[piece]], not piece.strip("▁")))
     adds_space = stored.flag("add_space_prefix", True)
-    scheme = stored.checkpoint.get(PREFIX + "metaspace.prepend_scheme", str, "") if adds_space else "never"
+    # Mistral's templates write a space after its control tokens, and the model was trained with no second one.
+    usual = "always" if "[INST]" in vocab else ""
+    scheme = stored.checkpoint.get(PREFIX + "metaspace.prepend_scheme", str, usual) if adds_space else "never"
     description = _with_byte_fallback(stored, vocab, sentencepiece_merges(ranked), scheme or "always")
     if not scheme:  # As in SentencePiece itself, even a text that starts with a space gets one more.
         description["normalizer"] = {"type": "Prepend", "prepend": "▁"}
@@ -168,7 +171,7 @@ def _word_piece(stored: _StoredTokenizer) -> Json:
         "model": model | {"continuing_subword_prefix": "##", "max_input_chars_per_word": 100},
         "normalizer": normalizer | {"strip_accents": stored.flag("normalizer.strip_accents", lowercase)},
         "pre_tokenizer": {"type": "BertPreTokenizer"},
-        "post_processor": stored.post_processor(True, stored.flag("add_sep_token", True), "seperator"),
+        "post_processor": stored.post_processor(True, True, "seperator"),
         "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
     }
 

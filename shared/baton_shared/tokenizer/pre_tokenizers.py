@@ -59,6 +59,7 @@ PRE_TOKENIZERS = {
         "tekken pixtral": PreTokenizer((_by_case("", r"\p{N}"),), ignore_merges=True, add_bos=True),
         "gpt-4o llama4 kanana2": PreTokenizer((GPT4O,)),
         "kimi-k2": PreTokenizer((KIMI,), ignore_merges=True),
+        "laguna": PreTokenizer((r"\n+", QWEN2_SPLIT)),
         "minimax-m2": PreTokenizer((GPT4O,), nfc=True),
         "deepseek-v3 hunyuan-dense joyai-llm": PreTokenizer((r"\p{N}{1,3}", CJK, DEEPSEEK_V3)),
         "deepseek-llm": PreTokenizer((r"[\r\n]", *DEEPSEEK_LLM, r"\s+$", DEEPSEEK_CJK, r"\p{N}")),

@@ -9,6 +9,7 @@ from baton_engine.loading.accounting import AUDIO_TENSORS, TOWER_TENSORS, accoun
 from baton_engine.loading.formats import read_formats
 from baton_engine.loading.formats.gguf import GgufBlocks
 from baton_engine.loading.formats.interface import CODES_SUFFIXES, TensorError, WeightFormat
+from baton_engine.loading.gguf_rewrites import GgufRewrites
 from baton_engine.models.config import ConfigError
 from baton_engine.models.fallback.spec import FallbackSpec
 from baton_engine.models.families import FAMILIES, family_of
@@ -34,6 +35,7 @@ class Architecture:
     text_only_because: str = ""  # why a checkpoint that has a tower is served without it
     unread_media: Sequence[str] = ()  # what a checkpoint that is served with a tower could also read
     stored_layout: Layout | None = None  # where the container decides it; the family's layouts are then for adapters
+    gguf_rewrites: GgufRewrites | None = None
 
     @property
     def is_fallback(self) -> bool:
@@ -101,7 +103,9 @@ def _gguf_architecture(folder: ModelFolder, gguf: GgufCheckpoint) -> Architectur
     # Where a model multiplies by 1 + w, the converter has added the 1 already.
     norms = {name: norm for name in ("norm", "post_norm", "final_norm") if (norm := getattr(spec, name))}
     spec = replace(spec, **{name: replace(norm, weight_offset=0.0) for name, norm in norms.items()})
-    return Architecture(family, spec, [GgufBlocks()], stored_layout=gguf_layout(gguf.architecture, gguf.tensors))
+    spec = replace(spec, prediction_layers=gguf.prediction_layers)
+    layout, rewrites = gguf_layout(gguf.architecture, gguf.tensors), GgufRewrites.of(gguf.architecture, spec)
+    return Architecture(family, spec, [GgufBlocks(rewrites)], stored_layout=layout, gguf_rewrites=rewrites)
 
 
 def _fallback_architecture(folder: ModelFolder, formats: Sequence[WeightFormat], has_tower: bool) -> Architecture:

@@ -29,10 +29,10 @@ PARALLEL_REQUESTS = 8
 SCALE_BYTES = 4
 
 
-def read_tensor_headers(folder: ModelFolder) -> dict[str, TensorInfo] | None:
+def read_tensor_headers(folder: ModelFolder, architecture: Architecture) -> dict[str, TensorInfo] | None:
     """None if the files are still on the Hub, and are torch's, which have no header, or cannot be read in part."""
-    if folder.gguf and folder.weight_files:
-        return folder.gguf.tensors
+    if folder.gguf and architecture.gguf_rewrites and folder.weight_files:
+        return architecture.gguf_rewrites.headers(folder.gguf.tensors)
     paths = [folder.path / file for file in folder.weight_files]
     if folder.snapshot is None or all(path.is_file() for path in paths):
         return TensorFiles(paths).tensors

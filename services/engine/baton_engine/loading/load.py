@@ -13,6 +13,7 @@ from baton_engine.loading.adapters import AdapterReader
 from baton_engine.loading.architecture import Architecture, CheckpointContents, match_tensors, read_architecture
 from baton_engine.loading.base_checkpoint import BaseCheckpoint
 from baton_engine.loading.files import FLOATS, TensorFiles, main_dtype
+from baton_engine.loading.gguf_rewrites import GgufTensors
 from baton_engine.loading.progress import progress
 from baton_engine.loading.random_files import RANDOM_NOTICE, RandomFiles
 from baton_engine.loading.weights import CheckpointWeights, Quantization
@@ -101,7 +102,7 @@ def _open_checkpoint(
         contents = CheckpointContents(architecture.family.layouts[0], architecture.spec)
         tensors = contents.layout.checkpoint_tensors(contents.spec.weight_specs())
         return RandomFiles(tensors, stated_dtype(folder)), contents
-    files = TensorFiles(paths)
+    files = GgufTensors(paths, architecture.gguf_rewrites) if architecture.gguf_rewrites else TensorFiles(paths)
     contents = match_tensors(folder, architecture, files.tensors)
     if isinstance(contents.spec, FallbackSpec):
         from baton_engine.loading.converted import ConvertedFiles

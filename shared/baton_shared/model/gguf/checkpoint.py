@@ -63,6 +63,11 @@ class GgufCheckpoint:
             what = {"adapter": "a LoRA adapter", "imatrix": "an importance matrix"}.get(kind, "a tower (mmproj)")
             raise StartupError(f"{self.path} holds {what}, not a model. Give the model's own GGUF file.")
 
+    @property
+    def prediction_layers(self) -> int:
+        """How many of the last layers predict further tokens."""
+        return self.get(f"{self.architecture}.nextn_predict_layers", int, 0)
+
     def get(self, key: str, kind: type[Value], default: Value) -> Value:
         if (value := self.keys.get(key)) is None:
             return default

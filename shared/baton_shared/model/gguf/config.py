@@ -31,7 +31,9 @@ YARN = {
     "attn_factor": "attn_factor",
 }
 # A key that was not read is refused if its name says that it changes the maths, unless it is 0 or false.
-CHANGES_THE_MATHS = re.compile(r"^rope\.|^expert_count$|^pooling_type$|scale$|softcapping$|clamp|alibi")
+CHANGES_THE_MATHS = re.compile(
+    r"^rope\.|^expert_(count|gating_func|weights_norm)$|^pooling_type$|(scale|softcapping|activation)$|clamp|alibi"
+)
 
 
 class ArchitectureKeys:
@@ -44,7 +46,7 @@ class ArchitectureKeys:
         if missing := [prefix + key for key in REQUIRED if key not in self._values]:
             raise StartupError(f"{checkpoint.path} lacks {', '.join(missing)}. Convert the model again.")
         # The layers that predict further tokens come last, and are not loaded.
-        self.layers: int = self.get("block_count") - self.get("nextn_predict_layers", 0)
+        self.layers: int = self.get("block_count") - checkpoint.prediction_layers
         if not 0 < self.layers <= self.get("block_count") <= MAX_LAYERS:
             raise self.unimplemented("block_count")
 
@@ -65,11 +67,27 @@ class ArchitectureKeys:
     def has_tensor(self, name: str) -> bool:
         return name in self.checkpoint.tensors
 
-    def layer_types(self, period: int) -> list[str]:
-        """Unless the file has a pattern, the last layer of each run of `period` has no window."""
+    def layers_with(self, name: str) -> list[bool]:
+        """Whether each layer has the tensor, whose name is given without blk.N."""
+        return [self.has_tensor(f"blk.{layer}.{name}") for layer in range(self.layers)]
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        """Of that tensor in the first layer that has one."""
+        if True not in (present := self.layers_with(name)):
+            raise StartupError(f"{self.checkpoint.path} has no layer with {name}. Convert the model again.")
+        return self.checkpoint.tensors[f"blk.{present.index(True)}.{name}"].shape
+
+    def rotated_share(self, key: str, head_size: int) -> float:
+        """The family multiplies it by the head size and rounds down, so it must not be a little too small."""
+        rotated: int = self.get(key) or head_size
+        return 1.0 if rotated == head_size else (rotated + 1e-6) / head_size
+
+    def layer_types(self, period: int, full_first: bool = False) -> list[str]:
+        """Unless the file has a pattern, the last layer of each run of `period` has no window, or else the first."""
         pattern = self.get("attention.sliding_window_pattern", period)
         if not isinstance(pattern, list):
-            pattern = [not pattern or (layer + 1) % pattern for layer in range(self.layers)]
+            full = 0 if full_first else pattern - 1
+            pattern = [not pattern or layer % pattern != full for layer in range(self.layers)]
         return ["sliding_attention" if sliding else "full_attention" for sliding in pattern[: self.layers]]
 
     def unimplemented(self, key: str) -> StartupError:
@@ -94,6 +112,7 @@ class GgufArchitecture:
     # It is given the config so far, and returns the keys that take more than a new name.
     derive: Callable[[ArchitectureKeys, Config], Config] = lambda keys, config: {}
     ignored: tuple[str, ...] = ()  # keys that change nothing for this architecture
+    fixed: Mapping[str, Any] = field(default_factory=dict)  # keys that the family implements only this value of
 
     def translate(self, checkpoint: GgufCheckpoint) -> Config:
         try:
@@ -107,13 +126,18 @@ class GgufArchitecture:
             ) from None
         for key in self.ignored:
             keys.get(key)
+        for key, value in self.fixed.items():
+            if keys.get(key, value) != value:
+                raise keys.unimplemented(key)
         keys.refuse_unread()
         return config
 
 
 def _common(keys: ArchitectureKeys) -> Config:
     config = keys.renamed(COMMON)
-    config |= {key: value[0] for key, value in config.items() if isinstance(value, list) and len(set(value)) == 1}
+    for key, by_layer in config.items():  # A list has 0 for the layers to which its key does not apply.
+        if isinstance(by_layer, list) and len(set(by_layer) - {0}) == 1:
+            config[key] = max(by_layer)
     config.setdefault("num_key_value_heads", config["num_attention_heads"])
     if "head_dim" not in config:
         config["head_dim"] = config["hidden_size"] // max(keys.by_layer("attention.head_count"))
@@ -123,9 +147,8 @@ def _common(keys: ArchitectureKeys) -> Config:
         "tie_word_embeddings": not keys.has_tensor("output.weight"),
         "rope_parameters": _rope_parameters(keys),
     }
-    if (rotated := keys.get("rope.dimension_count")) and rotated != config["head_dim"]:
-        # The family multiplies it by the head size and rounds down, so it must not be a little too small.
-        config["partial_rotary_factor"] = (rotated + 1e-6) / config["head_dim"]
+    if (share := keys.rotated_share("rope.dimension_count", config["head_dim"])) != 1:
+        config["partial_rotary_factor"] = share
     return config
 
 

@@ -102,7 +102,7 @@ async def tokenizer_info(exchange: Exchange) -> web.Response:
     deployment = exchange.server.default_deployment
     info = await deployment.fleet.preprocess.wait_for_tokenizer_info()
     file = deployment.folder.tokenizer_path / "tokenizer_config.json"
-    config = {} if deployment.folder.tokenizer_gguf else await asyncio.to_thread(read_json, file) or {}
+    config = (None if deployment.folder.tokenizer_gguf else await asyncio.to_thread(read_json, file)) or {}
     # vLLM gives each token as its text, where the file may have an object.
     fields = {name: _token_texts(value) for name, value in config.items() if not name.endswith("_file")}
     fields.setdefault("tokenizer_class", "PreTrainedTokenizerFast")

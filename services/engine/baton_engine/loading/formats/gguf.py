@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from math import prod
 
 import torch
 from torch import Tensor
@@ -11,13 +12,17 @@ from baton_engine.kernels.weight import BY_ROW, Weight
 from baton_engine.loading.files import FLOATS, TensorFiles
 from baton_engine.loading.formats.gguf_blocks import BLOCK_READERS, BLOCK_TYPES, read_rows
 from baton_engine.loading.formats.interface import Headers, TensorError, WeightFormat
+from baton_engine.loading.gguf_rewrites import GgufRewrites
 from baton_engine.models.layout import CheckpointTensor
 from baton_shared.errors import StartupError
 
 WEIGHTS_AT_ONCE = 1 << 20  # so that what is made on the way stays in the processor's cache
 
 
+@dataclass(frozen=True)
 class GgufBlocks(WeightFormat):
+    rewrites: GgufRewrites
+
     def holds(self, stored: CheckpointTensor, tensors: Headers) -> bool:
         info = tensors.get(stored.weight_name)
         return info is not None and info.dtype in BLOCK_READERS
@@ -33,7 +38,7 @@ class GgufBlocks(WeightFormat):
         if len(stored.shape) != 2:
             raise TensorError(f"{name} is {tensors[name].dtype}, but only matrices may be quantized. Convert it again")
         for scale in scales:
-            if tensors[scale].dtype not in FLOATS or tensors[scale].shape != (tensors[name].shape[:-2] or (1,)):
+            if tensors[scale].dtype not in FLOATS or prod(tensors[scale].shape) != 1:
                 raise TensorError(f"{scale} is not one float for each matrix. Convert the model again")
 
     def read(self, stored: CheckpointTensor, files: TensorFiles, bias: Tensor | None) -> Weight:
@@ -49,6 +54,8 @@ class GgufBlocks(WeightFormat):
         for scale in scales:
             assert weight.row_scales is not None
             weight.row_scales.mul_(files.read_finite(scale))
+        if (columns := self.rewrites.column_order(name, weight.inputs)) is not None:
+            weight = replace(weight, input_order=columns.argsort().int())
         return replace(weight, bias=bias)
 
     def bytes_per_weight(self, stored: CheckpointTensor, tensors: Headers) -> float:
