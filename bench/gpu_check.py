@@ -38,7 +38,7 @@ class Result:
 
 class Check:
     def __init__(self, environment: dict[str, str], seconds: float, report: Path) -> None:
-        self._environment, self._deadline, self._report = environment, time.monotonic() + seconds, report
+        self.environment, self._deadline, self._report = environment, time.monotonic() + seconds, report
         self.results: list[Result] = []
 
     def run(self, title: str, *arguments: str, share: float = 1) -> Result:
@@ -47,7 +47,7 @@ class Check:
         with TemporaryFile("w+", errors="replace") as output:
             streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
             process = subprocess.Popen(
-                [sys.executable, *arguments], cwd=gpu_kit.ROOT, env=self._environment, start_new_session=True, **streams
+                [sys.executable, *arguments], cwd=gpu_kit.ROOT, env=self.environment, start_new_session=True, **streams
             )
             try:
                 verdict = "FAILED" if process.wait(share * (self._deadline - began)) else "passed"
@@ -71,20 +71,23 @@ class Check:
 
 
 def run_parts(check: Check, parts: list[str], pytest_flags: list[str]) -> None:
-    check.add(check.run("device", "-m", "baton_cli", "check", "--device"))
     probe = check.run("memory", "-c", "import torch; print(torch.cuda.mem_get_info()[0])")
     gpu_jobs = int(probe.output.split()[-1]) // GPU_BYTES_PER_JOB if probe.verdict == "passed" else 2
+    if probe.verdict != "passed":  # The cpu back end, which is the default without a GPU, needs numba.
+        check.environment.setdefault("BATON_BACKEND", "reference")
     jobs = max(1, int(min(gpu_jobs, os.cpu_count() or 1)))
     files = [f"tests/gpu/test_{part}.py" for part in parts if part in TESTS]
     shapes = [part for part in parts if part in SHAPES]
     # Most of the time goes to compiling, which needs only cores. Nothing runs beside a measurement.
     compiling = shapes if jobs >= 3 * len(shapes) else []
     with ThreadPoolExecutor(1 + len(shapes)) as pool:
+        device = pool.submit(check.run, "device", "-m", "baton_cli", "check", "--device", share=0.5)
         for shape in compiling:
             pool.submit(check.run, shape, "-m", "bench.gpu_speed", shape, "--only-compile", share=0.5)
         if files:
             flags = ["-q", "--tb=short", f"--numprocesses={jobs - len(compiling)}", "--dist=worksteal", *pytest_flags]
             check.add(check.run("tests", "-m", "pytest", *flags, *files, share=0.6 if shapes else 1))
+    check.add(device.result())
     for shape in shapes:
         check.add(check.run(shape, "-m", "bench.gpu_speed", shape))
     if "cpu" in parts and find_spec("numba"):

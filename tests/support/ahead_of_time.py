@@ -23,12 +23,15 @@ from baton_engine.kernels.interface import (
     Target,
 )
 from baton_engine.kernels.recurrence import ConvWeights, ScanWeights, StateMetadata
+from baton_engine.kernels.routing import RouterOptions, Routing
 from baton_engine.kernels.triton import TritonKernels
 from baton_engine.kernels.triton.chip import Chip, launch
 from baton_engine.kernels.weight import Weight
+from tests.support.encoded_weights import encoded_weight
 
 # Bytes that one block may use, from the table of compute capabilities in the CUDA programming guide.
-SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
+SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, 120: 99 << 10}
+AMD, AMD_SHARED_MEMORY = "gfx942", 64 << 10
 FP8 = torch.float8_e4m3fn
 
 
@@ -58,17 +61,17 @@ SHAPES = {
 @contextmanager
 def compiling(capability, dtype, **settings):
     """Yields a back end on tensors that have no memory, and the list of the kernels that its calls compiled."""
-    compiled = []
+    compiled, is_amd = [], capability == AMD
 
     def only_compile(*arguments, **constants):
-        compiled.append(launch(*arguments, warmup=True, overlap=capability >= 90, **constants))
+        compiled.append(launch(*arguments, warmup=True, overlap=not is_amd and capability >= 90, **constants))
 
     absent = SimpleNamespace(
-        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_target=lambda: GPUTarget("hip", AMD, 64) if is_amd else GPUTarget("cuda", capability, 32),
         get_current_device=lambda: f"sm_{capability}",
         get_current_stream=lambda device: None,
     )
-    chip = Chip(100, SHARED_MEMORY[capability], capability >= 89, only_compile)
+    chip = Chip(100, SHARED_MEMORY.get(capability, AMD_SHARED_MEMORY), not is_amd and capability >= 89, only_compile)
     with patch.object(driver, "_active", absent):
         yield TritonKernels(Target(torch.device("meta"), dtype, **settings), chip), compiled
 
@@ -121,6 +124,24 @@ def multiply(kernels, shape, rows, stored=None, group_size=0):
     scales = floats(shape.hidden, -(-shape.inner // group_size)) if stored else None
     weight = Weight(empty(shape.hidden, shape.inner, dtype=stored or dtype), None, scales, group_size)
     kernels.linear(empty(rows, shape.hidden, dtype=dtype), empty(rows, shape.inner, dtype=dtype), weight)
+
+
+def multiply_encoded(kernels, form, rows):
+    """The weight is made on the host with one row, since packing reads values."""
+    one_row, dtype = encoded_weight(form, 1, 4096, torch.Generator())[0], kernels.activation_dtype
+    weight = one_row.map(lambda tensor: tensor.to("meta")).take_rows(empty(4096))
+    kernels.linear(empty(rows, 4096, dtype=dtype), empty(rows, 4096, dtype=dtype), weight)
+
+
+def run_experts(kernels, rows):
+    """At the shape of Qwen3-30B-A3B's down projection."""
+    dtype, routing = kernels.activation_dtype, Routing.empty(rows, 8, 128, kernels.device)
+    stack = kernels.group_experts([Weight(empty(2048, 768, dtype=dtype))] * 128, 8)
+    kernels.route(routing, floats(rows, 128), RouterOptions())
+    kernels.sort_by_expert(routing, 0, None)
+    results = empty(8 * rows, 2048, dtype=dtype)
+    kernels.grouped_linear(results, empty(rows, 768, dtype=dtype), stack, routing, gather=True)
+    kernels.combine(empty(rows, 2048, dtype=dtype), results, routing, add=False)
 
 
 def run_small_operations(kernels, shape, rows):

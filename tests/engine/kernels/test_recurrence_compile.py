@@ -1,32 +1,25 @@
 """The recurrent layers' Triton kernels compile for each supported chip, and keep their states in registers."""
 
 import re
-import subprocess
 
 import pytest
 import torch
 
-triton = pytest.importorskip("triton")
+pytest.importorskip("triton")
 
-from tests.support.ahead_of_time import SHARED_MEMORY, compiling, recur  # noqa: E402
-from tests.support.recurrence_cases import NEMOTRON_3_NANO, QWEN3_5_9B  # noqa: E402
+from tests.support.ahead_of_time import SHARED_MEMORY, compiling, recur, spilled_bytes
+from tests.support.recurrence_cases import NEMOTRON_3_NANO, QWEN3_5_9B
 
 pytestmark = pytest.mark.full
 
 
-def spilled_bytes(kernel, folder):
-    (folder / "cubin").write_bytes(kernel.asm["cubin"])
-    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", folder / "cubin"], text=True)
-    return int(re.search(r"STACK:(\d+)", usage)[1])
-
-
 @pytest.mark.parametrize("shape", [QWEN3_5_9B, NEMOTRON_3_NANO], ids=["delta-net", "mamba"])
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
-def test_no_kernel_spills_and_prompts_go_to_tensor_cores(capability, shape, tmp_path):
+def test_no_kernel_spills_and_prompts_go_to_tensor_cores(capability, shape):
     with compiling(capability, torch.bfloat16) as (kernels, compiled):
         recur(kernels, rows=200, sequences=2, **shape)
     assert [kernel.name for kernel in compiled] == ["_convolve", "_scan_rows", "_scan_chunks"]
-    assert [spilled_bytes(kernel, tmp_path) for kernel in compiled] == [0, 0, 0]
+    assert [spilled_bytes(kernel) for kernel in compiled] == [0, 0, 0]
     assert max(kernel.metadata.shared for kernel in compiled) <= SHARED_MEMORY[capability]
     assert re.search(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)", compiled[-1].asm["ptx"])
 

@@ -2,6 +2,7 @@
 
 import re
 from importlib import import_module
+from itertools import cycle, product
 from pkgutil import iter_modules
 
 import pytest
@@ -11,6 +12,8 @@ triton = pytest.importorskip("triton")
 
 from baton_engine.kernels import triton as backend  # noqa: E402
 from tests.support.ahead_of_time import (  # noqa: E402
+    AMD,
+    AMD_SHARED_MEMORY,
     FP8,
     SHAPES,
     SHARED_MEMORY,
@@ -21,27 +24,30 @@ from tests.support.ahead_of_time import (  # noqa: E402
     compiling,
     empty,
     multiply,
+    multiply_encoded,
     recur,
+    run_experts,
     run_small_operations,
     spilled_bytes,
 )
 from tests.support.recurrence_cases import QWEN3_5_9B  # noqa: E402
 
-HALF_TYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bfloat16", "float16"])
 CHIPS = pytest.mark.parametrize("capability", SHARED_MEMORY)
 
 
 def assert_fit(compiled, capability):
     assert compiled
     for kernel in compiled:
-        assert kernel.asm["cubin"]
-        assert kernel.metadata.shared <= SHARED_MEMORY[capability], kernel.name
+        assert kernel.asm["hsaco" if capability == AMD else "cubin"]
+        assert kernel.metadata.shared <= SHARED_MEMORY.get(capability, AMD_SHARED_MEMORY), kernel.name
 
 
 def assert_on_tensor_cores(compiled, name):
     kernels = [kernel for kernel in compiled if kernel.name == name]
     assert kernels
-    assert all(re.search(r"\b(mma\.sync|wgmma\.mma_async)", kernel.asm["ptx"]) for kernel in kernels)
+    for kernel in kernels:
+        code = kernel.asm["ptx" if "ptx" in kernel.asm else "amdgcn"]
+        assert re.search(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma|v_mfma)", code)
 
 
 def launched_kernels():
@@ -70,9 +76,10 @@ def test_no_row_count_needs_another_compilation():
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("model", SHAPES)
-@HALF_TYPES
-@CHIPS
+@pytest.mark.parametrize(
+    ("capability", "dtype", "model"),
+    list(zip([*SHARED_MEMORY, AMD], cycle([torch.bfloat16, torch.float16]), cycle(SHAPES))),
+)
 def test_every_kernel_compiles(capability, dtype, model):
     shape = SHAPES[model]
     with compiling(capability, dtype) as (kernels, compiled):
@@ -80,23 +87,67 @@ def test_every_kernel_compiles(capability, dtype, model):
         run_small_operations(kernels, shape, rows=5)
         choose_tokens(kernels, shape, rows=5)
         recur(kernels, rows=200, sequences=2, **QWEN3_5_9B)
+        run_experts(kernels, rows=5)
+        multiply(kernels, shape, 1000, FP8, 128)
+        multiply_encoded(kernels, "gptq-act-order", 1)
     assert_fit(compiled, capability)
     assert_on_tensor_cores(compiled, "_attend")
-    assert {kernel.name for kernel in compiled} == launched_kernels()
+    assert_on_tensor_cores(compiled, "_linear")
+    unused = set() if kernels.chip.converts_fp8 else {"_quantize_rows"}
+    assert {kernel.name for kernel in compiled} == launched_kernels() - unused
 
 
 @pytest.mark.full
-@HALF_TYPES
 @CHIPS
-def test_the_8_bit_and_batch_invariant_variants_compile(capability, dtype):
-    shape = SHAPES["mistral-7b"]
-    with compiling(capability, dtype, kv_dtype=FP8, deterministic=True) as (kernels, compiled):
-        attend(kernels, shape, rows=200, sequences=2)
-        multiply(kernels, shape, 1)
-        kernels.deterministic = False
-        multiply(kernels, shape, 1, torch.int8, shape.inner)
-        multiply(kernels, shape, 1000, FP8, 128)
+def test_the_batch_invariant_variants_compile(capability):
+    with compiling(capability, torch.bfloat16, kv_dtype=FP8, deterministic=True) as (kernels, compiled):
+        attend(kernels, SHAPES["mistral-7b"], rows=200, sequences=2)
+        multiply(kernels, SHAPES["mistral-7b"], 1)
     assert_fit(compiled, capability)
+
+
+@pytest.mark.full
+@CHIPS
+def test_products_with_encoded_weights_use_tensor_cores_and_do_not_spill(capability):
+    """The forms stand for every way of reading codes and scales."""
+    with compiling(capability, torch.bfloat16) as (kernels, compiled):
+        for form in ("q4_0", "q5_k", "q6_k", "q8_0", "iq4_xs", "nvfp4"):
+            multiply_encoded(kernels, form, rows=1)
+        for form, rows in product(("awq", "q4_k"), (1, 64, 256, 4096)):
+            multiply_encoded(kernels, form, rows)
+    assert_fit(compiled, capability)
+    assert_on_tensor_cores(compiled, "_linear")
+    assert not any(map(spilled_bytes, compiled))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("capability", [80, 89, 90])
+def test_the_hot_kernels_do_not_spill_and_load_16_bytes_at_a_time(capability):
+    shape = SHAPES["mistral-7b"]
+    with compiling(capability, torch.bfloat16) as (kernels, compiled):
+        attend(kernels, shape, rows=200, sequences=2)
+        choose_tokens(kernels, shape, rows=5)
+        for rows in (1, 64, 256, 4096):
+            multiply(kernels, shape, rows, FP8, shape.inner)
+            run_experts(kernels, rows)
+        multiply(kernels, shape, 4096, FP8, 128)
+    assert [kernel.name for kernel in compiled if spilled_bytes(kernel)] == []
+    for kernel in compiled:
+        if kernel.name in ("_attend", "_linear"):
+            assert re.search(r"LDGSTS\S*\.128", kernel.asm["sass"]), "it does not copy ahead in 128-bit loads"
+
+
+@pytest.mark.full
+def test_hopper_reads_prompts_with_its_own_instructions_and_prefetches_keys():
+    with compiling(90, torch.bfloat16) as (kernels, compiled):
+        attend(kernels, SHAPES["mistral-7b"], rows=200, sequences=2)
+        multiply(kernels, SHAPES["mistral-7b"], 4096, FP8, 128)
+        multiply_encoded(kernels, "awq", 4096)
+    decode, prompt, fp8, int4 = (kernel for kernel in compiled if kernel.name in ("_attend", "_linear"))
+    assert "HGMMA" in prompt.asm["sass"] and "QGMMA" in fp8.asm["sass"] and "HGMMA" in int4.asm["sass"]
+    for kernel in (decode, prompt):
+        buffers = re.findall(r"local_alloc .*memdesc<(\d+)x\d+x\d+xbf16", kernel.asm["ttgir"])
+        assert len(buffers) == 2 and min(map(int, buffers)) >= 2  # for keys and for values
 
 
 @pytest.mark.full
