@@ -147,7 +147,7 @@ class Weight:
         if self.input_order is not None or start % WIDTH_ALIGNMENT:
             order = torch.arange(self.width) if self.input_order is None else self.input_order.long()
             columns = ((order >= start) & (order < stop)).nonzero()[:, 0]
-            codes, subgroups = self.codes()[:, columns], columns // self.subgroup_size
+            codes, subgroups = _columns(self.codes(), columns), columns // self.subgroup_size
             same_width = same_width and self.input_order is not None
             return shard._regrouped(codes, subgroups, order[columns] - start, same_width=same_width)
         stop, width = stop + -stop % WIDTH_ALIGNMENT, self.width
@@ -204,7 +204,8 @@ class Weight:
         old = torch.repeat_interleave(pieces)  # the subgroup that each new group is a part of
         weight = self.map(lambda tensor: tensor[:, old * self.subgroup_size // self.group_size], BY_GROUP)
         weight = weight.map(lambda tensor: tensor[:, old], BY_SUBGROUP)
-        return replace(weight, group_size=size, subgroup_size=size, input_order=order)._with_codes(codes[:, sources])
+        weight = replace(weight, group_size=size, subgroup_size=size, input_order=order)
+        return weight._with_codes(_columns(codes, sources))
 
     def codes(self) -> Tensor:
         """An encoded weight's codes, [outputs, width]."""
@@ -257,3 +258,8 @@ class Weight:
             parts = [replace(part, bias=torch.zeros(part.outputs)) if part.bias is None else part for part in parts]
         stacked = {name: torch.cat([getattr(part, name) for part in parts]) for name in parts[0].tensors(BY_ROW)}
         return replace(parts[0], **stacked)  # type: ignore[arg-type]
+
+
+def _columns(codes: Tensor, columns: Tensor) -> Tensor:
+    """codes[:, columns], which torch computes several times faster as a gather."""
+    return codes.gather(1, columns.expand(len(codes), -1))
