@@ -103,6 +103,7 @@ SWITCHES: dict[str, Translator] = {
     "--enable-force-include-usage --return-tokens-as-token-ids": _no_effect("it is a setting of the API"),
     "--enable-ssl-refresh": _no_effect("the certificate is read when the API starts"),
     "--enable-sleep-mode": _no_effect("there are no routes to sleep and wake"),
+    "--enable-expert-parallel": _no_effect("only an engine holds experts"),
     "--sharded": _no_effect("the model is split only if --num-shard says so"),
     "--ngrok": _only(*OFF, why="Baton opens no tunnel; run ngrok beside it"),
     "--env -e": _no_effect("GET /status describes the running server"),

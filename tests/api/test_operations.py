@@ -19,6 +19,8 @@ from baton_api.generation.request import Request, SamplingOptions
 from baton_api.generation.sampling import SamplingDefaults
 from baton_api.main import listen
 from baton_shared.errors import StartupError
+from baton_shared.messages.preprocess import Prepared
+from baton_shared.messages.prompt import Prompt
 from baton_shared.model.folder import open_model
 from baton_shared.settings.api import ApiSettings
 from baton_shared.settings.model import ModelSettings
@@ -175,5 +177,6 @@ def test_sampling_defaults_and_end_tokens_can_come_from_another_folder(tiny_mode
         SamplingDefaults(model, settings)
     write_json(tmp_path / "generation_config.json", {"eos_token_id": 77, "temperature": 0.25})
     limits = SimpleNamespace(max_model_len=100, vocab_size=320, max_logprobs=20)
-    sampling = SamplingDefaults(model, settings).apply(Request(inputs=[[1]], sampling=SamplingOptions()), 1, [], limits)
+    request, prepared = Request(inputs=[[1]], sampling=SamplingOptions()), Prepared(0, Prompt([1]))
+    sampling = SamplingDefaults(model, settings).apply(request, prepared, limits)
     assert (sampling.temperature, sampling.stop_token_ids) == (0.25, [2, 77])

@@ -145,7 +145,7 @@ def test_bad_lines_and_unclear_ids_stop_nothing_and_a_mended_line_runs_next_time
         line("b", url="/v1/load_lora_adapter"): "url must be one of",
         line("c", method="GET"): "method must be POST",
         line("d", body={"prompt": "x", "stream": True}): "stream cannot be true",
-        line("e", tokens=-1): "Line 12: max_tokens",
+        line("e", tokens=-2): "Line 12: max_tokens",
     }
     batch.write([*good, *bad])
     said = batch.run("--url", tiny_stack.url)
@@ -157,7 +157,7 @@ def test_bad_lines_and_unclear_ids_stop_nothing_and_a_mended_line_runs_next_time
     alone = tiny_stack.request("/v1/completions", json.loads(good[1])["body"])[1]["choices"][0]["text"]
     assert text_of(first[0]) != text_of(first[1]) == text_of(first[2]) == alone
 
-    batch.write([line("c"), *good, line("e", tokens=-1)])
+    batch.write([line("c"), *good, line("e", tokens=-2)])
     batch.run("--url", tiny_stack.url, "--retry-failed")
     mended, *same, again = batch.results
     assert same == first[:5] and (mended["custom_id"], mended["error"]) == ("c", None)

@@ -25,7 +25,7 @@ def help_of(name, capsys):
 def test_help_gives_a_flag_with_its_other_names_values_variable_meaning_and_default_under_its_group(capsys):
     groups = {each.partition("\n")[0]: " ".join(each.split()) for each in help_of("serve", capsys).split("\n\n")}
     assert "--port N BATON_PORT The port to listen on. Default: 8000." in groups["HTTP server"]
-    assert "--model, --model-id TEXT BATON_MODEL A Hugging Face Hub name or a folder. --" in groups["Model"]
+    assert "--model, --model-id TEXT BATON_MODEL A Hugging Face Hub name, a folder or a GGUF file." in groups["Model"]
     assert "--tokenizer-mode auto|hf|mistral BATON_TOKENIZER_MODE" in groups["Model"]
 
 

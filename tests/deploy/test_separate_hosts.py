@@ -164,7 +164,7 @@ async def test_a_peer_without_the_generated_key_gets_nothing_from_a_worker(stack
 
 
 def test_every_metric_that_the_dashboard_and_the_autoscalers_read_is_served(stack):
-    assert stack.containers("api")[0].ask("/v1/completions", STORY | {"max_tokens": -1})[0] == 400
+    assert stack.containers("api")[0].ask("/v1/completions", STORY | {"max_tokens": -2})[0] == 400
     stack.containers("api")[0].json("/v1/completions", STORY | {"max_tokens": 2})
     served = "".join(each.ask("/metrics")[1] for name in ("api", "engine") for each in stack.containers(name))
     files = [ROOT / "deploy/monitoring/dashboard.json", *ROOT.glob("deploy/kubernetes/base/*.yaml")]

@@ -104,8 +104,8 @@ def test_a_broken_or_missing_tokenizer_is_named(tmp_path, name):
 
 def test_tokenizer_mode_chooses_between_two_sets_of_files(tmp_path):
     mistral_folder(smollm_folder(tmp_path), "v3")
-    sizes = {mode: len(tokenizer_of(tmp_path, tokenizer_mode=mode).vocabulary.token_bytes) for mode in ("auto", "hf")}
-    assert sizes == {"auto": 32768, "hf": 49152}
+    for mode, size in {"mistral": 32768, "hf": 49152, "auto": 49152}.items():  # The template is not Mistral's.
+        assert len(tokenizer_of(tmp_path, tokenizer_mode=mode).vocabulary.token_bytes) == size
 
 
 @pytest.mark.parametrize("write", [smollm_folder, sentencepiece_folder, lambda path: mistral_folder(path, "v3")])

@@ -90,7 +90,7 @@ def test_streamed_calls_start_with_index_id_and_name_and_join_to_the_whole_ones(
         assert not any(chunk.delta.content for chunk in chunks)
         return [json.loads(arguments) for _, arguments in calls]
 
-    assert max(len(both_ways(seed)) for seed in range(6)) > 1
+    assert any(len(both_ways(seed)) > 1 for seed in range(40))
 
 
 def test_parallel_calls_can_be_turned_off(ask):

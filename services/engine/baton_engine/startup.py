@@ -24,7 +24,6 @@ from baton_engine.parallel.executor import executor_for
 from baton_engine.parallel.follower import Follower
 from baton_engine.parallel.leader import Leader
 from baton_engine.parallel.rank_runner import OutOfMemoryGuard, RankRunner
-from baton_engine.running.adapters import reserve_adapters
 from baton_engine.running.device_memory import DeviceMemory, device_memory
 from baton_engine.running.grammars import GrammarCache
 from baton_engine.running.memory import MemoryBudget, host_budget
@@ -93,7 +92,7 @@ def start_engine(
         # The kernels and graphs of steps with adapters are made now, so that no stream has to wait for them later.
         with_adapters = adapters.are_expected and bool(memory or self_check)
         if with_adapters:
-            reserve_adapters(model)
+            _reserve_adapters(model)
         warm_up = WarmUp(runner, model, kernels, capacity, comm, with_adapters)
         if self_check:
             warm_up.check_kernels(self_check)
@@ -161,6 +160,18 @@ def _load_options(
         max_lora_rank=adapters.max_lora_rank,
         comm=comm,
     )
+
+
+def _reserve_adapters(model: Model) -> None:
+    size = spell_bytes(model.adapter_bytes)
+    try:
+        model.load_random_adapter()
+    except torch.OutOfMemoryError:
+        raise StartupError(
+            f"The weights fit on the device, but {size} more for adapters does not. Lower --max-loras or"
+            " --max-lora-rank."
+        ) from None
+    log.info("Adapters take %s; a lower --max-loras or --max-lora-rank needs less", size)
 
 
 def _capacity(config: SchedulerConfig, max_model_len: int) -> Capacity:

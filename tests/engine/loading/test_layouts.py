@@ -183,5 +183,5 @@ def test_native_ministral_3_serves_its_text_part_with_scaled_queries(tmp_path):
         llama_4_scaling={"original_max_position_embeddings": 16, "beta": 0.3},
         vision_encoder={"hidden_size": 8},
     )
-    model = load(tmp_path)
+    model = load(tmp_path, language_model_only=True)
     model.assert_close(model.logits(random_ids()), expected)

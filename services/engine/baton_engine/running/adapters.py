@@ -1,21 +1,14 @@
 """Sizes the memory for LoRA adapters, and finds the very files that one was loaded with."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-
-from baton_engine.models.interface import Model
-from baton_engine.sizes import spell_bytes
 from baton_shared.errors import RequestError, StartupError
 from baton_shared.messages.engine import Adapter
 from baton_shared.model.adapter import adapter_digest, adapter_files, open_adapter, parse_module
 from baton_shared.model.headers import read_header
 from baton_shared.settings.adapters import AdapterSettings
-
-log = logging.getLogger(__name__)
 
 
 def fit_to_given(settings: AdapterSettings, download_dir: str | None) -> AdapterSettings:
@@ -37,18 +30,6 @@ def _rank(name: str, download_dir: str | None) -> int | None:
     except (RequestError, StartupError):
         return None
     return max((min(info.shape) for name, info in tensors.items() if "lora_" in name and info.shape), default=None)
-
-
-def reserve_adapters(model: Model) -> None:
-    size = spell_bytes(model.adapter_bytes)
-    try:
-        model.load_random_adapter()
-    except torch.OutOfMemoryError:
-        raise StartupError(
-            f"The weights fit on the device, but {size} more for adapters does not. Lower --max-loras or"
-            " --max-lora-rank."
-        ) from None
-    log.info("Adapters take %s; a lower --max-loras or --max-lora-rank needs less", size)
 
 
 def read_adapter(adapter: Adapter, read: Callable[[str], None]) -> None:
