@@ -200,6 +200,7 @@ def refusal_of(path, kind, **keys):
         ("deepseek_v32", {}, "indexer"),
         ("llama4_text", {}, "within chunks"),
         ("dory", {}, "logits do not come from one linear layer"),
+        ("granite_swa", {}, "takes s_aux"),
         ("xglm", {}, "applies the mask in code of its own"),
         ("roberta", {}, "differs from the one under the model's own attention"),
         ("bert", {"is_decoder": False}, "neither causal nor a sliding window"),
