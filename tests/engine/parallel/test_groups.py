@@ -33,6 +33,8 @@ TEXT_CASES = {
     "gptq-act-order": CASES["qwen2_moe"],
     "experts-sliced": CASES["laguna"],
     "experts-whole": CASES["granitemoe"],  # The ranks hold two and three.
+    "latent": CASES["deepseek_v3"],
+    "sinks": CASES["gpt_oss"],
     **{name: CASES[name] for name in ("mpt", "mpt-grouped-normed", "gpt2", "qwen3", "mistral", "gemma4_text", "olmo2")},
 }
 MEDIA_CASES = ["mllama", "qwen2_vl", "voxtral", "whisper", "idefics3", "qwen3_vl", "gemma4_unified"]

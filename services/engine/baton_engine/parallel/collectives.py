@@ -54,6 +54,8 @@ class TorchCommunicator(Communicator):
         return self.member.all_gather_object(value, kind)
 
     def all_reduce(self, x: Tensor) -> None:
+        if self.shard.tp_size == 1:  # The default group would be the pipeline's other stages.
+            return
         if not self.ordered:
             dist.all_reduce(x, group=self._tp_group)
             return
@@ -63,6 +65,8 @@ class TorchCommunicator(Communicator):
                 rows.add_(part)
 
     def all_gather_columns(self, x: Tensor, slices: Sequence[slice]) -> None:
+        if self.shard.tp_size == 1:
+            return
         widths = [span.stop - span.start for span in slices]
         for rows, parts in self._gather(x, slices[self.shard.tp_rank], max(widths)):
             for span, width, part in zip(slices, widths, parts, strict=True):
