@@ -85,7 +85,8 @@ class AbsorbedProjection:
         ]
 
     def set_random_adapter(self, rank: int, generator: torch.Generator) -> None:
-        self.set_adapter(0, {self._weight_spec: LoraDelta.random(rank, *self._weight_spec.shape, generator)})
+        outputs, inputs = self._weight_spec.shape
+        self.set_adapter(0, {self._weight_spec: LoraDelta.random(rank, outputs, inputs, generator)})
 
     def set_adapter(self, index: int, changes: Mapping[WeightSpec, LoraDelta]) -> None:
         (queries, values), spec, rank = self._adapters, self._spec, 0

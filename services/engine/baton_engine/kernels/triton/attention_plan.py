@@ -9,6 +9,7 @@ from baton_engine.sizes import ceil_div, power_of_two
 
 ANY_ROWS = 1 << 30
 MAX_LATENT_GROUP = 32  # the most queries whose sums of 512 columns fit the registers
+MAX_LATENT_KEYS = 32  # in one tile; with more, the kernel spills its registers
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,8 @@ def _fit(chip: Chip, queries: int, keys: int, stages: int, group: int, cache: Pa
     columns, fewest = max(16, power_of_two(cache.value_size)), max(16, power_of_two(group))
     rotary = max(16, power_of_two(cache.head_size - cache.latent_size)) if cache.latent_size else 0
     queries, keys = min(queries, 128 * 128 // columns), min(keys, 128 * 128 // columns)
+    if cache.latent_size:
+        keys = min(keys, MAX_LATENT_KEYS)
     choices = [(queries, keys, stages), (queries, 32, stages), (queries, 32, 3), (queries // 2, 32, 3), (16, 16, 3)]
     tiles = [AttentionTile(max(fewest, queries), keys, columns, stages, rotary) for queries, keys, stages in choices]
     tiles.append(AttentionTile(fewest, 16, columns, 1, rotary))
