@@ -13,6 +13,7 @@ from pathlib import Path
 
 SOURCE = os.environ.get("LLAMA_CPP_SOURCE")  # a checkout
 QUANTIZER = os.environ.get("LLAMA_QUANTIZE")  # the program llama-quantize
+NEMOTRON_DEFAULTS = {"conv_kernel": 4, "layer_norm_epsilon": 1e-5}
 
 
 def convert_tiny(folders):
@@ -44,8 +45,11 @@ def _main(source, *folders):
         return model_class
 
     def with_stated_keys(folder, *arguments, load_hparams=converter.ModelBase.load_hparams, **options):
-        """transformers renames some keys that the converter looks for."""
-        return json.loads((folder / "config.json").read_text()) | load_hparams(folder, *arguments, **options)
+        """transformers renames some keys that the converter looks for, and gives a dense Nemotron those of experts."""
+        stated = json.loads((folder / "config.json").read_text())
+        if "E" not in stated.get("hybrid_override_pattern", "E"):
+            return {key: value for key, value in stated.items() if "expert" not in key} | NEMOTRON_DEFAULTS
+        return stated | load_hparams(folder, *arguments, **options)
 
     converter.get_model_class = class_without_vocabulary
     converter.ModelBase.load_hparams = staticmethod(with_stated_keys)

@@ -18,6 +18,7 @@ DEFAULT_IDS = {
     "bert": {"unknown": 100, "bos": 101, "seperator": 102},
     "t5": {"eos": 1, "unknown": 2},
 }
+MAX_PIECE_LENGTH = 256  # Finding a piece's merges takes the square of its length. SentencePiece's own default is 16.
 ADDED_TYPES = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
 
 
@@ -125,6 +126,11 @@ def _byte_level(stored: _StoredTokenizer) -> Json:
 def _sentencepiece(stored: _StoredTokenizer) -> Json:
     scores, vocab = stored.scores(), stored.vocab()
     pieces = {token: index for token, index in vocab.items() if stored.types[index] == TokenType.NORMAL}
+    if (longest := max(map(len, pieces), default=0)) > MAX_PIECE_LENGTH:
+        raise StartupError(
+            f"{stored.checkpoint.path} has a token of {longest:,} characters, and the limit is {MAX_PIECE_LENGTH}. "
+            f"{PASS_TOKENIZER}"
+        )
     # A file that was made from a tokenizer.json has equal scores. Its ids have their order, but for runs of spaces.
     ranked = sorted(pieces, key=lambda piece: (-scores[pieces[piece]], not piece.strip("▁")))
     adds_space = stored.flag("add_space_prefix", True)

@@ -15,11 +15,14 @@ import torch
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
+from baton_shared.model.gguf.architectures import DENSE, HYBRIDS, MIXTURES
+from baton_shared.model.gguf.checkpoint import GgufCheckpoint
 from tests.support import llama_cpp
 from tests.support.checkpoints import CONFIGS as HAND_WRITTEN
 from tests.support.checkpoints import SMOL, write_json
 from tests.support.families import CASES, FAMILY_CASES, write_checkpoint
 from tests.support.family_checkpoints import CONFIGS, FULL, LATENT_YARN
+from tests.support.media_checkpoints import tiny_media_checkpoint
 from tests.support.models import distance, load, logits_of, random_ids, transformers_model
 from tests.support.rewrites import save_tensors, tensors_of
 from tests.support.tokenizer_folders import random_text, tokenizer_of
@@ -33,6 +36,7 @@ GEMMA3 = {"query_pre_attn_scalar": 24, "sliding_window_pattern": 6, "num_hidden_
 LAGUNA = {"moe_router_logit_softcapping": 0.0, "mlp_layer_types": ["dense", "sparse"]}
 GRANITE4 = {"mamba_n_groups": 1, "mamba_expand": 2, "mamba_d_conv": 4}
 DEEPSEEK = {"rope_scaling": LATENT_YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}}
+LONGROPE = {"type": "longrope"} | {key: [1, 1.5, 2, 3, 5, 8] for key in ("short_factor", "long_factor")}
 NEMOTRON = {"mamba_head_dim": 16, "time_step_limit": [0.0, 1e30], "hybrid_override_pattern": "ME*EM"}
 # A file cannot state all that a config can. With these changes, a case is as the published models of its family are.
 AS_PUBLISHED = {
@@ -60,17 +64,20 @@ AS_PUBLISHED = {
     "deepseek-plain-queries": {"rope_interleave": True},
     "mistral-small-4": {"rope_parameters": LATENT_YARN | {"mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}},
     "nemotron_h": NEMOTRON,
-    "nemotron-h-without-latents": NEMOTRON,
+    "nemotron-h-without-latents": NEMOTRON | {"hybrid_override_pattern": "M-*-M"},
+    "phi3": {"rope_scaling": LONGROPE, "original_max_position_embeddings": 512},
 }
 VARIANTS = ["llama-tied-biases", "rotary-linear", "rotary-llama3", "rotary-yarn", "mistral-small", "gemma4-experts"]
 UNCONVERTED = {"gemma4_unified_text", "mistral4"}  # The converter takes these only with their towers.
-CONVERTED = sorted({*FAMILY_CASES, *VARIANTS, *AS_PUBLISHED} - UNCONVERTED)
+CONVERTED = sorted({*FAMILY_CASES, *VARIANTS, *AS_PUBLISHED, "qwen2_vl"} - UNCONVERTED)
 
 
 def write_as_published(path, case):
     """Returns the logits that it should give."""
     from transformers.models.auto import modeling_auto as auto
 
+    if case == "qwen2_vl":
+        return logits_of(transformers_model(tiny_media_checkpoint(path, case)), IDS)
     family, changes = CASES[case]
     text_config = (CONFIGS.get(family, {}) | changes).get("text_config")
     published = AS_PUBLISHED.get(case, {})
@@ -94,7 +101,8 @@ def write_as_published(path, case):
 def converted(tmp_path_factory, request):
     """(the folder, the expected logits) of each case that was selected."""
     root = tmp_path_factory.mktemp("converted")
-    cases = {item.callspec.params["case"] for item in request.session.items if "converted" in item.fixturenames}
+    tests = [item for item in request.session.items if {"converted", "case"} <= set(item.fixturenames)]
+    cases = [item.callspec.params["case"] for item in tests]
     expected = {case: write_as_published(root / case, case) for case in cases}
     llama_cpp.convert_tiny([root / case for case in cases])
     return {case: (root / case, logits) for case, logits in expected.items()}
@@ -105,6 +113,13 @@ def test_every_family_converts_to_a_file_with_its_logits(converted, case):
     folder, expected = converted[case]
     assert not (folder / "error.txt").exists(), (folder / "error.txt").read_text()
     assert distance(load(folder / "model.gguf").logits(IDS), expected) < 1e-3
+
+
+def test_those_files_have_every_architecture(converted):
+    if len(converted) < len(CONVERTED):
+        pytest.skip("only some cases were selected")
+    found = {GgufCheckpoint(folder, "model.gguf").architecture for folder, _ in converted.values()}
+    assert found == (DENSE | MIXTURES | HYBRIDS).keys()
 
 
 @pytest.mark.parametrize(

@@ -109,6 +109,7 @@ def test_the_fingerprint_follows_the_weights_and_not_the_name(model, tmp_path):
         (tokenizer_keys(pre="tomorrow"), "pre-tokenizer 'tomorrow'.*--tokenizer"),
         (tokenizer_keys(pre=None), "pre-tokenizer 'default'.*--tokenizer"),
         (tokenizer_keys(model="rwkv"), "tokenizer model 'rwkv'.*--tokenizer"),
+        (tokenizer_keys(model="llama", tokens=["a" * 10**6], token_type=[1]), "a token of 1,000,000 characters"),
         (tokenizer_keys(merges=None), "lacks its tokenizer's merges"),
         (tokenizer_keys(eos_token_id="two"), "damaged header: in tokenizer.ggml.eos_token_id"),
         ({"llama.block_count": 2**31 - 1}, "llama.block_count is 2147483647"),

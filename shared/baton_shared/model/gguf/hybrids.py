@@ -66,7 +66,7 @@ def _nemotron(keys: ArchitectureKeys, config: Config) -> Config:
         next((letter for name, letter in NEMOTRON_LAYERS.items() if keys.has_tensor(f"blk.{layer}.{name}.weight")), "?")
         for layer in range(keys.layers)
     ]
-    derived = {
+    derived = deepseek_router(keys) | {
         "hybrid_override_pattern": "".join(letters),
         "layer_norm_epsilon": config.get("rms_norm_eps") or config["layer_norm_eps"],
         "mamba_head_dim": keys.get("ssm.inner_size") // config["mamba_num_heads"],
@@ -76,7 +76,7 @@ def _nemotron(keys: ArchitectureKeys, config: Config) -> Config:
     if "-" in letters:
         derived["intermediate_size"] = keys.shape("ffn_down.weight")[-1]
     if "E" in letters:
-        derived |= deepseek_router(keys) | {
+        derived |= {
             "moe_intermediate_size": keys.shape("ffn_down_exps.weight")[-1],
             "moe_shared_expert_intermediate_size": keys.shape("ffn_down_shexp.weight")[-1],
         }
