@@ -3,7 +3,6 @@
 These tests skip unless LLAMA_CPP_SOURCE names a checkout of llama.cpp, and LLAMA_QUANTIZE its llama-quantize.
 """
 
-import json
 import random
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -19,12 +18,12 @@ from baton_shared.model.gguf.architectures import DENSE, HYBRIDS, MIXTURES
 from baton_shared.model.gguf.checkpoint import GgufCheckpoint
 from tests.support import llama_cpp
 from tests.support.checkpoints import CONFIGS as HAND_WRITTEN
-from tests.support.checkpoints import SMOL, write_json
+from tests.support.checkpoints import SMOL
 from tests.support.families import CASES, FAMILY_CASES, write_checkpoint
 from tests.support.family_checkpoints import CONFIGS, FULL, LATENT_YARN
 from tests.support.media_checkpoints import tiny_media_checkpoint
 from tests.support.models import distance, load, logits_of, random_ids, transformers_model
-from tests.support.rewrites import save_tensors, tensors_of
+from tests.support.rewrites import copy_of, edit_json, save_tensors, tensors_of
 from tests.support.tokenizer_folders import random_text, tokenizer_of
 
 pytestmark = [pytest.mark.full, pytest.mark.skipif(not llama_cpp.SOURCE, reason="LLAMA_CPP_SOURCE is not set")]
@@ -87,8 +86,7 @@ def write_as_published(path, case):
         names = (
             auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES if text_config else auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
         )
-        config = json.loads((path / "config.json").read_text())
-        write_json(path / "config.json", config | {"architectures": [names[config["model_type"]]]})
+        edit_json(path / "config.json", architectures=[names[family].replace("Kimi_K", "KimiK")])
     if family == "qwen3_vl_moe":
         tensors = tensors_of(path)
         save_tensors(
@@ -145,6 +143,9 @@ def test_llama_cpps_vocabularies_give_the_ids_that_it_has_recorded(name):
 )
 def test_a_real_tokenizer_converts_to_one_with_its_ids(tmp_path, model):
     folder = snapshot_download(model, allow_patterns=["*.json", "vocab.txt", "*.model"])
+    if "xlm" in model:  # The converter does not take it with the head that it was trained with.
+        folder = copy_of(folder, tmp_path / "headless")
+        edit_json(folder / "config.json", architectures=["XLMRobertaModel"])
     tokenizer = tokenizer_of(llama_cpp.convert(folder, tmp_path / "vocabulary.gguf", "--vocab-only"))
     original, rng = Tokenizer.from_file(f"{folder}/tokenizer.json"), random.Random(0)
     original.no_truncation()

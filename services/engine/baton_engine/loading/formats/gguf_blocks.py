@@ -172,7 +172,7 @@ def _from_grid(kind: str, indices: Tensor, sign_bytes: Tensor, d: Tensor, factor
 
 def _fields(words: Tensor, bits: int) -> Tensor:
     """The four lowest fields of each word, in turn."""
-    return torch.stack([words >> (bits * index) for index in range(4)], -1).flatten(1) & (2**bits - 1)
+    return torch.stack([words >> (bits * index) for index in range(4)], -1).flatten(1).bitwise_and_(2**bits - 1)
 
 
 def _with_parity(signs: Tensor) -> Tensor:
