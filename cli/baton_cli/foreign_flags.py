@@ -55,6 +55,16 @@ def _rope_scaling(value: str) -> dict[str, Any]:
     return {"rope_scaling": json.loads(value) if value.startswith("{") else {"rope_type": value}}
 
 
+def _task(value: str) -> Translation:
+    """vLLM has replaced it with --runner and --convert."""
+    pooling = {"embed": "embed", "embedding": "embed", "classify": "classify", "score": "auto"}
+    if (task := value.lower()) in pooling:
+        return Translation({"runner": "pooling", "convert": pooling[task]})
+    if task not in ("auto", "generate", "transcription"):
+        raise ValueError(f"the tasks are generate, transcription, {', '.join(pooling)}")
+    return Translation({"runner": task})
+
+
 def _speculation(value: str) -> Translation:
     config = json.loads(value)
     if isinstance(config, dict) and {config.get("method"), config.get("model")} & {"ngram", "[ngram]"}:
@@ -156,8 +166,7 @@ VALUED: dict[str, Translator] = {
     "--ngrok-authtoken --ngrok-edge": _no_effect("Baton opens no tunnel"),
     "--code-revision": _no_effect("no code from a checkpoint is run"),
     "--tokenizer-config-path": _only(why="give its template to --chat-template, or its folder to --tokenizer"),
-    "--task --runner": _only("auto", "generate", "transcription", why="only models that generate text are served"),
-    "--convert": _only("auto", "none", why="only models that generate text are served"),
+    "--task": _task,
     "--response-role": _only("assistant", why="an answer's role is always assistant"),
     "--middleware --tool-parser-plugin --logits-processors": _only(why="Baton loads no plug-ins"),
     "--kv-transfer-config": _only(why="engines do not pass KV to each other"),

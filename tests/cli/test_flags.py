@@ -50,6 +50,10 @@ def launch(line, **environment):
         ('--speculative-config {"method":"ngram","num_speculative_tokens":3}', "speculative_ngram", 3),
         ("--no-enable-prefix-caching=false", "enable_prefix_caching", True),
         ("--tokenizer-revision v2", "tokenizer_revision", "v2"),
+        ("--task generate", "runner", "generate"),
+        ("--task embedding", "convert", "embed"),
+        ("--task score", "runner", "pooling"),
+        ('--override-pooler-config {"normalize":false}', "pooler_config", {"normalize": False}),
         ("--max-total-tokens 4096", "max_model_len", 4096),
         ("--max-input-length 2048", "max_input_tokens", 2048),
         ("--validation-workers 3", "preprocessors", 3),
@@ -77,8 +81,6 @@ def test_another_servers_spelling_reaches_the_setting(flags, name, value):
         "--trust_remote_code",
         "--multi-step-stream-outputs False",
         "--max-waiting-tokens 7",
-        "--task generate",
-        "--convert none",
         "--enable-tokenizer-info-endpoint",
         "--enable-server-load-tracking",
         "--show-hidden-metrics-for-version 0.7",
@@ -94,7 +96,7 @@ def test_a_flag_with_no_meaning_here_gets_one_line_and_leaves_the_model_alone(fl
     assert "\n" not in notices[0]
 
 
-@pytest.mark.parametrize("flags", ["--middleware auth.Check", "--task embed", "--ngrok"])
+@pytest.mark.parametrize("flags", ["--middleware auth.Check", "--task reward", "--ngrok"])
 def test_a_flag_that_would_change_what_is_served_is_refused(flags):
     with pytest.raises(StartupError, match=f"{flags.split()[0]} .*is not supported"):
         launch(f"serve m {flags}")

@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass, field, replace
 
+import torch
+
 from baton_engine.core import EngineCore
-from baton_engine.intake import accept
+from baton_engine.intake import accept, accept_call
 from baton_engine.scheduling.plan import SchedulerConfig
 from baton_engine.scheduling.scheduler import Scheduler
 from baton_engine.startup import start_engine
 from baton_shared.errors import RequestError
-from baton_shared.messages.engine import Generate, Logprobs, Output, Sampling
+from baton_shared.messages.engine import Embed, Generate, Logprobs, Output, Sampling
 from baton_shared.messages.prompt import Prompt
 from baton_shared.model.folder import open_model
 from baton_shared.settings.engine import EngineSettings
@@ -45,8 +47,9 @@ class Engine:
 
     def restart(self, in_flight=1, **limits):
         config = SchedulerConfig(self.info.num_blocks, self.info.max_num_seqs, 512, 512, self.cache_groups)
-        states = {name: getattr(self.config, name) for name in ("num_state_pages", "checkpoint_interval")}
-        self.core = EngineCore(Scheduler(replace(config, **states | limits)), self.core.executor, in_flight)
+        kept = ("num_state_pages", "checkpoint_interval", "whole_prompts", "prefix_caching")
+        own = {name: getattr(self.config, name) for name in kept}
+        self.core = EngineCore(Scheduler(replace(config, **own | limits)), self.core.executor, in_flight)
         return self
 
     @property
@@ -69,6 +72,15 @@ class Engine:
                 _take(answers[sequence], outcome)
         assert self.load.used_blocks == 0
         return list(answers.values())
+
+    def embed(self, inputs, **options):
+        """[inputs, outputs]. `options` are fields of `Embed`."""
+        call = accept_call(Embed(0, inputs, **options), self.info, b"")
+        self.core.scheduler.embed_queue.add(call)
+        while self.core.has_work:
+            assert not [outcome for _, outcome in self.core.step() if isinstance(outcome, RequestError)]
+        assert self.load.used_blocks == 0
+        return torch.frombuffer(bytearray().join(call.outputs), dtype=torch.float32).view(len(inputs), -1)
 
 
 def _take(answer, outcome):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from baton_engine.models.families import FAMILIES
 from baton_preprocess.media.processors import PROCESSORS
+from tests.support.encoder_checkpoints import REAL_ENCODERS
 from tests.support.families import REAL_MODELS
 from tests.support.family_checkpoints import CONFIGS
 
@@ -19,7 +20,7 @@ def table():
         types_by_title[family.title].append(model_type)
     rows = [HEADER, "|---|---|---|---|\n"]
     for title, types in types_by_title.items():
-        real = [REAL_MODELS[each] for each in types if each in REAL_MODELS]
+        real = [name for each in types if (name := (REAL_MODELS | REAL_ENCODERS).get(each))]
         checked = " and ".join([*real, "random weights"])
         rows.append(f"| {title} | {', '.join(f'`{each}`' for each in types)} | {_reads(types)} | {checked} |\n")
     return "".join(rows)

@@ -18,6 +18,7 @@ from baton_engine.kernels.interface import (
     AttentionOptions,
     LogprobsTensors,
     LoraWeights,
+    PoolKind,
     Rotary,
     SamplingMetadata,
     Target,
@@ -250,6 +251,27 @@ def cross_attention(rig):
     return [out]
 
 
+def encoder_attention(rig, reach=0, biased=False):
+    """Each row sees its whole sequence, or `reach` keys on each side."""
+    lengths = [1, 37, 150]
+    pool, rows = Pool(rig, lengths, 3, 32), sum(lengths)
+    indices = rig.ints([at for s, length in enumerate(lengths) for at in pool.indices(s, range(length))])
+    rig.kernels.rotate_and_store(None, rig.matrix(rows, 96), rig.matrix(rows, 96), pool.cache, indices)
+    far = reach or rows
+    view = pool.view({s: [(max(0, j - far), min(n, j + far + 1)) for j in range(n)] for s, n in enumerate(lengths)})
+    out, bias = rig.matrix(rows, 96), rig.floats(rig.random(3, 2 * 170)) if biased else None
+    rig.kernels.attention(out, rig.matrix(rows, 96), pool.cache, view, AttentionOptions(0.2, distance_bias=bias))
+    return [out]
+
+
+def pool_rows(rig, kind):
+    out, spans = rig.floats(rig.random(4, 160))[:, 3:153], [(0, 0, 1), (1, 4, 150), (-9, 150, 152), (152, 152, 170)]
+    x = rig.matrix(170, 150)
+    x[160, 7] = torch.nan
+    rig.kernels.pool(out, x, rig.ints(spans), kind)
+    return [out.nan_to_num(123.0)]
+
+
 def caches_in_shared_memory(rig):
     """Two layers of one shape have the even blocks, and one of another shape has the odd ones. All write, then read."""
     kernels, results = rig.kernels, []
@@ -370,6 +392,9 @@ CASES = {
     "attention-largest-head": partial(
         attention, heads=4, kv_heads=1, head_size=MAX_HEAD_SIZE, rotated=128, steps=[(0, 9), (140, 1)]
     ),
+    "attention-encoder-window": partial(encoder_attention, reach=20),
+    "attention-distance-bias": partial(encoder_attention, biased=True),
+    **{f"pool-{kind}": partial(pool_rows, kind=kind) for kind in get_args(PoolKind)},
     "attention-sinks": partial(attention, heads=6, kv_heads=2, head_size=16, sinks=True),
     "attention-latent-real-size": partial(
         attention, heads=20, kv_heads=1, head_size=576, rotated=64, latent=512, steps=[(14, 3), (140, 1)]

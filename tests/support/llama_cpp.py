@@ -55,6 +55,7 @@ def _main(source, *folders):
     converter.ModelBase.load_hparams = staticmethod(with_stated_keys)
     for folder in folders:
         sys.argv[1:] = [folder, "--outtype", "f32", "--outfile", f"{folder}/model.gguf", "--no-lazy"]
+        sys.argv.append("--sentence-transformers-dense-modules")
         try:
             converter.main()
         except (Exception, SystemExit):

@@ -18,7 +18,10 @@ from baton_shared.errors import StartupError
 from baton_shared.model.text import open_text
 
 ID_PREFIX = "batch_req_"
-ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages")
+ROUTES = (
+    *("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"),
+    *("/v1/embeddings", "/v1/rerank", "/v2/rerank", "/v1/score", "/v1/classify", "/embed", "/predict"),
+)
 # A line's id, which outputs store, is a digest of the line without these. Joined files have a BOM in the middle.
 PADDING = " \t\n\u00a0\ufeff\u200b\x00\x1a"
 HEAD_LENGTH = 4096
@@ -95,7 +98,8 @@ def _route(fields: dict[str, Any]) -> str:
     if str(fields.get("method") or "POST").strip().upper() != "POST":
         raise ValueError("method must be POST")
     if url := fields.get("url"):  # Azure's batches leave out the /v1, and some tools write a whole address.
-        route = "/v1/" + urlsplit(str(url).strip()).path.strip("/").removeprefix("v1/")
+        path = urlsplit(str(url).strip()).path.strip("/").removeprefix("v1/")
+        route = f"/{path}" if f"/{path}" in ROUTES else f"/v1/{path}"
     else:
         route = _route_for_body(_body(fields))
     if route not in ROUTES:

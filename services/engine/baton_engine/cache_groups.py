@@ -93,6 +93,16 @@ class Cross:
         return limit
 
 
+@dataclass(frozen=True)
+class Transient(Full):
+    """An encoder's keys and values. An input is read in one step, so a layer's are dead once it has attended.
+
+    All layers therefore write to the same bytes, and no block is ever found in the prefix cache.
+    """
+
+    reach: int = 0  # how many tokens a row sees on each side of its own; 0 is all
+
+
 CacheKind: TypeAlias = Full | Window | Cross
 
 
@@ -133,6 +143,8 @@ def group_layers(caches: Iterable[tuple[int, CacheSpec]], context: int) -> list[
     layers_of: defaultdict[CacheSpec, list[int]] = defaultdict(list)
     for layer, spec in caches:
         layers_of[spec.within(context)].append(layer)
+    if all(isinstance(spec.kind, Transient) for spec in layers_of):
+        return [CacheGroup(spec, tuple(layers)) for spec, layers in layers_of.items()]
     block_width = _block_width({spec: len(layers) for spec, layers in layers_of.items()})
     groups = []
     for spec, layers in layers_of.items():

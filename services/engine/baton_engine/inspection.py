@@ -18,6 +18,7 @@ from baton_engine.loading.estimate import adapter_bytes, block_bytes, parameter_
 from baton_engine.loading.files import main_dtype
 from baton_engine.loading.formats.interface import format_of
 from baton_engine.loading.load import describe_files, stated_dtype
+from baton_engine.loading.pooling import describe_head
 from baton_engine.models.recurrent_spec import RecurrentSpec
 from baton_engine.models.sharding import Shard
 from baton_engine.models.state_pool import page_bytes
@@ -38,6 +39,7 @@ from baton_shared.errors import StartupError
 from baton_shared.machine import free_memory
 from baton_shared.model.folder import ModelFolder
 from baton_shared.model.headers import TensorInfo
+from baton_shared.prefix import BLOCK_SIZE
 from baton_shared.settings.adapters import AdapterSettings
 from baton_shared.settings.declare import read
 from baton_shared.settings.device import DeviceSettings
@@ -86,13 +88,15 @@ class Inspection:
         engine, stages = self.settings.engine, self.settings.parallel.pipeline_parallel_size
         on_cpu, tower = device.type == "cpu", self.architecture.tower
         media_width = self.architecture.spec.hidden_size if tower is None else tower.output_width
+        whole_prompts = self.architecture.spec.needs_whole_prompts
         return SchedulerConfig(
             num_blocks=0,
             max_num_seqs=engine.max_num_seqs,
             max_step_tokens=engine.max_num_batched_tokens or (512 if on_cpu else 8192),
             interleaved_prefill_tokens=engine.interleaved_prefill_tokens or (128 if on_cpu else 2048),
             cache_groups=tuple(group.spec.kind for group in self.cache_groups),
-            prefix_caching=engine.enable_prefix_caching,
+            prefix_caching=engine.enable_prefix_caching and not whole_prompts,
+            whole_prompts=whole_prompts,
             max_loras=self.adapters_on(device).max_loras,
             # A CPU step is over when `submit` returns, and a draft or a pipeline's first stage needs the last token.
             async_scheduling=not on_cpu and not engine.speculative_ngram and stages == 1,
@@ -107,6 +111,10 @@ class Inspection:
     ) -> SchedulerConfig:
         """Spend one rank's budget on KV blocks and, if the model has recurrent layers, state pages."""
         config = replace(config, num_blocks=self._pool_blocks(budget, block_bytes))
+        if config.whole_prompts:  # Only the steps in flight hold blocks, and each input may leave one partly empty.
+            tokens = max(self.context, config.max_step_tokens) + 2 * BLOCK_SIZE * config.max_num_seqs
+            useful = max(2, config.stages) * blocks_to_hold(config.cache_groups, tokens)
+            config = replace(config, num_blocks=min(config.num_blocks, useful))
         if not any(isinstance(each, RecurrentSpec) for layer in self.architecture.spec.layers for each in layer):
             return config
         config = replace(config, checkpoint_interval=checkpoint_interval(config.cache_groups, block_bytes, page_bytes))
@@ -120,7 +128,7 @@ class Inspection:
         return pool_blocks(self.settings.engine, budget, groups, block_bytes, full_context)
 
     def context_length(self, config: SchedulerConfig) -> int:
-        return context_length(self.settings.engine.max_model_len, self.architecture.spec.max_positions, config)
+        return context_length(self.settings.engine.max_model_len, self.context, config)
 
     def estimate_memory(self, report: Report) -> None:
         """Size the pool as start-up does, but with estimates in place of what it measures. Refuses what cannot fit."""
@@ -185,6 +193,10 @@ def inspect(folder: ModelFolder, settings: EngineConfig, report: Report = lambda
     report("Decoder", "fallback, through transformers" if architecture.is_fallback else "native")
     if architecture.is_fallback:
         _check_fallback_settings(folder, settings)
+    if folder.pooling:
+        report("Task", describe_head(spec, folder.pooling))
+        if settings.engine.speculative_ngram:
+            raise StartupError(f"{folder.name} generates no text, so leave out --speculative-ngram.")
     if architecture.text_only_because:
         report("Media", f"none: {architecture.text_only_because}")
     context = architecture.context(settings.engine.max_model_len)

@@ -5,6 +5,7 @@ from math import prod
 
 from baton_engine.cache_groups import MAX_CROSS_KEYS, Cross, blocks_to_hold, longest_sequence
 from baton_engine.scheduling.plan import SchedulerConfig
+from baton_engine.scheduling.pooling import EmbedCall
 from baton_engine.scheduling.sequence import Sequence, count_cross_keys
 from baton_shared.errors import RequestError
 from baton_shared.links.tensors import detach
@@ -13,6 +14,7 @@ from baton_shared.messages.engine import (
     MAX_BAD_WORDS,
     MAX_LOGPROB_TOKEN_IDS,
     MAX_TOP_LOGPROBS,
+    Embed,
     EngineInfo,
     Generate,
     Output,
@@ -31,6 +33,8 @@ def accept(
 ) -> Sequence | Output:
     """The sequence to run, or the last output of a resumed answer that has outgrown this engine's context."""
     prompt, sampling = request.prompt, request.sampling
+    if info.pooled_size:
+        raise RequestError("This engine's model does not generate text.", param="model")
     if not prompt.token_ids:
         raise RequestError("The prompt is empty.", param="prompt")
     # The placeholders of media may lie beyond the vocabulary.
@@ -54,6 +58,18 @@ def accept(
         f"This model's maximum context length is {context} tokens, but the prompt has {length} tokens.",
         code="context_length_exceeded",
     )
+
+
+def accept_call(request: Embed, info: EngineInfo, session: bytes) -> EmbedCall:
+    if not info.pooled_size:
+        raise RequestError("This engine's model neither embeds nor classifies.", param="model")
+    if not request.inputs or not (request.dimensions is None or 0 < request.dimensions <= info.pooled_size):
+        raise RequestError(f"A call needs an input, and 1 to {info.pooled_size} dimensions.", param="input")
+    for each in request.inputs:
+        if not 0 <= each.pooling_start < len(each.token_ids) <= info.max_model_len:
+            raise RequestError(f"An input must have 1 to {info.max_model_len} tokens.", param="input")
+        _check_ids("input", each.token_ids, info.vocab_size)
+    return EmbedCall(request, session)
 
 
 def _check_sampling(sampling: Sampling, vocab_size: int) -> None:

@@ -8,12 +8,13 @@ from functools import partial
 from queue import Empty, SimpleQueue
 
 from baton_engine.core import EngineCore
-from baton_engine.intake import accept
+from baton_engine.intake import accept, accept_call
 from baton_engine.running.adapters import can_read_copies, read_adapter
+from baton_engine.scheduling.pooling import EmbedCall, PoolingSequence
 from baton_engine.scheduling.scheduler import SequenceUpdate
 from baton_engine.scheduling.sequence import Sequence
 from baton_shared.errors import RequestError
-from baton_shared.messages.engine import AdapterFits, CheckAdapter, EngineInfo, Generate, Output, Step
+from baton_shared.messages.engine import AdapterFits, CheckAdapter, Embed, Embedded, EngineInfo, Generate, Output, Step
 from baton_shared.messages.session import Cancel, Failure
 from baton_shared.worker import Session, Worker
 
@@ -25,6 +26,7 @@ class ApiState:
     """What the engine holds for one API replica."""
 
     sequences: dict[int, Sequence] = field(default_factory=dict)
+    calls: dict[int, EmbedCall] = field(default_factory=dict)
     outputs: list[Output] = field(default_factory=list)  # not yet sent
     last_id: int = -1  # of its latest request
 
@@ -53,9 +55,13 @@ class EngineServer:
                 self._awaiting_info.append(session)
         self._inbox.put(partial(self._open, session))
 
-    def on_message(self, session: Session, message: Generate | Cancel | CheckAdapter, frames: list[bytes]) -> None:
+    def on_message(
+        self, session: Session, message: Generate | Embed | Cancel | CheckAdapter, frames: list[bytes]
+    ) -> None:
         if isinstance(message, Generate):
             self._inbox.put(partial(self._add, session, message, frames))
+        elif isinstance(message, Embed):
+            self._inbox.put(partial(self._add_call, session, message))
         elif isinstance(message, Cancel):
             self._inbox.put(partial(self._cancel, session, message.ids))
         else:
@@ -96,7 +102,7 @@ class EngineServer:
         self._worker.send(session, Step(scheduler.load, stored=scheduler.pool.digests.joined()))
 
     def _close(self, session: Session) -> None:
-        self._cancel(session, list(self._apis[session].sequences))
+        self._cancel(session, [*self._apis[session].sequences, *self._apis[session].calls])
         del self._apis[session]
 
     def _add(self, session: Session, request: Generate, frames: list[bytes]) -> None:
@@ -118,6 +124,23 @@ class EngineServer:
         else:
             compiling = self._background.submit(self._core.executor.compile_grammar, request.sampling)
             compiling.add_done_callback(lambda done: self._inbox.put(partial(self._compiled, sequence, done)))
+
+    def _add_call(self, session: Session, request: Embed) -> None:
+        self._cancel(session, [request.id])
+        try:
+            call = self._apis[session].calls[request.id] = accept_call(request, self._info, session)
+        except RequestError as error:
+            self._fail(session, request.id, error)
+            return
+        self._num_sequences += 1
+        self._core.scheduler.embed_queue.add(call)
+
+    def _answer_if_complete(self, call: EmbedCall) -> None:
+        calls = self._apis[call.session].calls
+        if not call.num_missing and call.request.id in calls:
+            del calls[call.request.id]
+            self._num_sequences -= 1
+            self._worker.send(call.session, Embedded(call.request.id), call.outputs)
 
     def _compiled(self, sequence: Sequence, done: Future[None]) -> None:
         """Queue a sequence whose grammar has compiled, unless it was cancelled meanwhile."""
@@ -148,12 +171,18 @@ class EngineServer:
             if sequence := self._apis[session].sequences.pop(request_id, None):
                 self._num_sequences -= 1
                 self._core.scheduler.remove(sequence)
+            elif call := self._apis[session].calls.pop(request_id, None):
+                self._num_sequences -= 1
+                self._core.scheduler.remove_call(call)
 
     def _deliver(self, updates: list[SequenceUpdate]) -> None:
         """Send each API its own outputs, with the engine's load and the changes to its prefix cache."""
         for sequence, outcome in updates:
             if isinstance(outcome, RequestError):
                 self._fail(sequence.session, sequence.request.id, outcome)
+                continue
+            if isinstance(sequence, PoolingSequence):
+                self._answer_if_complete(sequence.call)
                 continue
             self._apis[sequence.session].outputs.append(outcome)
             if outcome.finish_reason:

@@ -30,12 +30,14 @@ from baton_engine.running.memory import MemoryBudget, host_budget
 from baton_engine.running.runner import Capacity, ModelRunner, translate_oom
 from baton_engine.running.warm_up import WarmUp
 from baton_engine.scheduling.plan import Executor, OutOfMemory, RanksDiverged, SchedulerConfig
+from baton_engine.scheduling.pooling import EmbedCall
 from baton_engine.scheduling.scheduler import Scheduler
 from baton_engine.scheduling.sequence import Sequence
 from baton_engine.sizes import spell_bytes
 from baton_shared.errors import StartupError
 from baton_shared.machine import free_memory
-from baton_shared.messages.engine import TEXT_TASKS, EngineInfo, Generate, Sampling
+from baton_shared.messages.engine import TEXT_TASKS, Embed, EngineInfo, Generate, Sampling
+from baton_shared.messages.pooling import EncodedInput
 from baton_shared.messages.prompt import Prompt
 from baton_shared.model.folder import ModelFolder
 from baton_shared.settings.adapters import AdapterSettings
@@ -107,7 +109,7 @@ def start_engine(
             warm_up.capture_graphs()
 
         executor = executor_for(runner, member) if member else runner
-        _run_one_request(executor, config, max_model_len, member)
+        _run_one_request(executor, config, max_model_len, member, model.pools)
     log.info(
         "%s back end on %s; the context is %d tokens and the KV pool holds %d (%s)",
         kernels.name,
@@ -118,6 +120,7 @@ def start_engine(
     )
     if pages:
         log.info("The recurrent layers have %d state pages (%s)", pages, spell_bytes(pages * model.page_bytes))
+    tasks = model.tower.tasks if model.tower else TEXT_TASKS
     info = EngineInfo(
         backend=kernels.name,
         fallbacks=list(dict.fromkeys(chain(*comm.all_gather_object(kernels.fallbacks, list[str])))),
@@ -125,8 +128,9 @@ def start_engine(
         vocab_size=model.vocab_size,
         num_blocks=config.num_blocks,
         max_num_seqs=config.max_num_seqs,
-        tasks=model.tower.tasks if model.tower else TEXT_TASKS,
+        tasks=frozenset([folder.pooling.task]) if folder.pooling else tasks,
         max_logprobs=settings.max_logprobs if 0 <= settings.max_logprobs < MOST_LOGPROBS else MOST_LOGPROBS,
+        pooled_size=inspection.architecture.spec.pooled_size,
     )
     return EngineCore(Scheduler(config), executor, 2 if config.async_scheduling else config.stages), info
 
@@ -176,7 +180,8 @@ def _reserve_adapters(model: Model) -> None:
 
 def _capacity(config: SchedulerConfig, max_model_len: int) -> Capacity:
     max_sample_rows = config.max_num_seqs + config.max_drafts * config.max_drafting_seqs
-    return Capacity(config.max_step_tokens, max_sample_rows, config.max_num_seqs, max_model_len)
+    max_rows = max(config.max_step_tokens, max_model_len) if config.whole_prompts else config.max_step_tokens
+    return Capacity(max_rows, max_sample_rows, config.max_num_seqs, max_model_len)
 
 
 def _measure_budget(
@@ -198,7 +203,7 @@ def _grammar_tokenizer(folder: ModelFolder, vocab_size: int) -> "LLTokenizer":
 
 
 def _run_one_request(
-    executor: Executor, config: SchedulerConfig, max_model_len: int, member: Leader | Follower | None
+    executor: Executor, config: SchedulerConfig, max_model_len: int, member: Leader | Follower | None, pools: bool
 ) -> None:
     """Take one short request through every kernel, so that nothing is left to compile after "ready"."""
     if isinstance(member, Follower):
@@ -206,7 +211,11 @@ def _run_one_request(
         return
     core = EngineCore(Scheduler(replace(config, max_drafts=0)), executor)
     sampling = Sampling(seed=0, max_tokens=2, top_p=0.9, logprobs=1)
-    core.scheduler.add(Sequence(Generate(0, Prompt([0] * min(4, max_model_len - 1)), sampling), max_model_len))
+    token_ids = [0] * min(4, max_model_len - 1)
+    if pools:
+        core.scheduler.embed_queue.add(EmbedCall(Embed(0, [EncodedInput(token_ids)])))
+    else:
+        core.scheduler.add(Sequence(Generate(0, Prompt(token_ids), sampling), max_model_len))
     while core.has_work:
         core.step()
     if member:

@@ -28,7 +28,12 @@ def inspect(
     preparer = Preparer(folder, settings.markup, settings.media)
     file, is_mistral = find_tokenizer(folder)
     reader = " through mistral-common" if is_mistral else ""
-    report("Tokenizer", f"{file.name}{reader}, {preparer.num_tokens:,} tokens; answers end at {folder.end_token_ids}")
+    tokenizer = f"{file.name}{reader}, {preparer.num_tokens:,} tokens"
+    if folder.pooling:
+        report("Tokenizer", tokenizer)
+        report("Prompts", ", ".join(name for name, prompt in folder.pooling.prompts.items() if prompt) or "none")
+        return preparer
+    report("Tokenizer", f"{tokenizer}; answers end at {folder.end_token_ids}")
     if isinstance(preparer.chat_encoder, NoChat):
         report("Template", "none, so it serves only completions; --chat-template adds one")
     elif isinstance(preparer.chat_encoder, TemplateEncoder):

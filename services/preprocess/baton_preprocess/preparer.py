@@ -12,8 +12,10 @@ from baton_preprocess.limits import check_could_fit, check_length
 from baton_preprocess.media.processors import explain_missing_tower, load_processor
 from baton_preprocess.media.processors.interface import Cut, Model
 from baton_preprocess.media.tool_results import fit_tool_media
+from baton_preprocess.pooling import InputEncoder, size_of_inputs
 from baton_preprocess.threads import RunStep
 from baton_shared.errors import RequestError, StartupError
+from baton_shared.messages.pooling import PoolingInputs
 from baton_shared.messages.preprocess import (
     Chat,
     ChatTemplates,
@@ -68,6 +70,7 @@ class Preparer:
         self._tokenizer = load_tokenizer(folder)
         self._tokenizer.encode("", False)  # A broken file should end start-up, not a request.
         self._infill = InfillEncoder(self._tokenizer, folder.name)
+        self._input_encoder = InputEncoder(folder, folder.pooling, self._tokenizer) if folder.pooling else None
         media = media or MediaSettings()
         self._base = ChatFormat(folder, self._tokenizer, markup, media)
         load_format = partial(ChatFormat, folder, self._tokenizer, markup, media)
@@ -93,6 +96,10 @@ class Preparer:
     async def prepare(self, request: Prepare, run: RunStep) -> tuple[Prepared, list[bytes]]:
         """The answer and its raw frames. Whatever takes processor time goes through `run`."""
         source = request.input
+        if isinstance(source, PoolingInputs):
+            assert self._input_encoder is not None
+            encoded = await run(partial(self._input_encoder.encode, source), size_of_inputs(source))
+            return Prepared(request.id, Prompt([]), encoded_inputs=encoded), []
         if isinstance(source, Recording):
             self._check_kind("audio", "file")
             transcription, frames = await self._media.transcription(source, run)

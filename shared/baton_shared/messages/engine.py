@@ -4,6 +4,7 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
+from baton_shared.messages.pooling import EncodedInput, OutputActivation
 from baton_shared.messages.preprocess import ChatTemplates
 from baton_shared.messages.prompt import Prompt, ThinkingBudget
 from baton_shared.messages.session import AlwaysFromWorker, AlwaysToWorker, Message
@@ -14,7 +15,7 @@ MAX_BAD_WORDS = 2048
 MAX_BAD_WORD_TOKENS = 64
 
 FinishReason: TypeAlias = Literal["stop", "length"]
-Task: TypeAlias = Literal["generate", "transcribe"]
+Task: TypeAlias = Literal["generate", "transcribe", "embed", "classify"]
 TEXT_TASKS: frozenset[Task] = frozenset(["generate"])
 
 
@@ -74,6 +75,24 @@ class Generate(Message):
     adapter: Adapter | None = None
     cache_salt: str = ""
     isolate: bool = False  # run it in announced steps of its own, until it is well past `output_ids`
+
+
+class Embed(Message):
+    """Embed or classify some inputs. The answer is `Embedded` or a `Failure`."""
+
+    id: int
+    inputs: list[EncodedInput]
+    activation: OutputActivation = "none"
+    dimensions: int | None = None  # Each output is cut to this size before its activation.
+    adapter: Adapter | None = None
+    cache_salt: str = ""
+    isolate: bool = False  # run each input in an announced step of its own
+
+
+class Embedded(Message):
+    """A raw frame follows for each input, with its output as little-endian float32."""
+
+    id: int
 
 
 class CheckAdapter(Message):
@@ -154,7 +173,8 @@ class EngineInfo(Message):
     max_num_seqs: int
     tasks: frozenset[Task] = TEXT_TASKS
     max_logprobs: int = MAX_TOP_LOGPROBS
+    pooled_size: int = 0  # of an embedding, or the number of a classifier's labels
 
 
-ToEngine: TypeAlias = AlwaysToWorker | Generate | CheckAdapter
-FromEngine: TypeAlias = AlwaysFromWorker | EngineInfo | Step | AdapterFits
+ToEngine: TypeAlias = AlwaysToWorker | Generate | Embed | CheckAdapter
+FromEngine: TypeAlias = AlwaysFromWorker | EngineInfo | Step | Embedded | AdapterFits

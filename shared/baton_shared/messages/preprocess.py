@@ -5,6 +5,7 @@ from typing import Any, Literal, TypeAlias
 from msgspec import Struct
 
 from baton_shared.messages.detok import Markup
+from baton_shared.messages.pooling import EncodedInput, PoolingInputs
 from baton_shared.messages.prompt import Prompt, ThinkingBudget
 from baton_shared.messages.session import AlwaysFromWorker, AlwaysToWorker, Message
 from baton_shared.messages.transcription import Recording, Transcription
@@ -90,7 +91,7 @@ class Prepare(Message):
     """Turn a request's input into a prompt. The answer is `Prepared` or a `Failure`."""
 
     id: int
-    input: Chat | Text | Recording
+    input: Chat | Text | Recording | PoolingInputs
     describe_tokens: bool = False  # fill `token_strings` and `offsets`
     isolate: bool = False  # work on it alone, and announce that with `Isolating`
     constraint: Constraint | None = None
@@ -113,6 +114,7 @@ class Prepared(Message):
     markup: Markup | None = None  # for `TextOptions`
     end_token_ids: list[int] = []  # tokens that end a chat's turn or a filled-in middle, besides the model's own
     transcription: Transcription | None = None  # for a `Recording`, in place of the prompt
+    encoded_inputs: list[EncodedInput] = []  # for `PoolingInputs`, in place of the prompt
 
 
 class TokenizerInfo(Message):

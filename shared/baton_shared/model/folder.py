@@ -17,6 +17,7 @@ from baton_shared.model.gguf.header import is_gguf
 from baton_shared.model.gguf.names import choose_gguf, gguf_models, split_tag
 from baton_shared.model.hub import NAME, Snapshot, open_snapshot, snapshot_commit
 from baton_shared.model.params import complete_params, translate_params
+from baton_shared.model.pooling import POOLING_FILES, STEP_WEIGHT_FILES, PoolingConfig, read_pooling
 from baton_shared.model.templates import TEMPLATE_FILES, find_templates
 from baton_shared.model.text import read_json
 from baton_shared.model.weight_files import choose_weight_files, not_a_model, stored_sets
@@ -25,6 +26,7 @@ from baton_shared.settings.model import ModelSettings
 TOKENIZER_FILES = [
     *VOCABULARY_FILES,
     TIKTOKEN_FILE,
+    "vocab.txt",
     "config.json",
     "params.json",
     "special_tokens_map.json",
@@ -36,6 +38,7 @@ QUANTIZATION_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json"
 SMALL_FILES = [
     *TOKENIZER_FILES,
     *QUANTIZATION_FILES,
+    *POOLING_FILES,
     "generation_config.json",
     "*processor_config.json",
     "*.index.json",
@@ -123,6 +126,22 @@ class ModelFolder:
             stated = complete_params(stated, self.path / "params.json")
         return self._translate(stated)
 
+    @cached_property
+    def pooling(self) -> PoolingConfig | None:
+        """How the model embeds or classifies. None if it generates."""
+        return read_pooling(self.name, None if self.gguf else self.path, self.config, self.settings)
+
+    @cached_property
+    def step_weight_files(self) -> dict[str, str]:
+        """The weights of the steps that follow pooling, by each step's folder."""
+        found = {}
+        for step in self.pooling.steps if self.pooling and not self.gguf else ():
+            files = [f"{step.folder}/{name}" for name in STEP_WEIGHT_FILES]
+            if not (present := [file for file in files if file in self.files or (self.path / file).is_file()]):
+                raise StartupError(f"{self.name} lacks {files[0]}. Copy or download the whole model.")
+            found[step.folder] = present[0]
+        return found
+
     @property
     def tower_kinds(self) -> set[str]:
         """The kinds of media that the config describes a tower for, whether or not Baton runs it."""
@@ -173,7 +192,7 @@ class ModelFolder:
     @cached_property
     def config_fingerprint(self) -> str:
         """Of the config and the vocabulary, which every service must agree on. Only an engine needs the weights."""
-        return self._fingerprint(self.config)
+        return self._fingerprint(self.config | ({"pooling": repr(self.pooling)} if self.pooling else {}))
 
     def _content_fingerprint(self) -> str:
         config = self._translate(self._read_config_file())
@@ -188,7 +207,8 @@ class ModelFolder:
 
     def _weight_paths(self) -> list[Path]:
         has_weights = self.gguf or stored_sets(self.files, self.settings.load_format)
-        return [self.path / file for file in self.weight_files] if has_weights else []
+        files = [*self.weight_files, *self.step_weight_files.values()] if has_weights else []
+        return [self.path / file for file in files]
 
     def _read_config_file(self) -> dict[str, Any]:
         if self.gguf:
@@ -243,7 +263,7 @@ def _locate_model(source: str, settings: ModelSettings) -> tuple[Path, Snapshot 
 def fetch_weights(folder: ModelFolder) -> list[Path]:
     """Download the weight files that will be loaded, and no others."""
     if folder.snapshot and folder.weight_files:
-        folder.snapshot.fetch_weights(folder.weight_files)
+        folder.snapshot.fetch_weights([*folder.weight_files, *folder.step_weight_files.values()])
     return [folder.path / file for file in folder.weight_files]
 
 

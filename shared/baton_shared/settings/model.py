@@ -41,4 +41,15 @@ class ModelSettings:
     hf_overrides: dict[str, Any] | None = setting(  # noqa: RUF009 (it makes a field)
         None, "A JSON object whose keys replace those of the model's config."
     )
+    runner: Literal["auto", "generate", "pooling", "transcription"] = setting(
+        "auto", "Whether the model generates text, or pools to embed and classify; auto goes by its files."
+    )
+    convert: Literal["auto", "none", "embed", "classify"] = setting(
+        "auto", "Serve a checkpoint as an embedding model or as a classifier, whatever it was saved as."
+    )
+    pooler_config: dict[str, Any] | None = setting(  # noqa: RUF009 (it makes a field)
+        None,
+        "A JSON object that overrides the checkpoint's `pooling_type` (CLS, MEAN or LAST) or `normalize`.",
+        flags=("--override-pooler-config",),
+    )
     language_model_only: bool = setting(False, "Serve only text, and load no vision or audio tower.")

@@ -5,12 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from baton_shared.errors import StartupError
+from baton_shared.model.pooling import ENCODER_TYPES
 from baton_shared.model.text import read_json, read_text
 from baton_shared.tokenizer.classes import CLASSES, ByteLevelClass, Json, SentencePieceClass, class_name
 from baton_shared.tokenizer.tiktoken import KIMI_CLASS, read_ranks
 
 TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 BYTE_LEVEL_SPACE = "Ġ"
+BERT_TOKENS = {f"{name}_token": f"[{name.upper()}]" for name in ("unk", "sep", "pad", "cls", "mask")}
 NEEDS_TOKENIZER_JSON = "Pass --tokenizer with a folder that has a tokenizer.json, as `save_pretrained` writes one."
 
 
@@ -25,6 +27,9 @@ def describe_tokenizer(file: Path, model_config: Json) -> tuple[Json, dict[str, 
         description = read_json(file) or {}
         if not _suits(tokenizer_class, description):
             tokenizer_class = None
+    elif file.name == "vocab.txt":
+        options = BERT_TOKENS | options
+        description, tokenizer_class = _from_word_pieces(file, options), None
     elif file.name == "vocab.json":
         description = _from_vocab_and_merges(file)
         if not isinstance(tokenizer_class, ByteLevelClass):
@@ -42,7 +47,9 @@ def describe_tokenizer(file: Path, model_config: Json) -> tuple[Json, dict[str, 
         tokenizer_class.rebuild(description, options)
     named = _named_tokens((tokenizer_class.default_tokens if tokenizer_class else {}) | options)
     _add_tokens(description, file, options, named)
-    if file.name != "tokenizer.json":
+    if file.name == "vocab.txt" or model_config.get("model_type") in ENCODER_TYPES:
+        _follow_encoder_options(description, options, named)
+    elif file.name != "tokenizer.json":
         description["post_processor"] = _bos_and_eos(description, options, named)
     return description | {"truncation": None, "padding": None}, named
 
@@ -74,6 +81,35 @@ def _from_vocab_and_merges(file: Path) -> Json:
     if BYTE_LEVEL_SPACE not in vocab:  # BioGPT and CTRL have the same two files, and Python code that splits the words.
         raise StartupError(f"{file} is not a byte-level vocabulary. {NEEDS_TOKENIZER_JSON}")
     return {"model": {"vocab": vocab, "merges": pairs}}
+
+
+def _from_word_pieces(file: Path, options: Json) -> Json:
+    """Only a line feed ends a token: multilingual vocabularies hold the other characters that can end a line."""
+    vocab = {piece: index for index, piece in enumerate((read_text(file) or "").removesuffix("\n").split("\n"))}
+    model = {"type": "WordPiece", "vocab": vocab, "unk_token": _content(options["unk_token"])}
+    return {
+        "model": model | {"continuing_subword_prefix": "##", "max_input_chars_per_word": 100},
+        "normalizer": {"type": "BertNormalizer", "clean_text": True, "handle_chinese_chars": True, "lowercase": True},
+        "pre_tokenizer": {"type": "BertPreTokenizer"},
+        "decoder": {"type": "WordPiece", "prefix": "##", "cleanup": True},
+    }
+
+
+def _follow_encoder_options(description: Json, options: Json, named: dict[str, str]) -> None:
+    """BERT's options overrule tokenizer.json, as in transformers. The other files do not say what frames a text."""
+    normalizer = description.get("normalizer") or {}
+    if normalizer.get("type") == "BertNormalizer":
+        keys = {"do_lower_case": "lowercase", "tokenize_chinese_chars": "handle_chinese_chars"}
+        normalizer |= {key: bool(options[option]) for option, key in keys.items() if option in options}
+        normalizer["strip_accents"] = options.get("strip_accents", normalizer.get("strip_accents"))
+    if description.get("post_processor") is None:
+        ids = token_ids(description) | {token["content"]: token["id"] for token in description["added_tokens"]}
+        cls, sep = named.get("cls_token", "<s>"), named.get("sep_token", "</s>")
+        frame = {"type": "RobertaProcessing", "trim_offsets": True, "add_prefix_space": False}
+        if cls == BERT_TOKENS["cls_token"]:
+            frame = {"type": "BertProcessing"}
+        if cls in ids and sep in ids:
+            description["post_processor"] = frame | {"cls": (cls, ids[cls]), "sep": (sep, ids[sep])}
 
 
 def sentencepiece_merges(pieces: Sequence[str]) -> list[tuple[str, str]]:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from baton_shared.tokenizer.description import decoder_steps, token_ids
 from baton_shared.tokenizer.interface import Vocabulary, sentencepiece_bytes
 
 BYTE_PIECE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
-KNOWN_DECODERS = {"ByteLevel", "Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}
+KNOWN_DECODERS = {"ByteLevel", "Metaspace", "Replace", "ByteFallback", "Fuse", "Strip", "WordPiece"}
 
 
 class HuggingFaceTokenizer:
@@ -38,13 +38,16 @@ class HuggingFaceTokenizer:
         steps = {step["type"]: step for step in decoder_steps(description)}
         if unknown := steps.keys() - KNOWN_DECODERS:
             raise StartupError(
-                f"{self._file} has a {unknown.pop()} decoder; Baton reads byte-level and SentencePiece tokenizers."
+                f"{self._file} has a {unknown.pop()} decoder; Baton reads byte-level, SentencePiece and WordPiece ones."
             )
         vocab, added = token_ids(description), description["added_tokens"]
         table = [b""] * (1 + max([*vocab.values(), *(token["id"] for token in added)]))
         for piece, token_id in vocab.items():
             if "ByteLevel" in steps:
                 table[token_id] = _byte_level_bytes(piece)
+            elif "WordPiece" in steps:
+                prefix = steps["WordPiece"]["prefix"]
+                table[token_id] = (piece.removeprefix(prefix) if piece.startswith(prefix) else f" {piece}").encode()
             elif steps:
                 is_byte = "ByteFallback" in steps and BYTE_PIECE.fullmatch(piece) is not None
                 table[token_id] = sentencepiece_bytes(piece, is_byte)
@@ -55,7 +58,8 @@ class HuggingFaceTokenizer:
             table[token["id"]] = token["content"].encode() if literal else sentencepiece_bytes(token["content"], False)
         prepends = "Metaspace" in steps and steps["Metaspace"].get("prepend_scheme") != "never"
         special_ids = {token["content"]: token["id"] for token in added if token["special"]}
-        return Vocabulary(table, special_ids, drops_first_space=prepends or "Strip" in steps or not steps)
+        drops_first_space = prepends or "Strip" in steps or "WordPiece" in steps or not steps
+        return Vocabulary(table, special_ids, drops_first_space)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Only the batch methods release the GIL.
@@ -67,6 +71,11 @@ class HuggingFaceTokenizer:
     def offsets(self, text: str, add_special_tokens: bool) -> list[tuple[int, int]]:
         encoding = self._encoder.encode_batch([text], add_special_tokens=add_special_tokens)[0]
         return list(encoding.offsets[1 if add_special_tokens and self._doubles_bos(encoding.ids) else 0 :])
+
+    def encodings(self, texts: Sequence[str | tuple[str, str]], add_special_tokens: bool, offsets: bool) -> list[Any]:
+        """The library's own `Encoding` of each text or pair of texts. Offsets take a little longer."""
+        encode = self._encoder.encode_batch if offsets else self._encoder.encode_batch_fast
+        return list(encode(texts, add_special_tokens=add_special_tokens))
 
     def token_string(self, token_id: int) -> str:
         return self._encoder.id_to_token(token_id) or ""

@@ -10,7 +10,7 @@ from baton_shared.tokenizer.gguf import describe_gguf_tokenizer
 from baton_shared.tokenizer.huggingface import HuggingFaceTokenizer
 from baton_shared.tokenizer.interface import Tokenizer
 
-HUGGING_FACE_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model", "tiktoken.model")
+HUGGING_FACE_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model", "tiktoken.model", "vocab.txt")
 MISTRAL_FILES = ("tekken.json", "tokenizer.model.v*")
 
 

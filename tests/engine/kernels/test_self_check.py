@@ -23,7 +23,7 @@ REQUESTS = [ask(range(5, 25), logprobs=2, temperature=0), ask([9], seed=3, top_p
 GEMMA_OPERATIONS = ("add", "soft_cap", "rotate")
 EXPERT_OPERATIONS = ("route", "sort_by_expert", "grouped_linear", "combine")
 STATE_OPERATIONS = ("causal_conv", "recurrent_scan")
-OTHER_OPERATIONS = GEMMA_OPERATIONS + EXPERT_OPERATIONS + STATE_OPERATIONS
+OTHER_OPERATIONS = (*GEMMA_OPERATIONS, *EXPERT_OPERATIONS, *STATE_OPERATIONS, "pool")
 
 
 class Accelerated(ReferenceKernels):

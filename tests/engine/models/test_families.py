@@ -20,6 +20,7 @@ from baton_shared.errors import StartupError
 from tests.support import family_checkpoints, family_table
 from tests.support.adapters import peft_adapter
 from tests.support.checkpoints import write_json
+from tests.support.encoder_checkpoints import ENCODER_CONFIGS
 from tests.support.engines import Engine, ask
 from tests.support.families import CASES, FAMILY_CASES, build_case, case_params
 from tests.support.family_checkpoints import family_checkpoint
@@ -52,6 +53,7 @@ def built(tmp_path_factory):
 
 def test_every_family_has_a_case():
     tested = {FAMILIES[each].title for each in [*(CASES[case][0] for case in FAMILY_CASES), *MEDIA_FAMILIES]}
+    tested |= {FAMILIES[each].title for each in ENCODER_CONFIGS}
     assert tested == {family.title for family in FAMILIES.values()}
 
 

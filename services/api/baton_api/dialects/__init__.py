@@ -1,12 +1,14 @@
 """The HTTP dialects. Each is a thin translation to `Request` and from events; a new one is a folder and a line here."""
 
-from baton_api.dialects import anthropic, audio, openai, operations, page, responses, tgi
+from baton_api.dialects import anthropic, audio, openai, operations, page, pooling, responses, tgi
 
 DIALECTS = [
     openai.DIALECT,  # The first also words the error for a route that does not exist.
     audio.DIALECT,
     responses.DIALECT,
     anthropic.DIALECT,
+    pooling.DIALECT,
+    pooling.TEI_DIALECT,
     operations.DIALECT,
     tgi.DIALECT,
     page.DIALECT,

@@ -11,6 +11,7 @@ from baton_api.generation.tokens import detokenize
 from baton_api.metrics import RequestMetrics
 from baton_api.replicas.fleet import Fleet
 from baton_shared.messages.engine import Adapter, EngineInfo
+from baton_shared.messages.pooling import PoolingInputs
 from baton_shared.messages.preprocess import Chat, Constraint, Prepare, Prepared, Text
 from baton_shared.messages.transcription import Recording
 from baton_shared.model.folder import ModelFolder
@@ -74,7 +75,7 @@ class ServedModel:
 
     async def preprocess(
         self,
-        source: Chat | Text | Recording,
+        source: Chat | Text | Recording | PoolingInputs,
         *,
         describe_tokens: bool = False,
         constraint: Constraint | None = None,

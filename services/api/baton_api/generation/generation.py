@@ -9,6 +9,7 @@ from baton_api.admission import ID_BYTES, Ticket
 from baton_api.generation.choice import Choice
 from baton_api.generation.deployment import ServedModel
 from baton_api.generation.events import Answer, Event, add_to_answers
+from baton_api.generation.pooling import wrong_task
 from baton_api.generation.prompts import ProcessedPrompt, prepare
 from baton_api.generation.request import PreparedInput, Request
 from baton_api.generation.sampling import check_against_limits
@@ -22,6 +23,8 @@ class Generation:
     """Read it once, through `events` or `answers`. Its work is freed as soon as the reader leaves."""
 
     def __init__(self, model: ServedModel, request: Request, request_id: str, ticket: Ticket) -> None:
+        if model.deployment.folder.pooling:
+            raise wrong_task(model)
         ticket.hold_sequences(len(request.inputs) * request.n)
         self.model = model
         self.request = request

@@ -25,12 +25,14 @@ from baton_engine.kernels.weight import Weight
 from baton_shared.prefix import BLOCK_SIZE
 
 MAX_HEAD_SIZE = 512
+DISTANCE_MARGIN = BLOCK_SIZE  # A kernel may read so far beyond the distances that occur in `distance_bias`.
 MAX_LATENT_ROTARY = 64
 # gpt-oss's "clamped_swiglu" is g * sigmoid(ALPHA * g) with g = min(x, LIMIT). Its multiplier m counts as
 # 1 + clamp(m, -LIMIT, LIMIT).
 SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
 
 Activation: TypeAlias = Literal["silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "softplus", "clamped_swiglu"]
+PoolKind: TypeAlias = Literal["mean", "mean_sqrt_len_tokens", "weightedmean", "max"]
 PackedWeight: TypeAlias = Any  # a `Weight` in the layout of the back end that packed it
 GroupedWeight: TypeAlias = Any  # one projection of several experts, in the layout of the back end that grouped them
 KVCache: TypeAlias = Any  # one layer's part of the paged KV cache, in the layout of the back end that made it
@@ -89,6 +91,8 @@ class AttentionOptions:
     slopes: Tensor | None = None  # float32 [heads]: ALiBi adds slope * (j - the row's last key) to the score of key j
     soft_cap: float = 0.0  # unless this is 0, a score s becomes soft_cap * tanh(s / soft_cap)
     sinks: Tensor | None = None  # float32 [heads]: each joins the softmax as one more score, whose value is zero
+    # Contiguous float32 [heads, 2n]: column n + j - i is added to the score of key j for row i of its sequence.
+    distance_bias: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -256,6 +260,14 @@ class Kernels(ABC):
     @abstractmethod
     def gather_rows(self, out: Tensor, x: Tensor, rows: Tensor) -> None:
         """out[r] = x[rows[r]]."""
+
+    @abstractmethod
+    def pool(self, out: Tensor, x: Tensor, spans: Tensor, kind: PoolKind) -> None:
+        """Float32 out[r] reduces x[start:stop], where the contiguous spans[r] is (origin, start, stop).
+
+        "weightedmean" gives row i the weight i - origin + 1. "mean_sqrt_len_tokens" divides the sum by the root of
+        the number of rows.
+        """
 
     @abstractmethod
     def rotate(self, q: Tensor, head_size: int, rotary: Rotary, positions: Tensor) -> None:

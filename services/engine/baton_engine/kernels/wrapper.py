@@ -22,6 +22,7 @@ WRITES = {  # each operation, and the arguments that it writes to
     "soft_cap": ["x"],
     "scale": ["x"],
     "gather_rows": ["out"],
+    "pool": ["out"],
     "rotate": ["q"],
     "rotate_and_store": ["q", "cache"],
     "attention": ["out"],

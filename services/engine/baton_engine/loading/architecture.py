@@ -10,6 +10,7 @@ from baton_engine.loading.formats import read_formats
 from baton_engine.loading.formats.gguf import GgufBlocks
 from baton_engine.loading.formats.interface import CODES_SUFFIXES, TensorError, WeightFormat
 from baton_engine.loading.gguf_rewrites import GgufRewrites
+from baton_engine.loading.pooling import OTHER_HEADS, with_pooling_head
 from baton_engine.models.config import ConfigError
 from baton_engine.models.fallback.spec import FallbackSpec
 from baton_engine.models.families import FAMILIES, family_of
@@ -35,6 +36,7 @@ class Architecture:
     text_only_because: str = ""  # why a checkpoint that has a tower is served without it
     unread_media: Sequence[str] = ()  # what a checkpoint that is served with a tower could also read
     stored_layout: Layout | None = None  # where the container decides it; the family's layouts are then for adapters
+    default_context: int | None = None  # where the checkpoint's files state one below its positions
     gguf_rewrites: GgufRewrites | None = None
 
     @property
@@ -54,7 +56,7 @@ class Architecture:
                 f"--max-model-len is {max_model_len}, but the model was made for {self.spec.max_positions} tokens. "
                 "Lower it, or give the model a longer context with --hf-overrides if it can take one."
             )
-        return max_model_len or self.spec.max_positions
+        return max_model_len or min(self.spec.max_positions, self.default_context or self.spec.max_positions)
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,26 @@ class CheckpointContents:
 
 
 def read_architecture(folder: ModelFolder) -> Architecture:
+    if (pooling := folder.pooling) is None:
+        return _read_body(folder)
+    kind = str(folder.config.get("model_type"))
+    if folder.settings.model_impl == "transformers" or kind not in FAMILIES:
+        raise StartupError(
+            f"{folder.name} would embed or classify, which the transformers fallback does not do. "
+            + (
+                "Leave out --model-impl."
+                if kind in FAMILIES
+                else f"Baton has no family for its model_type {kind[:80]!r}."
+            )
+        )
+    body = _read_body(folder)
+    # A decoder's classifier is called `score`, in every family.
+    layouts = [replace(each, names={"classifier": "score", **each.names}) for each in body.family.layouts]
+    family, spec = replace(body.family, layouts=layouts), with_pooling_head(folder, body.spec, pooling)
+    return replace(body, family=family, spec=spec, default_context=pooling.max_tokens)
+
+
+def _read_body(folder: ModelFolder) -> Architecture:
     try:
         if folder.gguf:
             return _gguf_architecture(folder, folder.gguf)
@@ -79,6 +101,10 @@ def read_architecture(folder: ModelFolder) -> Architecture:
         text_model = Architecture(family, family.translate(folder.config), formats)
         if family.tower is None or (family.tower_kind == "image" and "image" not in folder.tower_kinds):
             return replace(text_model, text_only_because=f"Baton has no tower for {family.title}" if has_tower else "")
+        if folder.pooling:
+            if "generate" not in family.tower().tasks:
+                raise StartupError(f"{family.title} transcribes speech, and cannot embed or classify.")
+            return replace(text_model, text_only_because="Only text is embedded or classified")
         if folder.settings.language_model_only:
             if "generate" not in family.tower().tasks:
                 raise StartupError(f"{family.title} cannot run without its tower. Leave out --language-model-only.")
@@ -144,7 +170,7 @@ def match_tensors(
         else:
             contents = _detect_contents(spec, layouts, tensors)
             patterns = contents.layout.unused, architecture.skipped_tensors, _prediction_layers(spec)
-            unused = [pattern for pattern in patterns if pattern]
+            unused = [pattern for pattern in (*patterns, spec.pooling and OTHER_HEADS) if pattern]
         account_for(tensors, contents.layout.checkpoint_tensors(contents.spec.weight_specs()), formats, unused)
     except TensorError as error:
         raise StartupError(f"{folder.name} cannot be loaded: {error}.") from None
@@ -177,6 +203,10 @@ def _detect_contents(
     layout = detect_layout(layouts, spec.weight_specs(), {*modules, *tensors})  # A bare parameter is in no module.
     if layout.bare_stacks:
         layout = replace(layout, transposed_stacks=_has_transposed_stacks(layout, spec, tensors))
+    if any(name.endswith("LayerNorm.gamma") for name in tensors):
+        layout = replace(layout, gamma_and_beta=True)
+    if spec.pooling and not spec.pooling.reads_language_head:
+        return CheckpointContents(layout, spec)
     head, embed = (
         any(f"{layout.names[role]}.{suffix}" in tensors for suffix in CODES_SUFFIXES) for role in ("head", "embed")
     )

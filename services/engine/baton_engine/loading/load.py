@@ -14,6 +14,7 @@ from baton_engine.loading.architecture import Architecture, CheckpointContents, 
 from baton_engine.loading.base_checkpoint import BaseCheckpoint
 from baton_engine.loading.files import FLOATS, TensorFiles, main_dtype
 from baton_engine.loading.gguf_rewrites import GgufTensors
+from baton_engine.loading.pooling import load_pooler
 from baton_engine.loading.progress import progress
 from baton_engine.loading.random_files import RANDOM_NOTICE, RandomFiles
 from baton_engine.loading.weights import CheckpointWeights, Quantization
@@ -90,6 +91,8 @@ def load_model(folder: ModelFolder, kernels: Kernels, options: LoadOptions) -> M
             model: Model = FallbackModel(spec, kernels, source, adapters, context)
         else:
             model = Decoder(spec, kernels, source, adapters, context, architecture.tower, options.comm)
+        if spec.pooling and shard.has_tower:
+            model.pooler = load_pooler(folder, spec, kernels, source, options.dtype)
     source.warn_of_zeros()
     log.info("Loaded the weights in %.1f s", time.monotonic() - started)
     return model

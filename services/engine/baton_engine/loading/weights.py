@@ -37,7 +37,9 @@ Quantization: TypeAlias = Literal["int8", "int4", "fp8"] | None
 
 def quantization_of(weight_spec: WeightSpec, asked: Quantization) -> Quantization:
     """What `--quantization` makes of a matrix. FP8 and int4 are too coarse for the embedding table and the head."""
-    if weight_spec.role == "positions" or weight_spec.is_router or (asked == "fp8" and weight_spec.is_table):
+    if weight_spec.role in ("positions", "token_types") or weight_spec.is_router or weight_spec.in_pooling_head:
+        return None
+    if asked == "fp8" and weight_spec.is_table:
         return None
     return "int8" if asked == "int4" and weight_spec.is_table else asked
 
@@ -125,6 +127,10 @@ class CheckpointWeights:
         self._on_read(weight_spec)
         values = weight.values.to(dtype, copy=True) if weight.scales is None else weight.dequantize(dtype)
         return values, None if weight.bias is None else weight.bias.to(dtype)
+
+    def rows(self, weight_spec: WeightSpec, indices: Sequence[int]) -> Tensor:
+        """A few rows of a table, whole and in float32."""
+        return self._read(self._stored[weight_spec]).take_rows(torch.tensor(indices)).dequantize()
 
     def experts(self, weight_spec: WeightSpec, transposed: bool) -> Iterator[Weight]:
         return_freed_memory(0)

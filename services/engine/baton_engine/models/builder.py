@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 import torch
@@ -13,7 +14,7 @@ from baton_engine.models.buffers import Scratch
 from baton_engine.models.expert_linear import ExpertLinear
 from baton_engine.models.kv_pool import KVPool
 from baton_engine.models.linear import AdaptedLayer, Linear
-from baton_engine.models.positions import QueryScaling, RotarySpec
+from baton_engine.models.positions import QueryScaling, RotarySpec, bias_by_distance
 from baton_engine.models.sharding import Communicator
 from baton_engine.models.spec import DecoderSpec, NormSpec, WeightSpec
 from baton_engine.models.state_pool import StatePool
@@ -80,6 +81,7 @@ class LayerBuilder:
         layers = comm.shard.layers(len(spec.layers))
         self.kv_pool = KVPool(kernels, spec.cache_groups(context), context, layers, comm.shard.tp_size)
         self.state_pool = StatePool(kernels, spec, comm.shard)
+        self._outer_weights = spec.outer_weights()
         self._rotaries: dict[RotarySpec, Rotary] = {}
         self._query_factors: dict[QueryScaling, Tensor] = {}
 
@@ -121,6 +123,12 @@ class LayerBuilder:
         if spec not in self._rotaries:
             self._rotaries[spec] = spec.build(self._context, self.kernels.device)
         return self._rotaries[spec]
+
+    @cached_property
+    def distance_bias(self) -> Tensor:
+        """For this rank's heads. All layers share it."""
+        by_head = bias_by_distance(self.source.vector(self._outer_weights["distance_bias"])[0], self._context)
+        return by_head.chunk(self.comm.shard.tp_size)[self.comm.shard.tp_rank].to(self.kernels.device, copy=True)
 
     def query_factors(self, scaling: QueryScaling) -> Tensor:
         if scaling not in self._query_factors:

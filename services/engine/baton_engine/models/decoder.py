@@ -12,6 +12,7 @@ from baton_engine.models.buffers import Buffers
 from baton_engine.models.builder import LayerBuilder, WeightSource
 from baton_engine.models.interface import Batch
 from baton_engine.models.layers import DecoderLayer, InputEmbedding, ResidualStream
+from baton_engine.models.pooler import Pooler
 from baton_engine.models.sharding import Communicator
 from baton_engine.models.spec import DecoderSpec
 from baton_engine.models.state_pool import page_bytes
@@ -42,11 +43,13 @@ class Decoder:
         builder, outer = LayerBuilder(kernels, source, spec, context, self._comm), spec.outer_weights()
         # The tables are the largest weights, so they go first, while there is still room for a second copy of one.
         self._embedding = InputEmbedding(spec, builder) if shard.has_embedding else None
-        if shard.has_head:
+        self.pools = spec.pooling is not None
+        self.pooler: Pooler | None = None  # The loader adds it, since its weights may be in other files.
+        if shard.has_head and not self.pools:
             head = outer["embed" if spec.tied else "head"]
             self._head = self._embedding.tokens.table if spec.tied and self._embedding else builder.table(head)
             self._head_slices = shard.slices(head)
-            self._final_norm = builder.norm(outer["final_norm"])
+        self._final_norm = builder.norm(outer["final_norm"]) if shard.has_head and "final_norm" in outer else None
         self._layers = [DecoderLayer(spec, index, builder) for index in shard.layers(len(spec.layers))]
         self._sublayers = [sublayer for layer in self._layers for sublayer in layer.sublayers]
         self._kv_pool = builder.kv_pool
@@ -93,7 +96,7 @@ class Decoder:
                 self._add_deepstack(index, batch, buffers.residual)
             on_progress()
         if self._shard.has_head:
-            return stream.normalized(self._final_norm)
+            return stream.normalized(self._final_norm) if self._final_norm else stream.value()
         self._comm.send(stream.value())
         return buffers.normed
 

@@ -38,6 +38,13 @@ NAMES = {
     "per_layer_post_norm": "blk.{}.post_norm",
     "final_norm": "output_norm",
     "head": "output",
+    "token_types": "token_types",
+    "embed_norm": "token_embd_norm",
+    "pooler": "cls",
+    "pooler_norm": "cls.norm",
+    "classifier": "cls.output",
+    "dense_2": "dense_2",
+    "dense_3": "dense_3",
     "sinks": "blk.{}.attn_sinks.weight",
     # Experts
     "router": "blk.{}.ffn_gate_inp",
@@ -91,6 +98,7 @@ LFM2 = PLAIN.with_names(
     state_out="blk.{}.shortconv.out_proj",
     final_norm="token_embd_norm",
 )
+BERT = PLAIN.with_names(attention_post_norm="blk.{}.attn_output_norm", mlp_post_norm="blk.{}.layer_output_norm")
 
 # By `general.architecture`. One that is not listed is `PLAIN`.
 LAYOUTS = {
@@ -111,6 +119,9 @@ LAYOUTS = {
     "lfm2moe": LFM2,
     "chatglm": GLM,
     "glm4": GLM,
+    "bert": BERT,
+    "nomic-bert": BERT,
+    "modern-bert": PLAIN.with_names(gate=NAMES["up"]),
     "phi3": PLAIN.with_names(gate=NAMES["up"]),
     # The layers that read another's KV may have these too.
     "gemma4": replace(PLAIN, unused=UNUSED + r"|\.attn_(k|v|k_norm)\."),

@@ -9,6 +9,7 @@ from torch import Tensor
 from baton_engine.cache_groups import CacheKind
 from baton_engine.kernels.interface import AttentionMetadata
 from baton_engine.kernels.recurrence import StateMetadata
+from baton_engine.models.pooler import Pooler
 from baton_engine.models.towers.tower import Tower
 
 
@@ -22,6 +23,7 @@ class Batch:
     cache_indices: Sequence[Tensor]  # [rows]: where in the pool each row's key and value are written
     attn_metadata: Sequence[AttentionMetadata]
     state_metadata: StateMetadata | None = None  # a model with recurrent layers needs it
+    token_types: Tensor | None = None  # [rows]: 1 in a pair's second text; an encoder with token types needs it
     # float32 [rows]: 1 for a row in a media unit's span, else 0. None if no row has cross-attention keys.
     cross_rows: Tensor | None = None
     adapter_indices: Tensor | None = None  # [rows], -1 for the base model; None if no row has an adapter
@@ -46,6 +48,8 @@ class Model(Protocol):
     cross_keys: int  # the keys that one media unit gives cross-attention; 0 if no layer has any
     media_width: int  # of the tower's output, on every rank
     tower: Tower | None  # in a group, only the leader has it
+    pools: bool = False  # It embeds or classifies, and has no `logits`.
+    pooler: Pooler | None = None  # the head of such a model; in a group, only the leader has it
 
     def allocate_buffers(self, max_rows: int) -> None:
         """Reserve the activations of the largest step."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from baton_engine.cache_groups import CacheGroup, CacheSpec
+from baton_engine.cache_groups import CacheGroup, CacheSpec, Transient
 from baton_engine.kernels.interface import Kernels, KVCache
 
 
@@ -31,7 +31,8 @@ def lay_out(
         shape = max(1, group.spec.kv_heads // tp_size), group.spec.head_size, group.spec.latent_size
         size = layer_bytes(*shape)
         for nth, layer in enumerate(layer for layer in group.layers if layer in layers):
-            caches[layer, group.spec] = LayerCache(index, shape, range(nth * size, (nth + 1) * size))
+            start = 0 if isinstance(group.spec.kind, Transient) else nth * size
+            caches[layer, group.spec] = LayerCache(index, shape, range(start, start + size))
     return caches
 
 

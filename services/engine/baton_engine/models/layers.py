@@ -98,6 +98,9 @@ class InputEmbedding:
         self.tokens = VocabParallelEmbedding(weights["embed"], spec.embedding_scale, builder)
         self._norm = builder.weightless_norm(spec.hidden_size) if spec.embedding_norm else None
         self._positions = builder.table(weights["positions"]) if spec.learned_positions else None
+        self._first_position = -spec.encoder.position_offset if spec.encoder else 0
+        self._token_types = builder.table(weights["token_types"]) if "token_types" in weights else None
+        self._last_norm = builder.norm(weights["embed_norm"]) if spec.encoder else None
 
     def run(self, batch: Batch, buffers: Activations) -> None:
         out = buffers.residual
@@ -107,7 +110,12 @@ class InputEmbedding:
         for first, states in batch.embeddings:
             out[first : first + len(states)] = states[:, : out.shape[1]]
         if self._positions is not None:
-            self._kernels.embed(out, self._positions, batch.positions[0], add=True)
+            self._kernels.embed(out, self._positions, batch.positions[0], self._first_position, add=True)
+        if self._token_types is not None:
+            assert batch.token_types is not None
+            self._kernels.embed(out, self._token_types, batch.token_types, add=True)
+        if self._last_norm:
+            self._last_norm.run(out, out)
         if self._per_layer:
             self._per_layer.run(out, batch, buffers)
 
@@ -149,6 +157,9 @@ class DecoderLayer:
             else:
                 x = stream.normalized(pre_norm)
             sublayer.run(x, batch, buffers)
+            if post_norm and self._spec.norms_the_sum:
+                post_norm.run(x, x, update)  # The sum is made in `update`, and its norm replaces the stream.
+                continue
             if post_norm:
                 post_norm.run(update, update)
             if self._spec.update_scale != 1:

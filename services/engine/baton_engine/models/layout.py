@@ -57,11 +57,19 @@ class CheckpointTensor:
 
     @property
     def weight_name(self) -> str:
+        if self._has_old_norm_names:
+            return f"{self.name}.gamma"
         return self.name if self.is_bare else f"{self.name}.weight"
 
     @property
     def bias_name(self) -> str:
+        if self._has_old_norm_names:
+            return f"{self.name}.beta"
         return f"{self.name}_bias" if self.is_bare else f"{self.name}.bias"
+
+    @property
+    def _has_old_norm_names(self) -> bool:
+        return self.layout.gamma_and_beta and self.name.endswith("LayerNorm")
 
     @property
     def bias(self) -> bool:
@@ -104,6 +112,8 @@ class Layout:
     bare_stacks: bool = False  # a stack's name does not end in .weight, and that of its bias ends in _bias
     transposed_stacks: bool = False  # they are [experts, inputs, outputs]
     alternating_experts: bool = False  # an expert's rows of gate and of up take turns
+    up_before_gate: bool = False  # in a tensor that the two share
+    gamma_and_beta: bool = False  # A LayerNorm's weight and bias are called so, as in the first BERT checkpoints.
     tower_prefix: str = ""  # comes before a module's path in the tower
     tower_renames: Mapping[str, str] = field(default_factory=dict)  # parts of such a path, and what the file has
     tower_computed: Collection[str] = ()  # the paths that the file leaves out, for the tower to compute
@@ -124,7 +134,7 @@ class Layout:
                 parts_by_name[self._name(weight_spec)].append(weight_spec)
         tensors = []
         for name, listed in parts_by_name.items():
-            parts = tuple(listed)
+            parts = tuple(reversed(listed) if self.up_before_gate and listed[0].role == "gate" else listed)
             if EXPERT in name:
                 experts = range(parts[0].experts)
                 tensors += [CheckpointTensor(name.replace(EXPERT, str(each)), parts, self, each) for each in experts]

@@ -1,4 +1,4 @@
-"""Position schemes that need no weights: rotary tables with their scalings, and ALiBi's slopes."""
+"""Position schemes: rotary tables with their scalings, ALiBi's slopes, and MPNet's bias for each distance."""
 
 import logging
 import math
@@ -8,10 +8,12 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from baton_engine.kernels.interface import Rotary
+from baton_engine.kernels.interface import DISTANCE_MARGIN, Rotary
 from baton_engine.sizes import power_of_two
 
 log = logging.getLogger(__name__)
+
+DISTANCE_BUCKETS, MAX_BUCKETED_DISTANCE = 32, 128  # MPNet's
 
 CHUNK = 8192  # positions computed at once
 
@@ -145,3 +147,17 @@ def alibi_slopes(heads: int, bias_max: float) -> Tensor:
     power = power_of_two(heads)
     slopes = [2 ** (-k * bias_max / power) for k in range(1, power + 1)]
     return torch.tensor(slopes if power == heads else (slopes[1::2] + slopes[::2])[:heads])
+
+
+def bias_by_distance(buckets: Tensor, context: int) -> Tensor:
+    """Spread MPNet's [DISTANCE_BUCKETS, heads] table out into the form of `AttentionOptions.distance_bias`.
+
+    Keys after the query have the upper half of the buckets. Of each half, one half is for exact distances, and the
+    other grows logarithmically up to MAX_BUCKETED_DISTANCE.
+    """
+    half, exact = DISTANCE_BUCKETS // 2, DISTANCE_BUCKETS // 4
+    offsets = torch.arange(-context - DISTANCE_MARGIN, context + DISTANCE_MARGIN)
+    distances = offsets.abs()
+    share = torch.log(distances.clamp(min=exact) / exact) / math.log(MAX_BUCKETED_DISTANCE / exact)
+    far = (exact + (share * (half - exact)).long()).clamp(max=half - 1)
+    return buckets[torch.where(distances < exact, distances, far) + torch.where(offsets > 0, half, 0)].T.contiguous()

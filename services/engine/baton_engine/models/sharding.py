@@ -89,7 +89,7 @@ class Shard:
         return [weight_spec for weight_spec in spec.weight_specs() if self._holds(weight_spec, spec)]
 
     def _holds(self, weight_spec: WeightSpec, spec: DecoderSpec) -> bool:
-        if weight_spec.in_tower:
+        if weight_spec.in_tower or weight_spec.in_pooling_head:
             return self.has_tower
         if weight_spec.layer is not None:
             return weight_spec.layer in self.layers(len(spec.layers))

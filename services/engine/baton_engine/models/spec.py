@@ -5,9 +5,10 @@ from functools import partial
 from math import prod
 from typing import ClassVar, Literal, Protocol
 
-from baton_engine.cache_groups import CacheGroup, CacheSpec, Cross, Full, Window, group_layers
+from baton_engine.cache_groups import CacheGroup, CacheSpec, Cross, Full, Transient, Window, group_layers
 from baton_engine.kernels.interface import Activation
-from baton_engine.models.positions import RotarySpec
+from baton_engine.models.positions import DISTANCE_BUCKETS, RotarySpec
+from baton_shared.model.pooling import PoolingMode
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class WeightSpec:
     is_table: bool = False  # it has a row for each token or position
     is_parameter: bool = False  # a bare parameter, whose name does not end in .weight
     in_tower: bool = False  # its role is then its path in the tower, and it may have any shape
+    in_pooling_head: bool = False  # it is held whole, and is never quantized while loading
     experts: int = 0  # if not 0, there is one such matrix for each of this many experts
     is_router: bool = False  # it is never rounded while loading, since a small error in it flips a choice of experts
 
@@ -48,7 +50,7 @@ class WeightSpec:
     @property
     def is_projection(self) -> bool:
         """Whether it belongs to one of the decoder's linear layers, which are what an adapter may change."""
-        return len(self.shape) == 2 and not (self.is_table or self.in_tower or self.experts)
+        return len(self.shape) == 2 and not (self.is_table or self.in_tower or self.in_pooling_head or self.experts)
 
     @property
     def split_size(self) -> int:
@@ -89,9 +91,13 @@ class AttentionSpec:
     gate_by_head: bool = False  # that projection has one output for each head, and not for each column
     kv_source: int | None = None  # the earlier layer whose cache it reads; it then has no k or v of its own
     bidirectional_pictures: bool = False  # the tokens of a picture also attend to its later tokens
+    bidirectional: bool = False  # an encoder's: a token sees all others, or else `window` tokens on each side
+    distance_bias: bool = False  # MPNet's: each head adds a learned number for how far the key is from the query
 
     @property
     def cache(self) -> CacheSpec:
+        if self.bidirectional:
+            return CacheSpec(Transient(reach=self.window), self.kv_heads, self.head_size)
         kind = Window(self.window, self.bidirectional_pictures) if self.window else Full(self.bidirectional_pictures)
         return CacheSpec(kind, self.kv_heads, self.head_size)
 
@@ -171,12 +177,13 @@ class MlpSpec:
     activation: Activation
     gated: bool
     bias: bool = False
+    down_bias: bool = False  # an exception to `bias`
 
     def weight_specs(self, hidden: int, norm: NormSpec, layer: int) -> list[WeightSpec]:
         inward = ("gate", "up") if self.gated else ("up",)
         return [
             *(WeightSpec(role, (self.width, hidden), self.bias, layer, split="outputs") for role in inward),
-            WeightSpec("down", (hidden, self.width), self.bias, layer, split="inputs"),
+            WeightSpec("down", (hidden, self.width), self.bias or self.down_bias, layer, split="inputs"),
         ]
 
 
@@ -248,6 +255,53 @@ class CrossMlpSpec(MlpSpec):
 
 
 @dataclass(frozen=True)
+class EncoderSpec:
+    """How BERT and its relatives differ from a decoder. Their embedding ends in a norm, which the first layer reads."""
+
+    norms_the_sum: bool  # a sublayer f turns x into post_norm(x + f(x)), and there is no final norm
+    token_types: int = 0
+    position_offset: int = 0  # the row of the table of positions that the first token has
+
+
+@dataclass(frozen=True)
+class DenseSpec:
+    """A linear layer of a pooling head."""
+
+    role: str
+    inputs: int
+    outputs: int
+    bias: bool = False
+    activation: Activation | Literal["tanh"] | None = None
+    residual: bool = False  # the input is added to the result, through a projection if their sizes differ
+    is_stored: bool = True  # among the model's own tensors
+
+    def weight_specs(self) -> list[WeightSpec]:
+        weight = partial(WeightSpec, shape=(self.outputs, self.inputs), in_pooling_head=True)
+        has_projection = self.residual and self.inputs != self.outputs
+        return [weight(self.role, bias=self.bias), *([weight(f"{self.role}_residual")] if has_projection else [])]
+
+
+@dataclass(frozen=True)
+class HeadNormSpec:
+    role: str
+    outputs: int
+    norm: NormSpec
+    is_stored: bool = True
+
+    def weight_specs(self) -> list[WeightSpec]:
+        return [WeightSpec(self.role, (self.outputs,), self.norm.bias, norm=self.norm, in_pooling_head=True)]
+
+
+@dataclass(frozen=True)
+class PoolingSpec:
+    """A head that gives one vector for a whole input: the modes' results end to end, taken through the steps."""
+
+    modes: tuple[PoolingMode, ...]
+    steps: tuple[DenseSpec | HeadNormSpec, ...] = ()
+    reads_language_head: bool = False  # its one step is made from a few rows of that head
+
+
+@dataclass(frozen=True)
 class DecoderSpec:
     """Each sublayer f turns the residual stream x into x + update_scale * post_norm(f(pre_norm(x)))."""
 
@@ -275,20 +329,47 @@ class DecoderSpec:
     logit_scale: float = 1.0
     logit_soft_cap: float = 0.0  # applied after `logit_scale`; 0 is none
 
+    encoder: EncoderSpec | None = None
+    pooling: PoolingSpec | None = None  # in place of the language head
+
     prediction_layers: int = 0  # the layers after the last one, which only draft tokens and are not loaded
     tower_weights: tuple[WeightSpec, ...] = ()
+
+    @property
+    def norms_the_sum(self) -> bool:
+        return self.encoder is not None and self.encoder.norms_the_sum
+
+    @property
+    def pooled_size(self) -> int:
+        if self.pooling is None:
+            return 0
+        return self.pooling.steps[-1].outputs if self.pooling.steps else self.hidden_size * len(self.pooling.modes)
+
+    @property
+    def needs_whole_prompts(self) -> bool:
+        """Only the last token of a causal model can be pooled after chunks and prefix hits."""
+        is_causal = not any(isinstance(each, AttentionSpec) and each.bidirectional for each in self.layers[0])
+        return self.pooling is not None and not (is_causal and self.pooling.modes == ("lasttoken",))
 
     def outer_weights(self) -> dict[str, WeightSpec]:
         """The weights that belong to no layer, by role."""
         hidden, table = self.hidden_size, partial(WeightSpec, is_table=True)
-        weights = [
-            table("embed", (self.vocab_size + self.input_only_tokens, hidden), split="outputs"),
-            (self.final_norm or self.norm).weight_spec("final_norm", hidden),
-        ]
+        weights = [table("embed", (self.vocab_size + self.input_only_tokens, hidden), split="outputs")]
+        if not self.norms_the_sum:
+            weights.append((self.final_norm or self.norm).weight_spec("final_norm", hidden))
         if not self.tied:
             weights.append(table("head", (self.vocab_size, hidden), split="outputs"))
         if self.learned_positions:
-            weights.append(table("positions", (self.max_positions, hidden)))
+            offset = self.encoder.position_offset if self.encoder else 0
+            weights.append(table("positions", (offset + self.max_positions, hidden)))
+        if self.encoder:
+            weights.append(self.norm.weight_spec("embed_norm", hidden))
+            if self.encoder.token_types:
+                weights.append(table("token_types", (self.encoder.token_types, hidden)))
+            if isinstance(attention := self.layers[0][0], AttentionSpec) and attention.distance_bias:
+                weights.append(table("distance_bias", (DISTANCE_BUCKETS, attention.heads)))
+        if self.pooling:
+            weights += [weight for step in self.pooling.steps if step.is_stored for weight in step.weight_specs()]
         if self.per_layer_input:
             weights += self.per_layer_input.embedding_weights(hidden, self.norm, len(self.layers))
         return {weight.role: weight for weight in weights}
@@ -297,7 +378,8 @@ class DecoderSpec:
         """The weights of one layer, by role."""
         hidden, weights = self.hidden_size, []
         for sublayer in self.layers[layer]:
-            if self.pre_norm and not isinstance(sublayer, PerLayerInputSpec):
+            reads_embed_norm = self.encoder is not None and layer == 0 and isinstance(sublayer, AttentionSpec)
+            if self.pre_norm and not (reads_embed_norm or isinstance(sublayer, PerLayerInputSpec)):
                 weights.append(self.norm.weight_spec(f"{sublayer.name}_norm", hidden, layer))
             weights += sublayer.weight_specs(hidden, self.norm, layer)
             if self.post_norm:

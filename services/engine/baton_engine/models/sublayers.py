@@ -68,7 +68,10 @@ class Attention(Sublayer):
             slopes = alibi_slopes(spec.heads, spec.alibi_bias_max).chunk(shard.tp_size)[shard.tp_rank]
             slopes = slopes.to(builder.kernels.device, copy=True)
         sinks = builder.vector(weights["sinks"]).chunk(shard.tp_size)[shard.tp_rank].clone() if spec.sinks else None
-        self._options = AttentionOptions(spec.scale, slopes=slopes, soft_cap=spec.soft_cap, sinks=sinks)
+        distance_bias = builder.distance_bias if spec.distance_bias else None
+        self._options = AttentionOptions(
+            spec.scale, slopes=slopes, soft_cap=spec.soft_cap, sinks=sinks, distance_bias=distance_bias
+        )
         self._cache = builder.kv_pool.layer_cache(layer if spec.kv_source is None else spec.kv_source, spec.cache)
 
     def run(self, x: Tensor, batch: Batch, buffers: Activations) -> None:

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from baton_engine.cache_groups import MAX_CROSS_KEYS, CacheKind, Window
+from baton_engine.cache_groups import MAX_CROSS_KEYS, CacheKind, Transient, Window
 from baton_engine.kernels.interface import AttentionMetadata
 from baton_engine.kernels.recurrence import StateMetadata
 from baton_engine.models.interface import Batch
 from baton_engine.running.staging import Array, Staging, to_device
-from baton_engine.scheduling.plan import NO_PAGE, CrossSpan, StepPlan
+from baton_engine.scheduling.plan import NO_END, NO_PAGE, CrossSpan, StepPlan
 from baton_shared.links.tensors import detach
 from baton_shared.prefix import BLOCK_SIZE
 
@@ -64,6 +64,7 @@ class InputBuffers:
             {
                 "token_ids": by_row,
                 "positions": ((3, max_rows), torch.int32),
+                "token_types": by_row,
                 "adapter_indices": by_row,
                 "sample_rows": by_row,
                 "cross_rows": ((max_rows,), torch.float32),
@@ -82,10 +83,12 @@ class InputBuffers:
         self._window_groups = [index for index, group in enumerate(groups) if isinstance(group, Window)]
         self._window_sizes = np.array([[group.size] for group in groups if isinstance(group, Window)], np.int32)
         self._bidirectional_groups = [index for index, group in enumerate(groups) if group.bidirectional]
+        self._encoder_groups = {index: group for index, group in enumerate(groups) if isinstance(group, Transient)}
         max_blocks = max(group.num_blocks(max_model_len, MAX_CROSS_KEYS) for group in groups)
         self.block_tables = BlockTables(len(groups), num_slots, max_blocks, device)
         # By slot.
         self.adapter_indices = np.full(num_slots, -1, np.int32)
+        self._second_text_starts = np.full(num_slots, NO_END, np.int32)
         self._prompt_positions: dict[int, Array] = {}
         self._cross_spans: dict[int, list[CrossSpan]] = {}
         self._pictures: dict[int, list[tuple[int, int]]] = {}  # only if some layers see them whole
@@ -96,6 +99,7 @@ class InputBuffers:
         for new in plan.new_sequences:
             slot = new.slot
             self.adapter_indices[slot] = new.adapter_index
+            self._second_text_starts[slot] = new.second_text_start
             self._prompt_positions.pop(slot, None)
             self._cross_spans.pop(slot, None)
             self._pictures.pop(slot, None)
@@ -126,6 +130,9 @@ class InputBuffers:
         host["key_ends"][:, :rows] = indices + 1
         if self._window_groups:
             host["key_starts"][self._window_groups, :rows] = np.maximum(0, indices + 1 - self._window_sizes)
+        if self._encoder_groups:
+            self._stage_encoder_keys(indices, (starts + counts).repeat(counts))
+            host["token_types"][:rows] = indices >= self._second_text_starts[row_slots]
         host["adapter_indices"][:rows] = adapters = self.adapter_indices[row_slots]
         if (num_samples := sum(plan.sample_counts)) < rows:
             unsampled_before = query_ends - samples.cumsum()
@@ -158,6 +165,14 @@ class InputBuffers:
             has_adapters=bool(adapters.max() >= 0),
             has_cross=has_cross,
         )
+
+    def _stage_encoder_keys(self, indices: Array, lengths: Array) -> None:
+        """A row attends in both directions, as far as its group reaches. `lengths` are those of the rows' inputs."""
+        host, rows = self._staging.host, len(indices)
+        for index, group in self._encoder_groups.items():
+            reach = group.reach or lengths
+            host["key_starts"][index, :rows] = np.maximum(0, indices - reach)
+            host["key_ends"][index, :rows] = np.minimum(lengths, indices + reach + 1)
 
     def _stage_states(self, plan: StepPlan, padded_rows: int) -> None:
         """Padding reads no state and writes none."""
@@ -238,6 +253,7 @@ class InputBuffers:
             state_metadata=StateMetadata(
                 query_starts, device["read_pages"][: shape.sequences], device["write_pages"][:rows], shape.max_rows
             ),
+            token_types=device["token_types"][:rows],
             cross_rows=device["cross_rows"][:rows] if shape.has_cross else None,
             adapter_indices=device["adapter_indices"][:rows] if shape.has_adapters else None,
         )

@@ -16,6 +16,7 @@ from baton_engine.models.interface import Batch, Model
 from baton_engine.running.adapters import read_adapter
 from baton_engine.running.grammars import GrammarCache
 from baton_engine.running.inputs import BatchShape, InputBuffers
+from baton_engine.running.pooling import PooledStep
 from baton_engine.running.sampler import LaunchedStep, PromptLogprobs, Sampler
 from baton_engine.running.staging import HOST_COPIES, to_device
 from baton_engine.scheduling.plan import LAST_SAMPLED, OutOfMemory, PromptScoring, SequenceFailed, StepPlan
@@ -64,6 +65,7 @@ class ModelRunner:
         self._tower_outputs: dict[bytes, Tensor] = {}  # by digest; the scheduler says when to drop one
         self._captured: dict[tuple[BatchShape, Callable[[Batch], None]], Callable[[], None]] = {}
         self._previous: LaunchedStep | None = None
+        self.pooled: PooledStep | None = None  # of the last step, if it ended an input that is pooled
         # The row counts at which decode steps are captured. A step is padded to the next one.
         self.buckets = kernels.buckets(min(logit_rows, capacity.max_sample_rows)) if capture else []
         self._token_buckets = kernels.token_buckets(capacity.max_rows)
@@ -84,7 +86,7 @@ class ModelRunner:
     def forget_captures(self) -> None:
         self._captured.clear()
 
-    def submit(self, plan: StepPlan) -> LaunchedStep:
+    def submit(self, plan: StepPlan) -> LaunchedStep | PooledStep:
         self.prepare(plan)
         return self.launch(plan)
 
@@ -97,12 +99,12 @@ class ModelRunner:
             self._encode(plan)
             self._store_cross(plan)
 
-    def launch(self, plan: StepPlan) -> LaunchedStep:
+    def launch(self, plan: StepPlan) -> LaunchedStep | PooledStep:
         """Give the device the layers and the sampling. A GPU is still working on them when this returns."""
         with translate_oom():
             self._previous = self._sample(plan, self.forward(plan))
         self._token_ids.rotate(-1)
-        return self._previous
+        return self.pooled or self._previous
 
     def _sample(self, plan: StepPlan, prompt_logprobs: PromptLogprobs) -> LaunchedStep:
         rows = self._sampler.sampled_rows(plan)
@@ -161,7 +163,8 @@ class ModelRunner:
             self._model.store_cross(states, cache_indices, adapter_index, self._on_progress)
 
     def forward(self, plan: StepPlan) -> PromptLogprobs:
-        """Leave the sampled rows' logits in `logits`, and return the prompt logprobs."""
+        """Leave the sampled rows' logits in `logits` and any pooled outputs in `pooled`. Gives the prompt logprobs."""
+        self.pooled = None
         if not plan.slots:
             return []
         num_samples = sum(plan.sample_counts)
@@ -182,6 +185,8 @@ class ModelRunner:
                 (span.row, outputs[span.digest].narrow(0, span.offset, span.count)) for span in plan.embeddings
             ]
             hidden = self._model.forward(replace(self._inputs.batch(shape), embeddings=embeddings), self._on_progress)
+        if plan.poolings and self._model.pooler:
+            self.pooled = PooledStep(self._model.pooler, hidden, plan.poolings)
         prompt_logprobs = [run for scoring in plan.scorings for run in self._score_prompt(hidden, scoring)]
         if 0 < num_samples < len(plan.token_ids):
             sampled = self._sampled_hidden[:num_samples]

@@ -76,8 +76,12 @@ class Download:
             self._event = torch.cuda.Event()
             self._event.record()
 
-    def wait(self) -> list[Any]:
-        """Each tensor as a list."""
+    def tensors(self) -> list[Tensor]:
+        """Wait until they are on the host."""
         if self._event is not None:
             self._event.synchronize()
-        return [tensor.tolist() for tensor in self._tensors]
+        return [tensor.cpu() for tensor in self._tensors]
+
+    def wait(self) -> list[Any]:
+        """Each tensor as a list."""
+        return [tensor.tolist() for tensor in self.tensors()]

@@ -19,6 +19,7 @@ from baton_engine.scheduling.plan import (
     CrossSpan,
     NewSequence,
     OutOfMemory,
+    PooledRows,
     PromptScoring,
     RanksDiverged,
     StepPlan,
@@ -186,14 +187,21 @@ class WarmUp:
         self._run(self._plan([5, 3, 2], cross, adapters))
         plan = self._plan(counts, cross, adapters)
         self._run(plan)
-        replayed = runner.logits[: len(plan.slots)].clone()
+        replayed = self._outputs(plan).clone()
         runner.buckets = []
         self._run(plan)
         runner.buckets = buckets
-        eager = runner.logits[: len(plan.slots)]
+        eager = self._outputs(plan)
+        if self._model.pools and not runner.pooled:  # Only the leader of a group has the head.
+            return None
         error = float(((replayed - eager).std(1) / eager.std(1)).max())
         agrees = error <= REPLAY_TOLERANCE or replayed.allclose(eager, equal_nan=True)
         return None if agrees else f"a replay's logits differ from an eager step's by {error:.0%}"
+
+    def _outputs(self, plan: StepPlan) -> torch.Tensor:
+        """Of the step that has just run. A classifier may have only one, so its hidden states stand for it."""
+        pooled = self._runner.pooled
+        return pooled.hidden[: len(plan.token_ids)].float() if pooled else self._runner.logits[: len(plan.slots)]
 
     def _run(self, plan: StepPlan) -> None:
         self._runner.submit(plan).result()
@@ -220,9 +228,12 @@ class WarmUp:
             plan.slots.append(slot)
             plan.starts.append(start)
             plan.counts.append(count)
-            plan.sample_counts.append(1)
+            plan.sample_counts.append(0 if self._model.pools else 1)
+            if self._model.pools:
+                row = len(plan.token_ids)
+                plan.poolings.append(PooledRows(slot, row - start, row, row + count))
             plan.token_ids += token_ids
             self._add_state_pages(plan, slot, start)
-        if scored and (targets := plan.token_ids[1 : min(plan.counts[0], SCORED_ROWS + 1)]):
+        if scored and not self._model.pools and (targets := plan.token_ids[1 : min(plan.counts[0], SCORED_ROWS + 1)]):
             plan.scorings.append(PromptScoring(0, 0, targets, top=1))
         return plan

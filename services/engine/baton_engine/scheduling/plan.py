@@ -35,6 +35,8 @@ class SchedulerConfig:
     stages: int = 1  # of pipeline parallelism; the decodes are split into this many steps, to keep every stage busy
     num_state_pages: int = 0  # 0 unless the model has recurrent layers
     checkpoint_interval: int = 2048  # tokens between two recurrent states that stay cached, in whole blocks
+    # Each prompt is read in one step, even beyond `max_step_tokens`, as an encoder or the pooling of all rows needs.
+    whole_prompts: bool = False
 
     @property
     def has_bidirectional_pictures(self) -> bool:
@@ -64,6 +66,7 @@ class NewSequence(Struct):
     positions: TensorRef | None = None
     cross_spans: list[CrossSpan] = []
     media_spans: list[tuple[int, int]] = []  # (start, stop) of each run of tokens that a tower's output replaces
+    second_text_start: int = NO_END  # the first token of type 1
 
 
 class TowerRun(Struct):
@@ -107,6 +110,15 @@ class PromptScoring(Struct, array_like=True):
     top: int
 
 
+class PooledRows(Struct, array_like=True):
+    """Pool the step's rows from `start` to `stop`. The input's first token has row `origin`, or would have."""
+
+    slot: int
+    origin: int
+    start: int
+    stop: int
+
+
 class StepPlan(Struct):
     # One entry for each sequence: it computes `counts` tokens from index `starts` on, and samples from its last
     # `sample_counts` rows, which exceeds one only with draft tokens. A step that only runs a tower has no entry.
@@ -127,6 +139,7 @@ class StepPlan(Struct):
     embeddings: list[MediaEmbedding] = []
     cross_stores: list[CrossStore] = []
     scorings: list[PromptScoring] = []
+    poolings: list[PooledRows] = []
     frames: list[bytes] = []  # what the plan's `TensorRef`s point into
 
 
@@ -135,6 +148,7 @@ class StepResult(Struct):
     logprobs: list[Logprobs] = []  # one for each sampled row, if any of them asked
     prompt_logprobs: dict[int, list[Logprobs]] = {}  # by slot
     errors: dict[int, str] = {}  # by slot: why its row has -1, if that was not NaN
+    pooled: dict[int, bytes] = {}  # by slot: the pooling head's output, as float32
 
 
 class OutOfMemory(Exception):

@@ -13,6 +13,7 @@ from baton_engine.scheduling.allocator import Allocator
 from baton_engine.scheduling.lookup import PromptLookup
 from baton_engine.scheduling.media import MediaPlanner, keep_pictures_whole
 from baton_engine.scheduling.plan import OutOfMemory, SchedulerConfig, SequenceFailed, StepResult
+from baton_engine.scheduling.pooling import EmbedCall, EmbedQueue, PoolingSequence
 from baton_engine.scheduling.sequence import Sequence
 from baton_engine.scheduling.step import ScheduledStep, TokenBudget
 from baton_engine.sizes import ceil_div
@@ -41,6 +42,7 @@ class Scheduler:
         self._running: list[Sequence] = []  # oldest first
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._waiting_tokens = 0
+        self.embed_queue = EmbedQueue(config)  # Its inputs join `_waiting` a step's worth at a time.
         self._isolated: set[Sequence] = set()  # see `Sequence.needs_isolation`
         self._isolated_ran_last = False
         self._stats = EngineLoad()
@@ -52,14 +54,14 @@ class Scheduler:
         return replace(
             self._stats,
             running=len(self._running),
-            waiting=len(self._waiting),
-            queued_tokens=self._waiting_tokens + prefill_tokens,
+            waiting=len(self._waiting) + self.embed_queue.num_inputs,
+            queued_tokens=self._waiting_tokens + prefill_tokens + self.embed_queue.num_tokens,
             used_blocks=self.pool.num_used,
         )
 
     @property
     def has_sequences(self) -> bool:
-        return bool(self._running or self._waiting)
+        return bool(self._running or self._waiting or self.embed_queue.num_inputs)
 
     @property
     def has_isolated(self) -> bool:
@@ -81,8 +83,16 @@ class Scheduler:
             del self._waiting[sequence]
             self._waiting_tokens -= len(sequence.token_ids)
 
+    def remove_call(self, call: EmbedCall) -> None:
+        self.embed_queue.remove(call)
+        for sequence in call.sequences:
+            self.remove(sequence)
+
     def schedule(self) -> ScheduledStep | None:
         """The next step, or None if nothing can run. An isolated sequence's steps alternate with the shared ones."""
+        if self.embed_queue.num_inputs and not self._waiting:
+            for sequence in self.embed_queue.take(self._budget.tokens):
+                self.add(sequence)
         isolated = self._next_isolated()
         if isolated is None:
             return self._schedule(None)
@@ -99,7 +109,10 @@ class Scheduler:
     def _schedule(self, isolated: Sequence | None) -> ScheduledStep | None:
         """A step for this isolated sequence alone or, given None, for all sequences that are not isolated."""
         max_tokens, preemptions = self._budget.tokens, self._stats.preemptions
-        has_decodes = any(len(sequence.token_ids) - sequence.num_computed_tokens <= 1 for sequence in self._running)
+        has_decodes = any(
+            len(sequence.token_ids) - sequence.num_computed_tokens <= 1 and not sequence.pooled_input
+            for sequence in self._running
+        )
         max_prefill_tokens = self.config.interleaved_prefill_tokens if has_decodes else max_tokens
         step = ScheduledStep(max_tokens, max_prefill_tokens, isolated)
         self._schedule_running(step)
@@ -131,6 +144,8 @@ class Scheduler:
         while self._waiting and step.tokens_left > 0 and step.prefill_tokens_left > 0:
             sequence = next(iter(self._waiting))
             was_preempted = sequence.has_run
+            if self.config.whole_prompts and step.sequences and len(sequence.token_ids) > step.tokens_left:
+                return
             if not (self._may_join(step, sequence) and self._allocator.admit(step, sequence)):
                 return
             del self._waiting[sequence]
@@ -154,7 +169,7 @@ class Scheduler:
             return
         count = length - start
         is_prefill = count > 1
-        if is_prefill:
+        if is_prefill and not config.whole_prompts:
             count = min(count, max(1, step.tokens_left - num_younger), step.prefill_tokens_left)
             if sequence.media_spans and config.has_bidirectional_pictures:
                 count = keep_pictures_whole(step, sequence, count)
@@ -219,6 +234,8 @@ class Scheduler:
             outcome: Output | RequestError | None = None
             if sequence.prompt_logprobs is not None:
                 outcome = self._store_prompt_logprobs(sequence, result, start)
+            elif isinstance(sequence, PoolingSequence) and (pooled := result.pooled.get(sequence.slot)):
+                outcome = None if sequence.store_output(pooled) else self._fail_on_nan(sequence)
             if outcome is None and num_samples:
                 outcome = self._accept_tokens(sequence, result, sample_stop - num_samples, drafts)
             elif outcome is None and start + count >= sequence.max_length:
@@ -309,7 +326,7 @@ class Scheduler:
             return None
         if isinstance(cause, SequenceFailed):
             return next(sequence for sequence in self._running if sequence.slot == cause.slot), cause.error
-        cannot_shrink = len(step.plan.token_ids) <= 1 or step.tokens_left < 0  # One picture overran the budget.
+        cannot_shrink = len(step.plan.token_ids) <= 1 or step.tokens_left < 0  # A picture or a whole prompt overran.
         if step.isolated and step.isolated.is_running and cannot_shrink:
             self._budget.restore()
             return step.isolated, RequestError(TOO_LARGE, status=413, code="out_of_memory")

@@ -7,6 +7,7 @@ from itertools import accumulate
 from baton_engine.scheduling.lookup import PromptLookup
 from baton_engine.scheduling.plan import NO_END, CrossSpan
 from baton_shared.messages.engine import FinishReason, Generate, Logprobs, Output, Started
+from baton_shared.messages.pooling import EncodedInput
 from baton_shared.messages.prompt import MediaUnit
 from baton_shared.prefix import BLOCK_SIZE, PrefixChain
 
@@ -17,6 +18,8 @@ FAILED_STEPS_BEFORE_ISOLATION = 3
 
 
 class Sequence:
+    pooled_input: EncodedInput | None = None  # if the prompt's hidden states are to be pooled
+
     def __init__(self, request: Generate, max_model_len: int, frames: abc.Sequence[bytes] = (), session: bytes = b""):
         prompt, sampling = request.prompt, request.sampling
         self.request = request

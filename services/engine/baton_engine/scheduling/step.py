@@ -2,7 +2,7 @@
 
 from collections import abc
 
-from baton_engine.scheduling.plan import LAST_SAMPLED, NewSequence, PromptScoring, StepPlan
+from baton_engine.scheduling.plan import LAST_SAMPLED, NewSequence, PooledRows, PromptScoring, StepPlan
 from baton_engine.scheduling.sequence import Sequence
 from baton_shared.messages.prompt import TensorRef
 
@@ -58,6 +58,8 @@ class ScheduledStep:
                 media_spans=sequence.media_spans,
             )
         )
+        if sequence.pooled_input and sequence.pooled_input.second_text_start is not None:
+            self.plan.new_sequences[-1].second_text_start = sequence.pooled_input.second_text_start
 
     def attach(self, sequence: Sequence, ref: TensorRef) -> TensorRef:
         """Take one of a request's tensors into the plan."""
@@ -72,6 +74,9 @@ class ScheduledStep:
             targets = token_ids[start + 1 : min(stop + 1, sequence.prompt_length)]
             top = sequence.request.sampling.prompt_logprobs or 0
             plan.scorings.append(PromptScoring(sequence.slot, len(plan.token_ids), targets, top))
+        if sequence.pooled_input and stop == len(token_ids):
+            origin, first = len(plan.token_ids) - start, max(start, sequence.pooled_input.pooling_start)
+            plan.poolings.append(PooledRows(sequence.slot, origin, origin + first, origin + stop))
         if stop <= len(token_ids):
             plan.token_ids += token_ids[start:stop]
         else:

@@ -19,23 +19,21 @@ class ChatEncoder(Protocol):
 
 
 class NoChat:
-    """For a base model, which serves completions alone."""
+    """For a base model, which serves completions alone, and for one that pools."""
 
     source = ""
 
-    def __init__(self, model_name: str) -> None:
-        self._model_name = model_name
+    def __init__(self, refusal: str) -> None:
+        self._refusal = refusal
 
     def encode(self, chat: Chat) -> list[int]:
-        raise RequestError(
-            f"{self._model_name} has no chat template, so it is probably a base model. Send a prompt to"
-            " /v1/completions, or start the server with --chat-template FILE.",
-            param="messages",
-        )
+        raise RequestError(self._refusal, param="messages")
 
 
 def load_chat_encoder(folder: ModelFolder, tokenizer: Tokenizer, adapter: ChatTemplates | None = None) -> ChatEncoder:
     """--chat-template comes first, then an adapter's templates, and then the model's own."""
+    if folder.pooling:  # Any template that it has is for `InputEncoder`.
+        return NoChat(f"{folder.name} does not generate text, so it has no chat template.")
     if folder.settings.chat_template:
         return TemplateEncoder(read_template_setting(folder.settings.chat_template), tokenizer)
     templates = adapter or folder.chat_templates()
@@ -44,4 +42,9 @@ def load_chat_encoder(folder: ModelFolder, tokenizer: Tokenizer, adapter: ChatTe
         from baton_preprocess.chat.mistral import MistralEncoder  # takes a second to import
 
         return MistralEncoder(tokenizer)
-    return TemplateEncoder(templates, tokenizer) if templates else NoChat(folder.name)
+    if templates:
+        return TemplateEncoder(templates, tokenizer)
+    return NoChat(
+        f"{folder.name} has no chat template, so it is probably a base model. Send a prompt to /v1/completions, or"
+        " start the server with --chat-template FILE."
+    )

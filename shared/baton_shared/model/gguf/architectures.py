@@ -4,11 +4,12 @@ from baton_shared.errors import StartupError
 from baton_shared.model.gguf.checkpoint import GgufCheckpoint
 from baton_shared.model.gguf.config import Config
 from baton_shared.model.gguf.dense import DENSE
+from baton_shared.model.gguf.encoders import ENCODERS, pooling_keys
 from baton_shared.model.gguf.hybrids import HYBRIDS
 from baton_shared.model.gguf.mixtures import MIXTURES
 
 # By `general.architecture`. A model that has a tower is served without it.
-ARCHITECTURES = DENSE | MIXTURES | HYBRIDS
+ARCHITECTURES = DENSE | MIXTURES | HYBRIDS | ENCODERS
 
 
 def translate_gguf(checkpoint: GgufCheckpoint) -> Config:
@@ -22,4 +23,4 @@ def translate_gguf(checkpoint: GgufCheckpoint) -> Config:
             f"{checkpoint.path} has weights that expect rotated inputs ({rotated[0][:80]}), which is not implemented. "
             "Fetch another quantization of the model, such as Q4_K_M or Q8_0."
         )
-    return ARCHITECTURES[checkpoint.architecture].translate(checkpoint)
+    return ARCHITECTURES[checkpoint.architecture].translate(checkpoint, pooling_keys)

@@ -114,11 +114,11 @@ class GgufArchitecture:
     ignored: tuple[str, ...] = ()  # keys that change nothing for this architecture
     fixed: Mapping[str, Any] = field(default_factory=dict)  # keys that the family implements only this value of
 
-    def translate(self, checkpoint: GgufCheckpoint) -> Config:
+    def translate(self, checkpoint: GgufCheckpoint, read_head: Callable[[ArchitectureKeys], Config]) -> Config:
         try:
             keys = ArchitectureKeys(checkpoint)
             config = {"model_type": self.model_type} | _common(keys) | keys.renamed(self.keys)
-            config |= self.derive(keys, config)
+            config |= self.derive(keys, config) | read_head(keys)
         except (TypeError, ValueError, LookupError, ArithmeticError) as error:  # A key may hold a value of any type.
             raise StartupError(
                 f"{checkpoint.path} cannot be loaded: its {checkpoint.architecture}.* keys and its tensors describe "

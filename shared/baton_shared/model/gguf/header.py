@@ -118,6 +118,11 @@ def tidy(value: float) -> float:
     return float(f"{value:.7g}")
 
 
+def _unsqueezed(name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """llama.cpp's tools store a matrix of one row as a vector."""
+    return (1, *shape) if len(shape) == 1 and name in ("token_types.weight", "cls.output.weight") else shape
+
+
 def read_gguf_header(source: ByteSource) -> GgufHeader:
     cursor = _HeaderCursor(source)
     if (magic := cursor.take(len(MAGIC))) != MAGIC:
@@ -136,7 +141,7 @@ def read_gguf_header(source: ByteSource) -> GgufHeader:
         raise cursor.damaged("general.alignment is not a power of two")
     data_start, file = cursor.at + -cursor.at % alignment, Path(source.name).name
     tensors = {
-        name: TensorInfo(file, dtype, shape, data_start + offset, data_start + offset + size)
+        name: TensorInfo(file, dtype, _unsqueezed(name, shape), data_start + offset, data_start + offset + size)
         for name, dtype, shape, offset, size in entries
     }
     if len(tensors) < len(entries):

@@ -12,7 +12,7 @@ from baton_engine.kernels.cpu.compiler import Kernel, address_of
 from baton_engine.kernels.cpu.experts import PackedExperts
 from baton_engine.kernels.cpu.language.vectors import pad_to_lanes
 from baton_engine.kernels.cpu.memory import reserve
-from baton_engine.kernels.cpu.operations import attention, experts, kv_cache, recurrence, rowwise, sampling
+from baton_engine.kernels.cpu.operations import attention, experts, kv_cache, pooling, recurrence, rowwise, sampling
 from baton_engine.kernels.cpu.operations.kv_cache import PackedKV
 from baton_engine.kernels.cpu.operations.lora import LoraArgs, add_lora
 from baton_engine.kernels.cpu.products import CpuWeight, Products, element_name
@@ -24,6 +24,7 @@ from baton_engine.kernels.interface import (
     Kernels,
     LogprobsTensors,
     LoraWeights,
+    PoolKind,
     Rotary,
     SamplingMetadata,
     Target,
@@ -32,6 +33,7 @@ from baton_engine.kernels.interface import (
 from baton_engine.kernels.recurrence import ConvWeights, ScanWeights, StateMetadata
 from baton_engine.kernels.routing import RouterOptions, Routing
 from baton_engine.kernels.weight import Weight
+from baton_engine.sizes import ceil_div
 from baton_shared.prefix import BLOCK_SIZE
 
 KV_DTYPES = (torch.float32, torch.float16, torch.float8_e4m3fn)
@@ -259,6 +261,10 @@ class CpuKernels(Kernels):
     def gather_rows(self, out: Tensor, x: Tensor, rows: Tensor) -> None:
         self._run(rowwise.copy, out.shape[0], rowwise.CopyArgs(out, x, width=out.shape[1], rows=rows, has_rows=True))
 
+    def pool(self, out: Tensor, x: Tensor, spans: Tensor, kind: PoolKind) -> None:
+        arguments = pooling.PoolArgs(out, x, spans, width=x.shape[1], kind=pooling.POOL_KINDS.index(kind))
+        self._run(pooling.pool, len(out) * ceil_div(x.shape[1], pooling.ITEM_COLUMNS), arguments)
+
     def rotate(self, q: Tensor, head_size: int, rotary: Rotary, positions: Tensor) -> None:
         arguments = kv_cache.RotateAndStoreArgs(
             head_size=head_size,
@@ -330,6 +336,8 @@ class CpuKernels(Kernels):
             has_slopes=options.slopes is not None,
             sinks=options.sinks,
             has_sinks=options.sinks is not None,
+            distance_bias=options.distance_bias,
+            zero_distance=0 if options.distance_bias is None else options.distance_bias.shape[1] // 2,
         )
         self._run(attention.attention, rows * (heads // group) if sequences else 0, arguments, self._kv_element)
 

@@ -61,7 +61,9 @@ def paged_attention(
         num_blocks = ceil_div(max(1, *(ends[row] for own in rows for row in own)), BLOCK_SIZE)
         blocks = metadata.block_table[metadata.table_rows[sequences].long(), :num_blocks].long()
         keys, values = cache.gather(blocks)
-        out[index] = _attend(q[index].float(), keys, values, key_starts[index], key_ends[index], options).to(out.dtype)
+        places = index - metadata.query_starts[sequences][:, None]
+        attended = _attend(q[index].float(), keys, values, key_starts[index], key_ends[index], places, options)
+        out[index] = attended.to(out.dtype)
 
 
 def _batches(
@@ -86,8 +88,10 @@ def _batches(
     return batches
 
 
-def _attend(q: Tensor, keys: Tensor, values: Tensor, starts: Tensor, ends: Tensor, options: AttentionOptions) -> Tensor:
-    """q is [sequences, rows, width], and `starts` and `ends` are [sequences, rows].
+def _attend(
+    q: Tensor, keys: Tensor, values: Tensor, starts: Tensor, ends: Tensor, places: Tensor, options: AttentionOptions
+) -> Tensor:
+    """q is [sequences, rows, width], and `starts`, `ends` and `places` in the sequence are [sequences, rows].
 
     Keys and values are [sequences, keys, KV heads, size].
     """
@@ -99,6 +103,9 @@ def _attend(q: Tensor, keys: Tensor, values: Tensor, starts: Tensor, ends: Tenso
         scores = options.soft_cap * torch.tanh(scores / options.soft_cap)
     if options.slopes is not None:
         scores += options.slopes.view(kv_heads, -1, 1, 1) * (j - ends[..., None] + 1)[:, None, None]
+    if (bias := options.distance_bias) is not None:
+        columns = (bias.shape[1] // 2 + j - places[..., None]).clamp(0, bias.shape[1] - 1)
+        scores += bias[:, columns].transpose(0, 1).unflatten(1, (kv_heads, -1))
     hidden = ~visible[:, None, None]
     scores = scores.masked_fill(hidden, -torch.inf)
     if options.sinks is not None:

@@ -18,6 +18,7 @@ from baton_engine.kernels.interface import (
     Kernels,
     LogprobsTensors,
     LoraWeights,
+    PoolKind,
     Rotary,
     SamplingMetadata,
     Target,
@@ -143,6 +144,17 @@ class ReferenceKernels(Kernels):
 
     def gather_rows(self, out: Tensor, x: Tensor, rows: Tensor) -> None:
         out.copy_(x[rows.long()])
+
+    def pool(self, out: Tensor, x: Tensor, spans: Tensor, kind: PoolKind) -> None:
+        for pooled, (origin, start, stop) in zip(out, spans.tolist(), strict=True):
+            rows = x[start:stop].float()
+            if kind == "max":
+                pooled.copy_(rows.amax(0))
+            elif kind == "weightedmean":
+                weights = torch.arange(start, stop, device=x.device) - origin + 1.0
+                pooled.copy_(weights @ rows / weights.sum())
+            else:
+                pooled.copy_(rows.sum(0) / (len(rows) if kind == "mean" else len(rows) ** 0.5))
 
     def rotate(self, q: Tensor, head_size: int, rotary: Rotary, positions: Tensor) -> None:
         q.copy_(rotate(q, head_size, rotary, positions))

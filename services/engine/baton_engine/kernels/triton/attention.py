@@ -57,6 +57,7 @@ def attention(
             q, q.stride(0), as_bytes(cache.keys), values, cache.keys.stride(0),
             table, table.stride(0), metadata.table_rows, metadata.key_starts, metadata.key_ends,
             float(options.scale), options.slopes, float(options.soft_cap) or None, options.sinks,
+            options.distance_bias, 0 if options.distance_bias is None else options.distance_bias.shape[1] // 2,
             **shape, HEAD_SIZE=cache.head_size, ROTARY_COLUMNS=tile.rotary_columns,
             KEYS=tile.keys, MIN_SPLIT_KEYS=policy.min_keys,
             SEQUENCES=power_of_two(max(sequences, len(table) + 1)), CONVERTS_FP8=chip.converts_fp8,
@@ -101,7 +102,7 @@ def _count_splits(
 def _attend(
     out, out_stride, means, masses, merges, query_starts, sequences, min_rows, max_rows, shares,
     queries, query_stride, keys, values, block_stride, block_table, table_stride, table_rows, key_starts, key_ends,
-    scale, slopes, soft_cap, sinks,
+    scale, slopes, soft_cap, sinks, distance_bias, zero_distance,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, VALUE_SIZE: tl.constexpr, MAX_SPLITS: tl.constexpr,
     QUERIES: tl.constexpr, COLUMNS: tl.constexpr, HEAD_SIZE: tl.constexpr, ROTARY_COLUMNS: tl.constexpr,
     KEYS: tl.constexpr, MIN_SPLIT_KEYS: tl.constexpr, SEQUENCES: tl.constexpr, CONVERTS_FP8: tl.constexpr,
@@ -151,6 +152,8 @@ def _attend(
     table = block_table + tl.load(table_rows + sequence).to(tl.int64) * table_stride
     if slopes is not None:
         slope = tl.load(slopes + head)[:, None] / scale
+    if distance_bias is not None:
+        biases = distance_bias + (2 * head + 1) * zero_distance - (row - tl.load(query_starts + sequence))
 
     best = tl.full((QUERIES,), -1e30, tl.float32)  # finite, so that a row with no key yet never takes inf - inf
     mass = tl.zeros((QUERIES,), tl.float32)
@@ -191,6 +194,8 @@ def _attend(
                 scores = capped(scores, soft_cap / scale)
             if slopes is not None:
                 scores += slope * (j[None, :] - ends[:, None] + 1).to(tl.float32)
+            if distance_bias is not None:
+                scores += tl.load(biases[:, None] + j[None, :], live[:, None] & wanted[None, :], other=0) / scale
             if (start < common_start) | (start + KEYS > common_end):
                 seen = (j[None, :] >= starts[:, None]) & (j[None, :] < limits[:, None])
                 scores = tl.where(seen, scores, -float("inf"))

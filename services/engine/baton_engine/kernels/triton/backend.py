@@ -12,6 +12,7 @@ from baton_engine.kernels.interface import (
     AttentionOptions,
     LogprobsTensors,
     LoraWeights,
+    PoolKind,
     Rotary,
     SamplingMetadata,
     Target,
@@ -35,6 +36,7 @@ from baton_engine.kernels.triton import (
 from baton_engine.kernels.triton.chip import Chip, require_launcher
 from baton_engine.kernels.triton.linear_plan import choose_tile
 from baton_engine.kernels.triton.lora import add_lora
+from baton_engine.kernels.triton.pooling import pool
 from baton_engine.kernels.triton.rotary import rotate, rotate_and_store
 from baton_engine.kernels.weight import Weight
 
@@ -123,6 +125,9 @@ class TritonKernels(ReferenceKernels):
 
     def gather_rows(self, out: Tensor, x: Tensor, rows: Tensor) -> None:
         elementwise.gather_rows(self.chip, out, x, rows)
+
+    def pool(self, out: Tensor, x: Tensor, spans: Tensor, kind: PoolKind) -> None:
+        pool(self.chip, out, x, spans, kind)
 
     def rotate(self, q: Tensor, head_size: int, rotary: Rotary, positions: Tensor) -> None:
         rotate(self.chip, q, head_size, rotary, positions)

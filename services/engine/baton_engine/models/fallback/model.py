@@ -19,6 +19,7 @@ from baton_engine.models.fallback.spec import FallbackSpec
 from baton_engine.models.interface import Batch
 from baton_engine.models.kv_pool import KVPool, LayerCache
 from baton_engine.models.linear import Linear
+from baton_engine.models.pooler import Pooler
 from baton_engine.models.sharding import Communicator
 from baton_engine.models.spec import AttentionSpec, WeightSpec
 from baton_engine.models.towers.tower import Tower
@@ -48,6 +49,8 @@ class FallbackModel:
 
     cross_keys = media_width = 0
     tower: Tower | None = None
+    pools = False
+    pooler: Pooler | None = None
     _step: RunningStep
 
     def __init__(

@@ -3,6 +3,7 @@
 from typing import Any
 
 from baton_engine.models.config import ConfigError
+from baton_engine.models.families.bert import BERT, DISTILBERT, MPNET, ROBERTA
 from baton_engine.models.families.deepseek import DEEPSEEK_V3, GLM_FLASH, KIMI_K25, MISTRAL4
 from baton_engine.models.families.family import Family
 from baton_engine.models.families.gemma2 import GEMMA2
@@ -24,6 +25,7 @@ from baton_engine.models.families.mistral import MINISTRAL3, MISTRAL
 from baton_engine.models.families.mistral3 import MISTRAL3
 from baton_engine.models.families.mixtral import MINIMAX_M2, MIXTRAL
 from baton_engine.models.families.mllama import MLLAMA
+from baton_engine.models.families.modernbert import MODERNBERT
 from baton_engine.models.families.mpt import MPT
 from baton_engine.models.families.muse_glimmer import MUSE_GLIMMER
 from baton_engine.models.families.nemotron_h import NEMOTRON_H
@@ -35,6 +37,7 @@ from baton_engine.models.families.qwen3_5 import QWEN3_5, QWEN3_5_MOE, QWEN3_5_M
 from baton_engine.models.families.qwen3_vl import QWEN3_VL
 from baton_engine.models.families.qwen3_vl_moe import QWEN3_VL_MOE
 from baton_engine.models.families.qwen_moe import QWEN2_MOE, QWEN3_MOE
+from baton_engine.models.families.rotary_bert import GTE, NOMIC_BERT
 from baton_engine.models.families.smollm3 import SMOLLM3
 from baton_engine.models.families.voxtral import VOXTRAL
 from baton_engine.models.families.whisper import WHISPER
@@ -97,6 +100,16 @@ FAMILIES = {
     "mllama": MLLAMA,
     "voxtral": VOXTRAL,
     "whisper": WHISPER,
+    "bert": BERT,
+    "distilbert": DISTILBERT,
+    "roberta": ROBERTA,
+    "xlm-roberta": ROBERTA,
+    "camembert": ROBERTA,
+    "mpnet": MPNET,
+    "modernbert": MODERNBERT,
+    "nomic_bert": NOMIC_BERT,
+    "gte": GTE,
+    "new": GTE,
 }
 
 

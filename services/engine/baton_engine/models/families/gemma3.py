@@ -24,6 +24,7 @@ class Gemma3Keys(GemmaKeys):
     query_pre_attn_scalar: Positive = 256
     sliding_window_pattern: Count = 6  # the last layer of each run of this many has no window
     rope_local_base_freq: Theta = 1e4
+    use_bidirectional_attention: bool | None = None  # EmbeddingGemma
 
     def rotary(self, head_size: int, sliding: bool) -> RotarySpec:
         return read_rotary(self.for_layer_type(sliding, self.rope_local_base_freq), head_size, rope_theta=1e6)
@@ -36,6 +37,8 @@ def translate(config: dict[str, Any]) -> DecoderSpec:
     attentions = [
         keys.attention(sliding, scale=scale, qk_norm="head", bidirectional_pictures=True) for sliding in layers
     ]
+    if keys.use_bidirectional_attention:  # The window is then shared between the two sides.
+        attentions = [replace(each, bidirectional=True, window=each.window // 2) for each in attentions]
     return keys.gemma(attentions, NormSpec(keys.rms_norm_eps, weight_offset=1.0))
 
 

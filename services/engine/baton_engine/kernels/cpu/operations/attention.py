@@ -76,6 +76,8 @@ class AttentionArgs(NamedTuple):
     has_slopes: bool
     sinks: Floats
     has_sinks: bool
+    distance_bias: FloatMatrix
+    zero_distance: int  # its column for a row's own key; 0 if there is no such bias
 
 
 def rows_per_item(group: int) -> int:
@@ -289,6 +291,10 @@ def attention(args: AttentionArgs, item: int, scratch: Floats) -> None:
                 query = row * group + head
                 own = scores + query * SCORES_STRIDE
                 _cap_and_bias(args, own, start, end, head=kv_head * group + head, last_key=ends[row] - 1)
+                if args.zero_distance:
+                    biases = args.distance_bias[kv_head * group + head] + (args.zero_distance - row_in_sequence - row)
+                    for at in range(start & -LANES, end, LANES):
+                        store(own + at, multiply_add(load(biases + at), LOG2_E, load(own + at)))
                 _online_softmax(own, start, end, states + query * STATE_STRIDE, sums + query * sums_stride, sums_width)
 
         values, values_table, values_stride, values_last_block = keys + keys_to_values, table, block_stride, last_block
