@@ -14,6 +14,7 @@ import yaml
 from baton_shared.errors import StartupError
 from baton_shared.model.text import open_text
 from baton_shared.settings.declare import Setting
+from baton_shared.yaml_errors import describe_yaml_error
 
 NULL = "tag:yaml.org,2002:null"
 SHELL_VARIABLE = re.compile(r"\$\{[A-Za-z_]\w*(:?[-?][^}]*)?\}|^\$[A-Z_][A-Z0-9_]*$")
@@ -33,7 +34,7 @@ def read_config(path: str, flags: Mapping[str, Setting | None]) -> list[str]:
     try:
         root = yaml.compose(text, _Loader)
     except yaml.YAMLError as error:
-        raise StartupError(f"--config {path} is not YAML: {_describe_error(error, text)}.") from None
+        raise StartupError(f"--config {path} is not YAML: {describe_yaml_error(error, text)}.") from None
     if root is None or root.tag == NULL:
         return []
     if not isinstance(root, yaml.MappingNode):
@@ -51,19 +52,6 @@ def read_config(path: str, flags: Mapping[str, Setting | None]) -> list[str]:
         except ValueError as error:
             raise StartupError(f"--config {path}, line {line}: {name} {error}.") from None
     return arguments
-
-
-def _describe_error(error: yaml.YAMLError, text: str) -> str:
-    if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
-        return "it holds a control character"
-    # What is wrong may show only at the start of the next line.
-    last, lines = error.problem_mark.line + 1, text.split("\n")
-    for number in (last, last - 1):
-        for character, name in {"\t": "a tab", "\u00a0": "a no-break space"}.items():
-            if number and character in lines[number - 1]:
-                return f"line {number} has {name}, where YAML allows only spaces"
-    problem = re.sub(r" '\w{2,}'", "", error.problem or "")  # The name of an alias may be a key that starts with *.
-    return f"{problem}, in line {last}"
 
 
 def _values(node: yaml.Node, setting: Setting | None) -> list[str]:

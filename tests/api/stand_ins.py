@@ -236,8 +236,9 @@ class Api:
         self.http = aiohttp.ClientSession(self.lifecycle.url, connector=aiohttp.TCPConnector(limit=0))
         self.client = openai.AsyncOpenAI(base_url=f"{self.lifecycle.url}/v1", api_key="none", max_retries=0)
 
-    def post(self, path="/v1/completions", **fields):
-        return self.http.post(path, json={"prompt": "hi", "seed": 1} | fields if path == "/v1/completions" else fields)
+    def post(self, path="/v1/completions", key=None, **fields):
+        body = {"prompt": "hi", "seed": 1} | fields if path == "/v1/completions" else fields
+        return self.http.post(path, json=body, headers={"x-api-key": key} if key else None)
 
     async def complete(self, **fields):
         """(status, body)"""

@@ -1,6 +1,6 @@
-"""Decides who gets in: TLS, the API key, and which web pages may call from a browser."""
+"""Decides who gets in: TLS, the API keys, and which web pages may call from a browser."""
 
-import hashlib
+import asyncio
 import ipaddress
 import logging
 import re
@@ -11,6 +11,7 @@ from enum import IntEnum
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 
+from baton_api.keys import KeysFile, NamedKey, key_digest
 from baton_api.tls import load_tls
 from baton_api.validation import shorten
 from baton_shared.errors import RequestError, StartupError
@@ -19,6 +20,7 @@ from baton_shared.settings.access import AccessSettings
 log = logging.getLogger(__name__)
 
 MIN_SAFE_KEY_LENGTH = 16
+KEYS_FILE_SECONDS = 1.0  # how often it is read
 PREFLIGHT_SECONDS = 600
 HOST = re.compile(r"(.*?)(?::([0-9]{1,5}))?", re.DOTALL)
 LOCAL_DOMAINS = (".localhost", ".local", ".internal")  # No public DNS server is asked for these.
@@ -36,6 +38,14 @@ class Level(IntEnum):
 class Caller:
     name: str | None  # for logs, so never the key itself; None if it sent no valid key
     level: Level
+    key: NamedKey | None = None  # its entry in --keys-file
+
+    @property
+    def cache_group(self) -> str:
+        """Callers find each other's cached prefixes only if this is the same."""
+        if self.key is None:
+            return ""
+        return f"group {self.key.cache_group}" if self.key.cache_group else f"key {self.key.name}"
 
 
 class Access:
@@ -51,10 +61,13 @@ class Access:
                 len(settings.api_key),
                 MIN_SAFE_KEY_LENGTH,
             )
-        self._callers = {
-            _digest(key): Caller(f"key-{number}", Level.ADMIN) for number, key in enumerate(settings.api_key, 1)
+        self._callers = self._flag_callers = {
+            key_digest(key): Caller(f"key-{number}", Level.ADMIN) for number, key in enumerate(settings.api_key, 1)
         }
-        self._keyless = Caller(None, Level.PUBLIC if self._callers else Level.ADMIN)
+        self._keys_file = KeysFile(settings.keys_file) if settings.keys_file else None
+        self._read_keys_file()
+        self.needs_key = bool(settings.api_key or settings.keys_file)
+        self._keyless = Caller(None, Level.PUBLIC if self.needs_key else Level.ADMIN)
         self._hosts = {_split_host(host)[0] for host in (*settings.allowed_hosts, socket.gethostname())}
         self._unguarded_port: int | None = None  # set while only being on loopback keeps strangers out
         origins = ",".join(settings.allowed_origins).split(",")
@@ -62,9 +75,35 @@ class Access:
         if not all(origin in ("*", "null") or "://" in origin for origin in self._origins):
             raise StartupError("--allowed-origins takes * or whole origins, such as https://chat.example.org.")
 
-    @property
-    def needs_key(self) -> bool:
-        return bool(self._callers)
+    async def watch_keys_file(self) -> None:
+        """Take up each change to the file, until cancelled. A broken file is logged once, and changes nothing."""
+        problem = None
+        while True:
+            await asyncio.sleep(KEYS_FILE_SECONDS)
+            try:
+                if self._keys_file:
+                    await asyncio.to_thread(self._read_keys_file)
+                problem = None
+            except StartupError as error:
+                if str(error) != problem:
+                    log.error("Keeping the last good keys. %s", error)
+                problem = str(error)
+
+    def _read_keys_file(self) -> None:
+        if self._keys_file is None or (keys := self._keys_file.read_if_changed()) is None:
+            return
+        flag_names = {caller.name for caller in self._flag_callers.values()}
+        callers = dict(self._flag_callers)
+        for key in keys:
+            digest = bytes.fromhex(key.key_sha256)
+            if digest in callers or key.name in flag_names:
+                raise StartupError(
+                    f"--keys-file {self._keys_file.path}: {key.name} has the text or the name of a key in --api-key,"
+                    " which has every right and no limit. Take it out of one of them."
+                )
+            callers[digest] = Caller(key.name, Level.ADMIN if key.admin else Level.USER, key)
+        self._callers = callers
+        log.info("Read %d keys from %s", len(keys), self._keys_file.path)
 
     def note_listening(self, address: str, port: int) -> None:
         if self.needs_key:
@@ -74,21 +113,30 @@ class Access:
         elif not self.tls and "*" not in self._hosts:
             self._unguarded_port = port
 
-    def check(self, http: web.BaseRequest, needed: Level) -> Caller:
-        """Who is calling. Raises `RequestError`, before any of the body is read, if they may not."""
+    def identify(self, http: web.BaseRequest) -> Caller:
+        """Keys are looked up by their digests, so the time that it takes says nothing about a key's text."""
+        scheme, _, token = http.headers.get("Authorization", "").partition(" ")
+        for offer in (token.strip() if scheme.lower() == "bearer" else "", http.headers.get("X-Api-Key", "")):
+            if offer and (caller := self._callers.get(key_digest(offer))):
+                return caller
+        return self._keyless
+
+    def check(self, http: web.BaseRequest, caller: Caller, needed: Level) -> None:
+        """Raises `RequestError`, before any of the body is read, if the caller may not use the route."""
         if needed > Level.PUBLIC:
             self._check_host(http)
         # CORS only hides the answer from a foreign page. A form's POST would still be carried out.
         if http.method == "POST" and _is_from_other_site(http) and not self._allows_origin(http):
             raise RequestError("This page's origin is not among the server's --allowed-origins.", status=403)
-        caller = self._identify(http)
+        if caller.key and caller.level < needed:
+            problem = f"This route is for admins, and the key {caller.name} lacks `admin: true` in --keys-file."
+            raise RequestError(problem, status=403, code="insufficient_permissions")
         if caller.level < needed:
             raise RequestError(
                 "The API key is missing or wrong. Send it as `Authorization: Bearer KEY` or as `x-api-key: KEY`.",
                 status=401,
                 code="invalid_api_key",
             )
-        return caller
 
     def preflight(self, http: web.BaseRequest) -> web.Response | None:
         """The answer to a browser that asks what it may send, which it does without the key."""
@@ -126,14 +174,6 @@ class Access:
     def _allows_origin(self, http: web.BaseRequest) -> bool:
         return "Origin" in http.headers and not self._origins.isdisjoint(("*", http.headers["Origin"].lower()))
 
-    def _identify(self, http: web.BaseRequest) -> Caller:
-        """Keys are looked up by their digests, so the time that it takes says nothing about a key's text."""
-        scheme, _, token = http.headers.get("Authorization", "").partition(" ")
-        for offer in (token.strip() if scheme.lower() == "bearer" else "", http.headers.get("X-Api-Key", "")):
-            if offer and (caller := self._callers.get(_digest(offer))):
-                return caller
-        return self._keyless
-
 
 def _split_host(host: str) -> tuple[str, int]:
     match = HOST.fullmatch(host.lower())
@@ -161,10 +201,6 @@ def _is_from_other_site(http: web.BaseRequest) -> bool:
     return origin_host not in (
         http.headers[name].lower() for name in ("Host", "X-Forwarded-Host") if name in http.headers
     )
-
-
-def _digest(key: str) -> bytes:
-    return hashlib.sha256(key.encode(errors="surrogateescape")).digest()
 
 
 def hide_malformed_requests(record: logging.LogRecord) -> bool:

@@ -15,6 +15,7 @@ from baton_api.access import hide_malformed_requests
 from baton_api.dialects import DIALECTS
 from baton_api.generation.deployment import Deployment, ServedModel
 from baton_api.http.app import App, Trace
+from baton_api.http.connections import Connections
 from baton_api.replicas.discovery import Resolver, resolve
 from baton_api.server import Server
 from baton_shared import lifeline
@@ -25,7 +26,6 @@ from baton_shared.messages.preprocess import Chat, TextPart, Turn
 log = logging.getLogger(__name__)
 
 BACKLOG = 2048
-MAX_HEADER_BYTES = 64 << 10  # for each header and for the URL; a sign-on proxy's cookies pass aiohttp's 8 kB
 FLUSH_SECONDS = 1.0  # for the last errors to reach their clients
 STATS_SECONDS = 10.0
 STATS_LINE = (
@@ -66,19 +66,13 @@ class Lifecycle:
         server = self._server
         pools = [pool for deployment in server.deployments for pool in deployment.fleet]
         logging.getLogger("aiohttp.server").addFilter(hide_malformed_requests)
-        http_server = web.Server(
-            self._app.handle,
-            handler_cancellation=True,  # Otherwise a request would run on after its client has left.
-            access_log=None,
-            max_line_size=MAX_HEADER_BYTES,
-            max_field_size=MAX_HEADER_BYTES,
-        )
-        runner = web.ServerRunner(http_server, shutdown_timeout=FLUSH_SECONDS)
+        connections = Connections(self._listener, server.access.tls, self._app.handle)
+        runner = web.ServerRunner(connections.http_server, shutdown_timeout=FLUSH_SECONDS)
         await runner.setup()
-        site = web.SockSite(runner, self._listener, backlog=BACKLOG, ssl_context=server.access.tls)
-        await site.start()
+        connections.start()
         lifeline.tell_ready()
-        jobs = [self._serve_until_drained(site), self._stop_requested.wait(), *(pool.watch(resolver) for pool in pools)]
+        jobs = [self._serve_until_drained(connections), self._stop_requested.wait(), connections.close_overdue()]
+        jobs += [server.access.watch_keys_file(), *(pool.watch(resolver) for pool in pools)]
         if not server.settings.disable_log_stats:
             jobs += map(_log_stats, server.deployments)
         tasks = [asyncio.create_task(job) for job in jobs]
@@ -87,11 +81,12 @@ class Lifecycle:
         finally:
             for task in tasks:
                 task.cancel()
+            connections.stop()
             for pool in pools:
                 pool.close(RequestError("The server is shutting down.", status=503, code="shutting_down"))
             await runner.cleanup()
 
-    async def _serve_until_drained(self, site: web.SockSite) -> None:
+    async def _serve_until_drained(self, connections: Connections) -> None:
         tasks = [asyncio.create_task(self._start()), asyncio.create_task(self._drain_requested.wait())]
         try:
             await _wait_for_first(tasks)
@@ -101,7 +96,7 @@ class Lifecycle:
                 task.cancel()
         # A proxy tries another replica when its connection is refused, whereas it would pass a 503 on to the client.
         self._server.draining = True
-        await site.stop()
+        connections.stop()
         if count := self._server.admission.requests.used:
             log.info("Finishing %d requests, for up to %g s (--shutdown-grace)", count, self._grace)
         with suppress(TimeoutError):
@@ -159,7 +154,7 @@ async def _log_stats(deployment: Deployment) -> NoReturn:
             "prompt_tokens_per_second": (engines.prompt_tokens - prompt_tokens) / seconds,
             "generated_tokens_per_second": (engines.generated_tokens - generated_tokens) / seconds,
             "running": sum(load.running for load in loads),
-            "waiting": sum(load.waiting for load in loads),
+            "waiting": engines.num_waiting,
         }
         if any(fields.values()):
             fields["kv_cache_percent"] = 100 * sum(load.used_blocks for load in loads) / max(1, blocks)

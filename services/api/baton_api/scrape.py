@@ -51,7 +51,7 @@ def load_report(deployment: Deployment, wanted_format: str) -> dict[str, str]:
     engines = deployment.fleet.engines
     figures = {
         "kv_cache_usage_perc": fmean([engines.kv_usage(replica) for replica in engines.ready] or [0]),
-        "num_requests_waiting": float(sum(load.waiting for load in engines.loads.values())),
+        "num_requests_waiting": float(engines.num_waiting),
     }
     if wanted_format == "JSON":
         report = json.dumps({"named_metrics": figures})
@@ -90,20 +90,35 @@ def _api_families(admission: Admission) -> Iterator[Metric]:
     yield _gauge("baton:build_info", "The version of this API replica.", [({"version": VERSION}, 1)])
     for budget in (admission.requests, admission.sequences, admission.bytes):
         yield _gauge(f"baton:admitted_{budget.unit}", f"Bounded by {budget.flag}.", [({}, budget.used)])
+    for family, name, attribute, meaning in (
+        (_counter, "prompt_tokens", "prompt_tokens", "Prompt tokens, by the key that sent them."),
+        (_counter, "generation_tokens", "generated_tokens", "Generated tokens, by the key that asked for them."),
+        (_gauge, "requests_in_flight", "in_flight", "Requests in flight, by key."),
+    ):
+        samples = [({"key": key}, getattr(usage, attribute)) for key, usage in admission.usage.items()]
+        yield family(f"baton:key_{name}", meaning, samples)
+    ended = [
+        ({"key": key, "status": str(status)}, count)
+        for key, usage in admission.usage.items()
+        for status, count in usage.statuses.items()
+    ]
+    yield _counter("baton:key_requests", "Requests that have ended, by key and status.", ended)
 
 
 def _engine_families(deployment: Deployment) -> Iterator[Metric]:
     engines = deployment.fleet.engines
     entries = [engines.describe(replica) for replica in engines.replicas.values()]
+    without_engine = [] if engines.ready else [({"engine": "none"}, engines.num_without_engine)]
     for family, table in ((_gauge, ENGINE_GAUGES), (_counter, ENGINE_COUNTERS)):
         for name, key, meaning in table:
-            yield family(f"vllm:{name}", meaning, [({"engine": entry["name"]}, entry[key]) for entry in entries])
-    # An engine has one queue and passes nobody over, so whatever waits there waits for capacity.
+            samples = [({"engine": entry["name"]}, entry[key]) for entry in entries]
+            yield family(f"vllm:{name}", meaning, samples + without_engine if key == "waiting" else samples)
     waiting = [
         ({"engine": entry["name"], "reason": reason}, count)
         for entry in entries
         for reason, count in (("capacity", entry["waiting"]), ("deferred", 0))
     ]
+    waiting += [(labels | {"reason": "deferred"}, count) for labels, count in without_engine]
     yield _gauge("vllm:num_requests_waiting_by_reason", "Sequences that wait, by what they wait for.", waiting)
     caches = [
         ({"engine": replica.name, "block_size": str(BLOCK_SIZE), "num_gpu_blocks": str(info.num_blocks)}, 1)

@@ -8,6 +8,7 @@ from baton_shared.messages.pooling import EncodedInput, OutputActivation
 from baton_shared.messages.preprocess import ChatTemplates
 from baton_shared.messages.prompt import Prompt, ThinkingBudget
 from baton_shared.messages.session import AlwaysFromWorker, AlwaysToWorker, Message
+from baton_shared.messages.tenant import ANYONE, Tenant
 
 MAX_TOP_LOGPROBS = 20  # unless --max-logprobs says otherwise
 MAX_LOGPROB_TOKEN_IDS = 128
@@ -74,6 +75,7 @@ class Generate(Message):
     output_ids: list[int] = []  # what an earlier engine generated
     adapter: Adapter | None = None
     cache_salt: str = ""
+    tenant: Tenant = ANYONE
     isolate: bool = False  # run it in announced steps of its own, until it is well past `output_ids`
 
 

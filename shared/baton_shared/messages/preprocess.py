@@ -8,6 +8,7 @@ from baton_shared.messages.detok import Markup
 from baton_shared.messages.pooling import EncodedInput, PoolingInputs
 from baton_shared.messages.prompt import Prompt, ThinkingBudget
 from baton_shared.messages.session import AlwaysFromWorker, AlwaysToWorker, Message
+from baton_shared.messages.tenant import ANYONE, Tenant
 from baton_shared.messages.transcription import Recording, Transcription
 
 
@@ -99,6 +100,7 @@ class Prepare(Message):
     bad_words: list[str] = []
     thinking_budget: int | None = None  # tokens
     adapter_templates: ChatTemplates | None = None  # they take the place of the model's own
+    tenant: Tenant = ANYONE
 
 
 class Prepared(Message):

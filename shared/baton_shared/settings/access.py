@@ -16,6 +16,10 @@ class AccessSettings:
         variables=("VLLM_API_KEY",),
         secret=True,
     )
+    keys_file: str | None = setting(
+        None,
+        "A YAML file of named keys, each with its own limits, weight and rights. It is read again when it changes.",
+    )
     allowed_origins: tuple[str, ...] = setting(
         (), "The sites whose pages may call the API from a browser, or * for all.", flags=("--cors-allow-origin",)
     )

@@ -66,15 +66,15 @@ async def metrics(exchange: Exchange) -> web.Response:
 
 DIALECT = Dialect(
     [
-        Route("GET", "/live", live, level=Level.PUBLIC),
-        Route("GET", "/health", health, level=Level.PUBLIC),
-        Route("GET", "/status", status),
-        Route("GET", "/metrics", metrics),
+        Route("GET", "/live", live, level=Level.PUBLIC, is_polled=True),
+        Route("GET", "/health", health, level=Level.PUBLIC, is_polled=True),
+        Route("GET", "/status", status, is_polled=True),
+        Route("GET", "/metrics", metrics, is_polled=True),
         Route("GET", "/version", version),
-        Route("GET", "/load", load),
+        Route("GET", "/load", load, is_polled=True),
         # SageMaker's two routes. What /invocations does depends on its body, and TGI's dialect adds a third form.
-        Route("GET", "/ping", health),
-        Route("POST", "/ping", health),
+        Route("GET", "/ping", health, is_polled=True),
+        Route("POST", "/ping", health, is_polled=True),
         Route("POST", "/invocations", completions.create, completions.CompletionBody),
         Route("POST", "/invocations", chat.create, chat.ChatBody, if_body_has="messages"),
     ],

@@ -56,6 +56,9 @@ def _file(name: str, status: int) -> web.Response:
 
 
 DIALECT = Dialect(
-    [Route("GET", "/", page, level=Level.PUBLIC), Route("GET", "/static/{name}", static, level=Level.PUBLIC)],
+    [
+        Route("GET", "/", page, level=Level.PUBLIC, is_polled=True),
+        Route("GET", "/static/{name}", static, level=Level.PUBLIC, is_polled=True),
+    ],
     error_response,
 )

@@ -13,6 +13,7 @@ from baton_api.replicas.fleet import Fleet
 from baton_shared.messages.engine import Adapter, EngineInfo
 from baton_shared.messages.pooling import PoolingInputs
 from baton_shared.messages.preprocess import Chat, Constraint, Prepare, Prepared, Text
+from baton_shared.messages.tenant import ANYONE, Tenant
 from baton_shared.messages.transcription import Recording
 from baton_shared.model.folder import ModelFolder
 from baton_shared.settings.adapters import AdapterSettings
@@ -64,6 +65,12 @@ class ServedModel:
     deployment: Deployment
     name: str  # Answers carry this name.
     adapter: Adapter | None = None
+    tenant: Tenant = ANYONE  # whose work is sent to it
+    cache_group: str = ""
+
+    def cache_salt(self, own: str) -> str:
+        """A request's `cache_salt` as engines get it. No group's name has a line break, so no salt reaches another."""
+        return f"{self.cache_group}\n{own}" if self.cache_group else own
 
     async def limits(self) -> EngineInfo:
         return await self.deployment.fleet.engines.wait_for_limits()
@@ -95,6 +102,7 @@ class ServedModel:
                 bad_words=list(bad_words),
                 thinking_budget=thinking_budget,
                 adapter_templates=self.adapter.chat_templates if self.adapter else None,
+                tenant=self.tenant,
             )
         )
 

@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Coroutine, Iterable
 from contextlib import aclosing
+from typing import Any, TypeVar
 
 from baton_api.admission import ID_BYTES, Ticket
 from baton_api.generation.choice import Choice
@@ -15,20 +16,23 @@ from baton_api.generation.request import PreparedInput, Request
 from baton_api.generation.sampling import check_against_limits
 from baton_api.generation.sequence import Sequence
 from baton_api.generation.stats import RequestStats
-from baton_shared.errors import RequestError
 from baton_shared.messages.engine import EngineInfo
+
+Result = TypeVar("Result")
+
+STARTS_PER_TURN = 8  # of the event loop
 
 
 class Generation:
     """Read it once, through `events` or `answers`. Its work is freed as soon as the reader leaves."""
 
-    def __init__(self, model: ServedModel, request: Request, request_id: str, ticket: Ticket) -> None:
+    def __init__(self, model: ServedModel, request: Request, ticket: Ticket) -> None:
         if model.deployment.folder.pooling:
             raise wrong_task(model)
         ticket.hold_sequences(len(request.inputs) * request.n)
         self.model = model
         self.request = request
-        self.stats = RequestStats(request_id, request, ticket.caller)
+        self.stats = RequestStats(request)
         self._preparing = False
         self._deployment = model.deployment
         self._ticket = ticket
@@ -54,8 +58,8 @@ class Generation:
                 async for events in stream:
                     yield events
             outcome = "done"
-        except Exception as error:
-            outcome = f"error {error.status if isinstance(error, RequestError) else 500}"
+        except Exception:
+            outcome = "error"
             raise
         finally:
             # The merged streams would cancel their sequences only later, after the ticket has been released.
@@ -63,7 +67,7 @@ class Generation:
                 choice.sequence.cancel()
             if self.model.adapter:
                 metrics.count_adapter_users(self.model.name, -1)
-            self.stats.close(outcome, metrics, write_log=not self._deployment.settings.disable_log_requests)
+            self.stats.close(outcome, metrics, self._ticket.record)
 
     async def answers(self) -> list[Answer]:
         answers: dict[int, Answer] = {}
@@ -75,7 +79,7 @@ class Generation:
 
     async def _create_choices(self) -> list[Choice]:
         deployment, request = self._deployment, self.request
-        limits = await self.model.limits()
+        limits = deployment.fleet.engines.limits or await self._wait_for_limits()
         check_against_limits(request, limits)
         since = time.monotonic()
         self._preparing = True
@@ -84,23 +88,35 @@ class Generation:
         finally:
             self._preparing = False
             self.stats.preprocess_seconds = time.monotonic() - since
+        self._ticket.count_prompt_tokens(sum(len(processed.prompt.token_ids) for processed in prompts))
         choices: list[Choice] = []
         for processed in prompts:
+            if choices:
+                await asyncio.sleep(0)  # A request may have thousands of choices, and others go on meanwhile.
             sampling = deployment.sampling_defaults.apply(request, processed.prepared, limits)
             for number in range(request.n):
                 sequence = Sequence(self._ticket, processed, sampling, number)
                 choices.append(Choice(len(choices), sequence, deployment.fleet.detok))
         return choices
 
+    async def _wait_for_limits(self) -> EngineInfo:
+        since = time.monotonic()
+        try:
+            return await self.model.limits()
+        finally:
+            self.stats.first_engine_seconds = time.monotonic() - since
+
     async def _prepare_all(self, limits: EngineInfo) -> list[ProcessedPrompt]:
         if len(self.request.inputs) == 1:
             return [await self._prepare(0, limits)]
-        tasks = [asyncio.create_task(self._prepare(index, limits)) for index in range(len(self.request.inputs))]
+        tasks: list[asyncio.Task[ProcessedPrompt]] = []
         try:
+            await _start_gradually((self._prepare(index, limits) for index in range(len(self.request.inputs))), tasks)
             return await asyncio.gather(*tasks)
         finally:
             for task in tasks:
-                task.cancel()
+                if not task.cancel() and not task.cancelled():
+                    task.exception()  # Otherwise asyncio would log an error that nobody awaited.
 
     async def _prepare(self, index: int, limits: EngineInfo) -> ProcessedPrompt:
         request = self.request
@@ -123,6 +139,14 @@ def _option_bytes(processed: ProcessedPrompt) -> int:
     return ID_BYTES * num_values + len(prepared.grammar or "")
 
 
+async def _start_gradually(jobs: Iterable[Coroutine[Any, Any, Result]], tasks: list[asyncio.Task[Result]]) -> None:
+    """Add a task for each to `tasks`. Each begins by encoding a message, so all at once would hold up the loop."""
+    for job in jobs:
+        tasks.append(asyncio.create_task(job))
+        if len(tasks) % STARTS_PER_TURN == 0:
+            await asyncio.sleep(0)
+
+
 async def _merge(streams: list[AsyncGenerator[list[Event]]]) -> AsyncGenerator[list[Event]]:
     """Run the streams concurrently, with none far ahead of the reader. The first error ends them all."""
     queue: asyncio.Queue[list[Event] | Exception | None] = asyncio.Queue(len(streams))
@@ -137,9 +161,10 @@ async def _merge(streams: list[AsyncGenerator[list[Event]]]) -> AsyncGenerator[l
         else:
             await queue.put(None)
 
-    tasks = [asyncio.create_task(pump(stream)) for stream in streams]
-    running = len(tasks)
+    tasks: list[asyncio.Task[None]] = []
+    running = len(streams)
     try:
+        await _start_gradually(map(pump, streams), tasks)
         while running:
             items = [await queue.get(), *(queue.get_nowait() for _ in range(queue.qsize()))]
             running -= items.count(None)

@@ -36,10 +36,14 @@ class ProcessedPrompt:
     def context_ids(self) -> list[int]:
         return self.prompt.token_ids[-CONTEXT_TOKENS:] if self.continued else []
 
+    @property
+    def cache_salt(self) -> str:
+        return self.model.cache_salt(self.request.cache_salt)
+
     @cached_property
     def digests(self) -> list[bytes]:
         adapter = self.model.adapter
-        chain = PrefixChain(self.prompt.media, adapter.digest if adapter else "", self.request.cache_salt)
+        chain = PrefixChain(self.prompt.media, adapter.digest if adapter else "", self.cache_salt)
         return chain.extend(self.prompt.token_ids)
 
 

@@ -27,7 +27,9 @@ class Sequence:
         self.started: Started | None = None  # from the first engine that answered
         self.finish_reason: FinishReason | None = None
         self.resumes = 0
+        self.no_engine_seconds = 0.0  # spent waiting for any engine to be ready
         self.created_at = self.first_token_at = self.last_token_at = time.monotonic()
+        self.submitted_at = self.created_at  # to the engine that began the answer
         self._engines = processed.model.deployment.fleet.engines
         self._observe_token_latency = processed.model.deployment.metrics.inter_token_latency.observe
         self._ticket = ticket
@@ -51,7 +53,7 @@ class Sequence:
                 self._engines.note_loss(self._retries, error)
                 self.resumes += 1
             if self._assignment is None:
-                await self._engines.until_ready(self._retries)
+                await self._until_engine_is_ready()
                 candidates = self._candidates()
                 if not candidates:  # Only engines with a shorter context are left, and it is full.
                     self.finish_reason = "length"
@@ -81,6 +83,7 @@ class Sequence:
         self.last_token_at = now
         if output.token_ids:
             self._retries.note_progress()
+            self._ticket.count_generated_tokens(len(output.token_ids))
             self.token_ids += output.token_ids
         if output.logprobs:
             self.logprobs.update(enumerate(output.logprobs, output.index))
@@ -93,6 +96,14 @@ class Sequence:
     def fail(self, error: WorkerLost | RequestError) -> None:
         self._assignment, self._error = None, error
         self._wake()
+
+    async def _until_engine_is_ready(self) -> None:
+        if not self._engines.ready:
+            since = time.monotonic()
+            try:
+                await self._engines.until_ready(self._retries)
+            finally:
+                self.no_engine_seconds += time.monotonic() - since
 
     def _admit_logprobs(self) -> None:
         """If there is no room for them, the reader gets the tokens so far and then the refusal."""
@@ -117,13 +128,15 @@ class Sequence:
             choice=self._choice,
             output_ids=self.token_ids,
             adapter=processed.model.adapter,
-            cache_salt=processed.request.cache_salt,
+            cache_salt=processed.cache_salt,
+            tenant=processed.model.tenant,
             isolate=self._retries.isolate,
         )
         replica = self._engines.submit(candidates, self, message, processed.frames, lambda: processed.digests)
         self._assignment = (replica, message.id)
+        self._ticket.record.engines.add(replica.name)
         if not self.token_ids:
-            self._profile = replica.profile
+            self._profile, self.submitted_at = replica.profile, time.monotonic()
 
     def _wake(self) -> None:
         if self._waiter and not self._waiter.done():

@@ -1,21 +1,12 @@
-"""What one request used and where its time went: for its response, the metrics and its one log line."""
+"""What one generation used and where its time went: for its response, the metrics and its request's log line."""
 
-import logging
 import time
 from dataclasses import asdict, dataclass
 
-from baton_api.access import Caller
 from baton_api.generation.choice import Choice
 from baton_api.generation.request import Request
 from baton_api.metrics import RequestMetrics
-
-log = logging.getLogger(__name__)
-
-LOG_LINE = (
-    "Request %(request_id)s %(outcome)s: %(prompt_tokens)d tokens in (%(cached_tokens)d cached),"
-    " %(completion_tokens)d out; preprocess %(preprocess_seconds).3f s, queue %(queue_seconds).3f s,"
-    " prefill %(prefill_seconds).3f s, decode %(decode_seconds).3f s; %(resumes)d resumes"
-)
+from baton_api.request_log import RequestRecord
 
 
 @dataclass(frozen=True)
@@ -29,7 +20,10 @@ class Usage:
 
 @dataclass(frozen=True)
 class StageSeconds:
-    """The engine's stages run from the first choice's first token to the last choice's last."""
+    """The engine's stages run from the first choice's first token to the last choice's last.
+
+    The queue includes any wait for an engine to be ready, and the time on one that died before the first token.
+    """
 
     preprocess: float
     queue: float = 0.0
@@ -38,12 +32,11 @@ class StageSeconds:
 
 
 class RequestStats:
-    def __init__(self, request_id: str, request: Request, caller: Caller) -> None:
-        self.id = request_id
+    def __init__(self, request: Request) -> None:
         self.choices: list[Choice] = []
         self.preprocess_seconds = 0.0
+        self.first_engine_seconds = 0.0  # spent waiting for the server's first engine, which preprocess needs
         self._request = request
-        self._caller = caller
         self._arrived_at = time.monotonic()
 
     @property
@@ -63,7 +56,7 @@ class RequestStats:
             return StageSeconds(
                 self.preprocess_seconds, time.monotonic() - sequences[0].created_at if sequences else 0.0
             )
-        queue = first.started.queue_seconds
+        queue = first.submitted_at - first.created_at + first.started.queue_seconds
         prefill = max(0.0, first.first_token_at - first.created_at - queue)
         decode = max(each.last_token_at for each in sequences) - first.first_token_at
         return StageSeconds(self.preprocess_seconds, queue, prefill, decode)
@@ -73,17 +66,17 @@ class RequestStats:
         first = min(choice.sequence.first_token_at for choice in self.choices if choice.sequence.started)
         metrics.time_to_first_token.observe(first - self._arrived_at)
 
-    def close(self, outcome: str, metrics: RequestMetrics, write_log: bool) -> None:
-        """`outcome` is "done", "abort" or "error STATUS"."""
+    def close(self, outcome: str, metrics: RequestMetrics, record: RequestRecord) -> None:
+        """`outcome` is "done", "abort" or "error"."""
         usage, stages = self.usage, self.stages
-        self._count(outcome.split()[0], usage, stages, metrics)
-        if write_log:
-            if outcome == "done":
-                outcome = "/".join(sorted({choice.end.reason for choice in self.choices if choice.end}))
-            fields = {"request_id": self.id, "caller": self._caller.name, "outcome": outcome, **asdict(usage)}
-            fields |= {f"{stage}_seconds": seconds for stage, seconds in asdict(stages).items()}
-            fields["resumes"] = sum(choice.sequence.resumes for choice in self.choices)
-            log.info(LOG_LINE, fields, extra={"fields": fields})
+        self._count(outcome, usage, stages, metrics)
+        record.cached_tokens += usage.cached_tokens
+        record.completion_tokens += usage.completion_tokens
+        record.finish_reasons.update(choice.end.reason for choice in self.choices if choice.end)
+        record.resumes += sum(choice.sequence.resumes for choice in self.choices)
+        no_engine = max((choice.sequence.no_engine_seconds for choice in self.choices), default=0.0)
+        for stage, seconds in (asdict(stages) | {"no_engine": self.first_engine_seconds + no_engine}).items():
+            record.add_seconds(stage, seconds)
 
     def _count(self, outcome: str, usage: Usage, stages: StageSeconds, metrics: RequestMetrics) -> None:
         for choice in self.choices:

@@ -8,9 +8,11 @@ from aiohttp import HttpVersion11, web
 from baton_api.access import Level
 from baton_api.http.exchange import Dialect, Exchange, Route
 from baton_api.http.openapi import openapi_route
-from baton_api.http.routing import RouteTable
+from baton_api.http.routing import Resource, RouteTable
 from baton_api.http.streaming import send_if_large
+from baton_api.request_log import CLIENT_LEFT
 from baton_api.server import Server
+from baton_api.usage import RateLimited
 from baton_shared.errors import RequestError
 
 RETRY_AFTER_SECONDS = 1
@@ -35,25 +37,43 @@ class App:
         if http.method == "GET" and http.path == self._routes.root_path:  # The page's links are relative to a slash.
             return web.Response(status=307, headers={"Location": f"{http.rel_url.raw_path}/"})
         resource, path_values = self._routes.find(http.rel_url.path_safe) or (None, {})
-        candidates = resource.by_method.get(http.method) if resource else None
-        headers = access.cors_headers(http)
+        candidates = resource.by_method.get(http.method, []) if resource else []
+        with self._server.admission.ticket(access.identify(http)) as ticket:
+            exchange, status = Exchange(self._server, http, ticket, path_values), CLIENT_LEFT
+            exchange.headers |= access.cors_headers(http)
+            try:
+                response = await self._refuse(exchange, resource, candidates)
+                if response is None:
+                    response = await self._respond(exchange, candidates)
+                if http.transport is not None and not http.transport.is_closing():
+                    status = response.status
+                return response
+            finally:
+                exchange.close(status, is_polled=bool(candidates) and candidates[0][1].is_polled)
+
+    async def _refuse(
+        self, exchange: Exchange, resource: Resource | None, candidates: list[tuple[Dialect, Route]]
+    ) -> web.StreamResponse | None:
+        """The response to a request that is refused for its head alone, or None."""
+        http = exchange.http
         try:
-            caller = access.check(http, candidates[0][1].level if candidates else Level.USER)
+            self._server.access.check(
+                http, exchange.ticket.caller, candidates[0][1].level if candidates else Level.USER
+            )
             if resource is None:
                 raise self._routes.not_found(http.method, http.rel_url.raw_path)
-            if candidates is None:
-                headers["Allow"] = ",".join(resource.by_method)
-                raise RequestError(f"This route does not take {http.method}. Use {headers['Allow']}.", status=405)
+            if not candidates:
+                allowed = exchange.headers["Allow"] = ",".join(resource.by_method)
+                raise RequestError(f"This route does not take {http.method}. Use {allowed}.", status=405)
+            if http.method == "POST" and not candidates[0][1].is_polled:
+                exchange.ticket.begin()
             await _meet_expectation(http)
         except RequestError as error:
-            self._server.default_deployment.metrics.count_error(error.status)
-            response = _error_response(candidates[0][0] if candidates else self._default_dialect, error)
-            response.headers.update(headers)
+            dialect = candidates[0][0] if candidates else self._default_dialect
+            response = _error_response(dialect, exchange.note_failure(error))
+            response.headers.update(exchange.response_headers)
             return response
-        with self._server.admission.ticket(caller) as ticket:
-            exchange = Exchange(self._server, http, ticket, path_values)
-            exchange.headers |= headers
-            return await self._respond(exchange, candidates)
+        return None
 
     async def _respond(self, exchange: Exchange, candidates: list[tuple[Dialect, Route]]) -> web.StreamResponse:
         dialect, route = candidates[0]
@@ -90,7 +110,9 @@ async def _meet_expectation(http: web.BaseRequest) -> None:
 def _error_response(dialect: Dialect, error: RequestError) -> web.Response:
     response = dialect.error_response(error)
     if error.status in (429, 503):
-        response.headers["Retry-After"] = str(RETRY_AFTER_SECONDS)
+        response.headers["Retry-After"] = str(
+            error.retry_after if isinstance(error, RateLimited) else RETRY_AFTER_SECONDS
+        )
     elif error.status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
     elif error.status == 500:

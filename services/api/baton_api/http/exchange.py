@@ -6,7 +6,7 @@ import re
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import msgspec
@@ -18,10 +18,12 @@ from baton_api.generation.deployment import ServedModel
 from baton_api.generation.generation import Generation
 from baton_api.generation.request import Request
 from baton_api.generation.stats import RequestStats
-from baton_api.http.body import parse_json
+from baton_api.http.body import LARGE_BODY_BYTES, check_shape, parse_json
 from baton_api.http.fields import IGNORED_FIELDS_HEADER, Body, parse_fields, report_ignored
+from baton_api.request_log import log_request
 from baton_api.scrape import load_report
 from baton_api.server import Server
+from baton_api.validation import shorten
 from baton_shared.errors import RequestError
 
 log = logging.getLogger(__name__)
@@ -29,6 +31,8 @@ log = logging.getLogger(__name__)
 Json: TypeAlias = dict[str, Any]
 
 UPLOAD_SILENCE_SECONDS = 60.0
+MIN_UPLOAD_RATE = 10_000  # bytes a second as they are sent, after the first `UPLOAD_SILENCE_SECONDS`
+MAX_LOGGED_ERROR = 1000  # characters
 REQUEST_ID = re.compile(r"[!-~]{1,128}")  # what is safe in a header and in a log line
 
 
@@ -48,6 +52,13 @@ class Exchange:
         self.failure: RequestError | None = None
         self._deployment = server.default_deployment  # whose metrics count a failure
         self._fields: dict[str, Any] | None = None
+        self._has_large_body = False  # A thread then works on it, so that other requests go on meanwhile.
+        self._response_id: str | None = None
+
+    def response_id(self, prefix: str) -> str:
+        """The `id` in the response's body. The log line has it too."""
+        self._response_id = prefix + self.id
+        return self._response_id
 
     def use_client_id(self, from_body: str | None) -> None:
         """Use the client's own request id, if it sent one. As in vLLM, the header wins over the body."""
@@ -57,12 +68,12 @@ class Exchange:
     @property
     def response_headers(self) -> dict[str, str]:
         load = load_report(self._deployment, self.http.headers.get("endpoint-load-metrics-format", ""))
-        return self.headers | load | {"X-Request-Id": self.id}
+        return self.headers | load | self.ticket.rate_limit_headers | {"X-Request-Id": self.id}
 
     async def read(self, kind: type[Body]) -> Body:
         fields = await self.peek()
         self._fields = None  # The raw fields would otherwise stay in memory until the response ends.
-        return self.parse(fields, kind)
+        return await asyncio.to_thread(self.parse, fields, kind) if self._has_large_body else self.parse(fields, kind)
 
     def parse(self, fields: dict[str, Any], kind: type[Body]) -> Body:
         body, ignored = parse_fields(fields, kind, self.server.settings.strict_fields)
@@ -73,7 +84,14 @@ class Exchange:
     async def peek(self) -> dict[str, Any]:
         """The body's fields, without using them up: `read` still gets them."""
         if self._fields is None:
-            self._fields = parse_json(await self.read_bytes())
+            raw = await self.read_bytes()
+            self._has_large_body = len(raw) >= LARGE_BODY_BYTES
+            if self._has_large_body:
+                self.ticket.hold_bytes(await asyncio.to_thread(check_shape, raw))
+                self._fields = await asyncio.to_thread(parse_json, raw)
+            else:
+                check_shape(raw)
+                self._fields = parse_json(raw)
         return self._fields
 
     async def read_bytes(self) -> bytes:
@@ -81,6 +99,7 @@ class Exchange:
         limit = self.server.settings.max_body_bytes
         chunks: list[bytes] = []
         size = 0
+        self.ticket.hold_bytes(sum(len(name) + len(value) for name, value in self.http.raw_headers))
         while max(size, self.http.content_length or 0) <= limit:
             if not (chunk := await self._read_chunk()):
                 self.ticket.hold_request()
@@ -88,35 +107,77 @@ class Exchange:
             self.ticket.hold_bytes(len(chunk))
             chunks.append(chunk)
             size += len(chunk)
+            if size >= LARGE_BODY_BYTES:
+                await asyncio.sleep(0)  # The next chunk of a compressed body is ready at once.
         raise RequestError(f"The body is larger than {limit} bytes (--max-body-bytes).", status=413)
 
     async def find_model(self, name: str | None) -> ServedModel:
-        model = await self.server.find_model(name)
+        """The model, bound to this request: whatever is asked of it counts as the caller's work."""
+        model, ticket = await self.server.find_model(name), self.ticket
         self._deployment = model.deployment
-        return model
+        ticket.record.model, ticket.record.adapter = model.deployment.names[0], model.name if model.adapter else None
+        if not self.may_use(model):
+            problem = f"The key {ticket.caller.name} may not use `{model.name}`. GET /v1/models lists what it may use."
+            raise RequestError(problem, param="model", status=403, code="model_not_allowed")
+        return replace(model, tenant=ticket.tenant, cache_group=ticket.caller.cache_group)
+
+    def may_use(self, model: ServedModel) -> bool:
+        """Any of a base model's names allows it under all of them. An adapter must be listed itself."""
+        key = self.ticket.caller.key
+        names = [model.name] if model.adapter else model.deployment.names
+        return key is None or key.models is None or not key.models.isdisjoint(names)
 
     def generate(self, model: ServedModel, request: Request) -> Generation:
-        generation = Generation(model, request, self.id, self.ticket)
+        generation = Generation(model, request, self.ticket)
         self.stats = generation.stats
         return generation
 
     def note_failure(self, error: Exception) -> RequestError:
-        """Count and log a failure, and return the error that the client is to get."""
+        """Count a failure, and return the error that the client is to get."""
         if not isinstance(error, RequestError):
             log.error("Request %s failed with an internal error", self.id, exc_info=error)
             error = RequestError(f"The server had an internal error; its log has it under {self.id}.", status=500)
-        elif error.status == 500:
-            log.warning("Request %s failed: %s", self.id, error.message)
         self._deployment.metrics.count_error(error.status)
         self.failure = error
         return error
 
+    def close(self, status: int, is_polled: bool) -> None:
+        """Count the request for its key, and log it. A stream that ended with an error counts with that status."""
+        http, failure = self.http, self.failure
+        status = failure.status if failure else status
+        level = logging.WARNING if status == 500 else logging.INFO
+        if is_polled and failure is None:
+            level = logging.DEBUG
+        else:
+            self.ticket.usage.statuses[status] += 1
+        if log.isEnabledFor(level) and (status == 500 or not self.server.settings.disable_log_requests):
+            fields = {
+                "request_id": self.id,
+                "response_id": self._response_id,
+                "method": http.method,
+                "route": shorten(http.rel_url.raw_path),
+                "status": status,
+                "caller": self.ticket.caller.name,
+                "client": http.remote or None,
+                "forwarded_for": shorten(http.headers.get("X-Forwarded-For", "")) or None,
+                "seconds": time.monotonic() - self.arrived_at,
+                "error": failure.message[:MAX_LOGGED_ERROR] if failure else None,
+            }
+            log_request(level, self.ticket.record, fields)
+
     async def _read_chunk(self) -> bytes:
+        content = self.http.content
+        if content.at_eof() and content.exception() is None:
+            return b""
+        behind = time.monotonic() - self.arrived_at - content.total_raw_bytes / MIN_UPLOAD_RATE
         try:
-            async with asyncio.timeout(UPLOAD_SILENCE_SECONDS):
-                return await self.http.content.readany()
+            async with asyncio.timeout(UPLOAD_SILENCE_SECONDS - max(0.0, behind)):
+                return await content.readany()
         except TimeoutError:
-            raise RequestError(f"The body stopped coming for {UPLOAD_SILENCE_SECONDS:g} s.", status=408) from None
+            problem = (
+                f"The body stopped coming, or fell {UPLOAD_SILENCE_SECONDS:g} s behind {MIN_UPLOAD_RATE:,} bytes/s."
+            )
+            raise RequestError(problem, status=408) from None
         except (web.RequestPayloadError, ConnectionError):
             raise RequestError("The body is cut short, or is not encoded as its headers say.") from None
 
@@ -129,6 +190,7 @@ class Route:
     body: type[msgspec.Struct] | None = None  # what the handler reads
     if_body_has: str | None = None  # a field; a body with it comes here and not to an earlier route of this path
     level: Level = Level.USER
+    is_polled: bool = False  # by probes, scrapers or the web page; no rate limit counts it, and it is logged at debug
 
 
 @dataclass(frozen=True)

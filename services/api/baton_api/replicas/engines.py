@@ -28,8 +28,21 @@ class EnginePool(Pool):
         self.loads: dict[Replica, EngineLoad] = {}
         self.limits: EngineInfo | None = None  # of the ready engine with the shortest context, or the last such
         self.prompt_tokens = self.generated_tokens = 0  # for this API's requests
+        self.num_without_engine = 0  # this API's sequences and calls that wait for any engine to be ready
         self.observe_step_tokens: Callable[[int], None] = lambda tokens: None
         self._router = Router()
+
+    @property
+    def num_waiting(self) -> int:
+        return self.num_without_engine + sum(load.waiting for load in self.loads.values())
+
+    async def until_ready(self, retries: RetryState | None = None) -> None:
+        is_request = int(retries is not None)  # The server's own start waits too.
+        self.num_without_engine += is_request
+        try:
+            await super().until_ready(retries)
+        finally:
+            self.num_without_engine -= is_request
 
     async def wait_for_limits(self) -> EngineInfo:
         """What every engine can take, so that a sequence can move to any. Waits only for the very first engine."""

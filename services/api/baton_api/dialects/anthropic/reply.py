@@ -48,7 +48,7 @@ class MessageReply(ItemReply):
 
     def whole(self) -> Json:
         return {
-            "id": f"msg_{self.exchange.id}",
+            "id": self.exchange.response_id("msg_"),
             "type": "message",
             "role": "assistant",
             "model": self.generation.model.name,

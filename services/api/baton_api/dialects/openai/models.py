@@ -25,7 +25,9 @@ class UnloadAdapterBody(Struct):
 async def list_all(exchange: Exchange) -> web.Response:
     """List every name that a request may give as `model`."""
     models = [model for deployment in exchange.server.deployments for model in await deployment.list_models()]
-    return json_response({"object": "list", "data": [_card(model.name, model) for model in models]})
+    return json_response(
+        {"object": "list", "data": [_card(model.name, model) for model in models if exchange.may_use(model)]}
+    )
 
 
 async def retrieve(exchange: Exchange) -> web.Response:

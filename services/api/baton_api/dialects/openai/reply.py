@@ -35,7 +35,7 @@ class ChoicesReply(SseEncoder):
         self._exchange = exchange
         self._generation = generation
         self._envelope: Json = {
-            "id": f"{self.id_prefix}-{exchange.id}",
+            "id": exchange.response_id(f"{self.id_prefix}-"),
             "object": self.chunk_object if body.stream else self.response_object,
             "created": int(time.time()),
             "model": generation.model.name,

@@ -27,7 +27,7 @@ class ResponseReply(ItemReply):
         super().__init__(exchange, generation, body)
         self._body = body
         self._toolbox = toolbox
-        self._head = _head(exchange.id, generation, body, toolbox)
+        self._head = _head(exchange.response_id("resp_"), generation, body, toolbox)
         self._sequence_numbers = count()
         self._item_id_stem = secrets.token_hex(12)  # The request's id will not do, since a client may use one twice.
         self._is_announced = False
@@ -173,13 +173,13 @@ class ResponseReply(ItemReply):
         return self._event(kind, item_id=self._item_id(item), output_index=item.index, **within, **fields)
 
 
-def _head(request_id: str, generation: Generation, body: ResponsesBody, toolbox: Toolbox) -> Json:
+def _head(response_id: str, generation: Generation, body: ResponsesBody, toolbox: Toolbox) -> Json:
     """The fields that do not change while the answer grows. The Open Responses schema requires every one."""
     options = generation.request.sampling
     sampling = generation.model.deployment.sampling_defaults.fill(options)
     text_format = body.text_format
     return {
-        "id": f"resp_{request_id}",
+        "id": response_id,
         "object": "response",
         "created_at": int(time.time()),
         "model": generation.model.name,
