@@ -156,6 +156,7 @@ def run_small_operations(kernels, shape, rows):
         x, shape.head_size, Rotary(floats(8192, shape.head_size), empty(shape.head_size // 2)), empty(3, rows)
     )
     kernels.clamp(x, 8)
+    kernels.pool(floats(2, shape.hidden), x, empty(2, 3), "mean")
     kernels.scale(x, 2, floats(rows))
     kernels.gather_rows(x, x, empty(rows))
     adapters = empty(8, 128, shape.hidden, dtype=dtype)

@@ -23,8 +23,8 @@ FARTHEST_BOUND = tl.constexpr(64.0)
 
 def row_scan(vocab_size: int) -> dict[str, int]:
     """The constants of a kernel in which one program reads a whole row of logits, a chunk at a time."""
-    chunk = min(power_of_two(vocab_size), 8192)
-    return {"VOCABULARY": vocab_size, "CHUNK": chunk, "num_warps": max(1, chunk // 512)}
+    chunk = min(power_of_two(vocab_size), 4096)  # A longer one would spill registers.
+    return {"VOCABULARY": vocab_size, "CHUNK": chunk, "num_warps": max(1, chunk // 256)}
 
 
 def sample(chip: Chip, out: Tensor, logits: Tensor, rows: SamplingMetadata) -> None:
