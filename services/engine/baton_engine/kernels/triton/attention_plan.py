@@ -112,9 +112,11 @@ def _fit(chip: Chip, queries: int, keys: int, stages: int, group: int, cache: Pa
     columns, fewest = max(16, power_of_two(cache.value_size)), max(16, power_of_two(group))
     rotary = max(16, power_of_two(cache.head_size - cache.latent_size)) if cache.latent_size else 0
     queries, keys = min(queries, 128 * 128 // columns), min(keys, 128 * 128 // columns)
-    if cache.latent_size:
-        keys = min(keys, MAX_LATENT_KEYS)
-    choices = [(queries, keys, stages), (queries, 32, stages), (queries, 32, 3), (queries // 2, 32, 3), (16, 16, 3)]
+    if cache.latent_size:  # FP8 keys are held twice, as they are loaded and as they are widened.
+        keys = min(keys, MAX_LATENT_KEYS // 2 if cache.keys.element_size() == 1 else MAX_LATENT_KEYS)
+    fewer = min(keys, 32)
+    choices = [(queries, keys, stages), (queries, fewer, stages), (queries, fewer, 3), (queries // 2, fewer, 3)]
+    choices.append((16, 16, 3))
     tiles = [AttentionTile(max(fewest, queries), keys, columns, stages, rotary) for queries, keys, stages in choices]
     tiles.append(AttentionTile(fewest, 16, columns, 1, rotary))
     return next((tile for tile in tiles if tile.shared_bytes(itemsize) <= chip.shared_memory), tiles[-1])
