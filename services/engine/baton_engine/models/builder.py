@@ -98,8 +98,9 @@ class LayerBuilder:
     def linear(self, *weight_specs: WeightSpec, reduce: bool = True) -> Linear:
         """Without `reduce`, a product that is split by its inputs is left for the caller to add up over the ranks."""
         weights = {weight_spec: self.source.matrix(weight_spec) for weight_spec in weight_specs}
-        self.linears.append(Linear(self.kernels, weights, self.comm if reduce else Communicator(self.comm.shard)))
-        return self.linears[-1]
+        linear = Linear(self.kernels, weights, self.comm if reduce else Communicator(self.comm.shard))
+        self.linears.append(linear)
+        return linear
 
     def expert_linear(self, top_k: int, *weight_specs: WeightSpec) -> ExpertLinear:
         experts = self.source.expert_matrices(*weight_specs)

@@ -4,8 +4,9 @@ A head's key is its part of `kv_up` times a token's latent. Multiplying the quer
 score, so attention runs on the cached latents as one KV head, and the other part of `kv_up` is applied to its result.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -152,3 +153,8 @@ class LatentAttention(Sublayer):
             self._kernels.gather_rows(buffers.row_factors, self._query_factors, batch.positions[0])
             self._kernels.scale(q.whole, 1.0, buffers.row_factors[:, 0])
         return q.whole, k
+
+
+LATENT_SUBLAYERS: dict[type, Callable[[Any, int, Weights, LayerBuilder], Sublayer]] = {
+    LatentAttentionSpec: LatentAttention,
+}

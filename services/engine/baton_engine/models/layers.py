@@ -9,12 +9,12 @@ from baton_engine.models.buffers import Activations, Columns
 from baton_engine.models.builder import LayerBuilder, Norm
 from baton_engine.models.experts import EXPERT_SUBLAYERS
 from baton_engine.models.interface import Batch
-from baton_engine.models.latent import LatentAttention
+from baton_engine.models.latent import LATENT_SUBLAYERS
 from baton_engine.models.recurrent import RECURRENT_SUBLAYERS
-from baton_engine.models.spec import DecoderSpec, LatentAttentionSpec, WeightSpec
+from baton_engine.models.spec import DecoderSpec, WeightSpec
 from baton_engine.models.sublayers import SUBLAYERS, Sublayer
 
-ALL_SUBLAYERS = SUBLAYERS | EXPERT_SUBLAYERS | RECURRENT_SUBLAYERS | {LatentAttentionSpec: LatentAttention}
+ALL_SUBLAYERS = SUBLAYERS | EXPERT_SUBLAYERS | RECURRENT_SUBLAYERS | LATENT_SUBLAYERS
 
 
 class ResidualStream:
