@@ -73,8 +73,8 @@ def test_unigram(tmp_path):
     proto = sentencepiece_model_pb2.ModelProto()
     proto.trainer_spec.model_type = proto.trainer_spec.UNIGRAM
     words = ["▁", "▁the", "the", "▁quick", *"thequick1.'s", "▁20", "24", "2", "0", "4"]
-    tokens = ["<pad>", "</s>", "<unk>", *words]
-    types = [TokenType.CONTROL, TokenType.CONTROL, TokenType.UNKNOWN] + [TokenType.NORMAL] * len(words)
+    tokens = ["<pad>", "</s>", "<s>", "<unk>", *words]
+    types = [TokenType.CONTROL] * 3 + [TokenType.UNKNOWN] + [TokenType.NORMAL] * len(words)
     scores = [-random.Random(token).uniform(2, 9) for token in tokens]
     for token, score, kind in zip(tokens, scores, types, strict=True):
         proto.pieces.add(piece=token, score=score, type=kind)

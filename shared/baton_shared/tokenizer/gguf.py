@@ -32,6 +32,8 @@ class _StoredTokenizer:
         self.types: list[int] = checkpoint.get(PREFIX + "token_type", list[int], all_normal)
         stated = {name: token_id for name in NAMED_TOKENS if (token_id := checkpoint.token_id(name)) is not None}
         self.named_ids = DEFAULT_IDS.get(kind, {}) | stated
+        if "unknown" not in stated and TokenType.UNKNOWN in self.types:  # XLM-R's is not where T5's is.
+            self.named_ids["unknown"] = self.types.index(TokenType.UNKNOWN)
 
     def flag(self, key: str, default: bool) -> bool:
         return self.checkpoint.get(PREFIX + key, bool, default)

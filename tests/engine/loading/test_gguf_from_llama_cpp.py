@@ -59,7 +59,6 @@ AS_PUBLISHED = {
     "lfm2": {"conv_bias": False, "layer_types": ["conv", FULL, "conv"]},
     "lfm2_moe": {"routed_scaling_factor": 1.0},
     "deepseek_v3": DEEPSEEK,
-    "kimi_k25": DEEPSEEK,
     "deepseek-plain-queries": {"rope_interleave": True},
     "mistral-small-4": {"rope_parameters": LATENT_YARN | {"mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}},
     "nemotron_h": NEMOTRON,
@@ -67,7 +66,8 @@ AS_PUBLISHED = {
     "phi3": {"rope_scaling": LONGROPE, "original_max_position_embeddings": 512},
 }
 VARIANTS = ["llama-tied-biases", "rotary-linear", "rotary-llama3", "rotary-yarn", "mistral-small", "gemma4-experts"]
-UNCONVERTED = {"gemma4_unified_text", "mistral4"}  # The converter takes these only with their towers.
+# The converter does not take these as transformers saves them. Other cases have their architectures.
+UNCONVERTED = {"gemma4_unified_text", "mistral4", "kimi_k25"}
 CONVERTED = sorted({*FAMILY_CASES, *VARIANTS, *AS_PUBLISHED, "qwen2_vl"} - UNCONVERTED)
 
 
@@ -86,7 +86,7 @@ def write_as_published(path, case):
         names = (
             auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES if text_config else auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
         )
-        edit_json(path / "config.json", architectures=[names[family].replace("Kimi_K", "KimiK")])
+        edit_json(path / "config.json", architectures=[names[family]])
     if family == "qwen3_vl_moe":
         tensors = tensors_of(path)
         save_tensors(

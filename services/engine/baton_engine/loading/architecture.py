@@ -8,8 +8,8 @@ import torch
 from baton_engine.loading.accounting import AUDIO_TENSORS, TOWER_TENSORS, account_for
 from baton_engine.loading.formats import read_formats
 from baton_engine.loading.formats.gguf import GgufBlocks
+from baton_engine.loading.formats.gguf_rewrites import GgufRewrites
 from baton_engine.loading.formats.interface import CODES_SUFFIXES, TensorError, WeightFormat
-from baton_engine.loading.gguf_rewrites import GgufRewrites
 from baton_engine.loading.pooling import OTHER_HEADS, with_pooling_head
 from baton_engine.models.config import ConfigError
 from baton_engine.models.fallback.spec import FallbackSpec

@@ -13,7 +13,7 @@ from baton_engine.loading.adapters import AdapterReader
 from baton_engine.loading.architecture import Architecture, CheckpointContents, match_tensors, read_architecture
 from baton_engine.loading.base_checkpoint import BaseCheckpoint
 from baton_engine.loading.files import FLOATS, TensorFiles, main_dtype
-from baton_engine.loading.gguf_rewrites import GgufTensors
+from baton_engine.loading.formats.gguf_rewrites import GgufTensors
 from baton_engine.loading.pooling import load_pooler
 from baton_engine.loading.progress import progress
 from baton_engine.loading.random_files import RANDOM_NOTICE, RandomFiles

@@ -1,6 +1,6 @@
 """What llama.cpp calls each weight, and how its converter has arranged the rows.
 
-The configs of its architectures are in baton_shared/model/gguf/, and loading/gguf_rewrites.py undoes the rest.
+The configs of its architectures are in baton_shared/model/gguf/, and loading/formats/gguf_rewrites.py undoes the rest.
 """
 
 from collections.abc import Collection

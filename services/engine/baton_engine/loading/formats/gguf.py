@@ -11,8 +11,8 @@ from torch import Tensor
 from baton_engine.kernels.weight import BY_ROW, Weight
 from baton_engine.loading.files import FLOATS, TensorFiles
 from baton_engine.loading.formats.gguf_blocks import BLOCK_READERS, BLOCK_TYPES, read_rows
+from baton_engine.loading.formats.gguf_rewrites import GgufRewrites
 from baton_engine.loading.formats.interface import Headers, TensorError, WeightFormat
-from baton_engine.loading.gguf_rewrites import GgufRewrites
 from baton_engine.models.layout import CheckpointTensor
 from baton_shared.errors import StartupError
 
