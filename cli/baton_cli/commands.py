@@ -5,7 +5,15 @@ from dataclasses import dataclass
 from baton_shared.settings.access import AccessSettings, TracingSettings
 from baton_shared.settings.adapters import AdapterSettings
 from baton_shared.settings.api import ApiSettings, WorkerAddresses
-from baton_shared.settings.client import BatchSettings, BenchSettings, ChatSettings, ClientSettings, StatusSettings
+from baton_shared.settings.catalog import CatalogSettings, LoadingSettings
+from baton_shared.settings.client import (
+    BatchSettings,
+    BenchSettings,
+    ChatSettings,
+    ClientSettings,
+    ListSettings,
+    StatusSettings,
+)
 from baton_shared.settings.device import DeviceSettings
 from baton_shared.settings.engine import EngineSettings
 from baton_shared.settings.links import LinkSettings, WorkerSettings
@@ -33,9 +41,9 @@ class Command:
 
 COMMANDS = {
     "serve": Command(
-        "Serve a model: start all four services and keep them running.",
+        "Serve one model or several, or with none named, those that `baton list` shows.",
         "baton_cli.serve",
-        (ModelSettings, *API, *ENGINE, *PREPROCESS, ReplicaCounts, *EVERY_SERVICE),
+        (ModelSettings, CatalogSettings, LoadingSettings, *API, *ENGINE, *PREPROCESS, ReplicaCounts, *EVERY_SERVICE),
     ),
     "chat": Command("Talk to a running server.", "baton_cli.chat", (ClientSettings, ChatSettings), None),
     "status": Command(
@@ -52,7 +60,7 @@ COMMANDS = {
         "baton_cli.check",
         (ModelSettings, *ENGINE, *PREPROCESS, LogSettings),
     ),
-    "api": Command("Run one API replica.", "baton_api.main", (*EVERY_SERVICE, *API, WorkerAddresses)),
+    "api": Command("Run one API replica.", "baton_api.main", (*EVERY_SERVICE, CatalogSettings, *API, WorkerAddresses)),
     "preprocess": Command(
         "Run one preprocess replica.", "baton_preprocess.main", (*EVERY_SERVICE, *PREPROCESS, WorkerSettings)
     ),
@@ -60,6 +68,13 @@ COMMANDS = {
     "detok": Command("Run one detok replica.", "baton_detok.main", (*EVERY_SERVICE, WorkerSettings)),
     "download": Command(
         "Fetch a model, to serve it later with no network.", "baton_cli.download", (ModelSettings, LogSettings)
+    ),
+    "pull": Command("Another name for `baton download`.", "baton_cli.download", (ModelSettings, LogSettings)),
+    "list": Command(
+        "Show the models that have been downloaded, and whether each loads here.",
+        "baton_cli.list_models",
+        (ListSettings,),
+        None,
     ),
     "bench": Command(
         "Measure any OpenAI-compatible server under load.", "baton_cli.bench.main", (BenchSettings,), "urls"

@@ -27,8 +27,11 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"-?\d+(\.\d+)?[eE][-+]?\d+$"), "-0123456789")
 
 
-def read_config(path: str, flags: Mapping[str, Setting | None]) -> list[str]:
-    """`flags` are those that the command takes, each with its setting if it is one of Baton's own."""
+def read_config(path: str, flags: Mapping[str, Setting | None]) -> tuple[list[str], list[list[str]]]:
+    """The file's own flags, and those of each entry under `models:`.
+
+    `flags` are those that the command takes, each with its setting if it is one of Baton's own.
+    """
     with open_text(Path(path).expanduser()) as file:
         text = file.read()
     try:
@@ -36,19 +39,39 @@ def read_config(path: str, flags: Mapping[str, Setting | None]) -> list[str]:
     except yaml.YAMLError as error:
         raise StartupError(f"--config {path} is not YAML: {describe_yaml_error(error, text)}.") from None
     if root is None or root.tag == NULL:
-        return []
+        return [], []
     if not isinstance(root, yaml.MappingNode):
         raise StartupError(f"--config {path} must map the names of flags to their values.")
+    entries: list[list[str]] = []
+    return _arguments(root, path, flags, entries), entries
+
+
+def _arguments(
+    mapping: yaml.MappingNode, path: str, flags: Mapping[str, Setting | None], entries: list[list[str]] | None
+) -> list[str]:
+    """Adds each model's flags to `entries`, which is None within such an entry."""
     arguments, lines = [], dict[str, int]()
-    for key, node in root.value:
+    for key, node in mapping.value:
         name, line = str(key.value).replace("_", "-").lstrip("-"), key.start_mark.line + 1
         flag = f"-{name}" if f"-{name}" in flags else f"--{name}"
+        if name == "name" and entries is None:
+            flag = "--served-model-name"
         setting = flags.get(flag)
         try:
             if (same := setting.flag if setting else flag) in lines:
                 raise ValueError(f"is also set in line {lines[same]}. Keep one, or write a list as [one, two]")
             lines[same] = line
-            arguments += [f"{flag}={value}" for value in _values(node, setting)]
+            if setting and flag == "--models" and entries is not None and isinstance(node, yaml.SequenceNode):
+                entries += [
+                    _arguments(item, path, flags, None)
+                    if isinstance(item, yaml.MappingNode)
+                    else [f"--model={value}" for value in _values(item, flags["--model"])]
+                    for item in node.value
+                ]
+            elif flag == "--models" and isinstance(node, yaml.MappingNode):
+                raise ValueError("must be a list. Start each entry with `- model:`")
+            else:
+                arguments += [f"{flag}={value}" for value in _values(node, setting)]
         except ValueError as error:
             raise StartupError(f"--config {path}, line {line}: {name} {error}.") from None
     return arguments

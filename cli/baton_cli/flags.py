@@ -50,7 +50,7 @@ def parse(arguments: list[str], environment: Mapping[str, str]) -> Invocation:
     typed, config = flags.read(arguments)
     invocation.shows_secret = any(flags.settings[setting].secret for setting in typed)
     invocation.shows_secret |= any(each.replace("_", "-").startswith(foreign_flags.SECRET_FLAGS) for each in arguments)
-    values = merge(flags.read(read_config(config, flags.known))[0], typed) if config else typed
+    values = merge(flags.read_file(config), typed) if config else typed
     if flags.takes_foreign:
         variables = _tgi_variables(arguments, environment, flags)
         inherited, _ = flags.read([f"{_flag_of(variable)}={environment[variable]}" for variable in variables])
@@ -126,9 +126,18 @@ class CommandFlags:
             if flag in given:
                 values = merge(values, self._translate(flag, translate, given.pop(flag)))
         values = merge(values, given)
+        if positional and "models" in self.settings:
+            positional, *others = positional
+            if others:
+                values["models"] = [*others, *values.get("models", [])]
         if positional and (name := self._command.positional) and values.setdefault(name, positional) != positional:
             raise StartupError(f"Both {positional} and {values[name]} were given as the {name}.")
         return {name: self._convert_spelling(self.settings[name], value) for name, value in values.items()}, config
+
+    def read_file(self, path: str) -> dict[str, Any]:
+        """The values by setting. Each entry under `models:` is read as a command line of its own."""
+        arguments, entries = read_config(path, self.known)
+        return self.read(arguments)[0] | ({"models": [self.read(entry)[0] for entry in entries]} if entries else {})
 
     def _translate(self, flag: str, translate: foreign_flags.Translator, value: str) -> dict[str, Any]:
         try:
@@ -145,7 +154,7 @@ class CommandFlags:
     def _convert_spelling(self, setting: Setting, value: Any) -> Any:
         if isinstance(value, list) and len(value) == 1:
             with suppress(msgspec.MsgspecError):  # --allowed-origins '["a", "b"]'
-                return msgspec.json.decode(value[0], type=list[str])
+                return msgspec.json.decode(value[0], type=list[str | dict[str, Any]])
         if not isinstance(value, str):
             return value
         if (nearest := foreign_flags.VALUES.get(setting.name, {}).get(value)) is not None:
@@ -167,7 +176,8 @@ class CommandFlags:
 
     def _declare_settings(self) -> None:
         if positional := self._command.positional:
-            self._parser.add_argument("positional", nargs="*" if self.settings[positional].is_list else "?")
+            takes_several = self.settings[positional].is_list or "models" in self.settings
+            self._parser.add_argument("positional", nargs="*" if takes_several else "?")
         for setting in self.settings.values():
             names = [setting.flag, *setting.other_flags]
             self._parser.add_argument(*names, dest=setting.name, **_arity(setting))

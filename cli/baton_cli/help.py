@@ -7,6 +7,7 @@ import textwrap
 from typing import get_origin
 
 from baton_cli.commands import COMMANDS, Command
+from baton_shared.settings.catalog import CatalogSettings
 from baton_shared.settings.declare import Setting, settings_of
 from baton_shared.settings.model import ModelSettings
 
@@ -25,7 +26,8 @@ def overview() -> str:
 
 
 def command_help(name: str, command: Command) -> str:
-    usage = " ".join(filter(None, ["baton", name, (command.positional or "").upper(), "[flags]"]))
+    positional = "[MODEL...]" if CatalogSettings in command.groups else (command.positional or "").upper()
+    usage = " ".join(filter(None, ["baton", name, positional, "[flags]"]))
     rules = "Each flag has a variable, shown beside it. --no-FLAG turns a switch off."
     if ModelSettings in command.groups:
         rules += " --config FILE reads flags from YAML. vLLM's and TGI's flags are understood too."

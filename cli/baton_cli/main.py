@@ -10,6 +10,7 @@ from baton_cli.flags import parse
 from baton_shared import lifeline
 from baton_shared.errors import STARTUP_EXIT_CODE, StartupError
 from baton_shared.logs import set_up_logs
+from baton_shared.settings.catalog import CatalogSettings
 from baton_shared.settings.declare import read
 from baton_shared.settings.logs import LogSettings
 from baton_shared.settings.model import ModelSettings
@@ -46,7 +47,8 @@ def _run(arguments: list[str]) -> None:
     for group in command.groups:
         read(group)  # A bad value is refused now, and not by a worker that has already loaded its weights.
     checks_the_device = name == "check" and "BATON_DEVICE" in invocation.variables
-    if command.positional == "model" and not (read(ModelSettings).model or checks_the_device):
+    finds_its_models = CatalogSettings in command.groups
+    if command.positional == "model" and not (read(ModelSettings).model or checks_the_device or finds_its_models):
         raise StartupError(f"Name a model, as in `baton {name} HuggingFaceTB/SmolLM2-360M-Instruct`.")
     set_up_logs(name, read(LogSettings))
     for notice in invocation.notices:

@@ -15,6 +15,8 @@ import psutil
 
 from baton_shared import lifeline
 from baton_shared.errors import STARTUP_EXIT_CODE, StartupError
+from baton_shared.settings.declare import read
+from baton_shared.settings.logs import LogSettings
 
 log = logging.getLogger(__name__)
 
@@ -81,6 +83,8 @@ class Replica:
     def __init__(self, service: str, environment: dict[str, str], frozen_seconds: float, stdout: int | None) -> None:
         self.service = service
         self.has_served = asyncio.Event()
+        model = read(LogSettings, environment).log_model_name
+        self._title = f"{service} service of {model}" if model else f"{service} service"
         self._environment = environment
         self._frozen_seconds = frozen_seconds
         self._stdout = stdout
@@ -123,7 +127,7 @@ class Replica:
             if not _is_suspended(child.process.pid):
                 last_running = now
             elif now - last_running > self._frozen_seconds:
-                log.warning("The %s (pid %d) is stopped; killing it", self.service, child.process.pid)
+                log.warning("The %s (pid %d) is stopped; killing it", self._title, child.process.pid)
                 child.kill()
         return ready_at
 
@@ -138,12 +142,12 @@ class Replica:
             self._failed_starts += 1
         if self._failed_starts >= (MAX_FAILED_STARTS if has_served else MAX_FAILED_FIRST_STARTS):
             hint = "It may have run out of memory." if code == -signal.SIGKILL else "Its own error is above."
-            raise StartupError(startup_error or f"The {self.service} service {ending} each time it started. {hint}")
+            raise StartupError(startup_error or f"The {self._title} {ending} each time it started. {hint}")
         if ready_at is not None and time.monotonic() - ready_at > STEADY_SECONDS:
             self._exits_in_a_row = 0
         delay = BACK_OFF_SECONDS[min(self._exits_in_a_row, len(BACK_OFF_SECONDS) - 1)]
         self._exits_in_a_row += 1
-        log.warning("The %s service %s; starting it again in %g s. %s", self.service, ending, delay, startup_error)
+        log.warning("The %s %s; starting it again in %g s. %s", self._title, ending, delay, startup_error)
         return delay
 
 

@@ -1,4 +1,4 @@
-"""`baton serve`: runs a model's services under a supervisor until a signal stops them."""
+"""`baton serve`: runs the services of one model or several under a supervisor until a signal stops them."""
 
 import asyncio
 import logging
@@ -6,7 +6,9 @@ import signal
 from collections.abc import Coroutine
 from typing import Any
 
+from baton_cli.model_host import API_NAME, ModelHost
 from baton_cli.supervisor import ServerSettings, Supervisor
+from baton_shared.settings.catalog import CatalogSettings, LoadingSettings
 from baton_shared.settings.model import ModelSettings
 
 log = logging.getLogger(__name__)
@@ -18,8 +20,13 @@ def run() -> None:
 
 async def _serve(settings: ServerSettings) -> None:
     signals, model = _listen_for_signals(), settings[ModelSettings].model
+    loading = settings[LoadingSettings]
     async with Supervisor() as supervisor:
-        number = await _until_signal(supervisor.start(settings), signals)
+        if model and not (settings[CatalogSettings].models or loading.keep_alive or loading.allow_pull):
+            starting = supervisor.start(settings)
+        else:
+            model, starting = API_NAME, ModelHost(supervisor, settings).start()
+        number = await _until_signal(starting, signals)
         if number is None:
             number = await _until_signal(supervisor.wait(model), signals)
         drain = number != signal.SIGINT

@@ -14,7 +14,7 @@ from baton_shared.errors import StartupError
 from baton_shared.settings.client import DEFAULT_URL, ClientSettings, StatusSettings
 from baton_shared.settings.declare import read
 
-COLOURS = {"ready": "green", "down": "red"}
+COLOURS = {"ready": "green", "down": "red", "failed": "red", "unloaded": "dim"}
 
 
 def run() -> None:
@@ -39,14 +39,22 @@ async def _fetch(url: str, client: ClientSettings) -> Any:
 
 def _show(status: dict[str, Any], url: str, state: str) -> None:
     table = Table("replica", "state", "host", "pid", "restarts", "load", box=None, pad_edge=False)
-    remarks = []
+    remarks, models = [], status.get("models", [])
+    has_several = len(models) > 1
     for replica in status["replicas"]:
         name = f"{replica['service']} {replica.get('name', '')}".strip()
+        if has_several and "model" in replica:
+            name += f" of {replica['model']}"
         facts = [_text(replica.get(key)) for key in ("host", "pid", "restarts")]
         table.add_row(_text(name), _state(replica["state"]), *facts, _text(_load(replica)))
         remarks += [f"{name}: {each}" for each in (replica.get("problem"), *replica.get("fallbacks", ())) if each]
     console = Console()
-    console.print(Text.assemble(_text(status["model"], "bold"), f" at {url} is ", _state(state)), soft_wrap=True)
+    title = _text("Baton" if has_several else status["model"], "bold")
+    console.print(Text.assemble(title, f" at {url} is ", _state(state)), soft_wrap=True)
+    for model in models:
+        if has_several or model["state"] in ("unloaded", "failed"):
+            problem = _text(f": {model['problem']}" if model["problem"] else "")
+            console.print(Text.assemble("  ", _text(model["name"]), " ", _state(model["state"]), problem))
     console.print("", table, *map(_text, remarks), sep="\n")
 
 

@@ -18,6 +18,7 @@ from baton_engine.parallel.rank_info import find_rank_info, is_under_torchrun
 from baton_shared import lifeline
 from baton_shared.errors import StartupError
 from baton_shared.settings.api import WorkerAddresses
+from baton_shared.settings.catalog import CatalogSettings
 from baton_shared.settings.declare import read, settings_of, write
 from baton_shared.settings.device import DeviceSettings
 from baton_shared.settings.engine import EngineSettings
@@ -60,7 +61,7 @@ class ServerSettings:
 
 @dataclass
 class _Services:
-    """The processes that serve one model."""
+    """The processes that serve one model, or an API by itself."""
 
     socket_folder: Path
     shutdown_grace: float
@@ -83,28 +84,43 @@ class Supervisor:
 
     async def __aexit__(self, *_: object) -> None:
         for model in list(self._models):
-            await self._kill(model)
+            await self.kill(model)
 
     async def start(self, settings: ServerSettings) -> None:
         """Download the model if need be, and return once every service is ready. Raises `StartupError`."""
         model = settings[ModelSettings].model
-        if model in self._models:
-            raise StartupError(f"{model} is already running.")
-        _check_parallelism(settings[ParallelSettings], settings[ReplicaCounts])
-        services = self._models[model] = _Services(_make_socket_folder(), settings[LinkSettings].shutdown_grace)
-        folder = services.socket_folder
+        folder = self.reserve(model, settings)
         try:
-            on_disk = await prefetch(settings[ModelSettings], _child_environment(settings, folder))
-            for replica in self._make_replicas(settings.replace(on_disk), folder):
-                services.tasks[replica] = asyncio.create_task(replica.run())
-            ready = asyncio.create_task(_until_ready(list(services.tasks)))
-            try:
-                await _until_first_ends([ready, *services.tasks.values()])
-            finally:
-                ready.cancel()
+            on_disk = await prefetch(settings[ModelSettings], child_environment(settings, folder))
+            settings = settings.replace(on_disk, CatalogSettings())
+            workers, addresses = self._make_workers(settings, folder)
+            if settings[ParallelSettings].node_rank:
+                # Host 0 has the other services. The engine here is stopped as an API is: it ends when its streams have.
+                await self._run(model, [worker for worker in workers if worker.service == "engine"])
+            else:
+                found = WorkerAddresses(**{f"{service}_addresses": own for service, own in addresses.items()})
+                await self._run(model, [self._make_api(settings.replace(found), folder, {}), *workers])
         except StartupError:
-            await self._kill(model)
+            await self.kill(model)
             raise
+
+    def reserve(self, name: str, settings: ServerSettings) -> Path:
+        """Make the private folder of the processes that will run under this name."""
+        if name in self._models:
+            raise StartupError(f"{name} is already running.")
+        _check_parallelism(settings[ParallelSettings], settings[ReplicaCounts])
+        self._models[name] = _Services(_make_socket_folder(), settings[LinkSettings].shutdown_grace)
+        return self._models[name].socket_folder
+
+    async def start_api(self, name: str, settings: ServerSettings, variables: dict[str, str]) -> None:
+        """An API with no workers of its own, under a name that has been reserved."""
+        await self._run(name, [self._make_api(settings, self._models[name].socket_folder, variables)])
+
+    async def start_workers(self, name: str, settings: ServerSettings) -> dict[str, tuple[str, ...]]:
+        """Those of a model that is on disk. Returns their addresses by service, once all are ready."""
+        workers, addresses = self._make_workers(settings, self.reserve(name, settings))
+        await self._run(name, workers)
+        return addresses
 
     async def wait(self, model: str) -> None:
         """Return when the model is being stopped. Raises `StartupError` if one of its services cannot be restarted."""
@@ -126,9 +142,10 @@ class Supervisor:
                     worker.stop(signal.SIGTERM)
                 await asyncio.wait(services.tasks.values(), timeout=EXIT_SECONDS)
         finally:
-            await self._kill(model)
+            await self.kill(model)
 
-    async def _kill(self, model: str) -> None:
+    async def kill(self, model: str) -> None:
+        """Return once its processes have exited."""
         if (services := self._models.pop(model, None)) is None:
             return
         for task in services.tasks.values():
@@ -138,8 +155,22 @@ class Supervisor:
         finally:
             shutil.rmtree(services.socket_folder, ignore_errors=True)
 
-    def _make_replicas(self, settings: ServerSettings, folder: Path) -> list[Replica]:
-        """The API, then the workers."""
+    async def _run(self, name: str, replicas: list[Replica]) -> None:
+        """Return once all are ready."""
+        tasks = self._models[name].tasks
+        for replica in replicas:
+            tasks[replica] = asyncio.create_task(replica.run())
+        ready = asyncio.create_task(_until_ready(replicas))
+        try:
+            await _until_first_ends([ready, *tasks.values()])
+        finally:
+            ready.cancel()
+
+    def _make_api(self, settings: ServerSettings, folder: Path, variables: dict[str, str]) -> Replica:
+        environment = child_environment(settings, folder) | variables
+        return Replica("api", environment, settings[LinkSettings].silence_seconds, self._stdout)
+
+    def _make_workers(self, settings: ServerSettings, folder: Path) -> tuple[list[Replica], dict[str, tuple[str, ...]]]:
         counts, engine, device = settings[ReplicaCounts], settings[EngineSettings], settings[DeviceSettings]
         settings = settings.replace(replace(engine, local_engines=max(engine.local_engines, counts.engines)))
         frozen_seconds = settings[LinkSettings].silence_seconds
@@ -149,13 +180,9 @@ class Supervisor:
         for service in sizes:
             for rank, address in enumerate(addresses[service], device.local_rank):
                 own = settings.replace(WorkerSettings(listen=address), replace(device, local_rank=rank))
-                environment = _without_api_secrets(_child_environment(own, folder))
+                environment = _without_api_secrets(child_environment(own, folder))
                 workers.append(Replica(service, environment, frozen_seconds, self._stdout))
-        if settings[ParallelSettings].node_rank:
-            # Host 0 has the other services. The engine here is stopped as an API is: it ends when its streams have.
-            return [worker for worker in workers if worker.service == "engine"]
-        settings = settings.replace(WorkerAddresses(**{f"{name}_addresses": own for name, own in addresses.items()}))
-        return [Replica("api", _child_environment(settings, folder), frozen_seconds, self._stdout), *workers]
+        return workers, addresses
 
 
 async def _until_ready(replicas: list[Replica]) -> None:
@@ -191,7 +218,7 @@ def _make_socket_folder() -> Path:
     raise StartupError("There is no place for the services' sockets. Set TMPDIR to a short path that can be written.")
 
 
-def _child_environment(settings: ServerSettings, socket_folder: Path) -> dict[str, str]:
+def child_environment(settings: ServerSettings, socket_folder: Path) -> dict[str, str]:
     return settings.to_environment() | {lifeline.FOLDER: str(socket_folder)}
 
 

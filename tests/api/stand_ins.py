@@ -16,6 +16,7 @@ import aiohttp
 import openai
 
 from baton_api.access import Access
+from baton_api.catalog import ModelCatalog
 from baton_api.generation.deployment import Deployment
 from baton_api.lifecycle import Lifecycle
 from baton_api.main import listen
@@ -231,7 +232,9 @@ class Api:
         preprocess_addresses = tuple(each.address for each in self.preprocessors)
         addresses = WorkerAddresses(preprocess_addresses, engine_addresses, (self.detok.address,))
         self.fleet = Fleet(addresses, model, links, settings.failover_timeout)
-        self.server = Server(settings, Access(access), [Deployment(model, self.fleet, settings, adapters)])
+        self.server = Server(
+            settings, Access(access), ModelCatalog([Deployment(model, self.fleet, settings, adapters)])
+        )
         self.lifecycle = Lifecycle(self.server, listen("127.0.0.1", 0), links.shutdown_grace)
         self.http = aiohttp.ClientSession(self.lifecycle.url, connector=aiohttp.TCPConnector(limit=0))
         self.client = openai.AsyncOpenAI(base_url=f"{self.lifecycle.url}/v1", api_key="none", max_retries=0)

@@ -101,7 +101,7 @@ def refusal(*arguments):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ([], "Name a model"),
+        (["--download-dir", "no-such-cache"], "Name a model"),
         (["./no/such/folder"], "no/such/folder"),
         (["model", "--max-num-seqs", "many"], "--max-num-seqs (BATON_MAX_NUM_SEQS) cannot be 'many'"),
         (["model", "--max-modle-len", "5"], "Did you mean --max-model-len?"),

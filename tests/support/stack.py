@@ -48,17 +48,21 @@ def have_ended(processes):
 
 
 class Stack:
-    """`with Stack(model, "--engines", "2") as stack:` waits until it is healthy, and stops it afterwards."""
+    """`with Stack(model, "--engines", "2") as stack:` waits until it is healthy, and stops it afterwards.
+
+    `model` may be a list, of several or of none.
+    """
 
     def __init__(self, model, *flags, env=None, host="127.0.0.1", baton=BATON):
-        self.model = str(model)
+        models = list(map(str, model if isinstance(model, list) else [model]))
+        self.model = models[0] if models else None
         self.port = free_port()
         self.url = f"http://{host}:{self.port}"
         self._folder = tempfile.TemporaryDirectory(prefix="stack-")
         self._log = Path(self._folder.name, "log")
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                [*baton, "serve", self.model, "--port", str(self.port), *map(str, flags)],
+                [*baton, "serve", *models, "--port", str(self.port), *map(str, flags)],
                 env=clean_environment(**(env or {})),
                 stdout=log,
                 stderr=log,
@@ -128,6 +132,10 @@ class Stack:
     def replicas(self, service, state="ready"):
         replicas = self.request("/status")[1]["replicas"]
         return [replica for replica in replicas if replica["service"] == service and replica["state"] == state]
+
+    def models(self):
+        """Their entries in /status, by name."""
+        return {model["name"]: model for model in self.request("/status")[1]["models"]}
 
     def children(self):
         return psutil.Process(self.process.pid).children(recursive=True)

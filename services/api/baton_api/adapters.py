@@ -65,7 +65,7 @@ class Adapters:
 
     async def load(self, name: str, path: str, replace: bool) -> None:
         """Requests in flight keep the adapter that they began with."""
-        self._require_changeable(name)
+        self.require_changeable(name)
         taken = RequestError(
             f"The adapter {name} is already loaded. Unload it first, or send load_inplace.", param="lora_name"
         )
@@ -84,7 +84,7 @@ class Adapters:
         log.info("Loaded the adapter %s from %s", name, adapter.path)
 
     async def unload(self, name: str) -> None:
-        self._require_changeable(name)
+        self.require_changeable(name)
         adapter = await self.find(name)
         was_loaded = await _in_thread(self._loaded.remove, name)
         if adapter is None or not was_loaded:
@@ -105,7 +105,7 @@ class Adapters:
             in_use = {each.digest for each in (await self.list_all()).values()}
             await asyncio.to_thread(self._copies.remove_unused, in_use)
 
-    def _require_changeable(self, name: str) -> None:
+    def require_changeable(self, name: str) -> None:
         if not self._changeable:
             raise RequestError("Adapters can be loaded and unloaded only under --allow-runtime-lora.", status=403)
         if name in self._base_names or name in self._given:

@@ -64,7 +64,6 @@ class Lifecycle:
 
     async def run(self, resolver: Resolver = resolve) -> None:
         server = self._server
-        pools = [pool for deployment in server.deployments for pool in deployment.fleet]
         logging.getLogger("aiohttp.server").addFilter(hide_malformed_requests)
         connections = Connections(self._listener, server.access.tls, self._app.handle)
         runner = web.ServerRunner(connections.http_server, shutdown_timeout=FLUSH_SECONDS)
@@ -72,9 +71,7 @@ class Lifecycle:
         connections.start()
         lifeline.tell_ready()
         jobs = [self._serve_until_drained(connections), self._stop_requested.wait(), connections.close_overdue()]
-        jobs += [server.access.watch_keys_file(), *(pool.watch(resolver) for pool in pools)]
-        if not server.settings.disable_log_stats:
-            jobs += map(_log_stats, server.deployments)
+        jobs += [server.access.watch_keys_file(), self._watch_deployments(resolver)]
         tasks = [asyncio.create_task(job) for job in jobs]
         try:
             await _wait_for_first(tasks)
@@ -82,9 +79,24 @@ class Lifecycle:
             for task in tasks:
                 task.cancel()
             connections.stop()
-            for pool in pools:
-                pool.close(RequestError("The server is shutting down.", status=503, code="shutting_down"))
+            error = RequestError("The server is shutting down.", status=503, code="shutting_down")
+            for pool in (pool for deployment in server.deployments for pool in deployment.fleet):
+                pool.close(error)
+            if server.catalog.loader:
+                server.catalog.loader.close(error)
             await runner.cleanup()
+
+    async def _watch_deployments(self, resolver: Resolver) -> NoReturn:
+        """Those of the start, and each that is pulled later."""
+        server, new = self._server, list(self._server.deployments)
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                for deployment in new:
+                    for pool in deployment.fleet:
+                        tasks.create_task(pool.watch(resolver))
+                    if not server.settings.disable_log_stats:
+                        tasks.create_task(_log_stats(deployment))
+                new = [await server.catalog.added.get()]
 
     async def _serve_until_drained(self, connections: Connections) -> None:
         tasks = [asyncio.create_task(self._start()), asyncio.create_task(self._drain_requested.wait())]
@@ -103,15 +115,20 @@ class Lifecycle:
             await asyncio.wait_for(self._server.admission.idle.wait(), self._grace)
 
     async def _start(self) -> None:
-        for deployment in self._server.deployments:
-            await deployment.fleet.until_ready()
-            await deployment.adapters.check_given()
+        server = self._server
+        await server.catalog.preload()
+        server.has_preloaded = True
+        if server.catalog.loader is None:
+            await asyncio.gather(*map(_check_when_ready, server.deployments))
         await self._print_ready_line()
 
     async def _print_ready_line(self) -> None:
         server = self._server
         uds = server.settings.uds
-        request = await _example_request(server.default_deployment.base_model, self.url)
+        if server.catalog.loader or len(server.deployments) > 1:
+            request = [f"{self.url}/v1/models"]
+        else:
+            request = await _example_request(server.default_deployment.base_model, self.url)
         command = shlex.join(["curl", *(["--unix-socket", uds] if uds else []), *request])
         if server.access.needs_key:
             command += ' -H "Authorization: Bearer $BATON_API_KEY"'
@@ -125,6 +142,11 @@ async def _wait_for_first(tasks: list[asyncio.Task[Any]]) -> None:
     done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
     for task in done:
         task.result()
+
+
+async def _check_when_ready(deployment: Deployment) -> None:
+    await deployment.fleet.until_ready()
+    await deployment.adapters.check_given()
 
 
 async def _example_request(model: ServedModel, url: str) -> list[str]:
@@ -159,4 +181,6 @@ async def _log_stats(deployment: Deployment) -> NoReturn:
         if any(fields.values()):
             fields["kv_cache_percent"] = 100 * sum(load.used_blocks for load in loads) / max(1, blocks)
             fields["prefix_hit_percent"] = 100 * sum(load.prefix_hits for load in loads) / max(1, queries)
-            log.info(STATS_LINE, fields, extra={"fields": fields})
+            named = fields | {"model": deployment.names[0]}
+            line = f"%(model)s: {STATS_LINE}" if engines.log_name else STATS_LINE
+            log.info(line, named, extra={"fields": named})

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import gc
+import os
 import resource
 import signal
 import socket
@@ -12,34 +13,38 @@ from pathlib import Path
 import uvloop
 
 from baton_api.access import Access
-from baton_api.generation.deployment import Deployment
+from baton_api.catalog import ModelCatalog, OnDemandCatalog, StackCatalog
 from baton_api.http.app import Trace
 from baton_api.lifecycle import BACKLOG, Lifecycle
-from baton_api.replicas.fleet import Fleet
+from baton_api.replicas.supervisor import SupervisorLink
 from baton_api.server import Server
 from baton_shared.errors import StartupError
 from baton_shared.hosts import socket_family
-from baton_shared.model.folder import open_model
+from baton_shared.messages.supervisor import SOCKET_VARIABLE
 from baton_shared.settings.access import AccessSettings, TracingSettings
-from baton_shared.settings.adapters import AdapterSettings
-from baton_shared.settings.api import ApiSettings, WorkerAddresses
+from baton_shared.settings.api import ApiSettings
+from baton_shared.settings.catalog import model_environments
 from baton_shared.settings.declare import read
 from baton_shared.settings.links import LinkSettings
-from baton_shared.settings.model import ModelSettings
 
 OPEN_FILES = (65_536, 10_240)  # macOS may refuse the first, whatever hard limit it reports
 
 
 def run() -> None:
-    settings, links, model_settings = read(ApiSettings), read(LinkSettings), read(ModelSettings)
+    settings, links = read(ApiSettings), read(LinkSettings)
     access, trace = Access(read(AccessSettings)), _tracer(read(TracingSettings))
     _allow_many_connections()
     # The port comes first, since finding the model may take a while.
     with listen_on_path(settings.uds) if settings.uds else listen(settings.host, settings.port) as listener:
-        folder = open_model(model_settings)
-        fleet = Fleet(read(WorkerAddresses), folder, links, settings.failover_timeout)
-        server = Server(settings, access, [Deployment(folder, fleet, settings, read(AdapterSettings))])
+        server = Server(settings, access, _open_catalog(links))
         uvloop.run(_serve(Lifecycle(server, listener, links.shutdown_grace, trace)))
+
+
+def _open_catalog(links: LinkSettings) -> ModelCatalog:
+    if path := os.environ.get(SOCKET_VARIABLE):
+        supervisor = SupervisorLink(path)
+        return OnDemandCatalog(supervisor, asyncio.run(supervisor.list_models()), links)
+    return StackCatalog(model_environments(os.environ), links)
 
 
 def listen(host: str, port: int) -> socket.socket:

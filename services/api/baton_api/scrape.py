@@ -107,7 +107,7 @@ def _api_families(admission: Admission) -> Iterator[Metric]:
 
 def _engine_families(deployment: Deployment) -> Iterator[Metric]:
     engines = deployment.fleet.engines
-    entries = [engines.describe(replica) for replica in engines.replicas.values()]
+    entries = [engines.describe(replica) for replica in engines.own_replicas]
     without_engine = [] if engines.ready else [({"engine": "none"}, engines.num_without_engine)]
     for family, table in ((_gauge, ENGINE_GAUGES), (_counter, ENGINE_COUNTERS)):
         for name, key, meaning in table:
@@ -151,6 +151,10 @@ def _pool_families(deployment: Deployment) -> Iterator[Metric]:
         if replica.hello and replica.state != "down"
     ]
     yield _gauge("baton:worker_info", "The version of each worker.", workers)
+    yield _gauge("baton:model_ready", "Whether the model can answer at once.", [({}, deployment.is_ready)])
+    if loadable := deployment.loadable:
+        yield _counter("baton:model_loads", "Times that the model has been loaded on demand.", [({}, loadable.loads)])
+        yield _gauge("baton:model_waiting_requests", "Requests that wait for its turn.", [({}, len(loadable.waiting))])
 
 
 def _with_model_name(deployment: Deployment, families: Iterator[Metric]) -> Iterator[Metric]:

@@ -1,9 +1,10 @@
 """What every request to an API replica shares: who gets in, how much is admitted, and the models on offer."""
 
-from collections.abc import Sequence
+import re
 
 from baton_api.access import Access
 from baton_api.admission import Admission
+from baton_api.catalog import ModelCatalog
 from baton_api.generation.deployment import Deployment, ServedModel
 from baton_api.validation import shorten
 from baton_shared.errors import RequestError
@@ -11,10 +12,12 @@ from baton_shared.messages.session import State
 from baton_shared.settings.api import ApiSettings
 
 PLACEHOLDER_NAMES = ("tgi", "dummy")  # TGI's clients and huggingface_hub send these when they mean the default model.
+OLLAMA_AFFIXES = re.compile(r"^(hf|huggingface)\.co/|:latest$", re.IGNORECASE)
+SHOWN_NAMES = 10
 
 
 class Server:
-    def __init__(self, settings: ApiSettings, access: Access, deployments: Sequence[Deployment]) -> None:
+    def __init__(self, settings: ApiSettings, access: Access, catalog: ModelCatalog) -> None:
         self.settings = settings
         self.access = access
         self.admission = Admission(
@@ -22,33 +25,66 @@ class Server:
             max_sequences=settings.max_concurrent_sequences,
             max_bytes=settings.max_held_bytes,
         )
-        self.deployments = deployments
+        self.catalog = catalog
+        self.deployments = catalog.deployments
+        self.has_preloaded = False
         self.draining = False
 
     @property
     def default_deployment(self) -> Deployment:
-        """It answers the requests that name no model."""
+        """Its metrics count what belongs to no model."""
         return self.deployments[0]
 
     @property
     def state(self) -> State:
+        """One model's trouble must not make a load balancer cut off the others."""
         if self.draining:
             return "draining"
-        return "ready" if all(deployment.is_ready for deployment in self.deployments) else "loading"
+        is_ready = self.has_preloaded if self.catalog.loader else any(each.is_ready for each in self.deployments)
+        return "ready" if is_ready else "loading"
+
+    def find_deployment(self, name: str) -> Deployment | None:
+        """By an exact name, or else as Ollama's clients spell it."""
+        if exact := next((each for each in self.deployments if name in each.names), None):
+            return exact
+        loose = _loose(name)
+        return next((each for each in self.deployments if loose in map(_loose, each.names)), None)
 
     async def find_model(self, name: str | None) -> ServedModel:
-        """What a client means by its `model` field."""
-        default = self.default_deployment.base_model
-        if not name:
-            return default
-        for deployment in self.deployments:
-            if model := await deployment.find_model(name):
-                return model
-        if name in PLACEHOLDER_NAMES:
-            return default
-        raise RequestError(
-            f"The model `{shorten(name)}` does not exist. This server has `{default.name}`; GET /v1/models lists all.",
-            param="model",
-            status=404,
-            code="model_not_found",
-        )
+        """What a client means by its `model` field. Naming none means the first."""
+        name = name or self.catalog.default_name
+        spellings = list(dict.fromkeys([name, plain_name(name)]))
+        if not any(name in deployment.names for deployment in self.deployments):
+            self._refuse_if_broken(spellings)
+            for deployment in self.deployments:
+                for spelling in spellings:
+                    if model := await deployment.find_model(spelling):
+                        return model
+        if found := self.find_deployment(name):
+            return found.base_model
+        if name in PLACEHOLDER_NAMES and name != self.catalog.default_name:
+            return await self.find_model(None)
+        raise model_not_found(name, [] if self.access.needs_key and len(self.deployments) > 1 else self.deployments)
+
+    def _refuse_if_broken(self, spellings: list[str]) -> None:
+        for name in spellings:
+            if problem := self.catalog.problems.get(name):
+                raise RequestError(f"{name} cannot be loaded. {problem}", status=500, code="model_load_failed")
+
+
+def model_not_found(name: str, deployments: list[Deployment]) -> RequestError:
+    """Names these deployments, so they must be ones that any caller may know of."""
+    known = ", ".join(f"`{deployment.names[0]}`" for deployment in deployments[:SHOWN_NAMES])
+    advice = f"This server has {known}; GET /v1/models lists all" if known else "GET /v1/models lists those that do"
+    return RequestError(
+        f"The model `{shorten(name)}` does not exist. {advice}.", param="model", status=404, code="model_not_found"
+    )
+
+
+def plain_name(name: str) -> str:
+    """Without the Hub's host and the default tag, which Ollama's clients add."""
+    return OLLAMA_AFFIXES.sub("", name)
+
+
+def _loose(name: str) -> str:
+    return plain_name(name).lower()

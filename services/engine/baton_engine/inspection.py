@@ -110,6 +110,7 @@ class Inspection:
         self, config: SchedulerConfig, budget: MemoryBudget, block_bytes: int, page_bytes: int
     ) -> SchedulerConfig:
         """Spend one rank's budget on KV blocks and, if the model has recurrent layers, state pages."""
+        budget = budget._replace(allowed=min(budget.allowed, self.settings.engine.max_kv_cache_bytes or budget.allowed))
         config = replace(config, num_blocks=self._pool_blocks(budget, block_bytes))
         if config.whole_prompts:  # Only the steps in flight hold blocks, and each input may leave one partly empty.
             tokens = max(self.context, config.max_step_tokens) + 2 * BLOCK_SIZE * config.max_num_seqs
@@ -142,13 +143,8 @@ class Inspection:
             report("Ranks", f"{parallel.world_size}; the figures below are those of the fullest one")
 
         shards, config = _first_and_last_shards(parallel), self.scheduler_config(device, dtype)
-        weights = max(
-            weight_bytes(self.architecture, self.contents, self.tensors, dtype, engine.quantization, device, shard)
-            for shard in shards
-        )
-        block = max(block_bytes(self.architecture.spec, self.cache_groups, kv_dtype, shard) for shard in shards)
+        weights, block, page = self.rank_bytes(device, dtype, kv_dtype)
         per_context = block * blocks_to_run(config.cache_groups, self.context, 0, config.max_step_tokens)
-        page = max(page_bytes(self.architecture.spec, shard) for shard in shards)
         kept = f"{spell_bytes(per_context)} of KV" + (f" and {spell_bytes(page)} of recurrent state" if page else "")
         report("Memory", f"{spell_bytes(weights)} of weights, and {kept} for each full context")
 
@@ -171,6 +167,16 @@ class Inspection:
         pages = f", beside {config.num_state_pages:,} state pages" if page else ""
         report("Free", f"{spell_bytes(free)}, so the KV pool will hold about {tokens:,} tokens{pages}")
         self.context_length(config)
+
+    def rank_bytes(self, device: torch.device, dtype: torch.dtype, kv_dtype: torch.dtype) -> tuple[int, int, int]:
+        """What the fullest rank takes for its weights, for a KV block and for a state page."""
+        shards, quantization = _first_and_last_shards(self.settings.parallel), self.settings.engine.quantization
+        weights = max(
+            weight_bytes(self.architecture, self.contents, self.tensors, dtype, quantization, device, shard)
+            for shard in shards
+        )
+        block = max(block_bytes(self.architecture.spec, self.cache_groups, kv_dtype, shard) for shard in shards)
+        return weights, block, max(page_bytes(self.architecture.spec, shard) for shard in shards)
 
     def _device_budget(
         self, device: torch.device, dtype: torch.dtype, shards: list[Shard], engines: int

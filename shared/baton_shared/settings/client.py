@@ -84,3 +84,10 @@ class BenchSettings:
     max_token_id: int = setting(30_000, "Prompts are made of random token ids below this one.", minimum=2)
     runs: int = setting(1, "Repeat everything this often, and show the medians.", minimum=1, maximum=1000)
     json: str | None = setting(None, "Also write every run's figures to this file.")
+
+
+@dataclass(frozen=True)
+class ListSettings:
+    """The models on disk"""
+
+    download_dir: str | None = setting(None, "Where downloads are kept; by default, the Hugging Face cache.")

@@ -40,6 +40,11 @@ class EngineSettings:
         minimum=16,
         flags=("--max-batch-total-tokens",),
     )
+    max_kv_cache_bytes: int | None = setting(
+        None,
+        "Without --kv-cache-tokens, the most memory that the KV cache takes. Among several models, each gets a share.",
+        minimum=1,
+    )
     enable_prefix_caching: bool = setting(True, "Reuse the KV cache across prompts that start with the same tokens.")
     speculative_ngram: int = setting(
         0,

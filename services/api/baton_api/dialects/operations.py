@@ -9,7 +9,8 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from baton_api.access import Level
 from baton_api.dialects.openai import chat, completions
 from baton_api.dialects.openai.errors import error_response
-from baton_api.http.exchange import Dialect, Exchange, Route, json_response
+from baton_api.generation.deployment import Deployment
+from baton_api.http.exchange import Dialect, Exchange, Json, Route, json_response
 from baton_api.scrape import render_metrics
 from baton_shared.messages.session import VERSION
 
@@ -25,12 +26,14 @@ async def health(exchange: Exchange) -> web.Response:
     if state == "ready":
         return json_response({"status": state})
     missing = [service for deployment in exchange.server.deployments for service in deployment.fleet.missing]
-    return json_response({"status": state, "waiting_for": missing}, 503)
+    return json_response({"status": state, "waiting_for": list(dict.fromkeys(missing))}, 503)
 
 
 async def status(exchange: Exchange) -> web.Response:
-    """The state and load of this API replica, and of every worker that it knows."""
-    server, deployment = exchange.server, exchange.server.default_deployment
+    """The state and load of this API replica, of each model, and of every worker that it knows."""
+    server = exchange.server
+    fleets = [deployment.fleet for deployment in server.deployments]
+    first_tokens = [deployment.metrics.first_token_totals() for deployment in server.deployments]
     own = {
         "service": "api",
         "state": server.state,
@@ -40,13 +43,34 @@ async def status(exchange: Exchange) -> web.Response:
         "pending": server.admission.requests.used,
         "sequences": server.admission.sequences.used,
         "held_bytes": server.admission.bytes.used,
-        "prompt_tokens": deployment.fleet.engines.prompt_tokens,
-        "generated_tokens": deployment.fleet.engines.generated_tokens,
-        "resumes": sum(pool.resumes for pool in deployment.fleet),
-        **deployment.metrics.first_token_totals(),
+        "prompt_tokens": sum(fleet.engines.prompt_tokens for fleet in fleets),
+        "generated_tokens": sum(fleet.engines.generated_tokens for fleet in fleets),
+        "resumes": sum(pool.resumes for fleet in fleets for pool in fleet),
+        **{name: sum(each[name] for each in first_tokens) for name in first_tokens[0]},
     }
-    workers = [pool.describe(replica) for pool in deployment.fleet for replica in pool.replicas.values()]
-    return json_response({"model": deployment.names[0], "replicas": [own, *workers]})
+    visible = [deployment for deployment in server.deployments if exchange.may_use(deployment.base_model)]
+    workers = [
+        pool.describe(replica) | {"model": deployment.names[0]}
+        for deployment in visible
+        for pool in deployment.fleet
+        for replica in pool.own_replicas
+    ]
+    models = list(map(_model_status, visible))
+    for name, problem in server.catalog.problems.items():
+        if exchange.may_use_any([name]):
+            models.append({"name": name, "state": "failed", "problem": problem, "waiting": 0, "loads": 0})
+    return json_response({"model": server.catalog.default_name, "models": models, "replicas": [own, *workers]})
+
+
+def _model_status(deployment: Deployment) -> Json:
+    loadable = deployment.loadable
+    return {
+        "name": deployment.names[0],
+        "state": deployment.state,
+        "problem": loadable.problem if loadable else None,
+        "waiting": len(loadable.waiting) if loadable else 0,
+        "loads": loadable.loads if loadable else 0,
+    }
 
 
 async def version(exchange: Exchange) -> web.Response:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from baton_api.adapters import Adapters
 from baton_api.generation.events import Token
+from baton_api.generation.loader import Lease, LoadableModel
 from baton_api.generation.sampling import SamplingDefaults
 from baton_api.generation.tokens import detokenize
 from baton_api.metrics import RequestMetrics
@@ -34,6 +35,15 @@ class Deployment:
         self.metrics = RequestMetrics(self.names[0])
         fleet.engines.observe_step_tokens = self.metrics.iteration_tokens.observe
         self.created_at = int(time.time())
+        self.loadable: LoadableModel | None = None  # if it is loaded on demand
+
+    @property
+    def state(self) -> str:
+        """ready, loading, unloading, unloaded or failed."""
+        loadable = self.loadable
+        if loadable is None or loadable.state == "loaded":
+            return "ready" if self.is_ready else "loading"
+        return "failed" if loadable.problem else loadable.state
 
     @property
     def is_ready(self) -> bool:
@@ -41,9 +51,10 @@ class Deployment:
 
     @property
     def max_model_len(self) -> int | None:
-        """None until an engine has reported it."""
-        limits = self.fleet.engines.limits
-        return limits.max_model_len if limits else None
+        """Until an engine has reported it, the supervisor's estimate or None."""
+        if limits := self.fleet.engines.limits:
+            return limits.max_model_len
+        return self.loadable.offer.context if self.loadable else None
 
     async def find_model(self, name: str) -> "ServedModel | None":
         """The base model answers under its first name, whichever of its names was asked for."""
@@ -67,12 +78,19 @@ class ServedModel:
     adapter: Adapter | None = None
     tenant: Tenant = ANYONE  # whose work is sent to it
     cache_group: str = ""
+    lease: Lease | None = None  # the request's hold on a model that is loaded on demand
 
     def cache_salt(self, own: str) -> str:
         """A request's `cache_salt` as engines get it. No group's name has a line break, so no salt reaches another."""
         return f"{self.cache_group}\n{own}" if self.cache_group else own
 
+    async def until_loaded(self) -> None:
+        """Await this before any use of its workers."""
+        if self.lease:
+            await self.lease.wait()
+
     async def limits(self) -> EngineInfo:
+        await self.until_loaded()
         return await self.deployment.fleet.engines.wait_for_limits()
 
     @property
@@ -91,6 +109,7 @@ class ServedModel:
         thinking_budget: int | None = None,
     ) -> tuple[Prepared, list[bytes]]:
         """Apply the chat template, tokenize and load media. The tensors of the media come back as raw frames."""
+        await self.until_loaded()
         return await self.deployment.fleet.preprocess.call(
             lambda call_id, isolate: Prepare(
                 call_id,
@@ -112,8 +131,10 @@ class ServedModel:
 
     async def token_bytes(self, token_ids: list[int]) -> list[bytes]:
         """Each token's exact bytes, which may be part of a character."""
+        await self.until_loaded()
         tokens = await detokenize(self.deployment.fleet.detok, token_ids, [None] * len(token_ids))
         return [token.logprobs.chosen.utf8 for token in tokens if token.logprobs]
 
     async def detokenize(self, token_ids: list[int]) -> list[Token]:
+        await self.until_loaded()
         return await detokenize(self.deployment.fleet.detok, token_ids)

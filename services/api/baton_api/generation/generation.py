@@ -79,7 +79,9 @@ class Generation:
 
     async def _create_choices(self) -> list[Choice]:
         deployment, request = self._deployment, self.request
-        limits = deployment.fleet.engines.limits or await self._wait_for_limits()
+        limits = deployment.fleet.engines.limits
+        if limits is None or self.model.lease:
+            limits = await self._wait_for_limits()
         check_against_limits(request, limits)
         since = time.monotonic()
         self._preparing = True

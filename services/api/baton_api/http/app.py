@@ -86,6 +86,7 @@ class App:
         except Exception as error:
             response = _error_response(dialect, exchange.note_failure(error))
         finally:
+            exchange.release_models()
             if self._trace and route.method == "POST":  # Probes and scrapes would drown the rest.
                 self._trace(exchange)
         if self._server.draining:

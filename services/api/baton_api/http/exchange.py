@@ -16,6 +16,7 @@ from baton_api.access import Level
 from baton_api.admission import Ticket
 from baton_api.generation.deployment import ServedModel
 from baton_api.generation.generation import Generation
+from baton_api.generation.loader import Lease, LoadableModel
 from baton_api.generation.request import Request
 from baton_api.generation.stats import RequestStats
 from baton_api.http.body import LARGE_BODY_BYTES, check_shape, parse_json
@@ -54,6 +55,7 @@ class Exchange:
         self._fields: dict[str, Any] | None = None
         self._has_large_body = False  # A thread then works on it, so that other requests go on meanwhile.
         self._response_id: str | None = None
+        self._leases: dict[LoadableModel, Lease] = {}
 
     def response_id(self, prefix: str) -> str:
         """The `id` in the response's body. The log line has it too."""
@@ -119,12 +121,22 @@ class Exchange:
         if not self.may_use(model):
             problem = f"The key {ticket.caller.name} may not use `{model.name}`. GET /v1/models lists what it may use."
             raise RequestError(problem, param="model", status=403, code="model_not_allowed")
-        return replace(model, tenant=ticket.tenant, cache_group=ticket.caller.cache_group)
+        lease, loader, loadable = None, self.server.catalog.loader, model.deployment.loadable
+        if loader and loadable:
+            lease = self._leases.setdefault(loadable, Lease(loader, loadable))
+        return replace(model, tenant=ticket.tenant, cache_group=ticket.caller.cache_group, lease=lease)
+
+    def release_models(self) -> None:
+        """The request has no more work for them, so they may be unloaded."""
+        for lease in self._leases.values():
+            lease.release()
 
     def may_use(self, model: ServedModel) -> bool:
         """Any of a base model's names allows it under all of them. An adapter must be listed itself."""
+        return self.may_use_any([model.name] if model.adapter else model.deployment.names)
+
+    def may_use_any(self, names: Sequence[str]) -> bool:
         key = self.ticket.caller.key
-        names = [model.name] if model.adapter else model.deployment.names
         return key is None or key.models is None or not key.models.isdisjoint(names)
 
     def generate(self, model: ServedModel, request: Request) -> Generation:

@@ -8,6 +8,7 @@ from baton_api.replicas.engines import EnginePool
 from baton_api.replicas.pool import Pool
 from baton_api.replicas.replica import Replica
 from baton_api.replicas.retries import RetryState
+from baton_shared.errors import RequestError
 from baton_shared.messages.preprocess import FromPreprocess, TokenizerInfo
 from baton_shared.model.folder import ModelFolder
 from baton_shared.settings.api import WorkerAddresses
@@ -47,6 +48,15 @@ class Fleet:
     def missing(self) -> list[str]:
         """The services that have no ready replica."""
         return [pool.service for pool in self if not pool.ready]
+
+    def set_neighbours(self, name: str, other_models: set[str]) -> None:
+        """For one of several models: its name for the logs, and those that the others' workers give in their hello."""
+        for pool in self:
+            pool.log_name, pool.other_models = name, other_models
+
+    def detach(self, error: RequestError) -> None:
+        for pool in self:
+            pool.detach(error)
 
     async def until_ready(self) -> None:
         while self.missing:

@@ -45,6 +45,8 @@ class Pool:
     ) -> None:
         self.model = model
         self.links = links
+        self.log_name: str | None = None  # of its model, if the server has others
+        self.other_models: set[str] = set()
         self.replicas: dict[str, Replica] = {}  # by address
         self.ready: list[Replica] = []
         self.restarts = self.losses = self.resumes = 0
@@ -60,6 +62,29 @@ class Pool:
     @property
     def ready_count(self) -> int:
         return len(self.ready)
+
+    @property
+    def own_replicas(self) -> list[Replica]:
+        """Without those that have turned out to serve another of the server's models."""
+        return [replica for replica in self.replicas.values() if not replica.serves_other_model]
+
+    def attach(self, addresses: Sequence[str]) -> None:
+        """Use the local workers of a model that has just been loaded."""
+        self._closed = None
+        self._available.clear()
+        self._resolved = {address: set() for address in addresses}
+        for address in addresses:
+            self._on_found(address, {address})
+
+    def detach(self, error: RequestError) -> None:
+        """Forget every worker, without counting it as lost. Until `attach`, all work fails with `error`."""
+        for replica in list(self.replicas.values()):
+            was_up = replica.state != "down"
+            replica.close(error)
+            if was_up:
+                self.on_state_change(replica)
+            self._forget(self.replicas.pop(replica.address))
+        self.close(error)
 
     async def watch(self, resolver: Resolver = resolve) -> None:
         """Find replicas as they come and go, and give up the ones that stall, until cancelled."""

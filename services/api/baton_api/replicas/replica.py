@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 LOCAL_RETRY_SECONDS = 0.1
 REMOTE_RETRY_SECONDS = 0.5
 REFUSED_RETRY_SECONDS = 2.0
+OTHER_MODEL_RETRY_SECONDS = 5.0  # Its address may pass to a worker of this model.
 GIVE_UP_LINGER_MS = 1000
 
 
@@ -51,6 +52,8 @@ class Owner(Protocol):
     inbound: Any
     model: ModelFolder
     links: LinkSettings
+    log_name: str | None
+    other_models: set[str]
     restarts: int
     losses: int
 
@@ -71,6 +74,7 @@ class Replica:
         self.report: Report | None = None
         self.problem: str | None = None  # why it is down
         self.restarts = 0
+        self.serves_other_model = False
         self.work: dict[int, Work] = {}
         self._owner = owner
         self._is_local = address.startswith("ipc://")
@@ -81,7 +85,8 @@ class Replica:
         self._connection = self._connect()
 
     def __str__(self) -> str:
-        return f"{self._owner.service} {self.name}"
+        service, model = self._owner.service, self._owner.log_name
+        return f"{service} {self.name} of {model}" if model else f"{service} {self.name}"
 
     def add(self, work: Work) -> int:
         """The id under which to send it."""
@@ -150,6 +155,11 @@ class Replica:
             self._owner.on_message(self, message, frames)
 
     def _on_hello(self, hello: Hello) -> None:
+        self.serves_other_model = hello.model in self._owner.other_models
+        if self.serves_other_model:
+            self._connection.close()
+            self._end_session(f"it serves {hello.model}", OTHER_MODEL_RETRY_SECONDS)
+            return
         if mismatch := self._mismatch(hello):
             self._refuse(mismatch)
             return

@@ -77,7 +77,8 @@ async def _answer(exchange: Exchange, task: Literal["transcribe", "translate"]) 
     body = exchange.parse(fields, AudioBody)
     if body.include and "json" not in body.response_format:
         raise RequestError("include needs response_format json or verbose_json.", param="include")
-    model = await exchange.find_model(None if body.model in OPENAI_MODEL_NAMES else body.model)
+    means_default = body.model in OPENAI_MODEL_NAMES and not exchange.server.find_deployment(body.model or "")
+    model = await exchange.find_model(None if means_default else body.model)
     timestamps = body.response_format in TIMED_FORMATS
     recording = Recording(content, task, language_code(body.language), body.prompt, timestamps)
     transcript = await Transcriber(exchange, model, body.sampling).run(recording)

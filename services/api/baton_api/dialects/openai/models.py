@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 from baton_api.generation.deployment import ServedModel
 from baton_api.http.exchange import Exchange, json_response
+from baton_shared.errors import RequestError
 
 AdapterName: TypeAlias = Annotated[str, Meta(min_length=1, max_length=256)]
 
@@ -15,11 +16,13 @@ class LoadAdapterBody(Struct):
     lora_name: AdapterName
     lora_path: Annotated[str, Meta(min_length=1, max_length=4096)]
     load_inplace: bool = False
+    model: str | None = None  # the base model; by default, the first
 
 
 class UnloadAdapterBody(Struct):
     lora_name: AdapterName
     lora_int_id: int | None = None  # vLLM's own number for it; the name is enough
+    model: str | None = None
 
 
 async def list_all(exchange: Exchange) -> web.Response:
@@ -39,14 +42,20 @@ async def retrieve(exchange: Exchange) -> web.Response:
 async def load_adapter(exchange: Exchange) -> web.Response:
     """Make a LoRA adapter available under a name, once an engine has found that it fits."""
     body = await exchange.read(LoadAdapterBody)
-    await exchange.server.default_deployment.adapters.load(body.lora_name, body.lora_path, body.load_inplace)
+    base = await exchange.find_model(body.model)
+    for other in exchange.server.deployments:
+        if other is not base.deployment and await other.find_model(body.lora_name):
+            raise RequestError(f"The name {body.lora_name} is taken by another model.", param="lora_name")
+    base.deployment.adapters.require_changeable(body.lora_name)  # No model is loaded for a request that is refused.
+    await base.until_loaded()
+    await base.deployment.adapters.load(body.lora_name, body.lora_path, body.load_inplace)
     return _success(body.lora_name, "added")
 
 
 async def unload_adapter(exchange: Exchange) -> web.Response:
     """Withdraw an adapter that was loaded at run time."""
     body = await exchange.read(UnloadAdapterBody)
-    await exchange.server.default_deployment.adapters.unload(body.lora_name)
+    await (await exchange.find_model(body.model)).deployment.adapters.unload(body.lora_name)
     return _success(body.lora_name, "removed")
 
 

@@ -99,7 +99,9 @@ async def detokenize(exchange: Exchange) -> web.Response:
 
 async def tokenizer_info(exchange: Exchange) -> web.Response:
     """Give the tokenizer's config, with the special tokens and the chat template that are in use."""
-    deployment = exchange.server.default_deployment
+    model = await exchange.find_model(exchange.http.query.get("model"))
+    await model.until_loaded()
+    deployment = model.deployment
     info = await deployment.fleet.preprocess.wait_for_tokenizer_info()
     file = deployment.folder.tokenizer_path / "tokenizer_config.json"
     config = (None if deployment.folder.tokenizer_gguf else await asyncio.to_thread(read_json, file)) or {}

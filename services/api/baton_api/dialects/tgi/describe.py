@@ -19,7 +19,7 @@ PIPELINE_TAGS = {"generate": "text-generation", "embed": "feature-extraction", "
 
 async def info(exchange: Exchange) -> web.Response:
     """Describe the model and the server's limits."""
-    model = await exchange.find_model(None)
+    model = await exchange.find_model(exchange.http.query.get("model"))
     deployment = model.deployment
     context, pooling = (await model.limits()).max_model_len, deployment.folder.pooling
     return json_response(
@@ -50,7 +50,7 @@ async def tokenize(exchange: Exchange) -> web.Response:
     keep = body.parameters.truncate
     if keep is not None and keep <= 0:
         raise RequestError("`truncate` must be strictly positive")
-    model = await exchange.find_model(None)
+    model = await exchange.find_model(body.chosen_model(exchange.server))
     prepared, _ = await model.preprocess(Text(body.inputs), describe_tokens=True)
     token_ids = prepared.prompt.token_ids
     exchange.ticket.hold_tokens(len(token_ids))

@@ -57,7 +57,7 @@ async def streamed(exchange: Exchange) -> web.StreamResponse:
 
 
 async def _generate(exchange: Exchange, body: GenerateBody, stream: bool) -> Generation:
-    model = await exchange.find_model(body.parameters.adapter_id)
+    model = await exchange.find_model(body.parameters.adapter_id or body.chosen_model(exchange.server))
     return exchange.generate(model, await to_request(model, body, stream))
 
 

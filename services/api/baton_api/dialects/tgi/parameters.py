@@ -10,6 +10,7 @@ from baton_api.dialects.conversation import json_text
 from baton_api.dialects.fields import MISSING_SAMPLERS
 from baton_api.generation.deployment import ServedModel
 from baton_api.generation.request import MAX_CHOICES, Request, SamplingOptions
+from baton_api.server import Server
 from baton_shared.errors import RequestError
 from baton_shared.messages.preprocess import Chat, Constraint, MediaPart, Text, TextPart, Turn
 
@@ -76,6 +77,11 @@ class GenerateBody(Struct, kw_only=True):
     # TGI samples when this is left out, but not when it is empty.
     parameters: Parameters = msgspec.field(default_factory=lambda: Parameters(do_sample=True))
     stream: bool = False  # only `POST /` goes by this; the other routes each have one form
+    model: str | None = None
+
+    def chosen_model(self, server: Server) -> str | None:
+        """TGI has no such field, so a server with one model pays no heed to what a client puts there."""
+        return self.model if len(server.deployments) + len(server.catalog.problems) > 1 else None
 
 
 async def to_request(model: ServedModel, body: GenerateBody, stream: bool) -> Request:
