@@ -15,7 +15,7 @@ from tests.support.stack import clean_environment
 ROOT = Path(__file__).parents[2]
 REQUIREMENTS = {
     "text-generation": ["text-generation==0.7.0"],
-    "langchain": ["langchain>=1.7,<2", "langchain-openai>=1.8,<2"],
+    "langchain": ["langchain>=1.7,<2", "langchain-ollama>=1.2,<2", "langchain-openai>=1.8,<2"],
     "lm-eval": ["lm-eval[api]>=0.4.13,<0.5"],
     # Their own requirements would bring CUDA's libraries and an older transformers.
     "quantizers": [
