@@ -59,17 +59,23 @@ class Linear:
         self._kernels, self._weight_specs, self._inputs = kernels, list(weights), parts[0].inputs
         self._comm = comm
         self._is_partial = self._weight_specs[0].split == "inputs" and comm.shard.tp_size > 1
-        # A checkpoint may have quantized only some of them.
-        joined = all(parts[0].can_join(part) for part in parts)
-        self._packed = [kernels.pack(weight) for weight in ([Weight.join(parts)] if joined else parts)]
+        # A checkpoint may hold them in different formats. Each run of adjacent ones in one format is one product.
+        runs = [[parts[0]]]
+        for part in parts[1:]:
+            if runs[-1][0].can_join(part):
+                runs[-1].append(part)
+            else:
+                runs.append([part])
+        self._packed = [kernels.pack(Weight.join(run)) for run in runs]
+        self._packed_widths = [sum(part.outputs for part in run) for run in runs]
         self._adapters: Sequence[LoraWeights] = ()
 
     def run(self, out: Columns, x: Tensor, adapter_indices: Tensor | None) -> None:
         if len(self._packed) == 1:
             self._kernels.linear(out.whole, x, self._packed[0])
         else:
-            for part, packed in zip(out.parts, self._packed, strict=True):
-                self._kernels.linear(part, x, packed)
+            for columns, packed in zip(out.whole.split(self._packed_widths, dim=1), self._packed, strict=True):
+                self._kernels.linear(columns, x, packed)
         if adapter_indices is not None:
             for part, lora in zip(out.parts, self._adapters, strict=False):
                 self._kernels.add_lora(part, x, lora, adapter_indices)
