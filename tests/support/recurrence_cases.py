@@ -26,6 +26,7 @@ STEPS = [
     [(0, 3, {0: 0, 1: 3, 2: 4}), (1, 1, {0: 5}), (1, 2, {}), (2, 18, {1: 2, 17: 6})],  # drafts, a shared hit, in place
     [(page, 1, {}) for page in range(NUM_PAGES)],
 ]
+CROWDED_STEPS = [[(-1, 1, {})] * 16 + [(-1, 2, {1: 0}), (-1, 0, {})], [(0, 1, {})]]
 LONG_STEPS = [[(-1, 700, {255: 0, 687: 1, 699: 2})], [(page, 1, {0: page}) for page in range(3)]]
 
 
@@ -105,6 +106,7 @@ RECURRENCE_CASES = {
     "conv-longest": partial(convolution, channels=5, size=MAX_CONV_SIZE, steps=[STEPS[0], [(2, 1, {})]]),
     "scan-delta-net": partial(scan, heads=2, key_heads=1, key_size=20, value_size=40),
     "scan-mamba": partial(scan, heads=4, key_heads=2, key_size=12, value_size=9, delta=False, step_limits=(0.3, 1.0)),
+    "scan-many-sequences": partial(scan, heads=1, key_heads=1, key_size=8, value_size=8, steps=CROWDED_STEPS),
 }
 QWEN3_5_9B = {"heads": 32, "key_heads": 16, "key_size": 128, "value_size": 128}
 NEMOTRON_3_NANO = {"heads": 64, "key_heads": 8, "key_size": 128, "value_size": 64, "delta": False}

@@ -14,12 +14,14 @@ from torch import Tensor
 
 from baton_engine.kernels.recurrence import ConvWeights, ScanWeights, StateMetadata
 from baton_engine.kernels.triton.chip import Chip, wait_for_inputs
+from baton_engine.kernels.triton.elementwise import softplus
 from baton_engine.sizes import ceil_div, power_of_two
 
 MAX_CONV_SPLITS = 16
 MAX_STEPWISE_ROWS = 16  # a sequence with more goes to the chunked scan, where that is allowed
 STEPWISE_CELLS = 1024  # of a head's state in one program. It has one warp, so that its sums need no barrier.
-CHUNK_ROWS, CHUNK_VALUES, MAX_CHUNKED_KEYS = 16, 64, 128  # more of any would spill registers
+MIXED_STEP_PROGRAMS = 16  # for each such part. A captured mixed step has hundreds of sequences, most of them empty.
+CHUNK_ROWS, CHUNK_VALUES, MAX_CHUNKED_KEYS = 16, 32, 128  # more of any would spill registers
 SEARCHED_ROWS = tl.constexpr(128)  # at once, for those whose state is stored
 
 
@@ -67,17 +69,19 @@ def recurrent_scan(
         pages, pages.stride(0), metadata.query_starts, metadata.read_pages, metadata.write_pages, stepwise_rows,
     )  # fmt: skip
 
-    def launch(kernel: Any, values: int, **constants: int) -> None:
+    def launch(kernel: Any, programs: int, values: int, **named: int) -> None:
         chip.launch(
-            kernel, (len(metadata.read_pages), heads, ceil_div(value_size, values)), *arguments,
+            kernel, (programs, heads, ceil_div(value_size, values)), *arguments,
             HEADS_PER_KEY=heads * key_size // k.shape[1], KEY_SIZE=key_size, VALUE_SIZE=value_size,
-            KEYS=keys, VALUES=values, **constants,
+            KEYS=keys, VALUES=values, **named,
         )  # fmt: skip
 
-    launch(_scan_rows, STEPWISE_CELLS // keys, num_warps=1)
+    sequences = len(metadata.read_pages)
+    programs = sequences if metadata.max_rows == 1 else min(sequences, MIXED_STEP_PROGRAMS)
+    launch(_scan_rows, programs, STEPWISE_CELLS // keys, sequences=sequences, num_warps=1)
     if metadata.max_rows > stepwise_rows:
         levels = CHUNK_ROWS.bit_length() - 1
-        launch(_scan_chunks, CHUNK_VALUES, ROWS=CHUNK_ROWS, LEVELS=levels)
+        launch(_scan_chunks, sequences, CHUNK_VALUES, ROWS=CHUNK_ROWS, LEVELS=levels, num_warps=2)
 
 
 def _stride(matrix: Tensor | None) -> int:
@@ -153,10 +157,7 @@ def _convolve(
 
 @triton.jit
 def _step_sizes(steps, min_step, max_step):
-    """The clamped softplus. For a small e, log(1 + e) would lose the digits that its series keeps."""
-    e = tl.exp(-tl.abs(steps))
-    softplus = tl.maximum(steps, 0) + tl.where(e < 0.01, e * (1 - e * (0.5 - e / 3)), tl.log(1 + e))
-    return tl.minimum(tl.maximum(softplus, min_step), max_step)
+    return tl.minimum(tl.maximum(softplus(steps), min_step), max_step)
 
 
 @triton.jit
@@ -164,44 +165,46 @@ def _read_state(pages, page_stride, page, cells, exists):
     return tl.load(pages + page * page_stride + cells, tl.where(exists, page, -1) >= 0, other=0)
 
 
-@triton.jit(do_not_specialize=["stepwise_rows"])
+@triton.jit(do_not_specialize=["stepwise_rows", "sequences"])
 def _scan_rows(
     out, out_stride, q, q_stride, k, k_stride, v, v_stride, steps, step_stride, betas, beta_stride,
     decay_rates, step_biases, skips, scale, min_step, max_step,
-    pages, page_stride, query_starts, read_pages, write_pages, stepwise_rows,
+    pages, page_stride, query_starts, read_pages, write_pages, stepwise_rows, sequences,
     HEADS_PER_KEY: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
     KEYS: tl.constexpr, VALUES: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    """The programs take the sequences in turn. Those after the last row are a captured step's padding."""
     wait_for_inputs(OVERLAP)
     sequence, head = tl.program_id(0), tl.program_id(1)
-    row, stop = tl.load(query_starts + sequence).to(tl.int64), tl.load(query_starts + sequence + 1).to(tl.int64)
-    if (row == stop) | (stop - row > stepwise_rows):
-        return
     key, value = tl.arange(0, KEYS)[None, :], tl.program_id(2) * VALUES + tl.arange(0, VALUES)[:, None]
     has_key, has_value = key < KEY_SIZE, value < VALUE_SIZE
     key_column, column = head // HEADS_PER_KEY * KEY_SIZE + key, head * VALUE_SIZE + value
-    cells, page = column * KEY_SIZE + key, tl.load(read_pages + sequence).to(tl.int64)
-    state = _read_state(pages, page_stride, page, cells, has_key & has_value)  # [VALUES, KEYS]
     rate, step_bias, skip = tl.load(decay_rates + head), tl.load(step_biases + head), tl.load(skips + head)
-    while row < stop:
-        queries = tl.load(q + row * q_stride + key_column, has_key, other=0).to(tl.float32)
-        keys = tl.load(k + row * k_stride + key_column, has_key, other=0).to(tl.float32)
-        values = tl.load(v + row * v_stride + column, has_value, other=0).to(tl.float32)
-        dt = _step_sizes(tl.load(steps + row * step_stride + head).to(tl.float32) + step_bias, min_step, max_step)
-        written = tl.load(write_pages + row).to(tl.int64)
-        state *= tl.exp(-rate * dt)
-        if betas is None:
-            change = dt * values
-        else:
-            beta = tl.sigmoid(tl.load(betas + row * beta_stride + head).to(tl.float32))
-            change = beta * (values - tl.sum(state * keys, 1)[:, None])
-        state += change * keys
-        tl.store(
-            out + row * out_stride + column, scale * tl.sum(state * queries, 1)[:, None] + skip * values, has_value
-        )
-        if written >= 0:
-            tl.store(pages + written * page_stride + cells, state, has_key & has_value)
-        row += 1
+    cells, all_rows = column * KEY_SIZE + key, tl.load(query_starts + sequences)
+    while tl.load(query_starts + tl.minimum(sequence, sequences)) < all_rows:
+        row, stop = tl.load(query_starts + sequence).to(tl.int64), tl.load(query_starts + sequence + 1).to(tl.int64)
+        stop = tl.where(stop - row > stepwise_rows, row, stop)  # The chunked scan takes it.
+        page = tl.where(row < stop, tl.load(read_pages + sequence), -1).to(tl.int64)
+        state = _read_state(pages, page_stride, page, cells, has_key & has_value)  # [VALUES, KEYS]
+        while row < stop:
+            queries = tl.load(q + row * q_stride + key_column, has_key, other=0).to(tl.float32)
+            keys = tl.load(k + row * k_stride + key_column, has_key, other=0).to(tl.float32)
+            values = tl.load(v + row * v_stride + column, has_value, other=0).to(tl.float32)
+            dt = _step_sizes(tl.load(steps + row * step_stride + head).to(tl.float32) + step_bias, min_step, max_step)
+            written = tl.load(write_pages + row).to(tl.int64)
+            state *= tl.exp(-rate * dt)
+            if betas is None:
+                change = dt * values
+            else:
+                beta = tl.sigmoid(tl.load(betas + row * beta_stride + head).to(tl.float32))
+                change = beta * (values - tl.sum(state * keys, 1)[:, None])
+            state += change * keys
+            result = scale * tl.sum(state * queries, 1)[:, None] + skip * values
+            tl.store(out + row * out_stride + column, result, has_value)
+            if written >= 0:
+                tl.store(pages + written * page_stride + cells, state, has_key & has_value)
+            row += 1
+        sequence += tl.num_programs(0)
 
 
 @triton.jit

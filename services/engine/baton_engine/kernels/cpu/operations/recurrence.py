@@ -5,7 +5,6 @@ A strip stays in the first-level cache along a prompt, and a decode reads it fro
 does the same arithmetic wherever its chunk starts or ends.
 """
 
-import math
 from typing import NamedTuple
 
 from torch import Tensor
@@ -13,6 +12,7 @@ from torch import Tensor
 from baton_engine.kernels.cpu.language.extension import FloatMatrix, Floats, Ints, Vector, inline
 from baton_engine.kernels.cpu.language.processor import LANES
 from baton_engine.kernels.cpu.language.vectors import exp, extract_lane, load, multiply_add, prefetch, splat, store
+from baton_engine.kernels.cpu.operations.rowwise import softplus
 from baton_engine.kernels.recurrence import STRIP_COLUMNS, ConvWeights, ScanWeights, StateMetadata
 from baton_engine.sizes import ceil_div
 
@@ -167,9 +167,8 @@ def scan_work(
 @inline
 def _decay_and_strength(args: ScanArgs, row: int, head: int) -> tuple[Vector, Vector]:
     """What the row multiplies the state by, and what it multiplies its change by."""
-    step = args.steps[row][head] + args.step_biases[head]
-    softplus = step if step > 20 else math.log(1.0 + extract_lane(exp(splat(step)), 0))
-    dt = splat(min(max(softplus, args.min_step), args.max_step))
+    step = extract_lane(softplus(splat(args.steps[row][head] + args.step_biases[head])), 0)
+    dt = splat(min(max(step, args.min_step), args.max_step))
     strength = 1.0 / (exp(splat(-args.betas[row][head])) + 1.0) if args.is_delta else dt
     return exp(dt * -args.decay_rates[head]), strength
 

@@ -84,7 +84,7 @@ def _gelu(x: Vector) -> Vector:
 
 
 @inline
-def _softplus(x: Vector) -> Vector:
+def softplus(x: Vector) -> Vector:
     """max(x, 0) + log(1 + e) with e = exp(-|x|). That logarithm is 2 atanh(z), whose series is short for z <= 1/3."""
     e = exp(0.0 - absolute(x))
     z = e / (e + 2.0)
@@ -108,7 +108,7 @@ def activate(args: ActivateArgs, row: int, scratch: Floats) -> None:
         elif args.kind == RELU2:
             result = clamp_min(x, 0.0) * x
         elif args.kind == SOFTPLUS:
-            result = _softplus(x)
+            result = softplus(x)
         elif args.kind == SIGMOID:
             result = 1.0 / (exp(0.0 - x) + 1.0)
         else:
