@@ -42,7 +42,9 @@ CONFIG = {
     "tie_word_embeddings": True,
     "eos_token_id": 2,
 }
-DEVIATIONS = {"embed_tokens": 0.05, "conv1d": 0.5}  # and 0.02 in any other matrix, as transformers starts them
+# Any other matrix has 0.02. Random layers amplify rounding as trained ones do not, and the more the larger their
+# updates are. With these, all the updates together are about as large as the embedding.
+DEVIATIONS = {"embed_tokens": 0.05, "conv1d": 0.5} | dict.fromkeys(("o_proj", "out_proj", "down_proj"), 0.001)
 CONTEXTS, ANSWER_TOKENS = (1000, 10000), 48
 
 
@@ -59,6 +61,8 @@ def write(folder):
         noise = torch.randn(parameter.shape, generator=generator)
         if name.endswith("A_log"):  # The heads remember from one token to hundreds.
             values = torch.linspace(-6, 0, len(noise))
+        elif name == "model.norm.weight":  # With 1 + w at 1 or -1, the tied head does not just repeat its input.
+            values = noise.sign() - 1
         elif noise.dim() == 1:
             values = 0.2 * noise + (1 if name.endswith("linear_attn.norm.weight") else 0)
         else:
@@ -77,14 +81,17 @@ def write(folder):
 def logprobs(model, peer_url):
     """The peer draws an answer, and Baton scores it."""
     prompt = random_ids(300, 30000)
-    body = {"prompt": prompt, "n_predict": 200, "n_probs": 20, "top_k": 20, "ignore_eos": True, "seed": 0}
+    body = {"prompt": prompt, "n_predict": 200, "n_probs": 1, "return_tokens": True, "ignore_eos": True, "seed": 0}
     request = urllib.request.Request(f"{peer_url}/completion", json.dumps(body).encode())
     with urllib.request.urlopen(request) as response:
-        drawn = json.load(response)["completion_probabilities"]
-    (answer,) = Engine(model).run(ask(prompt + [token["id"] for token in drawn], 0, prompt_logprobs=0))
-    pairs = zip(answer.prompt_logprobs[-len(drawn) :], drawn, strict=True)
-    gaps = [abs(ours.logprob - theirs["logprob"]) for ours, theirs in pairs]
-    print(f"{len(gaps)} logprobs differ by {fmean(gaps):.3f} on average, and by {max(gaps):.3f} at most")
+        drawn = json.load(response)
+    (answer,) = Engine(model).run(ask(prompt + drawn["tokens"], 0, prompt_logprobs=0))
+    ours, gaps = zip(drawn["tokens"], answer.prompt_logprobs[len(prompt) - 1 :], strict=True), []
+    for theirs in drawn["completion_probabilities"]:  # It has no entry for a token that ends inside a character.
+        logprob = next(entry.logprob for token_id, entry in ours if token_id == theirs["id"])
+        gaps.append(abs(logprob - theirs["logprob"]))
+    mean = fmean(entry["logprob"] for entry in drawn["completion_probabilities"])
+    print(f"{len(gaps)} logprobs of about {mean:.1f} differ by {fmean(gaps):.4f} on average, {max(gaps):.4f} at most")
 
 
 def contexts(model):
