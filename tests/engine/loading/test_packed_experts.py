@@ -5,6 +5,7 @@ import torch
 
 from baton_engine.inspection import EngineConfig, inspect
 from baton_engine.kernels.reference.experts import ExpertStack
+from baton_engine.loading.formats.integers import IntegerScheme
 from baton_shared.model.folder import open_model
 from baton_shared.settings.model import ModelSettings
 from tests.support.encoded_weights import encoded_weight
@@ -81,3 +82,16 @@ def test_a_ranks_slices_of_experts_stay_alike_whatever_their_input_orders():
     assert ExpertStack.of(shards).joined is not None
     for shard, (_, real) in zip(shards, experts, strict=True):
         torch.testing.assert_close(shard.dequantize(), real[:, 256:])
+
+
+@pytest.mark.parametrize("inputs", [256, 200])
+def test_an_act_order_expert_that_calibration_never_reached_is_stored_as_the_others(inputs):
+    scheme, generator = IntegerScheme(4, 64, act_order=True), torch.Generator().manual_seed(0)
+    words = torch.randint(1 << 31, (8, inputs // 8), dtype=torch.int32, generator=generator)
+    scales, in_order = torch.rand(8, 4, generator=generator), torch.arange(inputs) // 64
+    orders = [in_order[torch.randperm(inputs, generator=generator)], in_order, None]
+    experts = [scheme.weight(words, inputs, scales, None, order, None) for order in orders]
+    assert ExpertStack.of(experts).joined is not None
+    assert ExpertStack.of([each.take_columns(96, inputs, same_width=True) for each in experts]).joined is not None
+    plain = IntegerScheme(4, 64).weight(words, inputs, scales, None, in_order, None)
+    assert plain.input_order is None and torch.equal(experts[2].dequantize(), plain.dequantize())

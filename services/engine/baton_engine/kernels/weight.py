@@ -77,7 +77,8 @@ class Weight:
     ) -> "Weight":
         """Pack codes, [outputs, inputs] in the order of the inputs: uint8, or int8 if they have 8 bits.
 
-        Groups may have any size. With `group_of_input`, which is GPTQ's `g_idx`, a group's inputs need not be adjacent.
+        Groups may have any size. With `group_of_input`, which is GPTQ's `g_idx`, a group's inputs need not be adjacent,
+        and the weight has an input order even if they are.
         """
         inputs = codes.shape[1]
         if scales.shape[1] == 1 and not subgroup_size:
@@ -96,11 +97,10 @@ class Weight:
             row_scales=row_scales,
             encoded_inputs=inputs,
         )
-        in_order = torch.arange(inputs) // subgroup_size
-        subgroups = in_order if group_of_input is None else group_of_input.long()
-        if subgroup_size % GROUP_ALIGNMENT or not torch.equal(subgroups, in_order):
-            return weight._regrouped(codes, subgroups, torch.arange(inputs))
-        return weight._with_codes(codes)
+        if group_of_input is None and subgroup_size % GROUP_ALIGNMENT == 0:
+            return weight._with_codes(codes)
+        subgroups = torch.arange(inputs) // subgroup_size if group_of_input is None else group_of_input.long()
+        return weight._regrouped(codes, subgroups, torch.arange(inputs))
 
     @property
     def outputs(self) -> int:

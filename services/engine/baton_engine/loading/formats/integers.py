@@ -63,8 +63,10 @@ class IntegerScheme:
             # The product of a scale and a zero point would round in 16 bits, so both are kept.
             encoding, offsets = Encoding(bits), scales
             multipliers = (zero_points - shift).view(torch.int8).contiguous()
-        if group_of_input is not None and torch.equal(group_of_input, torch.arange(inputs) // group_size):
-            group_of_input = None
+        in_order = torch.arange(inputs) // group_size
+        if group_of_input is None or torch.equal(group_of_input, in_order):
+            # Writers leave an expert in order if calibration never reached it, and it must be stored as the others are.
+            group_of_input = in_order if self.act_order and scales.shape[1] > 1 else None
         if self.bits == 4 and group_of_input is None:
             build: Callable[..., Weight] = partial(from_nibbles, words.contiguous().view(torch.uint8), inputs)
         else:
