@@ -18,13 +18,13 @@ MIN_SPLIT_INPUTS = 512
 
 
 def add_lora(chip: Chip, out: Tensor, x: Tensor, lora: LoraWeights, adapter_indices: Tensor) -> None:
-    (num_adapters, max_rank, a_width), heads = lora.a.shape, lora.heads
+    (_, max_rank, a_width), heads = lora.a.shape, lora.heads
     inputs, outputs = x.shape[1] // heads, out.shape[1] // heads
     rows, splits = len(x), min(MAX_SPLITS, ceil_div(inputs, MIN_SPLIT_INPUTS))
     tiles, low = ceil_div(rows, ROWS.value), x.new_empty(rows, heads, splits, max_rank, dtype=torch.float32)
     shared = (lora.ranks, adapter_indices, rows, max_rank)
     chip.launch(
-        _shrink, (tiles * heads, num_adapters, ceil_div(max_rank, RANKS.value) * splits),
+        _shrink, (tiles * heads, min(rows, ROWS.value), ceil_div(max_rank, RANKS.value) * splits),
         low, x, x.stride(0), lora.a, *lora.a.stride()[:2], *shared,
         INPUTS=inputs, SPLITS=splits, HEADS=heads, HEAD_STRIDE=inputs if a_width > inputs else 0,
     )  # fmt: skip
@@ -40,11 +40,18 @@ def _shrink(
     low, inputs, input_stride, a, adapter_stride, rank_stride, ranks, adapter_indices, rows, max_rank,
     INPUTS: tl.constexpr, SPLITS: tl.constexpr, HEADS: tl.constexpr, HEAD_STRIDE: tl.constexpr,
 ):  # fmt: skip
-    """A program sums one split of a head's inputs, for the rows of its tile that use one adapter."""
-    row, head = (tl.program_id(0) // HEADS * ROWS + tl.arange(0, ROWS)).to(tl.int64), tl.program_id(0) % HEADS
-    adapter, first, split = tl.program_id(1), tl.program_id(2) // SPLITS * RANKS, tl.program_id(2) % SPLITS
-    own, rank = tl.load(adapter_indices + row, row < rows, other=-1) == adapter, tl.load(ranks + adapter)
-    if (first >= rank) | (tl.sum(own.to(tl.int32)) == 0):
+    """A program sums one split of a head's inputs, for the rows of its tile that use one adapter.
+
+    Each expert's part of an adapter counts as one, so there may be thousands. The grid therefore has a program for
+    each row of a tile, and that of the first row with an adapter serves them all.
+    """
+    within, head = tl.arange(0, ROWS), tl.program_id(0) % HEADS
+    row = (tl.program_id(0) // HEADS * ROWS + within).to(tl.int64)
+    first, split = tl.program_id(2) // SPLITS * RANKS, tl.program_id(2) % SPLITS
+    adapters = tl.load(adapter_indices + row, row < rows, other=-1)
+    adapter = tl.sum(tl.where(within == tl.program_id(1), adapters, 0))
+    own, rank = adapters == adapter, tl.load(ranks + adapter, adapter >= 0, other=0)
+    if (first >= rank) | (tl.min(tl.where(own, within, ROWS)) != tl.program_id(1)):
         return
     column = (first + tl.arange(0, RANKS))[None, :]
     weight = a + adapter.to(tl.int64) * adapter_stride + head * HEAD_STRIDE + column * rank_stride
