@@ -6,12 +6,17 @@ from msgspec.structs import replace
 
 from baton_engine import startup
 from baton_engine.cache_groups import MAX_CROSS_KEYS
+from baton_engine.kernels.interface import Target
 from baton_engine.kernels.reference import ReferenceKernels
+from baton_engine.kernels.self_check import SelfCheck
+from baton_engine.kernels.weight import Weight
 from baton_engine.kernels.wrapper import WRITES
+from baton_engine.loading.formats.fp8 import quantize_fp8
 from baton_shared.errors import StartupError
 from baton_shared.settings.adapters import AdapterSettings
 from baton_shared.settings.device import DeviceSettings
 from tests.support.checkpoints import tiny_checkpoint
+from tests.support.encoded_weights import encoded_weight
 from tests.support.engines import Engine, ask
 from tests.support.family_checkpoints import family_checkpoint
 from tests.support.groups import random_adapter
@@ -133,6 +138,20 @@ def test_neither_the_check_nor_a_capture_advances_a_recurrent_state_twice(start,
     assert names_of(engine) == ([*wrong, "graphs"] if wrong else [])
     engine.core.executor.forget_captures()
     assert tokens_of(engine) == right_tokens
+
+
+def test_only_a_product_with_fp8_weights_may_be_a_tenth_off():
+    class Inexact(ReferenceKernels):
+        def linear(self, out, x, weight):
+            super().linear(out, x, weight)
+            out *= 1.1
+
+    nvfp4, real = encoded_weight("nvfp4", 8, 64, torch.Generator().manual_seed(0))
+    for weight, replaced in [(quantize_fp8(Weight(real)), set()), (nvfp4, {"linear"})]:
+        check = SelfCheck(Inexact(Target(torch.device("cpu"), torch.float32)))
+        with check.watching():
+            check.kernels.linear(torch.empty(2, 8), torch.ones(2, 64), weight)
+        assert check.replaced == replaced
 
 
 def test_a_kernel_that_does_not_compile_is_replaced_and_the_cause_is_listed(start, right_tokens):

@@ -16,6 +16,8 @@ from torch import Tensor
 
 from baton_engine.kernels.interface import Kernels
 from baton_engine.kernels.reference import ReferenceKernels
+from baton_engine.kernels.reference.experts import ExpertStack
+from baton_engine.kernels.weight import Weight
 from baton_engine.kernels.wrapper import WRITES, KernelsWrapper
 from baton_shared.errors import StartupError
 
@@ -68,7 +70,7 @@ class SelfCheck(KernelsWrapper):
         reference(**arguments | expected)
         outputs = [tensor for written in expected for tensor in _tensors(arguments[written])]
         pairs = list(zip(outputs, [tensor for copy in expected.values() for tensor in _tensors(copy)], strict=True))
-        is_fp8 = any(tensor.dtype == torch.float8_e4m3fn for tensor in _tensors(arguments.get("weight")))
+        is_fp8 = _has_fp8_values(arguments.get("weight"))
         tolerance = FP8_PRODUCT_TOLERANCE if is_fp8 else TOLERANCES[self._inner.activation_dtype]
         if fault := self._find_fault(name, partial(operation, **arguments), pairs, tolerance):
             give_up(self._inner, name, fault, REPLACED)
@@ -114,6 +116,12 @@ def count_disagreements(found: Tensor, expected: Tensor, tolerance: float) -> in
     size = expected.nan_to_num(0, 0, 0).abs()
     close = (found - expected).abs() <= tolerance * (size + size.square().mean(-1, keepdim=True).sqrt()) + 1e-6
     return int((~(close | (found == expected) | (found.isnan() & expected.isnan()))).sum())
+
+
+def _has_fp8_values(weight: object) -> bool:
+    """NVFP4 has only its scales in FP8, and its inputs are not rounded."""
+    matrix = weight.experts[0] if isinstance(weight, ExpertStack) else weight
+    return isinstance(matrix, Weight) and matrix.values.dtype == torch.float8_e4m3fn
 
 
 def _tensors(value: Any) -> list[Tensor]:
