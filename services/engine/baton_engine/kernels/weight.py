@@ -27,6 +27,10 @@ class Encoding:
     levels: tuple[int, ...] | None = None  # 16 numbers in the range of an int8, for 4-bit codes
 
 
+# MXFP4's and NVFP4's sixteen values are halves of these, so the scales that go with them are halved.
+FP4 = Encoding(4, levels=(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12))
+
+
 @dataclass(frozen=True)
 class Weight:
     """Without an encoding, the real weight at [o, i] is values[o, i] * scales[o, i // group_size].

@@ -12,6 +12,7 @@ from baton_engine.kernels.interface import block_elements
 from baton_engine.kernels.quantize import BYTES_PER_WEIGHT
 from baton_engine.loading.architecture import Architecture, CheckpointContents
 from baton_engine.loading.files import TensorFiles, merge_headers
+from baton_engine.loading.formats.fp8 import SCALE_BYTES
 from baton_engine.loading.formats.interface import format_of
 from baton_engine.loading.weights import Quantization, quantization_of
 from baton_engine.models.kv_pool import bytes_of_block, lay_out
@@ -26,7 +27,6 @@ from baton_shared.settings.adapters import AdapterSettings
 log = logging.getLogger(__name__)
 
 PARALLEL_REQUESTS = 8
-SCALE_BYTES = 4
 
 
 def read_tensor_headers(folder: ModelFolder, architecture: Architecture) -> dict[str, TensorInfo] | None:

@@ -8,9 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from baton_engine.kernels.triton.fp8 import as_bytes, widen
-from baton_engine.kernels.weight import Weight
-
-TWICE_FP4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)  # the levels of MXFP4 and NVFP4
+from baton_engine.kernels.weight import FP4, Weight
 
 
 def weight_arguments(weight: Weight) -> list[Tensor | None]:
@@ -26,7 +24,7 @@ def weight_constants(weight: Weight, depth: int) -> dict[str, Any]:
         codes, levels = "plain", (encoding.zero_point if encoding else 0, 0)
     elif encoding.levels is None:
         codes, levels = "linear", (encoding.zero_point, 0)
-    elif encoding.levels == TWICE_FP4:
+    elif encoding == FP4:
         codes, levels = "fp4", (0, 0)
     else:
         table = bytes(level % 256 for level in encoding.levels)

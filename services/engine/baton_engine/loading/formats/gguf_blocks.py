@@ -12,12 +12,11 @@ import torch
 from torch import Tensor
 
 from baton_engine.kernels.bits import unpack_bits
-from baton_engine.kernels.weight import Encoding, Weight
+from baton_engine.kernels.weight import FP4, Encoding, Weight
 from baton_shared.model.gguf.header import TENSOR_TYPES
 
 BLOCK_TYPES = {kind.name: kind for kind in TENSOR_TYPES.values()}
 IQ4 = Encoding(4, levels=(-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113))
-DOUBLED_FP4 = Encoding(4, levels=(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12))
 # Eight times IQ1's levels: -1, 0 or 1 plus an eighth, and from code 8 on the same minus an eighth.
 IQ1 = Encoding(4, levels=(-7, 1, 9, 0, 0, 0, 0, 0, -9, -1, 7, 0, 0, 0, 0, 0))
 EVERY_BYTE = 0x0101010101010101
@@ -91,14 +90,14 @@ def _look_up(table: Tensor, indices: Tensor) -> Tensor:
 def _mxfp4(blocks: Tensor) -> Weight:
     exponents, nibbles = blocks.split([1, 16], -1)
     halves = torch.exp2(exponents.flatten(1).float() - 128).to(torch.bfloat16)
-    return _weight(_planes(nibbles, 4, 16), DOUBLED_FP4, halves)
+    return _weight(_planes(nibbles, 4, 16), FP4, halves)
 
 
 def _nvfp4(blocks: Tensor) -> Weight:
     scale_bytes, nibbles = blocks.split([4, 32], -1)
     unsigned = _as(scale_bytes, torch.uint8) & 0x7F
     scales = unsigned.masked_fill(unsigned == 0x7F, 0).view(torch.float8_e4m3fn)  # llama.cpp reads NaN as zero.
-    return _scaled(_weight(_planes(nibbles, 4, 8), DOUBLED_FP4, scales), 0.5)
+    return _scaled(_weight(_planes(nibbles, 4, 8), FP4, scales), 0.5)
 
 
 # The K types and IQ4_XS, which have a small integer multiplier for every 16 or 32 weights.

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from baton_engine.kernels.weight import Weight
+from baton_engine.kernels.weight import FP4, Weight
 from baton_engine.loading.files import TensorFiles
 from baton_engine.loading.formats.interface import Headers, WeightFormat
-from baton_engine.loading.formats.packed import FP4, Expected, PackedFormat, from_nibbles, type_of
+from baton_engine.loading.formats.packed import Expected, PackedFormat, from_nibbles, type_of
 from baton_engine.models.layout import CheckpointTensor
 from baton_engine.sizes import ceil_div
 from baton_shared.errors import StartupError

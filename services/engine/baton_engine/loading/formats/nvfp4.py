@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from baton_engine.kernels.weight import Weight
+from baton_engine.kernels.weight import FP4, Weight
 from baton_engine.loading.files import FLOATS, FP8, TensorFiles
 from baton_engine.loading.formats.interface import Headers
-from baton_engine.loading.formats.packed import FP4, ONE_NUMBER, Expected, PackedFormat, from_nibbles, type_of
+from baton_engine.loading.formats.packed import ONE_NUMBER, Expected, PackedFormat, from_nibbles, type_of
 from baton_engine.models.layout import CheckpointTensor
 from baton_engine.sizes import ceil_div
 from baton_shared.errors import StartupError

@@ -14,8 +14,6 @@ from baton_engine.kernels.weight import GROUP_ALIGNMENT, WIDTH_ALIGNMENT, Encodi
 from baton_engine.loading.formats.interface import Headers, TensorError, WeightFormat
 from baton_engine.models.layout import CheckpointTensor
 
-# E2M1's sixteen values are halves of these, so the scales that go with them are halved.
-FP4 = Encoding(4, levels=(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12))
 ONE_NUMBER = (1,)  # also stands for the shapes () and (1, 1)
 
 
