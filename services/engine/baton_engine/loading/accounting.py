@@ -7,7 +7,7 @@ from baton_engine.loading.files import FLOATS
 from baton_engine.loading.formats.interface import Headers, TensorError, WeightFormat, format_of, wrong_type
 from baton_engine.models.layout import CheckpointTensor
 
-# Activations and the KV cache are not quantized, so their scales go unused.
+# A back end that rounds activations or the KV cache does so without a checkpoint's scales for them.
 ACTIVATION_SCALES = (
     r"[._](input_(global_)?scale|input_zero_point|activation_scale)$|\.(qscale_act|(q|k|v|kv|prob|output)_scale)$"
 )

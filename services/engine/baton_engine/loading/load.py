@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class LoadOptions:
-    dtype: torch.dtype = torch.float32  # of the weights that are not 8-bit
+    dtype: torch.dtype = torch.float32  # of the weights that are not quantized
     quantization: Quantization = None
     max_model_len: int | None = None
     max_loras: int = AdapterSettings.max_loras

@@ -14,7 +14,7 @@ from baton_shared.errors import StartupError
 Value = TypeVar("Value")
 AnyAttention = AttentionSpec | CrossAttentionSpec | LatentAttentionSpec
 
-# Where any cut would do, one that keeps the kernels' tiles and an 8-bit weight's groups whole is faster.
+# Where any cut would do, one that keeps the kernels' tiles and a quantized weight's groups whole is faster.
 ALIGNMENTS = (128, 16)
 MIN_ALIGNED_RUNS = 8  # that each rank must get, so that one run more or less makes little difference
 
