@@ -175,10 +175,13 @@ VALUED: dict[str, Translator] = {
 BARE_VALUES = {"--hf-token": "true"}  # what a flag of `VALUED` means with no value
 SECRET_FLAGS = ("--hf-token", "--ngrok-authtoken")
 
+# vLLM and TGI are told these, and Baton reads them from the checkpoint.
+STORED_FORMATS = "auto-round awq awq_marlin compressed-tensors gguf gptq gptq_marlin modelopt modelopt_fp4 mxfp4"
+
 # By setting: the other servers' values, and the nearest of Baton's. An empty one leaves the setting unset.
 VALUES = {
     "max_model_len": {"auto": "", "-1": ""},
-    "quantization": {"eetq": "int8", "bitsandbytes": "int8", "gguf": "", "None": ""},
+    "quantization": {"eetq": "int8", "bitsandbytes": "int8", "None": ""} | dict.fromkeys(STORED_FORMATS.split(), ""),
     "kv_cache_dtype": {"fp8_e4m3fn": "fp8_e4m3"},
     "tokenizer_mode": {"slow": "hf"},
 }

@@ -87,6 +87,8 @@ def test_another_servers_spelling_reaches_the_setting(flags, name, value):
         "--skip-tokenizer-init",
         "-O3",
         "--quantize eetq",
+        "--quantize gptq",
+        "--quantization awq_marlin",
     ],
 )
 def test_a_flag_with_no_meaning_here_gets_one_line_and_leaves_the_model_alone(flags):
