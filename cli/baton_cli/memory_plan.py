@@ -34,6 +34,7 @@ class ModelNeeds(Struct):
     num_bytes: int = 0  # the least that it needs on the device, `pool_bytes` included
     pool_bytes: int = 0  # of each KV pool
     num_pools: int = 1  # on the device
+    can_chat: bool = False
 
 
 async def measure(environments: Sequence[Mapping[str, str]], folder: Path) -> list[ModelNeeds]:
@@ -66,13 +67,14 @@ def inspect_model(environment: Mapping[str, str]) -> ModelNeeds:
         del os.environ[name]
     os.environ.update(environment)
     try:
-        inspection = inspect(open_model(read(ModelSettings)), EngineConfig())
-        footprint = least_footprint(inspection)
+        folder = open_model(read(ModelSettings))
+        inspection = inspect(folder, EngineConfig())
+        footprint, can_chat = least_footprint(inspection), not folder.pooling and folder.chat_templates() is not None
     except StartupError as error:
         return ModelNeeds(str(error))
     except Exception as error:  # The cache holds other programs' files too, and one must not hide the rest.
         return ModelNeeds(f"Its files cannot be read ({type(error).__name__}: {error}).")
-    return ModelNeeds(None, inspection.architecture.family.title, inspection.context, *footprint)
+    return ModelNeeds(None, inspection.architecture.family.title, inspection.context, *footprint, can_chat)
 
 
 if __name__ == "__main__":

@@ -101,7 +101,9 @@ class ModelHost:
                     " in the Hub cache are offered, and `baton list` finds none there that loads."
                 )
             raise StartupError(" ".join(f"{model.name}: {model.needs.problem}" for model in models))
-        self._add([model for model in models if not (self._from_cache and model.needs.problem)])
+        if self._from_cache:  # The first answers the requests that name no model, so the chat models go first.
+            models = sorted((each for each in models if not each.needs.problem), key=lambda it: not it.needs.can_chat)
+        self._add(models)
         path = str(self._folder / "supervisor")
         self._listener = await asyncio.start_unix_server(self._on_connection, path)
         await self._supervisor.start_api(API_NAME, self._settings, {messages.SOCKET_VARIABLE: path})
