@@ -53,16 +53,18 @@ class Stack:
     `model` may be a list, of several or of none.
     """
 
-    def __init__(self, model, *flags, env=None, host="127.0.0.1", baton=BATON):
+    command = "serve"
+
+    def __init__(self, model, *flags, env=None, host="127.0.0.1", baton=BATON, port=None):
         models = list(map(str, model if isinstance(model, list) else [model]))
         self.model = models[0] if models else None
-        self.port = free_port()
+        self.port = port or free_port()
         self.url = f"http://{host}:{self.port}"
         self._folder = tempfile.TemporaryDirectory(prefix="stack-")
         self._log = Path(self._folder.name, "log")
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                [*baton, "serve", *models, "--port", str(self.port), *map(str, flags)],
+                [*baton, self.command, *models, "--port", str(self.port), *map(str, flags)],
                 env=clean_environment(**(env or {})),
                 stdout=log,
                 stderr=log,

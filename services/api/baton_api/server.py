@@ -1,6 +1,7 @@
 """What every request to an API replica shares: who gets in, how much is admitted, and the models on offer."""
 
 import re
+from collections.abc import Callable, Sequence
 
 from baton_api.access import Access
 from baton_api.admission import Admission
@@ -50,12 +51,15 @@ class Server:
         loose = _loose(name)
         return next((each for each in self.deployments if loose in map(_loose, each.names)), None)
 
-    async def find_model(self, name: str | None) -> ServedModel:
-        """What a client means by its `model` field. Naming none means the first."""
+    async def find_model(self, name: str | None, may_use: Callable[[Sequence[str]], bool]) -> ServedModel:
+        """What a client means by its `model` field. Naming none means the first.
+
+        An error tells only of the models whose names pass `may_use`.
+        """
         name = name or self.catalog.default_name
         spellings = list(dict.fromkeys([name, plain_name(name)]))
         if not any(name in deployment.names for deployment in self.deployments):
-            self._refuse_if_broken(spellings)
+            self._refuse_if_broken([each for each in spellings if may_use([each])])
             for deployment in self.deployments:
                 for spelling in spellings:
                     if model := await deployment.find_model(spelling):
@@ -63,8 +67,8 @@ class Server:
         if found := self.find_deployment(name):
             return found.base_model
         if name in PLACEHOLDER_NAMES and name != self.catalog.default_name:
-            return await self.find_model(None)
-        raise model_not_found(name, [] if self.access.needs_key and len(self.deployments) > 1 else self.deployments)
+            return await self.find_model(None, may_use)
+        raise _not_found(name, [each.names[0] for each in self.deployments if may_use(each.names)])
 
     def _refuse_if_broken(self, spellings: list[str]) -> None:
         for name in spellings:
@@ -72,9 +76,8 @@ class Server:
                 raise RequestError(f"{name} cannot be loaded. {problem}", status=500, code="model_load_failed")
 
 
-def model_not_found(name: str, deployments: list[Deployment]) -> RequestError:
-    """Names these deployments, so they must be ones that any caller may know of."""
-    known = ", ".join(f"`{deployment.names[0]}`" for deployment in deployments[:SHOWN_NAMES])
+def _not_found(name: str, others: list[str]) -> RequestError:
+    known = ", ".join(f"`{other}`" for other in others[:SHOWN_NAMES])
     advice = f"This server has {known}; GET /v1/models lists all" if known else "GET /v1/models lists those that do"
     return RequestError(
         f"The model `{shorten(name)}` does not exist. {advice}.", param="model", status=404, code="model_not_found"

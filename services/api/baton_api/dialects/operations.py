@@ -58,14 +58,17 @@ async def status(exchange: Exchange) -> web.Response:
     models = list(map(_model_status, visible))
     for name, problem in server.catalog.problems.items():
         if exchange.may_use_any([name]):
-            models.append({"name": name, "state": "failed", "problem": problem, "waiting": 0, "loads": 0})
+            unknown = {"task": None, "waiting": 0, "loads": 0}
+            models.append({"name": name, "names": [name], "state": "failed", "problem": problem} | unknown)
     return json_response({"model": server.catalog.default_name, "models": models, "replicas": [own, *workers]})
 
 
 def _model_status(deployment: Deployment) -> Json:
-    loadable = deployment.loadable
+    loadable, pooling = deployment.loadable, deployment.folder.pooling
     return {
         "name": deployment.names[0],
+        "names": deployment.names,
+        "task": pooling.task if pooling else "generate",
         "state": deployment.state,
         "problem": loadable.problem if loadable else None,
         "waiting": len(loadable.waiting) if loadable else 0,

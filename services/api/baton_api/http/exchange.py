@@ -115,7 +115,7 @@ class Exchange:
 
     async def find_model(self, name: str | None) -> ServedModel:
         """The model, bound to this request: whatever is asked of it counts as the caller's work."""
-        model, ticket = await self.server.find_model(name), self.ticket
+        model, ticket = await self.server.find_model(name, self.may_use_any), self.ticket
         self._deployment = model.deployment
         ticket.record.model, ticket.record.adapter = model.deployment.names[0], model.name if model.adapter else None
         if not self.may_use(model):
