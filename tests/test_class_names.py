@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PACKAGES = sorted([*ROOT.glob("services/*/baton_*"), ROOT / "shared/baton_shared", ROOT / "cli/baton_cli"])
+PACKAGES = sorted([*ROOT.glob("services/*/baton_*"), ROOT / "shared/baton_shared", *ROOT.glob("cli/baton*")])
 
 
 @pytest.mark.parametrize("package", PACKAGES, ids=lambda package: package.name)

@@ -109,7 +109,7 @@ class Supervisor:
         if name in self._models:
             raise StartupError(f"{name} is already running.")
         _check_parallelism(settings[ParallelSettings], settings[ReplicaCounts])
-        self._models[name] = _Services(_make_socket_folder(), settings[LinkSettings].shutdown_grace)
+        self._models[name] = _Services(make_socket_folder(), settings[LinkSettings].shutdown_grace)
         return self._models[name].socket_folder
 
     async def start_api(self, name: str, settings: ServerSettings, variables: dict[str, str]) -> None:
@@ -207,7 +207,7 @@ def _check_parallelism(parallel: ParallelSettings, counts: ReplicaCounts) -> Non
         find_rank_info(parallel)
 
 
-def _make_socket_folder() -> Path:
+def make_socket_folder() -> Path:
     """Only this user can enter it."""
     for parent in (os.environ.get("TMPDIR"), os.environ.get("XDG_RUNTIME_DIR"), "/tmp", "/dev/shm", "/var/tmp"):
         if parent and len(os.fsencode(Path(parent).absolute())) + len(LONGEST_SOCKET_NAME) <= MAX_SOCKET_PATH:

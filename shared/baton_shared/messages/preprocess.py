@@ -63,6 +63,9 @@ class Chat(Struct, tag=True, omit_defaults=True):
     named_tool: str | None = None  # the answer is one call of this tool, whatever `tool_choice` says
     parallel_tool_calls: bool = True
     untemplated: bool = False  # the parts are the whole prompt: a text with images in it, as TGI takes one
+    has_placeholders: bool = (
+        False  # with `untemplated`: the first part is the text, and marks each image's place itself
+    )
 
 
 class Text(Struct, tag=True, omit_defaults=True):

@@ -1,6 +1,6 @@
 """The HTTP dialects. Each is a thin translation to `Request` and from events; a new one is a folder and a line here."""
 
-from baton_api.dialects import anthropic, audio, ollama, openai, operations, page, pooling, responses, tgi
+from baton_api.dialects import anthropic, audio, library, ollama, openai, operations, page, pooling, responses, tgi
 
 DIALECTS = [
     openai.DIALECT,  # The first also words the error for a route that does not exist.
@@ -13,4 +13,5 @@ DIALECTS = [
     operations.DIALECT,
     tgi.DIALECT,
     page.DIALECT,
+    library.DIALECT,
 ]

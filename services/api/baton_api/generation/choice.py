@@ -25,7 +25,8 @@ class Choice:
         self.end: End | None = None
         self._detok = detok
         self._request = sequence.processed.request
-        self._options = replace(self._request.text_options, markup=sequence.processed.prepared.markup)
+        markup = sequence.processed.prepared.markup if self._request.parses_markup else None
+        self._options = replace(self._request.text_options, markup=markup)
         self._detok_state = b""  # Detok keeps nothing, so each job brings what the last one returned.
         self._has_tool_calls = False
         self._silent_tokens = 0

@@ -81,6 +81,7 @@ class Request:
     cache_salt: str = ""
     constraint: Constraint | None = None
     thinking_budget: int | None = None  # the most tokens of reasoning
+    parses_markup: bool = True  # if not, reasoning and tool calls stay in the text
     stream: bool = False  # whether anyone reads the tokens as they come
     input_param: str = "prompt"  # the client's name for `inputs`, for errors
     logprobs_param: str = "top_logprobs"  # the client's name for `logprobs`, for errors

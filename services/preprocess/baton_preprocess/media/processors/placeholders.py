@@ -39,7 +39,12 @@ class Placeholders:
         return Prompt(ids, place_in_order(ids, self.id, cuts, frames)), frames
 
     def encode(self, chat: Chat, cuts: Sequence[Cut]) -> list[int]:
-        if chat.untemplated:
+        if chat.has_placeholders:
+            text = "".join(part.text for part in chat.turns[0].parts if isinstance(part, TextPart))
+            if (count := text.count(self.name)) != len(cuts):
+                problem = f"The prompt has {len(cuts)} images and holds {self.name} {count} times."
+                raise RequestError(f"{problem} Write {self._written} once for each.", param="prompt")
+        elif chat.untemplated:
             parts = self._broken(chat.turns[0].parts)
             text = "".join(part.text if isinstance(part, TextPart) else self._written for part in parts)
         elif isinstance(self._chats, TemplateEncoder):
