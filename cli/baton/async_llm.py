@@ -1,10 +1,11 @@
 """`AsyncLLM`: streams each prompt's answer on the caller's event loop."""
 
 import asyncio
+import os
 import uuid
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Iterable, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from baton.base import GENERATE_PATH, ModelHandle
 from baton.inputs import Json, LoRARequest, Prompt, RequestOutputKind, SamplingParams, prompt_fields
@@ -22,7 +23,7 @@ class AsyncEngineArgs:
 class AsyncLLM(ModelHandle):
     """A model on a private server. It takes the same arguments as `LLM`, and raises the same errors."""
 
-    def __init__(self, model: Any, **options: Any) -> None:
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         super().__init__(model, **options)
         self._streams: dict[str, asyncio.Task[None]] = {}
 
@@ -76,6 +77,37 @@ class AsyncLLM(ModelHandle):
         for each in [request_id] if isinstance(request_id, str) else request_id:
             if reading := self._streams.get(each):
                 reading.cancel()
+
+    async def update_weights(self, folder: str | os.PathLike[str]) -> None:
+        """Serve the weights in this folder from now on. If it is refused, the old ones stay."""
+        await self._client.update_weights(folder)
+
+    async def sleep(self, level: int = 1) -> None:
+        """Free all the memory that the engines hold. Both levels do that."""
+        await self._client.set_asleep(True, level)
+
+    async def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Load the newest weights again. Any `tags` wake the weights and the KV cache together."""
+        await self._client.set_asleep(False)
+
+    async def is_sleeping(self) -> bool:
+        return bool((await self._client.call("/is_sleeping", method="GET"))["is_sleeping"])
+
+    async def reset_prefix_cache(self) -> bool:
+        """Let no later prompt find what is cached now."""
+        return bool((await self._client.call("/reset_prefix_cache"))["success"])
+
+    async def pause_generation(
+        self, *, mode: Literal["abort", "wait", "keep"] = "abort", clear_cache: bool = True
+    ) -> None:
+        """Requests in flight are aborted, finished or frozen. Only `keep` lets new ones wait; otherwise they fail."""
+        await self._client.call(f"/pause?mode={mode}&clear_cache={clear_cache}")
+
+    async def resume_generation(self) -> None:
+        await self._client.call("/resume")
+
+    async def is_paused(self) -> bool:
+        return bool((await self._client.call("/is_paused", method="GET"))["is_paused"])
 
 
 def _since(choice: CompletionOutput, characters: int, tokens: int) -> CompletionOutput:

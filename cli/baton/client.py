@@ -6,6 +6,7 @@ import resource
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from itertools import count
+from pathlib import Path
 from random import Random
 from typing import Any, TypeVar
 
@@ -34,12 +35,16 @@ class Client:
         self._takes_adapters = bool(options.pop("enable_lora", False))
         if self._takes_adapters:
             options["allow_runtime_lora"] = True
-        self.server = PrivateServer(model, options)
+        options.pop("enable_sleep_mode", None)  # Sleeping needs no switch.
+        self.server = PrivateServer(model, options | {"enable_training_routes": True})
+        self.is_asleep = False
         self._adapter_names: dict[LoRARequest, str] = {}  # as the server knows them
         self._adapter_numbers = count()
 
     def sampling_fields(self, params: SamplingParams | None) -> Json:
         """A request with no seed gets one here, so that sending it again gives the same answer."""
+        if self.is_asleep:  # The request would wait for ever.
+            raise RuntimeError("The model is asleep. Call wake_up() first.")
         return {"seed": self._seeds.getrandbits(63)} | sampling_fields(params)
 
     def session(self) -> aiohttp.ClientSession:
@@ -108,6 +113,14 @@ class Client:
             await self.call("/v1/load_lora_adapter", {"lora_name": name, "lora_path": path, "load_inplace": True})
             self._adapter_names[adapter] = name
         return {"model": self._adapter_names[adapter]}
+
+    async def set_asleep(self, is_asleep: bool, level: int = 1) -> None:
+        await self.call(f"/sleep?level={level}" if is_asleep else "/wake_up")
+        self.is_asleep = is_asleep
+
+    async def update_weights(self, folder: str | os.PathLike[str]) -> None:
+        await self.call("/update_weights", {"weight_dir": str(Path(folder).expanduser().absolute())})
+        self.is_asleep = False
 
     async def send_all(
         self,

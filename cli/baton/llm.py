@@ -1,10 +1,11 @@
 """`LLM`: answers any number of prompts in one blocking call."""
 
 import asyncio
+import os
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from numbers import Integral
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from baton.base import GENERATE_PATH, ModelHandle
 from baton.inputs import Json, LoRARequest, Prompt, SamplingParams, prompt_fields, with_picture_urls, without_none
@@ -118,6 +119,35 @@ class LLM(ModelHandle):
         options = {"truncate_prompt_tokens": truncate_prompt_tokens}
         data = self._pool("/score", {"queries": queries, "documents": documents}, options, lora_request, use_tqdm)
         return [ScoringRequestOutput(ScoringOutput(each["score"])) for each in data]
+
+    def update_weights(self, folder: str | os.PathLike[str]) -> None:
+        """Serve the weights in this folder from now on. If it is refused, the old ones stay."""
+        _run(self._client.update_weights(folder))
+
+    def sleep(self, level: int = 1) -> None:
+        """Free all the memory that the engines hold. Both levels do that."""
+        _run(self._client.set_asleep(True, level))
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Load the newest weights again. Any `tags` wake the weights and the KV cache together."""
+        _run(self._client.set_asleep(False))
+
+    def is_sleeping(self) -> bool:
+        return bool(_run(self._client.call("/is_sleeping", method="GET"))["is_sleeping"])
+
+    def reset_prefix_cache(self) -> bool:
+        """Let no later prompt find what is cached now."""
+        return bool(_run(self._client.call("/reset_prefix_cache"))["success"])
+
+    def pause_generation(self, *, mode: Literal["abort", "wait", "keep"] = "abort", clear_cache: bool = True) -> None:
+        """Requests in flight are aborted, finished or frozen. Only `keep` lets new ones wait; otherwise they fail."""
+        _run(self._client.call(f"/pause?mode={mode}&clear_cache={clear_cache}"))
+
+    def resume_generation(self) -> None:
+        _run(self._client.call("/resume"))
+
+    def is_paused(self) -> bool:
+        return bool(_run(self._client.call("/is_paused", method="GET"))["is_paused"])
 
     def _generate(
         self, prompts: list[Any], fields: Callable[[Any], Json], params: Any, adapters: Any, use_tqdm: Progress

@@ -12,12 +12,13 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from baton_cli.commands import API, COMMANDS
+from baton_cli.ordered_engine import OrderedEngine
 from baton_cli.prefetch import prefetch
 from baton_cli.replica import Replica
 from baton_engine.parallel.rank_info import find_rank_info, is_under_torchrun
-from baton_shared import lifeline
+from baton_shared import engine_orders, lifeline
 from baton_shared.errors import StartupError
-from baton_shared.settings.api import WorkerAddresses
+from baton_shared.settings.api import ApiSettings, WorkerAddresses
 from baton_shared.settings.catalog import CatalogSettings
 from baton_shared.settings.declare import read, settings_of, write
 from baton_shared.settings.device import DeviceSettings
@@ -99,7 +100,8 @@ class Supervisor:
                 await self._run(model, [worker for worker in workers if worker.service == "engine"])
             else:
                 found = WorkerAddresses(**{f"{service}_addresses": own for service, own in addresses.items()})
-                await self._run(model, [self._make_api(settings.replace(found), folder, {}), *workers])
+                orders = {engine_orders.FOLDER_VARIABLE: str(folder)} if _takes_orders(settings) else {}
+                await self._run(model, [self._make_api(settings.replace(found), folder, orders), *workers])
         except StartupError:
             await self.kill(model)
             raise
@@ -176,13 +178,21 @@ class Supervisor:
         frozen_seconds = settings[LinkSettings].silence_seconds
         sizes = {"engine": counts.engines, "preprocess": counts.preprocessors, "detok": counts.detokenizers}
         addresses = {name: tuple(f"ipc://{folder}/{name}-{i}" for i in range(size)) for name, size in sizes.items()}
-        workers = []
+        workers: list[Replica] = []
         for service in sizes:
             for rank, address in enumerate(addresses[service], device.local_rank):
                 own = settings.replace(WorkerSettings(listen=address), replace(device, local_rank=rank))
                 environment = _without_api_secrets(child_environment(own, folder))
-                workers.append(Replica(service, environment, frozen_seconds, self._stdout))
+                if service == "engine" and _takes_orders(settings):
+                    orders = engine_orders.EngineOrders(folder)
+                    workers.append(OrderedEngine(environment, frozen_seconds, self._stdout, orders, rank))
+                else:
+                    workers.append(Replica(service, environment, frozen_seconds, self._stdout))
         return workers, addresses
+
+
+def _takes_orders(settings: ServerSettings) -> bool:
+    return settings[ApiSettings].enable_training_routes and settings[ParallelSettings].nnodes == 1
 
 
 async def _until_ready(replicas: list[Replica]) -> None:

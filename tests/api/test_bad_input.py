@@ -15,7 +15,7 @@ BAD_FIELDS = [
     (COMPLETIONS, {"prompt": None}, "prompt"),
     (COMPLETIONS, {"prompt": [1, "a"]}, "prompt"),
     (COMPLETIONS, {"prompt": [[1, 2.5]]}, "prompt[0][1]"),
-    (COMPLETIONS, {"prompt": ["a"] * 1025}, "prompt"),
+    (COMPLETIONS, {"prompt": ["a"] * 65_537}, "prompt"),
     (COMPLETIONS, {"temperature": -1}, "temperature"),
     (COMPLETIONS, {"temperature": 10**400}, "temperature"),
     (COMPLETIONS, {"temperature": "hot"}, "temperature"),

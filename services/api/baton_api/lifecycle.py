@@ -115,6 +115,8 @@ class Lifecycle:
             await asyncio.wait_for(self._server.admission.idle.wait(), self._grace)
 
     async def _start(self) -> None:
+        for deployment in self._server.deployments:
+            await deployment.training.catch_up()
         server = self._server
         await server.catalog.preload()
         server.has_preloaded = True

@@ -121,7 +121,15 @@ def _engine_families(deployment: Deployment) -> Iterator[Metric]:
     waiting += [(labels | {"reason": "deferred"}, count) for labels, count in without_engine]
     yield _gauge("vllm:num_requests_waiting_by_reason", "Sequences that wait, by what they wait for.", waiting)
     caches = [
-        ({"engine": replica.name, "block_size": str(BLOCK_SIZE), "num_gpu_blocks": str(info.num_blocks)}, 1)
+        (
+            {
+                "engine": replica.name,
+                "block_size": str(BLOCK_SIZE),
+                "num_gpu_blocks": str(info.num_blocks),
+                "kv_cache_size_tokens": str(info.kv_cache_tokens),
+            },
+            1,
+        )
         for replica, info in engines.infos.items()
     ]
     yield _gauge("vllm:cache_config_info", "The size of each KV pool.", caches)

@@ -127,6 +127,7 @@ def start_engine(
         max_model_len=max_model_len,
         vocab_size=model.vocab_size,
         num_blocks=config.num_blocks,
+        kv_cache_tokens=tokens_held(config.cache_groups, config.num_blocks),
         max_num_seqs=config.max_num_seqs,
         tasks=frozenset([folder.pooling.task]) if folder.pooling else tasks,
         max_logprobs=settings.max_logprobs if 0 <= settings.max_logprobs < MOST_LOGPROBS else MOST_LOGPROBS,

@@ -41,6 +41,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     thinking: ThinkingBudget | None = None
     logprobs: int | None = None  # how many of the best tokens to report beside each drawn one
     logprob_token_ids: list[int] | None = None  # with `logprobs`: report these, in this order, in place of the best
+    processed_logprobs: bool = False  # `logprobs` are of the distribution that the token is drawn from
     prompt_logprobs: int | None = None
     grammar: str | None = None  # for llguidance, and already checked by preprocess
 
@@ -176,6 +177,7 @@ class EngineInfo(Message):
     tasks: frozenset[Task] = TEXT_TASKS
     max_logprobs: int = MAX_TOP_LOGPROBS
     pooled_size: int = 0  # of an embedding, or the number of a classifier's labels
+    kv_cache_tokens: int = 0
 
 
 ToEngine: TypeAlias = AlwaysToWorker | Generate | Embed | CheckAdapter

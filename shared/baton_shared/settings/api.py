@@ -1,7 +1,7 @@
 """How the API listens, admits requests and finds its workers."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from baton_shared.settings.declare import setting
 
@@ -36,6 +36,15 @@ class ApiSettings:
     enable_force_include_usage: bool = setting(
         False, "Put usage in every chunk of a chat or completions stream, whatever the request says."
     )
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = setting(
+        "raw_logprobs",
+        "Whether an answer's logprobs are the model's own, or those after penalties, temperature and filters.",
+    )
+    enable_training_routes: bool = setting(
+        False,
+        "Serve /pause, /sleep, /update_weights and the other routes for trainers, to keys with the admin right.",
+        variables=("VLLM_SERVER_DEV_MODE",),
+    )
     failover_timeout: float = setting(300.0, "Seconds that a request may wait for a worker to be ready.", minimum=0)
     keep_alive_interval: float = setting(
         10.0, "Seconds of silence after which a stream gets a keep-alive comment.", minimum=0.01
@@ -45,7 +54,7 @@ class ApiSettings:
     )
     max_concurrent_requests: int = setting(1024, "The most requests in flight; more get a 429.", minimum=1)
     max_concurrent_sequences: int = setting(
-        4096, "The most sequences in flight, counted as prompts times `n`; more get a 429.", minimum=1
+        16384, "The most sequences in flight, counted as prompts times `n`; more get a 429.", minimum=1
     )
     max_held_bytes: int = setting(
         2 << 30,

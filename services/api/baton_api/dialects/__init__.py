@@ -1,6 +1,18 @@
 """The HTTP dialects. Each is a thin translation to `Request` and from events; a new one is a folder and a line here."""
 
-from baton_api.dialects import anthropic, audio, library, ollama, openai, operations, page, pooling, responses, tgi
+from baton_api.dialects import (
+    anthropic,
+    audio,
+    library,
+    ollama,
+    openai,
+    operations,
+    page,
+    pooling,
+    responses,
+    tgi,
+    training,
+)
 
 DIALECTS = [
     openai.DIALECT,  # The first also words the error for a route that does not exist.
@@ -14,4 +26,5 @@ DIALECTS = [
     tgi.DIALECT,
     page.DIALECT,
     library.DIALECT,
+    training.DIALECT,
 ]

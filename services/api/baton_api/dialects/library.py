@@ -55,8 +55,10 @@ async def generate(exchange: Exchange) -> web.StreamResponse:
     generation, encoder = exchange.generate(model, request), UpdateEncoder(body)
     if body.stream:
         return await EventStream(exchange, generation, encoder).send()
-    answers = await generation.answers()
-    return json_response(encoder.update([event for each in answers for event in (each.start, *each.tokens, each.end)]))
+    events: list[Event] = []
+    for answer in await generation.answers():
+        events += (answer.start, *answer.tokens, answer.end)
+    return json_response(encoder.update(events))
 
 
 class UpdateEncoder(Encoder):

@@ -9,6 +9,7 @@ from baton_api.generation.events import Token
 from baton_api.generation.loader import Lease, LoadableModel
 from baton_api.generation.sampling import SamplingDefaults
 from baton_api.generation.tokens import detokenize
+from baton_api.generation.training import TrainingControl
 from baton_api.metrics import RequestMetrics
 from baton_api.replicas.fleet import Fleet
 from baton_shared.messages.engine import Adapter, EngineInfo
@@ -31,6 +32,8 @@ class Deployment:
         self.names = settings.served_model_name or (folder.name,)
         self.base_model = ServedModel(self, self.names[0])
         self.adapters = Adapters(adapter_settings, self.names, fleet.engines, folder.settings.download_dir)
+        self.adapter_settings = adapter_settings
+        self.training = TrainingControl(folder, fleet.engines)
         self.sampling_defaults = SamplingDefaults(folder, settings)
         self.metrics = RequestMetrics(self.names[0])
         fleet.engines.observe_step_tokens = self.metrics.iteration_tokens.observe

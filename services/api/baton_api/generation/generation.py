@@ -21,6 +21,7 @@ from baton_shared.messages.engine import EngineInfo
 Result = TypeVar("Result")
 
 STARTS_PER_TURN = 8  # of the event loop
+SENT_ID_BYTES = 4  # a token id in a message
 
 
 class Generation:
@@ -126,7 +127,8 @@ class Generation:
         num_tokens = len(processed.prompt.token_ids)
         is_counted = isinstance(request.inputs[index], PreparedInput)  # Its dialect has counted its media.
         media_bytes = 0 if is_counted else sum(map(len, processed.frames))
-        # Each choice sends an engine its own copy of the media and the options.
+        # Each choice sends an engine its own copy of the token ids, the media and the options.
+        self._ticket.hold_bytes(SENT_ID_BYTES * num_tokens * (request.n - 1))
         self._ticket.hold_bytes(ID_BYTES * num_tokens + request.n * (media_bytes + _option_bytes(processed)))
         if request.echo or request.sampling.prompt_logprobs is not None:
             self._ticket.hold_tokens(request.n * num_tokens, request.sampling.prompt_logprobs)

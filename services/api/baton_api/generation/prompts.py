@@ -38,7 +38,7 @@ class ProcessedPrompt:
 
     @property
     def cache_salt(self) -> str:
-        return self.model.cache_salt(self.request.cache_salt)
+        return self.model.cache_salt(self.request.cache_salt) + self.model.deployment.fleet.engines.gate.cache_epoch
 
     @cached_property
     def digests(self) -> list[bytes]:

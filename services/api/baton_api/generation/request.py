@@ -13,8 +13,8 @@ from baton_shared.messages.engine import MAX_BAD_WORDS, MAX_LOGPROB_TOKEN_IDS
 from baton_shared.messages.preprocess import Chat, Constraint, Text
 from baton_shared.messages.prompt import Prompt
 
-MAX_CHOICES = 128
-MAX_PROMPTS = 1024
+# Below these, --max-concurrent-sequences is the limit.
+MAX_CHOICES = MAX_PROMPTS = 65_536
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024  # characters
 MAX_STOP_TOKENS = 1024

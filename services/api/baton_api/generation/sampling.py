@@ -27,6 +27,7 @@ class SamplingDefaults:
     def __init__(self, model: ModelFolder, settings: ApiSettings) -> None:
         config = _chosen_generation_config(model, settings.generation_config)
         self._end_token_ids = [*model.end_token_ids, *stated_end_tokens(config, "--generation-config")]
+        self._processed_logprobs = settings.logprobs_mode == "processed_logprobs"
         self._values: dict[str, Any] = {}
         overrides = settings.override_generation_config or {}
         if unknown := overrides.keys() - CONFIG_KEYS.keys():
@@ -76,6 +77,7 @@ class SamplingDefaults:
             grammar=prepared.grammar,
             logprobs=0 if options.logprob_token_ids else request.logprobs,
             logprob_token_ids=options.logprob_token_ids,
+            processed_logprobs=self._processed_logprobs,
             prompt_logprobs=options.prompt_logprobs,
             **values,
         )

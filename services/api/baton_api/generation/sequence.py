@@ -63,6 +63,7 @@ class Sequence:
             await self._waiter
 
     def cancel(self) -> None:
+        self._engines.gate.end(self)
         if self._assignment:
             replica, generate_id = self._assignment
             replica.cancel(generate_id)
@@ -90,6 +91,8 @@ class Sequence:
             if len(self.logprobs) > self._admitted_logprobs:
                 self._admit_logprobs()
         self.finish_reason = output.finish_reason
+        if output.finish_reason:
+            self._engines.gate.end(self)
         if output.finish_reason or len(self.token_ids) >= self._wake_at_count:
             self._wake()
 
@@ -98,10 +101,11 @@ class Sequence:
         self._wake()
 
     async def _until_engine_is_ready(self) -> None:
-        if not self._engines.ready:
+        engines = self._engines
+        while not ((is_let_through := engines.gate.lets_through(self)) and engines.ready):
             since = time.monotonic()
             try:
-                await self._engines.until_ready(self._retries)
+                await (engines.until_ready(self._retries) if is_let_through else engines.gate.next_change())
             finally:
                 self.no_engine_seconds += time.monotonic() - since
 
@@ -134,6 +138,7 @@ class Sequence:
         )
         replica = self._engines.submit(candidates, self, message, processed.frames, lambda: processed.digests)
         self._assignment = (replica, message.id)
+        self._engines.gate.begun.add(self)
         self._ticket.record.engines.add(replica.name)
         if not self.token_ids:
             self._profile, self.submitted_at = replica.profile, time.monotonic()

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from baton_api.replicas.gate import Gate
 from baton_api.replicas.pool import Pool
 from baton_api.replicas.replica import Replica, Work
 from baton_api.replicas.retries import RetryState
@@ -30,6 +31,7 @@ class EnginePool(Pool):
         self.prompt_tokens = self.generated_tokens = 0  # for this API's requests
         self.num_without_engine = 0  # this API's sequences and calls that wait for any engine to be ready
         self.observe_step_tokens: Callable[[int], None] = lambda tokens: None
+        self.gate = Gate()
         self._router = Router()
 
     @property

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from baton_engine.kernels.interface import Kernels, LogprobsTensors, SamplingMetadata
+from baton_engine.kernels.reference.sampling import processed_logits
 from baton_engine.running.grammars import GrammarCache, mask_words
 from baton_engine.running.logits_processor import LogitsProcessor, needs_processor
 from baton_engine.running.staging import Array, Download, Staging, to_device
@@ -113,6 +114,7 @@ class Sampler:
         self._seeds = np.zeros(num_slots, np.uint64)
         self._prompt_lengths = np.zeros(num_slots, np.int32)
         self._top_logprobs = np.zeros(num_slots, np.int32)
+        self._wants_processed_logprobs = np.zeros(num_slots, np.bool_)
         self._processors: dict[int, LogitsProcessor] = {}
         self._logprob_token_ids: dict[int, list[int]] = {}
         self._staging = Staging(
@@ -139,6 +141,7 @@ class Sampler:
         self._seeds[slot] = int.from_bytes(seed, "little")
         self._prompt_lengths[slot] = new.prompt_length
         self._top_logprobs[slot] = -1 if sampling.logprobs is None else min(sampling.logprobs, self._vocab_size)
+        self._wants_processed_logprobs[slot] = sampling.processed_logprobs and sampling.logprobs is not None
         self._logprob_token_ids.pop(slot, None)
         if sampling.logprob_token_ids and sampling.logprobs is not None:
             self._logprob_token_ids[slot] = sampling.logprob_token_ids
@@ -171,9 +174,13 @@ class Sampler:
             metadata = self._with_processors(metadata, rows)
         self._staging.upload()
         self._kernels.sample(out, logits, metadata)
+        self._last_metadata = metadata
 
     def logprobs(self, logits: Tensor, token_ids: Tensor, rows: SampledRows) -> list[Tensor]:
         """The sampled tokens' logprobs, column by column, and then those of all `logprob_token_ids`, end to end."""
+        if (wanted := self._wants_processed_logprobs[rows.slots]).any():
+            processed = processed_logits(logits, self._last_metadata, token_ids)
+            logits = torch.where(to_device(wanted, logits.device)[:, None], processed, logits)
         sampled = self.gather_logprobs(logits, token_ids, rows.num_top_logprobs)
         if not rows.logprob_token_ids:
             return _columns(sampled)

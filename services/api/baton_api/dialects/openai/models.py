@@ -72,8 +72,8 @@ def _card(name: str, model: ServedModel) -> dict[str, Any]:
         "created": deployment.created_at,
         "owned_by": "baton",
         "root": adapter.path if adapter else deployment.folder.name,
-        "fingerprint": deployment.folder.fingerprint,
-        "fingerprint_aliases": deployment.folder.fingerprint_aliases,
+        "fingerprint": deployment.fleet.engines.model.fingerprint,  # A trainer may have replaced the weights.
+        "fingerprint_aliases": deployment.fleet.engines.model.fingerprint_aliases,
         "parent": deployment.names[0] if adapter else None,
         "max_model_len": deployment.max_model_len,
     }

@@ -6,9 +6,9 @@ from itertools import accumulate
 from aiohttp import web
 
 from baton_api.dialects.openai.chat import ChatBody
-from baton_api.dialects.tgi.parameters import GenerateBody
+from baton_api.dialects.tgi.parameters import MAX_BEST_OF, GenerateBody
 from baton_api.generation.pooling import MAX_INPUTS
-from baton_api.generation.request import MAX_CHOICES, MAX_PROMPTS, MAX_STOP_STRINGS
+from baton_api.generation.request import MAX_PROMPTS, MAX_STOP_STRINGS
 from baton_api.http.exchange import Exchange, Json, json_response
 from baton_shared.errors import RequestError
 from baton_shared.messages.preprocess import Text
@@ -22,20 +22,21 @@ async def info(exchange: Exchange) -> web.Response:
     model = await exchange.find_model(exchange.http.query.get("model"))
     deployment = model.deployment
     context, pooling = (await model.limits()).max_model_len, deployment.folder.pooling
+    max_prompts = min(MAX_PROMPTS, exchange.server.settings.max_concurrent_sequences)
     return json_response(
         {
             "model_id": model.name,
             "model_sha": deployment.folder.commit,
             "model_pipeline_tag": PIPELINE_TAGS[pooling.task if pooling else "generate"],
             "max_concurrent_requests": exchange.server.settings.max_concurrent_requests,
-            "max_best_of": MAX_CHOICES,
+            "max_best_of": MAX_BEST_OF,
             "max_stop_sequences": MAX_STOP_STRINGS,
             "max_input_tokens": min(
                 context if pooling else context - 1, deployment.settings.max_input_tokens or context
             ),
             "max_total_tokens": context,
             "validation_workers": len(deployment.fleet.preprocess.ready),
-            "max_client_batch_size": MAX_INPUTS if pooling else MAX_PROMPTS,
+            "max_client_batch_size": MAX_INPUTS if pooling else max_prompts,
             "router": "baton",
             "version": VERSION,
             "sha": None,

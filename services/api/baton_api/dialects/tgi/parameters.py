@@ -9,12 +9,13 @@ from msgspec import Struct
 from baton_api.dialects.conversation import json_text
 from baton_api.dialects.fields import MISSING_SAMPLERS
 from baton_api.generation.deployment import ServedModel
-from baton_api.generation.request import MAX_CHOICES, Request, SamplingOptions
+from baton_api.generation.request import Request, SamplingOptions
 from baton_api.server import Server
 from baton_shared.errors import RequestError
 from baton_shared.messages.preprocess import Chat, Constraint, MediaPart, Text, TextPart, Turn
 
 IMAGE = re.compile(r"!\[\]\(([^()]*+)\)")
+MAX_BEST_OF = 128
 TO_THE_END = 2**31  # tokens; the context then sets the limit, and not the model's generation config
 
 
@@ -130,7 +131,7 @@ def _check(body: GenerateBody, stream: bool) -> None:
         ),
         ((given.seed or 0) < 0, "`seed` must not be negative"),
         ((given.top_n_tokens or 0) < 0, "`top_n_tokens` must not be negative"),
-        ((given.best_of or 1) > MAX_CHOICES, f"`best_of` must be at most {MAX_CHOICES}"),
+        ((given.best_of or 1) > MAX_BEST_OF, f"`best_of` must be at most {MAX_BEST_OF}"),
         (several and stream, "`best_of` must be 1 in a stream"),
         (several and not given.samples, "`best_of` above 1 needs sampling"),
         (several and given.seed is not None, "`best_of` above 1 cannot have a `seed`"),

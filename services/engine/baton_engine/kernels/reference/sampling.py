@@ -6,6 +6,7 @@ from torch import Tensor
 from baton_engine.kernels.interface import LogprobsTensors, SamplingMetadata
 
 WORD = 0xFFFFFFFF
+DROPPED_LOGIT = -10_000.0  # Its probability is 0 in float32, and the API shows it as it does minus infinity.
 
 
 def _mix(x: Tensor) -> Tensor:
@@ -32,6 +33,16 @@ def sample(logits: Tensor, rows: SamplingMetadata) -> Tensor:
         scaled = _filter((edited - best) / rows.temperature.masked_fill(greedy, 1)[:, None], rows)
         ids = torch.where(greedy, ids, (scaled + gumbel_noise(rows.noise_keys, logits.shape[1])).argmax(1))
     return torch.where((logits < torch.inf).all(1) & best[:, 0].isfinite(), ids, -1)
+
+
+def processed_logits(logits: Tensor, rows: SamplingMetadata, drawn: Tensor) -> Tensor:
+    """The logits that `drawn` was drawn from. As in vLLM, a greedy row gets only its edits and its mask."""
+    edited = _apply_edits_and_mask(logits, rows)
+    greedy = (rows.temperature == 0)[:, None]
+    scaled = (edited - edited.max(1, keepdim=True).values) / rows.temperature[:, None].masked_fill(greedy, 1)
+    kept, drawn = torch.where(greedy, scaled, _filter(scaled, rows)), drawn.clamp(min=0).long()[:, None]
+    # Another back end may round a filter's threshold so that it keeps one more token.
+    return kept.scatter(1, drawn, scaled.gather(1, drawn)).nan_to_num(DROPPED_LOGIT).clamp(min=DROPPED_LOGIT)
 
 
 def _apply_edits_and_mask(logits: Tensor, rows: SamplingMetadata) -> Tensor:
