@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from baton_engine.kernels.interface import Kernels, PackedWeight
+from baton_engine.kernels.routing import Routing
 from baton_engine.models.adapters import Adapters, AdapterSource
 from baton_engine.models.buffers import Columns
 from baton_engine.models.builder import WeightSource
@@ -177,25 +178,31 @@ class Experts:
     """A mixture of experts, as transformers' `use_experts_implementation` defines one, on packed weights."""
 
     def __init__(self, kernels: Kernels, module: Any, up: list[PackedWeight], down: list[PackedWeight]) -> None:
-        self._kernels, self._module = kernels, module
-        self._packed = dict(zip(modules.matrix_names(module), (up, down), strict=True))
+        self._kernels, self._module, self._count = kernels, module, len(up)
+        # `top_k` is not known before the first call. It only sizes captured steps, which the fallback has none of.
+        grouped = (kernels.group_experts(each, top_k=self._count) for each in (up, down))
+        self._grouped = dict(zip(modules.matrix_names(module), grouped, strict=True))
 
     def __call__(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
         """x is [rows, hidden], and the other two are [rows, the experts that each row uses]."""
-        module, (up, down) = self._module, self._packed
-        sorted_ids, order = expert_ids.flatten().sort()
-        experts, counts = (each.tolist() for each in sorted_ids.unique_consecutive(return_counts=True))
+        kernels, module, (up, down) = self._kernels, self._module, self._grouped
+        routing = Routing.empty(len(x), expert_ids.shape[1], self._count, x.device)
+        routing.expert_ids.copy_(expert_ids)
+        routing.weights.copy_(expert_weights)
+        kernels.sort_by_expert(routing, 0, None)
+        sorted_ids = expert_ids.flatten().sort().values
 
-        def multiply(name: str, inputs: Tensor) -> Tensor:
-            inputs = _as_rows(inputs, self._kernels)
-            out = inputs.new_empty(len(inputs), getattr(module, name).shape[2 if module.is_transposed else 1])
-            for expert, own_out, own_inputs in zip(experts, out.split(counts), inputs.split(counts), strict=True):
-                self._kernels.linear(own_out, own_inputs, self._packed[name][expert])
+        def multiply(name: str, inputs: Tensor, gather: bool) -> Tensor:
+            inputs = _as_rows(inputs, kernels)
+            out = inputs.new_empty(len(sorted_ids), getattr(module, name).shape[2 if module.is_transposed else 1])
+            kernels.grouped_linear(out, inputs, self._grouped[name], routing, gather)
             return out + getattr(module, f"{name}_bias")[sorted_ids] if module.has_bias else out
 
-        hidden = multiply(up, x[order // expert_ids.shape[1]])
-        hidden = multiply(down, module._apply_gate(hidden) if module.has_gate else module.act_fn(hidden))
+        hidden = multiply(up, x, gather=True)
+        hidden = multiply(down, module._apply_gate(hidden) if module.has_gate else module.act_fn(hidden), gather=False)
         if module.has_post_expert_norm:
             hidden = module._apply_post_expert_norm(hidden, sorted_ids)
-        by_row = hidden[order.argsort()].view(*expert_ids.shape, -1)
-        return (by_row * expert_weights[..., None]).sum(1).to(x.dtype)
+        hidden = _as_rows(hidden, kernels)
+        out = hidden.new_empty(len(x), hidden.shape[1])
+        kernels.combine(out, hidden, routing, add=False)
+        return out.to(x.dtype)
