@@ -189,7 +189,7 @@ def refusal_of(path, kind, **keys):
     save_tiny_config(path, kind, **keys)
     (path / "model.safetensors").touch()
     with pytest.raises(StartupError, match=f"'{kind}', which the transformers fallback cannot serve") as refusal:
-        findings(path)
+        findings(path, model_impl="transformers")
     return str(refusal.value)
 
 
