@@ -1,9 +1,10 @@
 """Loads and decodes Qwen3-30B-A3B's shape, with random 4-bit weights and fewer layers, on this machine's CPU.
 
-    python -m bench.experts [--format gguf|awq] [--layers 3 9] [--threads 2]
+    python -m bench.experts [--format gguf|awq] [--layers 4 10] [--threads 2]
 
 Each size runs in a process of its own. A step is timed through the whole engine, from scheduling to the drawn token,
 and its bytes are those of the weights that one token uses. A layer takes 350 MB of disk and of memory.
+The first run on a machine also compiles the kernels, so take its time to be ready from a second one.
 """
 
 import argparse
@@ -43,6 +44,7 @@ NORMS = {
     ("self_attn.k_norm", "attn_k_norm"): HEAD_SIZE,
 }
 EXPERT = {"gate": (WIDTH, HIDDEN), "up": (WIDTH, HIDDEN), "down": (HIDDEN, WIDTH)}
+ROUNDS = 5  # of decoding and of measuring the bandwidth, in turn, since a shared machine's speed drifts
 RANDOM = np.random.default_rng(0)
 
 
@@ -114,24 +116,29 @@ def used_share(name):
 
 
 def measure(model, threads):
-    """(the seconds until the engine is ready, the median seconds of a decode step, the peak memory in MB)."""
+    """(the seconds until the engine is ready, its peak memory in MB, each round's step time and bandwidth)."""
     start = time.perf_counter()
     engine = Engine(model, threads=threads)
-    ready, steps = time.perf_counter() - start, []
-    request = ask(range(100, 132), 128, temperature=0.7, top_k=40, top_p=0.9)
+    ready = time.perf_counter() - start
+    median_step(engine)
+    return ready, peak_mb(os.getpid()), [(median_step(engine), machine_limits(threads)[0]) for _ in range(ROUNDS)]
+
+
+def median_step(engine):
+    request, steps = ask(range(100, 132), 128, temperature=0.7, top_k=40, top_p=0.9), []
     engine.core.scheduler.add(accept(request, engine.info, engine.core.scheduler.config, [], b""))
     while engine.core.has_work:
         start = time.perf_counter()
         list(engine.core.step())
         steps.append(time.perf_counter() - start)
     assert len(steps) == 128, "the answer ended early"
-    return ready, statistics.median(steps), peak_mb(os.getpid())
+    return statistics.median(steps)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--format", choices=["gguf", "awq"], default="gguf")
-    parser.add_argument("--layers", type=int, nargs="+", default=[3, 9])
+    parser.add_argument("--layers", type=int, nargs="+", default=[4, 10])
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     options = parser.parse_args()
     print(f"{PROCESSOR.name}, {options.threads} threads")
@@ -141,12 +148,14 @@ def main():
             files = [*Path(folder).glob("*.gguf"), *Path(folder).glob("*.safetensors")]
             sizes = {name: info.stop - info.start for name, info in TensorFiles(files).tensors.items()}
             os.sync()  # Writing the files out would compete for the processor.
-            ready, step, peak = pool.submit(measure, model, options.threads).result()
+            ready, peak, rounds = pool.submit(measure, model, options.threads).result()
         total, used = sum(sizes.values()), sum(size * used_share(name) for name, size in sizes.items())
-        bandwidth, _ = machine_limits(options.threads)
+        step, bandwidth = map(statistics.median, zip(*rounds, strict=True))
+        shares = ", ".join(f"{used / seconds / limit:.0%}" for seconds, limit in rounds)
         print(
             f"{layers} layers, {total / 1e6:.0f} MB: ready in {ready:.1f} s, peak memory {peak:.0f} MB; a step reads "
-            f"{used / 1e6:.0f} MB in {step * 1e3:.2f} ms, {used / step / bandwidth:.0%} of {bandwidth / 1e9:.1f} GB/s"
+            f"{used / 1e6:.0f} MB in {step * 1e3:.2f} ms, {used / step / bandwidth:.0%} of {bandwidth / 1e9:.1f} GB/s "
+            f"(by round: {shares})"
         )
 
 
