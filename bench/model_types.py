@@ -2,10 +2,10 @@
 
     python -m bench.model_types [TYPE ...] [--model-impl transformers] [--results FILE]
 
-Each type gets a tiny config. Unless Baton refuses that, it gets a float32 checkpoint with every tensor disturbed, whose
-logprobs are compared with those of transformers' eager attention: in chunks, past any window, while decoding, and
-beside other sequences. The exit status is 1 if any type is served wrongly. With --results, a run that was interrupted
-goes on where it stopped.
+Each type gets a tiny config, and is served without any tower. Unless Baton refuses that, it gets a float32 checkpoint
+with every tensor disturbed, whose logprobs are compared with those of transformers' eager attention: in chunks, past
+any window, while decoding, and beside other sequences. The exit status is 1 if any type is served wrongly. With
+--results, a run that was interrupted goes on where it stopped.
 """
 
 import argparse
@@ -36,7 +36,7 @@ def refusal(path: Path, model_impl: str) -> str | None:
     """Why Baton refuses the folder's config, if it does."""
     (path / "model.safetensors").touch()
     try:
-        read_architecture(open_model(ModelSettings(str(path), model_impl=model_impl)))
+        read_architecture(open_model(ModelSettings(str(path), model_impl=model_impl, language_model_only=True)))
     except StartupError as error:
         return str(error).rpartition("cannot serve: ")[2].rpartition("config.json, ")[2]
     return None
@@ -62,7 +62,7 @@ def sort(kind: str, path: Path, model_impl: str) -> tuple[str, str]:
                 return "refused", cause
         return "unchecked", f"transformers cannot run its tiny config: {error!r}"
     try:
-        driver = load(path, model_impl=model_impl)
+        driver = load(path, model_impl=model_impl, language_model_only=True)
     except StartupError as error:
         return "refused", cause or str(error).rpartition("cannot be loaded: ")[2]
     sequences = [Sequence(ids[::-1]), Sequence(ids), Sequence(ids[:12])]
