@@ -5,6 +5,7 @@ import torch
 
 from baton_engine.loading import LoadOptions
 from baton_shared.model.folder import fetch_weights, open_model
+from baton_shared.settings.device import DeviceSettings
 from baton_shared.settings.model import ModelSettings
 from tests.support.checkpoints import SMOL
 from tests.support.engines import Engine, ask
@@ -44,9 +45,7 @@ def smol():
     return fetched(SMOL)
 
 
-@pytest.mark.parametrize(
-    "name", [REAL_MODELS[model_type] for model_type in ("gpt2", "gpt_neox", "olmo2", "granitemoe")]
-)
+@pytest.mark.parametrize("name", [REAL_MODELS[model_type] for model_type in ("gpt2", "gpt_neox", "olmo2")])
 def test_published_weights_match_transformers_with_default_settings(name):
     path, ids = fetched(name)
     chosen = torch.tensor(ids[1:])[:, None]
@@ -54,6 +53,18 @@ def test_published_weights_match_transformers_with_default_settings(name):
     (answer,) = Engine(name).restart(max_step_tokens=64).run(ask(ids, max_tokens=0, prompt_logprobs=0))
     assert expected.mean() > -5  # a model that has lost its way would agree with anything that is just as lost
     assert [row.logprob for row in answer.prompt_logprobs] == pytest.approx(expected.tolist(), abs=MATCH)
+
+
+def test_a_published_mixture_of_experts_matches_transformers():
+    """Keys in 16 bits tip a few near ties between experts, so only the mean is close with default settings."""
+    name = REAL_MODELS["granitemoe"]
+    path, ids = fetched(name)
+    expected = logits_of(transformers_model(path), ids)[:-1].log_softmax(-1).gather(1, torch.tensor(ids[1:])[:, None])
+    assert expected.mean() > -5
+    for kv_cache_dtype, summary in (("float32", torch.max), ("auto", torch.mean)):
+        engine = Engine(name, DeviceSettings(kv_cache_dtype=kv_cache_dtype)).restart(max_step_tokens=64)
+        (answer,) = engine.run(ask(ids, max_tokens=0, prompt_logprobs=0))
+        assert summary((torch.tensor([[row.logprob] for row in answer.prompt_logprobs]) - expected).abs()) < 0.01
 
 
 def test_smol_matches_transformers_and_its_native_rewrite_gives_the_same_bits(smol, tmp_path):
