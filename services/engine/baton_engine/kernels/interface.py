@@ -351,6 +351,10 @@ class Kernels(ABC):
         """The same for any other step, such as one with a short prompt or drafts, whatever its sequences."""
         return []
 
+    def pooling_buckets(self, max_rows: int) -> list[int]:
+        """`token_buckets` for a model that embeds or classifies, which is often small and has only such steps."""
+        return self.token_buckets(max_rows)
+
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         """Return a faster way to call `step` again, on the same buffers with new contents.
 

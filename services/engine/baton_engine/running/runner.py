@@ -68,7 +68,7 @@ class ModelRunner:
         self.pooled: PooledStep | None = None  # of the last step, if it ended an input that is pooled
         # The row counts at which decode steps are captured. A step is padded to the next one.
         self.buckets = kernels.buckets(min(logit_rows, capacity.max_sample_rows)) if capture else []
-        self._token_buckets = kernels.token_buckets(capacity.max_rows)
+        self._token_buckets = (kernels.pooling_buckets if model.pools else kernels.token_buckets)(capacity.max_rows)
         self._hidden: dict[int, Tensor] = {}  # where the captured layers leave their result, by the number of rows
 
     @property

@@ -40,6 +40,7 @@ KV_DTYPES = (torch.float32, torch.float16, torch.float8_e4m3fn)
 MAX_CAPTURED_ROWS = 64  # beyond this, Python's share of a step is small
 # Rows times weights: about a second's work. A replay reports no progress, so a long one would look like a stall.
 MAX_CAPTURED_PRODUCTS = 50_000_000_000
+POOLING_BUCKET_ROWS, MAX_POOLING_ROWS = 8, 512  # Python would take a tenth of a small encoder's step.
 FLOAT32_KERNELS: tuple[Kernel, ...] = (
     rowwise.norm,
     rowwise.activate,
@@ -113,6 +114,10 @@ class CpuKernels(Kernels):
     def buckets(self, max_rows: int) -> list[int]:
         quick_rows = MAX_CAPTURED_PRODUCTS // max(1, self._num_weights)
         return list(range(1, min(max_rows, MAX_CAPTURED_ROWS, quick_rows) + 1))
+
+    def pooling_buckets(self, max_rows: int) -> list[int]:
+        quick_rows = MAX_CAPTURED_PRODUCTS // max(1, self._num_weights)
+        return list(range(POOLING_BUCKET_ROWS, min(max_rows, MAX_POOLING_ROWS, quick_rows) + 1, POOLING_BUCKET_ROWS))
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         captured = self._captured = []
