@@ -3,7 +3,9 @@
 import pytest
 import torch
 
+from baton_shared.messages.pooling import EncodedInput
 from baton_shared.settings.device import DeviceSettings
+from tests.support.encoder_checkpoints import tiny_encoder
 from tests.support.engines import Engine, ask
 from tests.support.families import write_checkpoint
 from tests.support.models import random_ids
@@ -58,3 +60,26 @@ def test_a_step_waits_for_the_device_only_to_read_its_tokens(device, tiny_model,
         assert all(answer.finish_reason == "length" for answer in engine.run(*requests))
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "head", "dtype"),
+    [
+        ("mpnet", "", "float32"),
+        pytest.param("modernbert", "", "bfloat16", marks=pytest.mark.gpu),
+        pytest.param("bert", "ForSequenceClassification", "float16", marks=pytest.mark.gpu),
+    ],
+)
+def test_an_encoder_gives_the_references_numbers_with_the_same_bits_in_any_batch(
+    device, tmp_path, model_type, head, dtype
+):
+    tiny_encoder(tmp_path, model_type, head)
+    inputs = [EncodedInput(random_ids(length), length // 2) for length in (3, 9, 150)]
+    engine = Engine(tmp_path, DeviceSettings(device, deterministic=True), dtype=dtype, **SMALL)
+    alone, expected = (
+        torch.cat([engine.embed([each]) for each in inputs]),
+        Engine(tmp_path, backend="reference").embed(inputs),
+    )
+    assert engine.info.fallbacks == []
+    assert (alone - expected).norm() < (1e-4 if dtype == "float32" else 0.05) * expected.norm()
+    assert torch.equal(engine.restart(in_flight=2, async_scheduling=True).embed(inputs), alone)

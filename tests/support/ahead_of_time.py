@@ -98,7 +98,7 @@ def mixed_step(rows, sequences):
     return AttentionMetadata(*indices, rows - sequences + 1, 8192)
 
 
-def attend(kernels, shape, rows, sequences):
+def attend(kernels, shape, rows, sequences, distance_bias=None):
     width = shape.head_size * shape.kv_heads
     qkv = empty(rows, shape.hidden + 2 * width, dtype=kernels.activation_dtype)
     q, k, v = qkv.split([shape.hidden, width, width], 1)
@@ -106,7 +106,7 @@ def attend(kernels, shape, rows, sequences):
     rotary = None if shape.mpt else Rotary(floats(8192, shape.head_size), empty(shape.head_size // 2))
     kernels.rotate_and_store(q, k, v, cache, empty(rows), rotary, empty(3, rows))
     slopes, sinks = (floats(shape.heads) if wanted else None for wanted in (shape.mpt, shape.sinks))
-    options = AttentionOptions(0.1, slopes, shape.soft_cap, sinks)
+    options = AttentionOptions(0.1, slopes, shape.soft_cap, sinks, distance_bias)
     kernels.attention(q.new_empty(q.shape), q, cache, mixed_step(rows, sequences), options)
 
 

@@ -28,6 +28,7 @@ from baton_engine.parallel.rank_info import find_rank_info
 from baton_engine.startup import connect_ranks
 from baton_shared.errors import RequestError
 from baton_shared.messages.engine import Adapter, Generate
+from baton_shared.messages.pooling import EncodedInput
 from baton_shared.model.folder import open_model
 from baton_shared.settings.device import DeviceSettings
 from baton_shared.settings.engine import EngineSettings
@@ -45,6 +46,7 @@ class Job:
     model: str
     requests: list[Generate]
     frames: list[list[bytes]] = field(default_factory=list)
+    inputs: list[EncodedInput] = field(default_factory=list)  # to embed or classify
     settings: dict = field(default_factory=dict)
     devices: dict = field(default_factory=dict)
     limits: dict = field(default_factory=dict)
@@ -61,6 +63,7 @@ class Outcome:
     fallbacks: list[str]
     peak_bytes: list[int]  # what starting the engine added to each rank's resident memory, at most
     pool_blocks: list[int]
+    pooled: list[list[float]]
 
 
 def run_in_group(jobs, shards, stages, device="cpu"):
@@ -97,9 +100,10 @@ def run_job(job, group=None):
             2 if async_scheduling else stages, **job.limits | {"stages": stages, "async_scheduling": async_scheduling}
         )
         answers = engine.run(*job.requests, frames=job.frames)
+        pooled = engine.embed(job.inputs).tolist() if job.inputs else []
     if member:
         member.broadcast(None)
-    return Outcome(answers, engine.info.fallbacks, list(peaks), list(pools))
+    return Outcome(answers, engine.info.fallbacks, list(peaks), list(pools), pooled)
 
 
 def _break_last_rank(job, faults):

@@ -98,6 +98,13 @@ def test_every_kernel_compiles(capability, dtype, model):
 
 
 @pytest.mark.full
+def test_attention_with_a_bias_by_distance_compiles():
+    with compiling(86, torch.bfloat16) as (kernels, compiled):
+        attend(kernels, SHAPES["mistral-7b"], rows=200, sequences=2, distance_bias=empty(32, 1056, dtype=torch.float32))
+    assert_fit(compiled, 86)
+
+
+@pytest.mark.full
 @CHIPS
 def test_the_batch_invariant_variants_compile(capability):
     with compiling(capability, torch.bfloat16, kv_dtype=FP8, deterministic=True) as (kernels, compiled):
