@@ -68,6 +68,7 @@ MODERNBERT_KEYS = {
     "attention.sliding_window": "local_attention",
     "attention.layer_norm_epsilon": "norm_eps",
     "hidden_activation": "hidden_activation",
+    "classifier.activation": "classifier_activation",
 }
 ENCODERS = {
     "bert": GgufArchitecture("bert", derive=_bert, fixed=BIDIRECTIONAL),
