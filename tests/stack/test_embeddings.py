@@ -2,12 +2,13 @@
 
 import json
 import os
+import shlex
 import signal
 import subprocess
 from array import array
 from base64 import b64decode
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from random import Random
 
 import cohere
@@ -76,6 +77,10 @@ def post(stack, path, **body):
     return answer
 
 
+def printed_example(stack):
+    return stack.log.partition("Try:\n")[2].partition("\n")[0]
+
+
 def assert_close(found, expected):
     torch.testing.assert_close(torch.as_tensor(found), expected, atol=1e-4, rtol=1e-4)
 
@@ -136,6 +141,12 @@ def test_a_request_that_the_model_cannot_serve_is_told_why(embedder, path, body,
     status, answer = embedder.request(path, body | {"model": MINILM})
     assert status == 400
     assert message in answer["error"]["message"]
+
+
+def test_the_example_that_the_server_prints_is_one_that_its_model_answers(embedder, reranker):
+    for stack in (embedder, reranker):
+        _, url, *_, body = shlex.split(wait_for(partial(printed_example, stack), "the example"))
+        assert stack.request(url.removeprefix(stack.url), json.loads(body))[0] == 200
 
 
 def test_a_chat_model_says_that_it_does_not_embed(tiny_stack):

@@ -154,6 +154,11 @@ async def _check_when_ready(deployment: Deployment) -> None:
 async def _example_request(model: ServedModel, url: str) -> list[str]:
     """curl's arguments for a request that this model can answer."""
     body: dict[str, Any] = {"model": model.name, "max_tokens": 64}
+    if pooling := model.deployment.folder.pooling:
+        path, body = "/v1/embeddings" if pooling.task == "embed" else "/classify", {"input": "Hello!"}
+        if pooling.is_reranker:
+            path, body = "/v1/rerank", {"query": "Where is Berlin?", "documents": ["A cake.", "In Germany."]}
+        return _json_request(url + path, {"model": model.name} | body)
     try:
         await model.tokenize(Chat([Turn("user", [TextPart("Hello!")])]))
     except RequestError as error:  # A base model has no chat template.
@@ -162,7 +167,11 @@ async def _example_request(model: ServedModel, url: str) -> list[str]:
         path, body["prompt"] = "/v1/completions", "Once upon a time"
     else:
         path, body["messages"] = "/v1/chat/completions", [{"role": "user", "content": "Hello!"}]
-    return [url + path, "-H", "Content-Type: application/json", "-d", json.dumps(body)]
+    return _json_request(url + path, body)
+
+
+def _json_request(url: str, body: dict[str, Any]) -> list[str]:
+    return [url, "-H", "Content-Type: application/json", "-d", json.dumps(body)]
 
 
 async def _log_stats(deployment: Deployment) -> NoReturn:
