@@ -202,8 +202,8 @@ def refusal_of(path, kind, **keys):
         ("dory", {}, "logits do not come from one linear layer"),
         ("granite_swa", {}, "takes s_aux"),
         ("xglm", {}, "applies the mask in code of its own"),
-        ("roberta", {}, "differs from the one under the model's own attention"),
-        ("bert", {"is_decoder": False}, "neither causal nor a sliding window"),
+        ("data2vec-text", {}, "differs from the one under the model's own attention"),
+        ("ernie", {"is_decoder": False}, "neither causal nor a sliding window"),
     ],
 )
 def test_what_it_cannot_serve_rightly_is_refused_with_the_cause(tmp_path, kind, keys, cause):
