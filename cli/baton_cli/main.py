@@ -7,11 +7,12 @@ from importlib import import_module
 
 from baton_cli.commands import COMMANDS
 from baton_cli.flags import parse
-from baton_shared import lifeline
+from baton_shared import lifeline, lossy_output
 from baton_shared.errors import STARTUP_EXIT_CODE, StartupError
 from baton_shared.logs import set_up_logs
 from baton_shared.settings.catalog import CatalogSettings
 from baton_shared.settings.declare import read
+from baton_shared.settings.links import LinkSettings
 from baton_shared.settings.logs import LogSettings
 from baton_shared.settings.model import ModelSettings
 
@@ -50,10 +51,13 @@ def _run(arguments: list[str]) -> None:
     finds_its_models = CatalogSettings in command.groups
     if command.positional == "model" and not (read(ModelSettings).model or checks_the_device or finds_its_models):
         raise StartupError(f"Name a model, as in `baton {name} HuggingFaceTB/SmolLM2-360M-Instruct`.")
+    if LinkSettings in command.groups:  # It is a server or one of its services, which no stuck log may hold up.
+        lossy_output.protect("stdout", "stderr")
     set_up_logs(name, read(LogSettings))
     for notice in invocation.notices:
         log.warning("%s", notice)
     if invocation.shows_secret:
         # Every user of a machine can read a command line. The settings are all in the environment by now.
+        lossy_output.flush()
         os.execv(sys.executable, [sys.executable, "-P", "-m", "baton_cli", name])
     import_module(command.module).run()

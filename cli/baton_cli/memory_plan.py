@@ -15,7 +15,7 @@ import msgspec
 from msgspec import Struct
 
 from baton_cli.replica import spawn
-from baton_shared import lifeline
+from baton_shared import lifeline, lossy_output
 from baton_shared.errors import StartupError
 from baton_shared.model.folder import open_model
 from baton_shared.settings.catalog import PER_MODEL
@@ -79,6 +79,7 @@ def inspect_model(environment: Mapping[str, str]) -> ModelNeeds:
 
 if __name__ == "__main__":
     lifeline.hold()
+    lossy_output.protect("stderr")
     logging.disable()  # Each engine gives its own warnings when it starts.
     given = msgspec.json.decode(Path(sys.argv[1]).read_bytes(), type=list[dict[str, str]])
     print(msgspec.json.encode(list(map(inspect_model, given))).decode())

@@ -12,7 +12,7 @@ import msgspec
 
 from baton_cli.preflight import refuse_before_download
 from baton_cli.replica import spawn
-from baton_shared import lifeline
+from baton_shared import lifeline, lossy_output
 from baton_shared.errors import STARTUP_EXIT_CODE, StartupError
 from baton_shared.logs import set_up_logs
 from baton_shared.model.folder import fetch_weights, open_model
@@ -45,6 +45,7 @@ def _fetch(settings: ModelSettings) -> ModelSettings:
 
 if __name__ == "__main__":
     lifeline.hold()
+    lossy_output.protect("stderr")
     set_up_logs("serve", read(LogSettings))
     try:
         print(msgspec.json.encode(_fetch(read(ModelSettings))).decode())

@@ -3,7 +3,7 @@
 import asyncio
 import random
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, contextmanager, suppress
 
 import numpy as np
@@ -212,3 +212,25 @@ def test_a_key_file_that_gives_no_key_stops_the_start(tmp_path, name, reason):
     (tmp_path / "empty").touch()
     with pytest.raises(StartupError, match=reason):
         Listener("tcp://127.0.0.1:7300", LinkSettings(cluster_key_file=str(tmp_path / name)), private_network=False)
+
+
+async def test_an_acknowledgement_that_comes_late_is_not_taken_for_the_next(start, monkeypatch):
+    with start() as (address, echo):
+        peer = Peer(address)
+        await peer.next(Report)
+
+        def work():
+            with echo.worker.isolating(echo.sessions[0], 5):
+                return [message.id for message, _ in peer.heard._queue if isinstance(message, Isolating)]
+
+        with monkeypatch.context() as patch:
+            patch.setattr("baton_shared.worker.worker.ACK_SECONDS", 0.01)
+            assert work() == []  # It blocks this loop, as a pause of the API would.
+        await until(lambda: sum(isinstance(message, Isolating) for message, _ in peer.heard._queue) == 2)
+        peer.link.send(Cancel([1]))
+        await until(lambda: any(isinstance(message, Failure) for message, _ in peer.heard._queue))
+        with ThreadPoolExecutor(1) as thread:
+            working = thread.submit(work)
+            wait([working], timeout=0.2)  # A second pause, in which the work must not start.
+            assert await asyncio.wrap_future(working) == [5, None, 5]
+        peer.link.close()

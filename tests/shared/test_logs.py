@@ -1,8 +1,11 @@
-"""A record is one line, whatever its text holds, and `--log-level` chooses which are written."""
+"""A record is one line, `--log-level` chooses which are written, and a log that is stuck holds nothing up."""
 
 import json
 import subprocess
 import sys
+from pathlib import Path
+
+import pytest
 
 PROGRAM = """
 import logging, sys
@@ -28,3 +31,47 @@ def test_text_logs_spell_out_control_characters_and_leave_out_what_libraries_say
 def test_json_logs_hold_the_fields_and_keep_to_the_level():
     (entry,) = map(json.loads, lines("warning", "json"))
     assert (entry["level"], entry["message"], entry["count"]) == ("warning", "one\ntwo\x1b[2J", 3)
+
+
+FLOOD = """
+import logging, os, sys
+from baton_shared import lossy_output
+from baton_shared.logs import set_up_logs
+from baton_shared.settings.logs import LogSettings
+
+lossy_output.protect("stderr")
+set_up_logs("api", LogSettings())
+for number in range(10_000):
+    logging.getLogger("baton_api.server").info("line %d of the flood", number)
+print("what a library prints", file=sys.stderr)
+lossy_output.flush()
+print(lossy_output.dropped_lines(), flush=True)
+if sys.stdin.readline():
+    lossy_output.flush()
+else:
+    raise RuntimeError("a crash")
+"""
+
+
+def flood(stderr):
+    pipe = subprocess.PIPE
+    return subprocess.Popen([sys.executable, "-c", FLOOD], stdin=pipe, stdout=pipe, stderr=stderr, text=True)
+
+
+def test_lines_that_a_stuck_pipe_has_no_room_for_are_dropped_and_counted_once_it_is_read():
+    with flood(subprocess.PIPE) as process:
+        dropped = int(process.stdout.readline())
+        *written, notice = process.communicate("go on\n")[1].splitlines()
+    assert dropped and len(written) + dropped == 10_001 and f"Dropped {dropped} lines" in notice
+
+
+def test_a_crash_ends_the_process_although_nobody_reads_its_traceback():
+    with flood(subprocess.PIPE) as process:
+        process.stdin.close()
+        assert process.wait(60) == 1
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_lines_that_cannot_be_written_are_counted():
+    with Path("/dev/full").open("wb") as full, flood(full) as process:
+        assert process.communicate("go on\n")[0] == "10001\n" and process.returncode == 0

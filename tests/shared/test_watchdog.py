@@ -1,5 +1,6 @@
 """A worker that is stuck ends itself, with no API or supervisor to tell it to."""
 
+import signal
 import subprocess
 import sys
 from tempfile import TemporaryDirectory
@@ -30,3 +31,13 @@ def test_a_worker_with_a_stuck_thread_exits_with_its_stacks(state):
         env = clean_environment(BATON_LISTEN=f"ipc://{folder}/link", BATON_STALL_TIMEOUT="1", BATON_SHUTDOWN_GRACE="0")
         ended = subprocess.run([sys.executable, "-c", PROGRAM, state], env=env, capture_output=True, timeout=PATIENCE)
     assert ended.returncode == 1 and b"most recent call first" in ended.stderr
+
+
+@pytest.mark.full
+def test_it_also_exits_if_nobody_reads_the_stacks():
+    fill_the_pipe = "import os, threading; threading.Thread(target=os.write, args=(2, bytes(1 << 20))).start()\n"
+    program = fill_the_pipe + "from baton_shared import lossy_output; lossy_output.protect('stderr')" + PROGRAM
+    with TemporaryDirectory(dir="/tmp") as folder:
+        env = clean_environment(BATON_LISTEN=f"ipc://{folder}/link", BATON_STALL_TIMEOUT="1")
+        with subprocess.Popen([sys.executable, "-c", program, "serving"], env=env, stderr=subprocess.PIPE) as process:
+            assert process.wait(PATIENCE) == -signal.SIGALRM

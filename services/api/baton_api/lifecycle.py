@@ -134,9 +134,7 @@ class Lifecycle:
         command = shlex.join(["curl", *(["--unix-socket", uds] if uds else []), *request])
         if server.access.needs_key:
             command += ' -H "Authorization: Bearer $BATON_API_KEY"'
-        # A script may have stopped reading at the first such line, and a restarted API must serve all the same.
-        with suppress(BrokenPipeError):
-            print(f"Baton is ready at {f'unix:{uds}' if uds else self.url}. Try:\n  {command}", flush=True)
+        print(f"Baton is ready at {f'unix:{uds}' if uds else self.url}. Try:\n  {command}", flush=True)
 
 
 async def _wait_for_first(tasks: list[asyncio.Task[Any]]) -> None:

@@ -13,6 +13,7 @@ from prometheus_client.registry import Collector
 from baton_api.admission import Admission
 from baton_api.generation.deployment import Deployment
 from baton_api.server import Server
+from baton_shared.lossy_output import dropped_lines
 from baton_shared.messages.session import VERSION
 from baton_shared.prefix import BLOCK_SIZE
 
@@ -88,6 +89,7 @@ class ServerCollector(Collector):
 
 def _api_families(admission: Admission) -> Iterator[Metric]:
     yield _gauge("baton:build_info", "The version of this API replica.", [({"version": VERSION}, 1)])
+    yield _counter("baton:dropped_log_lines", "Lines that this API replica could not write.", [({}, dropped_lines())])
     for budget in (admission.requests, admission.sequences, admission.bytes):
         yield _gauge(f"baton:admitted_{budget.unit}", f"Bounded by {budget.flag}.", [({}, budget.used)])
     for family, name, attribute, meaning in (

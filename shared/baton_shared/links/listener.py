@@ -1,6 +1,7 @@
 """A worker's end of its links: one ROUTER socket, which one thread reads and any thread may send on."""
 
 import logging
+import os
 import select
 import socket as sockets
 import threading
@@ -96,6 +97,12 @@ class Listener:
                 if has_input(self._socket):
                     self.wake()
         return True
+
+    def restore_socket_file(self) -> None:
+        """Listen anew if a cleaner of temporary files has removed it. The open sessions are not affected."""
+        if not self._tcp and not os.path.lexists(self._address.removeprefix("ipc://")):
+            with self._lock, suppress(zmq.ZMQError):  # Its folder may not be back yet.
+                self._socket.bind(self._address)
 
     def wake(self) -> None:
         with suppress(OSError):

@@ -3,12 +3,16 @@
 import faulthandler
 import logging
 import os
+import signal
 import time
 from typing import NoReturn
+
+from baton_shared import lossy_output
 
 log = logging.getLogger(__name__)
 
 FROZEN_MARGIN_SECONDS = 5.0
+DUMP_SECONDS = 2  # A dump of the stacks blocks if nobody reads standard error, so SIGALRM then ends the process.
 
 
 class Watchdog:
@@ -31,7 +35,9 @@ class Watchdog:
         if self._armed:
             # This timer is a C thread, so it fires even when a hung call holds the GIL and no `observe` comes.
             # It is never cancelled: after a drain, Python's exit waits for any thread that is stuck.
-            faulthandler.dump_traceback_later(self._stall_timeout + FROZEN_MARGIN_SECONDS, exit=True)
+            seconds = self._stall_timeout + FROZEN_MARGIN_SECONDS
+            signal.alarm(round(seconds) + DUMP_SECONDS)
+            faulthandler.dump_traceback_later(seconds, exit=True)
 
     def give_up(self) -> None:
         log.error("An API saw no progress from this worker (--stall-timeout); exiting")
@@ -43,5 +49,7 @@ class Watchdog:
 
 
 def _exit_with_stacks() -> NoReturn:
+    lossy_output.flush()
+    signal.alarm(DUMP_SECONDS)
     faulthandler.dump_traceback()
     os._exit(1)

@@ -1,6 +1,7 @@
 """A worker's link thread: it keeps the sessions, reports to them, and hands their work to the service."""
 
 import logging
+import math
 import os
 import signal
 import socket
@@ -13,7 +14,7 @@ from typing import Any, Protocol, TypeAlias
 
 import msgspec
 
-from baton_shared import lifeline
+from baton_shared import lifeline, lossy_output
 from baton_shared.links.listener import Listener
 from baton_shared.links.sockets import tcp_host_and_port
 from baton_shared.messages.session import (
@@ -60,6 +61,32 @@ class Handler(Protocol):
         """Drop the session's work."""
 
 
+class IsolationAcks:
+    """One session's `IsolatingAck` messages. They are counted, so that a late one is not taken for the next."""
+
+    def __init__(self) -> None:
+        self._missing = 0.0
+        self._changed = threading.Condition()
+
+    def expect(self) -> None:
+        with self._changed:
+            self._missing += 1
+
+    def note_ack(self) -> None:
+        with self._changed:
+            self._missing -= 1
+            self._changed.notify_all()
+
+    def end(self) -> None:
+        with self._changed:
+            self._missing = -math.inf
+            self._changed.notify_all()
+
+    def wait_for_all(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._missing <= 0, ACK_SECONDS)
+
+
 class Worker:
     """Listens from `serving` on, in the state "loading". Every public method may be called from any thread."""
 
@@ -92,7 +119,7 @@ class Worker:
         self._decode = msgspec.msgpack.Decoder(inbound).decode
         self._listener = Listener(self._address, self._links, self._settings.private_network)
         self._progress = 0
-        self._sessions: dict[Session, threading.Semaphore] = {}  # each counts the session's `IsolatingAck` messages
+        self._sessions: dict[Session, IsolationAcks] = {}
         self._broken: set[Session] = set()
         self._descriptions: list[Message] = []
         self._num_descriptions_sent: dict[Session, int] = {}  # how many of them each session has had
@@ -161,8 +188,9 @@ class Worker:
 
     def _announce(self, session: Session, request_id: int | None) -> None:
         if acks := self._sessions.get(session):
+            acks.expect()
             self.send(session, Isolating(request_id))
-            acks.acquire(timeout=ACK_SECONDS)
+            acks.wait_for_all()
 
     def _on_signal(self, *_: object) -> None:
         if self.state == "loading":
@@ -175,7 +203,8 @@ class Worker:
         self._listener.wake()
 
     def _state_and_gauges(self) -> tuple[State, dict[str, float]]:
-        return self.state, {"pending": self._handler.pending, "sessions": len(self._sessions)} | self.gauges
+        gauges = {"pending": self._handler.pending, "sessions": len(self._sessions)}
+        return self.state, gauges | {"dropped_log_lines": lossy_output.dropped_lines()} | self.gauges
 
     def _run(self) -> None:
         try:
@@ -191,11 +220,13 @@ class Worker:
                     self._end_session(next(iter(self._broken)), "it could not be sent to")
         except Exception:
             log.exception("The link thread failed")
+            lossy_output.flush()
             os._exit(1)
 
     def _report(self) -> None:
         now = time.monotonic()
         self._next_report = now + min(REPORT_SECONDS, self._links.stall_timeout / 4)
+        self._listener.restore_socket_file()
         report = Report(self.state, self._progress, self._handler.pending)
         for session in list(self._sessions):
             unsent = self._descriptions[self._num_descriptions_sent[session] :]
@@ -223,7 +254,7 @@ class Worker:
         elif session not in self._sessions:
             self._listener.send(session, Goodbye("the session is not open"))
         elif isinstance(message, IsolatingAck):
-            self._sessions[session].release()
+            self._sessions[session].note_ack()
         elif isinstance(message, GiveUp):
             self._watchdog.give_up()
         else:
@@ -236,7 +267,7 @@ class Worker:
     def _start_session(self, session: Session, protocol: int) -> None:
         hello = msgspec.structs.replace(self._hello, state=self.state)
         if self._listener.send(session, hello) and protocol == PROTOCOL_VERSION and session not in self._sessions:
-            self._sessions[session] = threading.Semaphore(0)
+            self._sessions[session] = IsolationAcks()
             self._num_descriptions_sent[session] = 0
             self._handler.on_session_start(session)
             self._next_report = 0.0
@@ -244,7 +275,7 @@ class Worker:
     def _end_session(self, session: Session, reason: str) -> None:
         self._listener.send(session, Goodbye(reason))
         if acks := self._sessions.pop(session, None):
-            acks.release()
+            acks.end()
             del self._num_descriptions_sent[session]
             self._handler.on_session_end(session)
         self._broken.discard(session)

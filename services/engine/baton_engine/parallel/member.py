@@ -14,7 +14,7 @@ from msgspec import Raw
 
 from baton_engine.parallel.processes import LocalRanks
 from baton_engine.parallel.rank_info import RankInfo
-from baton_shared import lifeline
+from baton_shared import lifeline, lossy_output
 from baton_shared.errors import STARTUP_EXIT_CODE, StartupError
 from baton_shared.messages.session import Message
 from baton_shared.settings.links import LinkSettings
@@ -129,6 +129,6 @@ class Member(ABC):
             elif self.rank_info.local_rank == 0 and shutdown.status:
                 log.error("%s; ending the whole group", shutdown.reason)
             self._local_ranks.kill()
-            sys.stdout.flush()
+            lossy_output.flush()
         finally:
             os._exit(shutdown.status)
