@@ -16,7 +16,7 @@ from baton_engine.cache_groups import Full
 from baton_engine.core import EngineCore
 from baton_engine.kernels.interface import Target
 from baton_engine.kernels.reference import ReferenceKernels
-from baton_engine.running.grammars import GrammarCache
+from baton_engine.running.grammars import GrammarWorkers
 from baton_engine.running.runner import Capacity, ModelRunner
 from baton_engine.scheduling.plan import SchedulerConfig
 from baton_engine.scheduling.scheduler import Scheduler
@@ -37,6 +37,9 @@ class InstantModel:
     def forward(self, batch, advance):
         return self._hidden[: len(batch.token_ids)]
 
+    def read_adapter(self, path):
+        raise NotImplementedError
+
     def logits(self, out, hidden):
         pass
 
@@ -50,7 +53,7 @@ def median_step_ms(queued, output_tokens):
     """Over the last 200 steps of the answers, planned one step ahead as on a GPU."""
     model, kernels = InstantModel(), InstantKernels(Target(torch.device("cpu"), torch.float32))
     capacity = Capacity(STEP_TOKENS, SEQUENCES, SEQUENCES, CONTEXT)
-    runner = ModelRunner(model, kernels, capacity, GrammarCache(lambda: None, model.vocab_size))
+    runner = ModelRunner(model, kernels, capacity, GrammarWorkers(lambda: None, model.vocab_size))
     core = EngineCore(
         Scheduler(SchedulerConfig(1 << 17, SEQUENCES, STEP_TOKENS, STEP_TOKENS, async_scheduling=True)), runner, 2
     )

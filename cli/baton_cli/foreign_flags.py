@@ -140,7 +140,7 @@ VALUED: dict[str, Translator] = {
     "--seed": _no_effect("each request has a seed of its own; send `seed` to repeat an answer"),
     "--max-waiting-tokens --waiting-served-ratio --num-scheduler-steps --scheduler-delay-factor": SCHEDULER,
     "--max-num-partial-prefills --long-prefill-token-threshold --num-lookahead-slots": SCHEDULER,
-    "--scheduling-policy": _only("fcfs", why="requests are served in the order in which they came"),
+    "--scheduling-policy": _only("fcfs", why="it is a setting of the API, so give it to `baton api` or `baton serve`"),
     "--swap-space --preemption-mode": _no_effect("a preempted request is recomputed, never swapped"),
     "--block-size --num-gpu-blocks-override --kv-cache-memory-bytes": _no_effect("size the pool by --kv-cache-tokens"),
     "--cpu-offload-gb": _only("0", why="weights are never offloaded; see --quantization and --tensor-parallel-size"),

@@ -190,6 +190,13 @@ async def test_a_key_that_has_filled_the_server_shuts_out_only_itself(file):
         assert {*await flood, *await calm} == {200}
 
 
+@pytest.mark.parametrize(("policy", "expected", "heard"), [("fcfs", 400, []), ("priority", 200, [-3])])
+async def test_priority_reaches_the_engine_only_under_its_policy(policy, expected, heard):
+    async with stand_in_api(scheduling_policy=policy) as api:
+        assert await status(api, None, priority=-3) == expected
+        assert [message.tenant.priority for message in api.engine.messages(Generate)] == heard
+
+
 async def test_the_metrics_have_each_keys_usage(file):
     async with api_with(file, a="", b="") as api:
         assert [await status(api, "a", n=2), await status(api, "b", n=0), await status(api, "wrong")] == [200, 400, 401]

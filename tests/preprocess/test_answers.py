@@ -120,3 +120,10 @@ def test_bad_tools_are_refused_by_place(plain, fields, param):
     with pytest.raises(RequestError) as refusal:
         Model(plain).prepare(Chat(ASK, **fields))
     assert refusal.value.param == param
+
+
+def test_the_prompts_of_a_batch_share_one_grammar_and_another_constraint_gets_its_own(plain):
+    model, chats = Model(plain), [Chat([say("user", text)]) for text in ("One", "Two")]
+    first, second = (model.prepare(chat, constraint=YES_OR_NO).grammar for chat in chats)
+    assert first is second
+    assert "maybe" in model.prepare(chats[0], constraint=Constraint("choice", '["maybe"]', "guided_choice")).grammar

@@ -4,6 +4,7 @@ from tokenizers import Regex, Tokenizer, models, normalizers
 
 from baton_shared.messages.preprocess import Chat, MediaPart, Prepare, Prepared, Text, TextPart, Turn
 from baton_shared.messages.session import Cancel, Isolating
+from baton_shared.messages.tenant import Tenant
 from tests.support.lone_worker import lone_worker
 from tests.support.tokenizer_folders import smollm_path
 
@@ -40,6 +41,24 @@ async def test_huge_prompts_hold_up_no_small_one_look_like_no_stall_and_can_be_c
         worker.link.send(Prepare(7, Text("hi")))
         answers = [await worker.next(Prepared) for _ in range(3)]
         assert [answer.id for answer in answers] == [7, 1, 6]
+
+
+async def test_a_request_of_many_prompts_takes_turns_with_others():
+    async with lone_worker("preprocess", smollm_path()) as worker:
+        for number in range(40):
+            worker.link.send(Prepare(number, Text(HUGE[:40_000]), tenant=Tenant(1)))
+        worker.link.send(Prepare(40, Text("hi"), tenant=Tenant(2)))
+        answers = [(await worker.next(Prepared)).id for _ in range(20)]
+        assert 40 in answers
+
+
+async def test_text_is_bounded_by_its_tokens_wherever_it_stands():
+    emoji = "\N{PARROT}" * 400_000
+    async with lone_worker("preprocess", smollm_path()) as worker:
+        chat = Chat([Turn("assistant", [TextPart(emoji)]), Turn("user", [TextPart("Go on.")])])
+        for request in (Prepare(1, chat, max_model_len=8192), Prepare(2, Text("a1" * 2_000_000), describe_tokens=True)):
+            failure = await worker.ask(request)
+            assert failure.code == "context_length_exceeded" and "more than" in failure.message
 
 
 async def test_a_text_on_which_the_tokenizer_panics_is_answered(tmp_path):

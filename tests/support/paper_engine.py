@@ -46,6 +46,7 @@ class Rig:
         load = self.scheduler.load
         assert (load.running, load.waiting, load.queued_tokens) == (0, 0, 0)
         assert_nothing_is_held(self.scheduler)
+        assert not self.executor.open_grammars
 
 
 def ask(number, prompt, max_tokens=8, media=(), **fields):

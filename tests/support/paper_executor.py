@@ -5,7 +5,8 @@ stale, freed or shared too early, or in the wrong group therefore trips a check 
 `expected_answer` works out without any pool. A state page holds the same hash, and the position that it is for.
 """
 
-from itertools import chain, pairwise
+import random
+from itertools import accumulate, chain, pairwise
 from zlib import crc32
 
 import pytest
@@ -116,15 +117,44 @@ class Done:
         self.result = lambda: result
 
 
+class PaperGrammar:
+    """It allows every token, and is often not ready."""
+
+    def __init__(self, executor):
+        self.matcher_id, self._executor = 0, executor
+        executor.open_grammars.add(self)
+
+    def can_start(self, answer):
+        self.matcher_id = 1
+        return self.can_sample(False)
+
+    def can_sample(self, has_pending_token):
+        assert self.matcher_id
+        return self._executor.rng.random() < 0.7
+
+    def stop(self):
+        self.matcher_id = 0
+
+    def close(self):
+        self._executor.open_grammars.remove(self)
+
+
 class PaperExecutor:
     def __init__(self, groups):
         self.plans = []  # those that ran
+        self.rng, self.open_grammars = random.Random(0), set()
         self.fault = lambda plan: None  # may raise
         self.pool, self.tables, self.new_sequences, self.adapters, self.last_sampled = {}, {}, {}, {}, {}
         self.owners, self.tower_outputs, self.pages = {}, set(), {NO_PAGE: (0, 0)}
         self._windows = {at: getattr(kind, "size", 1 << 30) for at, kind in enumerate(groups) if kind.holds_tokens}
         self._sees_whole_pictures = any(kind.bidirectional for kind in groups)
         self._cross_groups = [at for at, kind in enumerate(groups) if not kind.holds_tokens]
+
+    def has_read(self, adapter):
+        return self.rng.random() < 0.7
+
+    def open_grammar(self, grammar, tenant):
+        return PaperGrammar(self)
 
     def prepare(self, plan):
         """What is applied even if the step fails."""
@@ -168,7 +198,16 @@ class PaperExecutor:
         for slot, start, count in zip(plan.slots, plan.starts, plan.counts, strict=True):
             self._attend(slot, start, start + count)
         scored = {x.slot: [Logprobs(-float(token), 1, [], []) for token in x.token_ids] for x in plan.scorings}
-        return Done(StepResult(sampled, prompt_logprobs=scored))
+        return Done(StepResult(sampled, prompt_logprobs=scored, late_slots=self._spoil_late_rows(plan, sampled)))
+
+    def _spoil_late_rows(self, plan, sampled):
+        """A row whose mask is late gets a wrong token, which a step in flight goes on from."""
+        late = []
+        for slot, samples, stop in zip(plan.slots, plan.sample_counts, accumulate(plan.sample_counts), strict=True):
+            if samples and self.new_sequences[slot].matcher_id and self.rng.random() < 0.1:
+                self.last_sampled[slot] = sampled[stop - 1] = (sampled[stop - 1] + 1) % VOCAB_SIZE
+                late.append(slot)
+        return late
 
     def spoil_states(self, plan):
         self.pages.update((page, (None, None)) for _, page in plan.state_writes)

@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 # When a halved step runs out of memory too, another program may hold that memory for a moment, so the loop pauses.
 # The pause must stay below the smallest --stall-timeout.
 OOM_PAUSE_SECONDS = 0.5
+BLOCKED_SECONDS = 0.001  # the pause while every sequence waits for another thread
 
 
 class EngineCore:
@@ -29,7 +30,7 @@ class EngineCore:
         announce_isolation: Callable[[Sequence], AbstractContextManager[None]] = lambda _: nullcontext(),
     ) -> None:
         self.scheduler = scheduler
-        self.executor = executor
+        self.executor = scheduler.background = executor
         self.announce_isolation = announce_isolation  # tells the API while an isolated sequence has a step to itself
         self._max_in_flight = max_in_flight
         self._in_flight: deque[tuple[ScheduledStep, PendingStep]] = deque()
@@ -48,6 +49,8 @@ class EngineCore:
         while len(self._in_flight) < (1 if self.scheduler.has_isolated else self._max_in_flight):
             step = self.scheduler.schedule()
             if step is None:
+                if not self._in_flight and self.scheduler.has_sequences:
+                    time.sleep(BLOCKED_SECONDS)
                 break
             # An API hears only of the isolation that it asked for, not of one for running out of memory.
             if step.isolated and step.isolated.request.isolate:

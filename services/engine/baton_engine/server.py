@@ -1,8 +1,9 @@
 """Connects the step loop to the links: requests come in between steps, and one message a step goes to each API."""
 
 import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -19,6 +20,7 @@ from baton_shared.messages.session import Cancel, Failure
 from baton_shared.worker import Session, Worker
 
 IDLE_SECONDS = 0.25  # how often an idle loop looks whether it should exit
+INBOX_SECONDS = 0.05  # between two steps; a burst of requests that takes longer is taken in over several
 
 
 @dataclass
@@ -29,6 +31,7 @@ class ApiState:
     calls: dict[int, EmbedCall] = field(default_factory=dict)
     outputs: list[Output] = field(default_factory=list)  # not yet sent
     last_id: int = -1  # of its latest request
+    last_step: Step | None = None
 
 
 class EngineServer:
@@ -92,7 +95,8 @@ class EngineServer:
                 self._inbox.get(timeout=IDLE_SECONDS)()
             except Empty:
                 return False
-        for _ in range(self._inbox.qsize()):
+        deadline = time.monotonic() + INBOX_SECONDS
+        while not self._inbox.empty() and time.monotonic() < deadline:
             self._inbox.get()()
         return True
 
@@ -119,11 +123,7 @@ class EngineServer:
             return
         api.sequences[request.id] = sequence
         self._num_sequences += 1
-        if request.sampling.grammar is None:
-            self._core.scheduler.add(sequence)
-        else:
-            compiling = self._background.submit(self._core.executor.compile_grammar, request.sampling)
-            compiling.add_done_callback(lambda done: self._inbox.put(partial(self._compiled, sequence, done)))
+        self._core.scheduler.add(sequence)
 
     def _add_call(self, session: Session, request: Embed) -> None:
         self._cancel(session, [request.id])
@@ -141,16 +141,6 @@ class EngineServer:
             del calls[call.request.id]
             self._num_sequences -= 1
             self._worker.send(call.session, Embedded(call.request.id), call.outputs)
-
-    def _compiled(self, sequence: Sequence, done: Future[None]) -> None:
-        """Queue a sequence whose grammar has compiled, unless it was cancelled meanwhile."""
-        api = self._apis.get(sequence.session)
-        if api is None or api.sequences.get(sequence.request.id) is not sequence:
-            return
-        if error := done.exception():
-            self._fail(sequence.session, sequence.request.id, error)
-        else:
-            self._core.scheduler.add(sequence)
 
     def _check_adapter(self, session: Session, check: CheckAdapter) -> None:
         def answer() -> None:
@@ -190,8 +180,10 @@ class EngineServer:
         scheduler = self._core.scheduler
         load, (stored, evicted) = scheduler.load, scheduler.pool.digests.take_changes()
         for session, api in self._apis.items():
-            self._worker.send(session, Step(load, api.outputs, stored, evicted, api.last_id))
-            api.outputs = []
+            step = Step(load, api.outputs, stored, evicted, api.last_id)
+            if step != api.last_step:  # The loop also turns while every sequence waits for another thread.
+                self._worker.send(session, step)
+            api.outputs, api.last_step = [], step
         self._worker.gauges = {
             "running": load.running,
             "waiting": load.waiting,

@@ -25,7 +25,7 @@ from baton_engine.parallel.follower import Follower
 from baton_engine.parallel.leader import Leader
 from baton_engine.parallel.rank_runner import OutOfMemoryGuard, RankRunner
 from baton_engine.running.device_memory import DeviceMemory, device_memory
-from baton_engine.running.grammars import GrammarCache
+from baton_engine.running.grammars import GrammarWorkers
 from baton_engine.running.memory import MemoryBudget, host_budget
 from baton_engine.running.runner import Capacity, ModelRunner, translate_oom
 from baton_engine.running.warm_up import WarmUp
@@ -83,7 +83,7 @@ def start_engine(
         memory = device_memory(target.device, devices, settings.local_engines)
         model = load_model(folder, kernels, _load_options(settings, adapters, target.dtype, comm))
         capacity = _capacity(config, inspection.context)
-        grammars = GrammarCache(partial(_grammar_tokenizer, folder, model.vocab_size), model.vocab_size)
+        grammars = GrammarWorkers(partial(_grammar_tokenizer, folder, model.vocab_size), model.vocab_size)
         # Neither gloo nor the torch operations of the fallback can be captured.
         capture = not (
             devices.enforce_eager or inspection.architecture.is_fallback or (group and target.device.type == "cpu")

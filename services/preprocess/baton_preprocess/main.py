@@ -89,7 +89,8 @@ class PreprocessService:
         isolation = partial(self._worker.isolating, session, request.id) if request.isolate else None
         try:
             preparer = await self._preparer
-            prepared, frames = await preparer.prepare(request, partial(self._threads.run, isolation=isolation))
+            run = partial(self._threads.run, isolation=isolation, tenant=request.tenant)
+            prepared, frames = await preparer.prepare(request, run)
             self._worker.send(session, prepared, frames)
         except BaseException as error:
             # A panic in a Rust library is no `Exception`. Unanswered, its request would wait for ever.

@@ -8,12 +8,19 @@ from baton_preprocess.answers.token_rules import add_token_rules
 from baton_preprocess.chat.interface import ChatEncoder, load_chat_encoder
 from baton_preprocess.chat.template import TemplateEncoder
 from baton_preprocess.infill import InfillEncoder
-from baton_preprocess.limits import check_could_fit, check_length
+from baton_preprocess.limits import (
+    MAX_DESCRIBED_TOKENS,
+    MAX_ENCODED_TOKENS,
+    check_can_encode,
+    check_could_fit,
+    check_length,
+    utf8_size,
+)
 from baton_preprocess.media.processors import explain_missing_tower, load_processor
 from baton_preprocess.media.processors.interface import Cut, Model
 from baton_preprocess.media.tool_results import fit_tool_media
 from baton_preprocess.pooling import InputEncoder, size_of_inputs
-from baton_preprocess.threads import RunStep
+from baton_preprocess.threads import RunStep, stop_if_abandoned
 from baton_shared.errors import RequestError, StartupError
 from baton_shared.messages.pooling import PoolingInputs
 from baton_shared.messages.preprocess import (
@@ -107,7 +114,8 @@ class Preparer:
         if isinstance(source, Chat):
             source = fit_tool_media(source, {self._processor.kind: self._media.max_parts} if self._processor else {})
         # `run` chooses a thread and a deadline by the size of the work, which is counted in characters to encode.
-        size = _size(source) + (GRAMMAR_COST * len(request.constraint.text) if request.constraint else 0)
+        size = max(_size(source), utf8_size([*_texts_by_field(source).values()]))  # An emoji takes four bytes.
+        size += GRAMMAR_COST * len(request.constraint.text) if request.constraint else 0
         size += sum(TURN_SIZE + 2 * len(word) for word in request.bad_words)
         if not (parts := _media_parts(source)):
             return await run(lambda: self._build(request, source), size)
@@ -126,15 +134,13 @@ class Preparer:
     def _build(self, request: Prepare, source: Chat | Text, cuts: Sequence[Cut] = ()) -> tuple[Prepared, list[bytes]]:
         frames: list[bytes] = []
         chat_format = self._chat_format(request)
-        if request.max_model_len is not None:
-            param = "prompt" if isinstance(source, Text) else "messages"
-            check_could_fit(_texts_always_kept(source), request.max_model_len, self._tokenizer, param)
+        self._check_size(request, source)
         if isinstance(source, Text):
-            check_length(_size(source), "prompt")
             prompt = Prompt(self._encode_text(source))
         else:
             _check_chat(source)
             prompt, frames = chat_format.prompt(source, cuts)
+        stop_if_abandoned()
         prepared, ids = Prepared(request.id, prompt), prompt.token_ids
         chat_format.planner.plan(request, prepared)
         add_token_rules(request, prepared, self._tokenizer, chat_format.planner.formats.reasoning)
@@ -145,6 +151,15 @@ class Preparer:
             if isinstance(source, Text):
                 prepared.offsets = self._tokenizer.offsets(source.text, source.add_special_tokens)
         return prepared, frames
+
+    def _check_size(self, request: Prepare, source: Chat | Text) -> None:
+        param, context = "prompt" if isinstance(source, Text) else "messages", request.max_model_len
+        if context is not None:
+            check_could_fit(_texts_always_kept(source), context, self._tokenizer, param)
+        check_length(_size(source), param)
+        limit = MAX_DESCRIBED_TOKENS if request.describe_tokens else max(MAX_ENCODED_TOKENS, 2 * (context or 0))
+        for field, text in _texts_by_field(source).items():
+            check_can_encode([text], limit, self._tokenizer, field)
 
     def _chat_format(self, request: Prepare) -> ChatFormat:
         if request.adapter_templates is None or not isinstance(request.input, Chat):
@@ -161,7 +176,6 @@ class Preparer:
 def _check_chat(chat: Chat) -> None:
     if not chat.turns:
         raise RequestError("messages is empty; it needs at least one message.", param="messages")
-    check_length(_size(chat), "messages")
 
 
 def _media_parts(source: Chat | Text) -> list[MediaPart]:
@@ -175,6 +189,22 @@ def _texts_always_kept(source: Chat | Text) -> list[str]:
         return [source.text, source.suffix]
     turns = [turn for turn in source.turns if turn.role in ("system", "user")]
     return [part.text for turn in turns for part in turn.parts if isinstance(part, TextPart)]
+
+
+def _texts_by_field(source: Chat | Text) -> dict[str, str]:
+    """Whatever a template could put into the prompt. Each field's texts are joined, so that short ones count too."""
+    if isinstance(source, Text):
+        return {"prompt": source.text + source.suffix}
+    texts = []
+    for turn in source.turns:
+        texts += [turn.role, turn.name or "", turn.reasoning or "", turn.tool_call_id or ""]
+        texts += [part.text for part in turn.parts if isinstance(part, TextPart)]
+        texts += [text for call in turn.tool_calls for text in (call.id, call.name, call.arguments)]
+    return {
+        "messages": "".join(texts),
+        "tools": "".join(f"{tool.name}{tool.description}{tool.parameters}" for tool in source.tools),
+        "chat_template_kwargs": repr(source.template_kwargs),
+    }
 
 
 def _size(source: Chat | Text) -> int:

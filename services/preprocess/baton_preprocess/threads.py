@@ -4,9 +4,12 @@ import asyncio
 import threading
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
 from typing import Protocol, TypeVar
+
+from baton_shared.fair_threads import FairThreads
+from baton_shared.messages.tenant import ANYONE, Tenant
 
 Value = TypeVar("Value")
 
@@ -14,6 +17,14 @@ LARGE = 100_000  # characters, or work of about as long: a tenth of a second
 SMALL_THREADS = 3
 MEDIA_THREADS = 2  # of their own, so that no text waits behind a picture
 SLOWEST_RATE = 20_000  # characters a second on a loaded machine; a step that is slower than this may be stuck
+
+_abandoned: ContextVar[threading.Event] = ContextVar("abandoned")  # for the step that this thread runs
+
+
+def stop_if_abandoned() -> None:
+    """For a long step to call now and then, so that it ends soon after its client has left."""
+    if (abandoned := _abandoned.get(None)) and abandoned.is_set():
+        raise asyncio.CancelledError
 
 
 class RunStep(Protocol):
@@ -24,9 +35,9 @@ class RunStep(Protocol):
 
 class Threads:
     def __init__(self) -> None:
-        self._small = ThreadPoolExecutor(SMALL_THREADS, thread_name_prefix="small")
-        self._large = ThreadPoolExecutor(1, thread_name_prefix="large")  # one at a time bounds their memory too
-        self._media = ThreadPoolExecutor(MEDIA_THREADS, thread_name_prefix="media")
+        self._small = FairThreads(SMALL_THREADS, "small")
+        self._large = FairThreads(1, "large")  # one at a time bounds their memory too
+        self._media = FairThreads(MEDIA_THREADS, "media")
         self._changed = threading.Condition()
         self._deadlines: dict[int, float] = {}  # of the running steps, by thread
         self._isolating = False  # an isolated step runs, or waits for the others to end
@@ -47,10 +58,13 @@ class Threads:
         size: int,
         media: bool = False,
         isolation: Callable[[], AbstractContextManager[None]] | None = None,
+        tenant: Tenant = ANYONE,
     ) -> Value:
         """With an `isolation`, the step runs within it while no other runs. Cancelling drops a step that is queued."""
+        abandoned = threading.Event()
 
         def work() -> Value:
+            _abandoned.set(abandoned)
             with self._running_step(size, alone=isolation is not None), isolation() if isolation else nullcontext():
                 try:
                     return step()
@@ -60,11 +74,14 @@ class Threads:
             raise failure
 
         pool = self._media if media else self._large if isolation or size >= LARGE else self._small
-        return await asyncio.get_running_loop().run_in_executor(pool, work)
+        try:
+            return await asyncio.wrap_future(pool.submit(tenant, work))
+        finally:
+            abandoned.set()
 
     def close(self) -> None:
         for pool in (self._small, self._large, self._media):
-            pool.shutdown(wait=False, cancel_futures=True)
+            pool.close()
 
     @contextmanager
     def _running_step(self, size: int, alone: bool) -> Iterator[None]:

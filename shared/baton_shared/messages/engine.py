@@ -89,6 +89,7 @@ class Embed(Message):
     dimensions: int | None = None  # Each output is cut to this size before its activation.
     adapter: Adapter | None = None
     cache_salt: str = ""
+    tenant: Tenant = ANYONE
     isolate: bool = False  # run each input in an announced step of its own
 
 

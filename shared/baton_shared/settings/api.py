@@ -52,6 +52,9 @@ class ApiSettings:
     send_timeout: float = setting(
         300.0, "Seconds that a client may leave its answer unread before its request is cancelled.", minimum=0.01
     )
+    scheduling_policy: Literal["fcfs", "priority"] = setting(
+        "fcfs", "With priority, a request's `priority` field orders it among those of its key; lower goes first."
+    )
     max_concurrent_requests: int = setting(1024, "The most requests in flight; more get a 429.", minimum=1)
     max_concurrent_sequences: int = setting(
         16384, "The most sequences in flight, counted as prompts times `n`; more get a 429.", minimum=1

@@ -25,7 +25,7 @@ def adapter(original, tmp_path_factory):
 
 def with_adapter(base, adapter, backend="reference", options=None):
     model = load(base, backend, options)
-    model.model.load_adapter(1, open_adapter(str(adapter)).path)
+    model.model.load_adapter(1, model.model.read_adapter(open_adapter(str(adapter)).path))
     return model, model.logits(IDS, adapter_index=1)
 
 
@@ -73,7 +73,7 @@ def test_adapters_share_a_batch_and_an_index_forgets_what_it_held(original, expe
     other = logits_of(peft_adapter(original, tmp_path, seed=1, r=2, target_modules=["v_proj"]), IDS)
     model = load(original, backend)
     for index, folder in [(0, adapter[0]), (7, adapter[0]), (7, tmp_path)]:
-        model.model.load_adapter(index, str(folder))
+        model.model.load_adapter(index, model.model.read_adapter(str(folder)))
     indices = [0, -1, 7, 0]
     mixed = model.together([Sequence(IDS, index) for index in indices], [9, 50, 1, 16])
     for index, logits, wanted in zip(indices, mixed, [adapter[1], expected, other, adapter[1]], strict=True):
@@ -152,7 +152,7 @@ def test_adapter_that_does_not_fit_is_refused_and_leaves_its_index_alone(origina
     with pytest.raises(RequestError, match=message):
         model.model.check_adapter(str(broken))
     with pytest.raises(RequestError, match=message):
-        model.model.load_adapter(1, str(broken))
+        model.model.load_adapter(1, model.model.read_adapter(str(broken)))
     assert torch.equal(model.logits(IDS, adapter_index=1), before)
 
 

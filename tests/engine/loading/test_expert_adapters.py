@@ -37,7 +37,7 @@ def adapter(base, tmp_path_factory):
 
 def logits_with(base, folder):
     model = load(base)
-    model.model.load_adapter(2, str(folder))
+    model.model.load_adapter(2, model.model.read_adapter(str(folder)))
     return model.logits(IDS, adapter_index=2)
 
 
@@ -47,7 +47,7 @@ def test_adapters_of_rising_ranks_share_a_batch_and_an_index_forgets_what_it_hel
     attention = adapter_for(base, tmp_path / "attention", [], seed=2)
     model = load(base, backend)
     loads = [(0, attention), (1, small), (3, adapter), (0, adapter), (0, attention)]
-    moves = [model.model.load_adapter(index, str(folder)) for index, (folder, _) in loads]
+    moves = [model.model.load_adapter(index, model.model.read_adapter(str(folder))) for index, (folder, _) in loads]
     assert moves == [False, True, True, False, False]
     expected = {0: attention[1], -1: logits_of(transformers_model(base), IDS), 1: small[1], 3: adapter[1]}
     mixed = model.together([Sequence(IDS, index) for index in expected], [9, 50, 1, 16])

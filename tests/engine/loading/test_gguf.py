@@ -72,7 +72,7 @@ def test_the_converters_rewrites_are_undone_in_floats_in_blocks_and_under_an_ada
     assert distance(loaded.logits(IDS), logits_of(transformers_model(folder), IDS)) < TOLERANCE
 
     adapted = peft_adapter(folder, tmp_path / "adapter", target_modules=r".*(attn|linear_attn)\.\w*proj\w*")
-    loaded.model.load_adapter(0, str(tmp_path / "adapter"))
+    loaded.model.load_adapter(0, loaded.model.read_adapter(str(tmp_path / "adapter")))
     assert distance(loaded.logits(IDS, adapter_index=0), logits_of(adapted, IDS)) < TOLERANCE
 
     for kinds in ([Kind.Q8_0, Kind.Q4_1, Kind.MXFP4], [Kind.Q4_K]) if family == "qwen3_5_text" else ([Kind.Q5_0],):

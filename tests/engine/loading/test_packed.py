@@ -141,7 +141,7 @@ def test_biases_of_zeros_from_old_gptq_writers_are_passed_over(path):
 def test_an_adapter_applies_to_packed_weights(path, tmp_path):
     reference = peft_adapter(pack_checkpoint(path, "gptq-act-order"), tmp_path / "adapter")
     model = load(path)
-    model.model.load_adapter(0, str(tmp_path / "adapter"))
+    model.model.load_adapter(0, model.model.read_adapter(str(tmp_path / "adapter")))
     model.assert_close(model.logits(IDS, adapter_index=0), logits_of(reference, IDS))
 
 

@@ -143,7 +143,7 @@ def test_an_fp8_checkpoint_matches_its_dequantized_weights(phimoe, tmp_path):
 def test_an_adapter_changes_only_its_own_rows_as_in_peft(phimoe, expected, tmp_path):
     adapted = logits_of(peft_adapter(phimoe, tmp_path, target_modules=["q_proj", "v_proj", "o_proj"]), IDS)
     driver = load(phimoe)
-    driver.model.load_adapter(1, str(tmp_path))
+    driver.model.load_adapter(1, driver.model.read_adapter(str(tmp_path)))
     with_adapter, without = driver.together([Sequence(IDS, 1), Sequence(IDS)], [13, 16])
     driver.assert_close(with_adapter, adapted)
     driver.assert_close(without, expected)
@@ -154,7 +154,7 @@ def test_a_linear_layer_of_the_models_own_class_takes_an_adapter_too(tmp_path):
     base = any_checkpoint(tmp_path / "base", "falcon", num_hidden_layers=1)
     adapted = logits_of(peft_adapter(base, tmp_path / "adapter"), IDS)
     driver = load(base)
-    driver.model.load_adapter(0, str(tmp_path / "adapter"))
+    driver.model.load_adapter(0, driver.model.read_adapter(str(tmp_path / "adapter")))
     driver.assert_close(driver.logits(IDS, adapter_index=0), adapted)
 
 

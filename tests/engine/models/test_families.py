@@ -91,7 +91,7 @@ def test_an_adapter_on_every_projection_matches_peft(built, case, tmp_path):
     options = {"exclude_modules": NOT_ADAPTED, "fan_in_fan_out": case == "gpt2", "target_parameters": stacks}
     adapted = peft_adapter(path, tmp_path, **options)
     expected, model = logits_of(adapted, IDS), load(path, "cpu")
-    model.model.load_adapter(0, str(tmp_path))
+    model.model.load_adapter(0, model.model.read_adapter(str(tmp_path)))
     assert distance(model.logits(IDS, 7, 0), expected) < TOLERANCE < 0.3 < distance(plain, expected)
 
 

@@ -13,6 +13,7 @@ from baton_engine.scheduling.scheduler import Scheduler
 from baton_shared.errors import RequestError
 from baton_shared.messages.engine import Embed
 from baton_shared.messages.pooling import EncodedInput
+from baton_shared.messages.tenant import Tenant
 
 
 class SummingExecutor:
@@ -81,6 +82,15 @@ def test_a_query_passes_a_bulk_call_in_a_short_step():
     core.step()
     assert not query.num_missing
     assert min(call.num_missing for call in bulk) >= 48
+
+
+def test_keys_share_by_their_weights_however_many_calls_each_has():
+    core = start()
+    many = [add(core, *[[1] * 20] * 50, tenant=Tenant(number, "many")) for number in range(1, 9)]
+    one = add(core, *[[2] * 20] * 200, tenant=Tenant(9, "one", weight=2))
+    while one.num_missing:
+        core.step()
+    assert sum(50 - call.num_missing for call in many) == pytest.approx(100, rel=0.2)
 
 
 def test_a_stream_of_queries_does_not_starve_a_long_input():

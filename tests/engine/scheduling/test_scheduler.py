@@ -10,6 +10,7 @@ from baton_engine.scheduling.plan import OutOfMemory, SequenceFailed
 from baton_shared.errors import RequestError
 from baton_shared.messages.engine import Adapter, Generate, Sampling
 from baton_shared.messages.prompt import MediaUnit
+from baton_shared.messages.tenant import Tenant
 from baton_shared.prefix import BLOCK_SIZE
 from tests.support.paper_engine import Rig, ask
 from tests.support.paper_executor import (
@@ -24,6 +25,16 @@ from tests.support.paper_executor import (
     random_step_size,
 )
 
+TENANTS = [
+    Tenant(),
+    Tenant(1),
+    Tenant(1),
+    Tenant(2, priority=-1),
+    Tenant(0, "a", 3),
+    Tenant(3, "a", 3),
+    Tenant(4, "b", 0.1),
+]
+
 
 def random_request(rng, number, prompt):
     sampling = Sampling(
@@ -31,9 +42,12 @@ def random_request(rng, number, prompt):
         max_tokens=rng.choice([0, 1, 5, 40, 500]),
         stop_token_ids=rng.choice([[], [], [3]]),
         prompt_logprobs=rng.choice([None, None, 0]),
+        grammar=rng.choice([None, None, None, "any"]),
     )
     adapter = rng.choice([None, None, *(Adapter(name, name) for name in "abc")])
-    request = Generate(number, prompt, sampling, adapter=adapter, isolate=rng.random() < 0.1)
+    request = Generate(
+        number, prompt, sampling, adapter=adapter, tenant=rng.choice(TENANTS), isolate=rng.random() < 0.1
+    )
     if rng.random() < 0.2:
         answer = expected_answer(request)
         request.output_ids = answer[: len(answer) // 2]

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 from msgspec import Meta, Struct
 
 from baton_api.dialects.constraints import ConstraintFields
-from baton_api.generation.request import Input, Request, require_sendable
+from baton_api.generation.request import Input, Priority, Request, require_sendable
 from baton_shared.settings.api import ApiSettings
 
 TokenLimit: TypeAlias = Annotated[int, Meta(ge=-1)]  # -1 sets no limit
@@ -59,7 +59,6 @@ class GenerationBody(ConstraintFields, kw_only=True):
     UNSUPPORTED: ClassVar[dict[str, list[Any]]] = MISSING_SAMPLERS | {
         "best_of": [1],
         "do_sample": [True],
-        "priority": [0],
         "lora": [[]],
         "n_probs": [0],
         "prompt_embeds": [],
@@ -94,6 +93,7 @@ class GenerationBody(ConstraintFields, kw_only=True):
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] = "left"
     cache_salt: str = ""
+    priority: Priority = 0
     request_id: str | None = None
     n: int = 1
     return_token_ids: bool = False
@@ -121,6 +121,7 @@ class GenerationBody(ConstraintFields, kw_only=True):
             truncate_prompt_tokens=self.truncate_prompt_tokens,
             truncation_side=self.truncation_side,
             cache_salt=self.cache_salt,
+            priority=self.priority,
             constraint=self.constraint(),
             thinking_budget=min(budgets, default=None),
             stream=self.stream,

@@ -2,7 +2,9 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+import msgspec
 
 from baton_api.adapters import Adapters
 from baton_api.generation.events import Token
@@ -12,6 +14,7 @@ from baton_api.generation.tokens import detokenize
 from baton_api.generation.training import TrainingControl
 from baton_api.metrics import RequestMetrics
 from baton_api.replicas.fleet import Fleet
+from baton_shared.errors import RequestError
 from baton_shared.messages.engine import Adapter, EngineInfo
 from baton_shared.messages.pooling import PoolingInputs
 from baton_shared.messages.preprocess import Chat, Constraint, Prepare, Prepared, Text
@@ -91,6 +94,14 @@ class ServedModel:
         """Await this before any use of its workers."""
         if self.lease:
             await self.lease.wait()
+
+    def with_priority(self, priority: int) -> "ServedModel":
+        if not priority:
+            return self
+        if self.deployment.settings.scheduling_policy != "priority":
+            problem = "priority is not supported without --scheduling-policy priority. Leave it out, or send 0."
+            raise RequestError(problem, param="priority", code="unsupported_parameter")
+        return replace(self, tenant=msgspec.structs.replace(self.tenant, priority=priority))
 
     async def limits(self) -> EngineInfo:
         await self.until_loaded()

@@ -31,7 +31,7 @@ class Generation:
         if model.deployment.folder.pooling:
             raise wrong_task(model)
         ticket.hold_sequences(len(request.inputs) * request.n)
-        self.model = model
+        self.model = model.with_priority(request.priority)
         self.request = request
         self.stats = RequestStats(request)
         self._preparing = False

@@ -4,7 +4,6 @@ A call has one answer, so an engine's death only repeats the calls that it held.
 """
 
 import asyncio
-import logging
 import time
 from array import array
 from collections import deque
@@ -20,8 +19,6 @@ from baton_shared.messages.engine import Embed, EngineInfo
 from baton_shared.messages.pooling import EncodedInput, OutputActivation, PoolingInput, PoolingInputs
 from baton_shared.model.pooling import PoolingConfig
 
-log = logging.getLogger(__name__)
-
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -32,7 +29,6 @@ MIN_CALL_TOKENS, MAX_CALL_TOKENS = 512, 8192  # for an engine
 CALLS_PER_WORKER = 3  # of one request at a time, which keeps a worker busy while an answer travels
 OUTPUT_BYTES = 32  # what one number of an answer takes, as a float and then as text
 ROWS_PER_TURN = 16  # outputs that are worked on before the event loop serves others
-LOG_LINE = "Request %(request_id)s %(outcome)s: %(inputs)d inputs, %(prompt_tokens)d tokens in; %(seconds).3f s"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,9 +85,9 @@ async def map_politely(function: Callable[[Item], Result], items: Iterable[Item]
 class PoolingJob:
     """One request's work. Each output is little-endian float32, and they come in the order of the inputs."""
 
-    def __init__(self, model: ServedModel, request_id: str, ticket: Ticket) -> None:
+    def __init__(self, model: ServedModel, ticket: Ticket) -> None:
         self.prompt_tokens = 0
-        self._model, self._id, self._ticket = model, request_id, ticket
+        self._model, self._ticket = model, ticket
         self._fleet = model.deployment.fleet
 
     async def embed(self, inputs: Sequence[PoolingInput], options: PoolingOptions) -> list[bytes]:
@@ -137,15 +133,19 @@ class PoolingJob:
             self._ticket.hold_bytes(OUTPUT_BYTES * num_inputs * (options.dimensions or limits.pooled_size))
             encoded = [each for part in parts for each in await self._tokenize(*part, pooling, limits)]
             self.prompt_tokens = sum(len(each.token_ids) for each in encoded)
-            self._model.deployment.metrics.preprocess_time.observe(time.monotonic() - started)
+            self._ticket.count_prompt_tokens(self.prompt_tokens)
+            tokenized = time.monotonic()
+            self._model.deployment.metrics.preprocess_time.observe(tokenized - started)
+            self._ticket.record.add_seconds("preprocess", tokenized - started)
             outputs = await self._compute(encoded, options)
+            self._ticket.record.add_seconds("prefill", time.monotonic() - tokenized)
             outcome = "done"
             return outputs
-        except Exception as error:
-            outcome = f"error {error.status if isinstance(error, RequestError) else 500}"
+        except Exception:
+            outcome = "error"
             raise
         finally:
-            self._account(outcome, num_inputs, time.monotonic() - started)
+            self._account(outcome, time.monotonic() - started)
 
     async def _tokenize(
         self, inputs: Sequence[PoolingInput], options: PoolingOptions, pooling: PoolingConfig, limits: EngineInfo
@@ -187,9 +187,11 @@ class PoolingJob:
                     activation=activation,
                     dimensions=options.dimensions,
                     adapter=self._model.adapter,
-                    cache_salt=options.cache_salt,
+                    cache_salt=self._model.cache_salt(options.cache_salt),
+                    tenant=self._model.tenant,
                     isolate=isolate,
-                )
+                ),
+                self._ticket.record,
             )
             engines.prompt_tokens += sum(len(each.token_ids) for each in some)
             return outputs
@@ -199,16 +201,12 @@ class PoolingJob:
         calls = _split(encoded, lambda each: len(each.token_ids), call_tokens)
         return await _call_in_order(compute, calls, CALLS_PER_WORKER * num_engines)
 
-    def _account(self, outcome: str, num_inputs: int, seconds: float) -> None:
+    def _account(self, outcome: str, seconds: float) -> None:
         deployment = self._model.deployment
-        deployment.metrics.count_finished("stop" if outcome == "done" else outcome.split()[0])
+        deployment.metrics.count_finished("stop" if outcome == "done" else outcome)
         if outcome == "done":
             deployment.metrics.e2e_latency.observe(seconds)
             deployment.metrics.request_prompt_tokens.observe(self.prompt_tokens)
-        if not deployment.settings.disable_log_requests:
-            fields = {"request_id": self._id, "caller": self._ticket.caller.name, "outcome": outcome}
-            counts = {"inputs": num_inputs, "prompt_tokens": self.prompt_tokens, "seconds": seconds}
-            log.info(LOG_LINE, fields | counts, extra={"fields": fields | counts})
 
 
 def _check_token_ids(given: PoolingInput, vocab_size: int) -> None:

@@ -35,6 +35,7 @@ Input: TypeAlias = Chat | Text | list[int] | PreparedInput
 TokenId: TypeAlias = Annotated[int, Meta(ge=0, lt=2**31)]
 TopCount: TypeAlias = Annotated[int, Meta(ge=0)]  # Its limit is the engine's --max-logprobs.
 BadWord: TypeAlias = Annotated[str, Meta(min_length=1, max_length=MAX_BAD_WORD_LENGTH)]
+Priority: TypeAlias = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
 Probability: TypeAlias = Annotated[float, Meta(ge=0, le=1)]
 Penalty: TypeAlias = Annotated[float, Meta(ge=-2, le=2)]
 
@@ -79,6 +80,7 @@ class Request:
     truncate_prompt_tokens: int | None = None  # how many tokens to keep; -1 keeps what fits the context
     truncation_side: Literal["left", "right"] = "left"  # the end of the prompt that is cut off
     cache_salt: str = ""
+    priority: int = 0
     constraint: Constraint | None = None
     thinking_budget: int | None = None  # the most tokens of reasoning
     parses_markup: bool = True  # if not, reasoning and tool calls stay in the text

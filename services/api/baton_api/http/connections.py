@@ -34,7 +34,7 @@ class ClientConnection(web.RequestHandler):
         super().__init__(
             owner.http_server,
             loop=asyncio.get_running_loop(),
-            access_log=None,
+            access_log=None,  # type: ignore[arg-type]
             max_line_size=MAX_HEADER_BYTES,
             max_field_size=MAX_HEADER_BYTES,
         )

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from baton_api.replicas.discovery import Resolver, follow, resolve
 from baton_api.replicas.replica import Replica
 from baton_api.replicas.retries import RetryState, WorkerLost
+from baton_api.request_log import RequestRecord
 from baton_shared.errors import RequestError
 from baton_shared.links.security import find_cluster_key
 from baton_shared.links.sockets import tcp_host_and_port
@@ -127,18 +128,24 @@ class Pool:
     def least_busy(self) -> Replica:
         return min(self.ready, key=lambda replica: len(replica.work))
 
-    async def call(self, message: Callable[[int, bool], Message]) -> tuple[Any, list[bytes]]:
-        """Send `message(id, isolate)` to one replica after another, until one answers."""
+    async def call(
+        self, message: Callable[[int, bool], Message], record: RequestRecord | None = None
+    ) -> tuple[Any, list[bytes]]:
+        """Send `message(id, isolate)` to one replica after another, until one answers. `record` is for an engine's."""
         retries = RetryState()
         while True:
             await self.until_ready(retries)
             replica, call = self.least_busy(), Call()
             call_id = replica.add(call)
+            if record:
+                record.engines.add(replica.name)
             try:
                 replica.send(message(call_id, retries.isolate))
                 return await call.answer
             except WorkerLost as lost:
                 self.note_loss(retries, lost)
+                if record:
+                    record.resumes += 1
             finally:
                 replica.cancel(call_id)
 

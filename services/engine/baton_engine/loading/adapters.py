@@ -99,7 +99,7 @@ class AdapterReader:
     ) -> None:
         self._weight_specs, self._layouts, self._base = weight_specs, layouts, base
         self.max_loras, self.max_rank = max_loras, max_rank
-        # Comparing an embedding table takes long, so `read`, which runs inside a step, reuses the result of `check`.
+        # Comparing an embedding table takes long, so `read` reuses the result of `check`.
         self._cleared: deque[tuple[Path, int]] = deque(maxlen=CLEARED_FILES)
 
     def check(self, path: str) -> None:

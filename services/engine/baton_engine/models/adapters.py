@@ -1,7 +1,7 @@
 """Holds the LoRA adapters of a model's linear layers."""
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 import torch
 
@@ -14,6 +14,9 @@ from baton_shared.errors import RequestError
 TRIAL_RANK = 4
 
 
+AdapterWeights: TypeAlias = dict[WeightSpec, LoraDelta]
+
+
 class AdapterSource(Protocol):
     """Reads adapters for one model. Both methods raise `RequestError` for one that does not fit."""
 
@@ -22,7 +25,7 @@ class AdapterSource(Protocol):
 
     def check(self, path: str) -> None: ...
 
-    def read(self, path: str) -> dict[WeightSpec, LoraDelta]: ...
+    def read(self, path: str) -> AdapterWeights: ...
 
 
 class Adapters:
@@ -35,6 +38,9 @@ class Adapters:
     def check(self, path: str) -> None:
         self._source.check(path)
 
+    def read(self, path: str) -> AdapterWeights:
+        return self._source.read(path)
+
     def load_random(self) -> None:
         """It changes every projection a little, and the first real adapter at index 0 replaces it whole."""
         rank, generator = min(TRIAL_RANK, self._source.max_rank), torch.Generator().manual_seed(0)
@@ -42,9 +48,8 @@ class Adapters:
             linear.reserve_adapters(self._source.max_loras, self._source.max_rank)
             linear.set_random_adapter(rank, generator)
 
-    def load(self, index: int, path: str) -> bool:
+    def load(self, index: int, changes: AdapterWeights) -> bool:
         """An adapter that is refused leaves the one at that index as it was. Returns whether any memory has moved."""
-        changes = self._source.read(path)
         try:
             for linear in self._linears:
                 linear.reserve_adapters(self._source.max_loras, self._source.max_rank)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from baton_engine.kernels.interface import Kernels
-from baton_engine.models.adapters import Adapters, AdapterSource
+from baton_engine.models.adapters import Adapters, AdapterSource, AdapterWeights
 from baton_engine.models.buffers import Buffers
 from baton_engine.models.builder import LayerBuilder, WeightSource
 from baton_engine.models.interface import Batch
@@ -146,5 +146,8 @@ class Decoder:
     def check_adapter(self, path: str) -> None:
         self._adapters.check(path)
 
-    def load_adapter(self, adapter_index: int, path: str) -> bool:
-        return self._adapters.load(adapter_index, path)
+    def read_adapter(self, path: str) -> AdapterWeights:
+        return self._adapters.read(path)
+
+    def load_adapter(self, adapter_index: int, weights: AdapterWeights) -> bool:
+        return self._adapters.load(adapter_index, weights)

@@ -9,6 +9,7 @@ from torch import Tensor
 from baton_engine.cache_groups import CacheKind
 from baton_engine.kernels.interface import AttentionMetadata
 from baton_engine.kernels.recurrence import StateMetadata
+from baton_engine.models.adapters import AdapterWeights
 from baton_engine.models.pooler import Pooler
 from baton_engine.models.towers.tower import Tower
 
@@ -71,7 +72,10 @@ class Model(Protocol):
     ) -> None:
         """Write the cross-attention keys and values of a tower's output. `cache_indices` is [groups, rows]."""
 
-    def load_adapter(self, adapter_index: int, path: str) -> bool:
+    def read_adapter(self, path: str) -> AdapterWeights:
+        """It changes nothing, and is safe on another thread. Raises `RequestError` for one that does not fit."""
+
+    def load_adapter(self, adapter_index: int, weights: AdapterWeights) -> bool:
         """Replace the adapter at this index. Raises `RequestError` if the adapter does not fit.
 
         Returns whether the adapters' memory has moved, which makes the captured steps that use it invalid.
@@ -81,4 +85,4 @@ class Model(Protocol):
         """Reserve the adapters' memory and put a made-up one at index 0, for start-up to check and capture with."""
 
     def check_adapter(self, path: str) -> None:
-        """Raise what `load_adapter` would. It changes nothing, and is safe on another thread."""
+        """Raise what `read_adapter` would. It changes nothing, and is safe on another thread."""

@@ -10,8 +10,9 @@ from baton_engine.parallel.follower import Follower
 from baton_engine.parallel.leader import Leader
 from baton_engine.parallel.rank_runner import needs_vote
 from baton_engine.running.runner import ModelRunner
-from baton_engine.scheduling.plan import Executor, OutOfMemory, PendingStep, StepPlan, StepResult
-from baton_shared.messages.engine import Sampling
+from baton_engine.scheduling.plan import Executor, GrammarState, OutOfMemory, PendingStep, StepPlan, StepResult
+from baton_shared.messages.engine import Adapter
+from baton_shared.messages.tenant import Tenant
 
 
 def executor_for(runner: ModelRunner, member: Leader | Follower) -> Executor:
@@ -30,8 +31,12 @@ class TensorParallelExecutor:
         self._broadcast_plan(plan)
         return self._runner.submit(plan)
 
-    def compile_grammar(self, sampling: Sampling) -> None:
-        self._runner.compile_grammar(sampling)
+    def open_grammar(self, grammar: str, tenant: Tenant) -> GrammarState:
+        return self._runner.open_grammar(grammar, tenant)
+
+    def has_read(self, adapter: Adapter) -> bool:
+        """The other ranks read it in the step that loads it: on this host, from the page cache."""
+        return self._runner.has_read(adapter)
 
     def check_adapter(self, path: str) -> None:
         self._runner.check_adapter(path)

@@ -75,7 +75,7 @@ class RankRunner(ModelRunner):
         for tower_run in plan.tower_runs:
             self._comm.broadcast(self._tower_outputs[tower_run.unit.digest])
         if self._is_leader:
-            with self._in_step():  # Grammars have been compiled by `compile_grammar`.
+            with self._in_step():
                 self._add_to_sampler(plan)
         if plan.cross_stores:
             self._guard.attempt(self._store_cross, plan)

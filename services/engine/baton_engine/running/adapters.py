@@ -1,14 +1,20 @@
 """Sizes the memory for LoRA adapters, and finds the very files that one was loaded with."""
 
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from typing import Generic, TypeVar
 
 from baton_shared.errors import RequestError, StartupError
 from baton_shared.messages.engine import Adapter
 from baton_shared.model.adapter import adapter_digest, adapter_files, open_adapter, parse_module
 from baton_shared.model.headers import read_header
 from baton_shared.settings.adapters import AdapterSettings
+
+Value = TypeVar("Value")
+
+MAX_READ_AHEAD = 4  # adapters
 
 
 def fit_to_given(settings: AdapterSettings, download_dir: str | None) -> AdapterSettings:
@@ -32,17 +38,37 @@ def _rank(name: str, download_dir: str | None) -> int | None:
     return max((min(info.shape) for name, info in tensors.items() if "lora_" in name and info.shape), default=None)
 
 
-def read_adapter(adapter: Adapter, read: Callable[[str], None]) -> None:
+class AdapterReadAhead(Generic[Value]):
+    """Reads adapters on another thread, so that the step which loads one only copies it."""
+
+    def __init__(self, read: Callable[[str], Value]) -> None:
+        self._read = read
+        self._thread = ThreadPoolExecutor(1, "adapter")
+        self._reads: dict[Adapter, Future[Value]] = {}  # oldest first
+
+    def has_read(self, adapter: Adapter) -> bool:
+        if adapter not in self._reads:
+            if len(self._reads) == MAX_READ_AHEAD:
+                self._reads.pop(next(iter(self._reads))).cancel()
+            self._reads[adapter] = self._thread.submit(read_adapter, adapter, self._read)
+        return self._reads[adapter].done()
+
+    def take(self, adapter: Adapter) -> Value:
+        """Raises what the reading raised. It reads now if nobody has asked for the adapter before."""
+        read = self._reads.pop(adapter, None)
+        return read.result() if read else read_adapter(adapter, self._read)
+
+
+def read_adapter(adapter: Adapter, read: Callable[[str], Value]) -> Value:
     """Call `read` with the folder of the API's copy, or else with the original if that still has the same digest."""
     if adapter.kept_copy is None:
-        read(adapter.path)
-    elif Path(adapter.kept_copy).is_dir():
-        read(adapter.kept_copy)
-    else:
-        try:
-            read(adapter.path)
-        finally:
-            _check_digest(adapter)  # Only a check after the reading covers a change during it.
+        return read(adapter.path)
+    if Path(adapter.kept_copy).is_dir():
+        return read(adapter.kept_copy)
+    try:
+        return read(adapter.path)
+    finally:
+        _check_digest(adapter)  # Only a check after the reading covers a change during it.
 
 
 def can_read_copies(adapter: Adapter) -> bool:

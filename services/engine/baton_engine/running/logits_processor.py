@@ -9,7 +9,7 @@ from functools import reduce
 
 import numpy as np
 
-from baton_engine.running.grammars import Grammar, mask_words
+from baton_engine.running.grammars import Matcher, mask_words
 from baton_engine.running.staging import Array
 from baton_engine.scheduling.plan import NewSequence
 from baton_shared.messages.engine import Sampling
@@ -68,11 +68,11 @@ class ThinkingCounter:
 class LogitsProcessor:
     """Built from the tokens whenever a sequence starts to run, so a preemption or a resume changes no sample."""
 
-    def __init__(self, new: NewSequence, vocab_size: int, grammar: Grammar | None) -> None:
+    def __init__(self, new: NewSequence, vocab_size: int, matcher: Matcher | None) -> None:
         sampling = new.sampling
         self.sampling = sampling
         self._vocab_size = vocab_size
-        self._grammar = grammar
+        self.matcher = matcher  # It has been given the answer so far.
         self._allowed = None if sampling.allowed_token_ids is None else _bits(sampling.allowed_token_ids, vocab_size)
         self._bad_words = BadWords(sampling.bad_words_token_ids)
         self._thinking = ThinkingCounter(sampling.thinking) if sampling.thinking else None
@@ -89,13 +89,16 @@ class LogitsProcessor:
         self._counts = np.zeros(len(ids), np.float32)
         self._stop_columns = [self._column_of[token] for token in stops if token < vocab_size]
         for token in new.token_ids[new.prompt_length :]:
-            self.record(token)
+            self._append(token)
 
     def record(self, token: int) -> None:
         """Note a sampled token. Only a sampling that `depends_on_history` reads what this keeps."""
+        if self.matcher:
+            self.matcher.consume(token)
+        self._append(token)
+
+    def _append(self, token: int) -> None:
         self._answer.append(token)
-        if self._grammar:
-            self._grammar.consume(token)
         if self._thinking:
             self._thinking.record(self._answer)
         if self.sampling.has_penalties:
@@ -119,7 +122,7 @@ class LogitsProcessor:
 
     def mask(self) -> Array | None:
         """A bit for each token that may come next, or None if any may."""
-        masks = [self._grammar.mask()] if self._grammar else []
+        masks = [self.matcher.mask] if self.matcher else []
         if self._thinking and (forced := self._thinking.forced_token(self._answer)) is not None:
             # The forced token waits while a grammar forbids it, such as in the middle of a character.
             only_forced = _bits([forced], self._vocab_size)
@@ -133,8 +136,8 @@ class LogitsProcessor:
 
     def explain_dead_end(self, index: int) -> str | None:
         """Why no token could be sampled, if this processor can be the reason."""
-        if self._grammar and (error := self._grammar.error):
-            return f"The output constraint could not be followed: {error}"
+        if self.matcher and (error := self.matcher.error):
+            return f"The request's grammar (its schema, regular expression or tools) could not be followed: {error}"
         if (mask := self.mask()) is None:
             return None
         ids, _, offsets = self.edits(index)

@@ -13,16 +13,24 @@ from torch import Tensor
 
 from baton_engine.kernels.interface import Kernels, LogprobsTensors
 from baton_engine.models.interface import Batch, Model
-from baton_engine.running.adapters import read_adapter
-from baton_engine.running.grammars import GrammarCache
+from baton_engine.running.adapters import AdapterReadAhead
+from baton_engine.running.grammars import GrammarWorkers
 from baton_engine.running.inputs import BatchShape, InputBuffers
 from baton_engine.running.pooling import PooledStep
 from baton_engine.running.sampler import LaunchedStep, PromptLogprobs, Sampler
 from baton_engine.running.staging import HOST_COPIES, to_device
-from baton_engine.scheduling.plan import LAST_SAMPLED, OutOfMemory, PromptScoring, SequenceFailed, StepPlan
+from baton_engine.scheduling.plan import (
+    LAST_SAMPLED,
+    GrammarState,
+    OutOfMemory,
+    PromptScoring,
+    SequenceFailed,
+    StepPlan,
+)
 from baton_shared.errors import RequestError
 from baton_shared.links.tensors import detach
-from baton_shared.messages.engine import Sampling
+from baton_shared.messages.engine import Adapter
+from baton_shared.messages.tenant import Tenant
 
 SCORED_ROWS = 64  # prompt logprobs are made this many rows at a time, which bounds their logits
 
@@ -43,7 +51,7 @@ class ModelRunner:
         model: Model,
         kernels: Kernels,
         capacity: Capacity,
-        grammars: GrammarCache,
+        grammars: GrammarWorkers,
         on_progress: Callable[[], None] = lambda: None,
         capture: bool = True,
     ) -> None:
@@ -52,6 +60,7 @@ class ModelRunner:
         self._model = model
         self._kernels = kernels
         self._grammars = grammars
+        self._adapter_files = AdapterReadAhead(model.read_adapter)
         self._on_progress = on_progress
         self._inputs = InputBuffers(
             model.cache_groups, capacity.max_rows, capacity.num_slots, capacity.max_model_len, device
@@ -76,9 +85,11 @@ class ModelRunner:
         """The row counts at which the layers of other steps are captured. Emptying `buckets` turns these off too."""
         return self._token_buckets if self.buckets else []
 
-    def compile_grammar(self, sampling: Sampling) -> None:
-        if sampling.grammar is not None:
-            self._grammars.start(sampling.grammar)
+    def open_grammar(self, grammar: str, tenant: Tenant) -> GrammarState:
+        return self._grammars.open(grammar, tenant)
+
+    def has_read(self, adapter: Adapter) -> bool:
+        return self._adapter_files.has_read(adapter)
 
     def check_adapter(self, path: str) -> None:
         self._model.check_adapter(path)
@@ -126,18 +137,14 @@ class ModelRunner:
 
     def _add_to_sampler(self, plan: StepPlan) -> None:
         for new in plan.new_sequences:
-            with _fails_only(new.slot):
-                self._sampler.admit(new)
+            self._sampler.admit(new)
 
     def _load_adapters(self, plan: StepPlan) -> None:
         for load in plan.adapter_loads:
             with _fails_only(load.slot):
-                read_adapter(load.adapter, partial(self._load_adapter, load.adapter_index))
+                if self._model.load_adapter(load.adapter_index, self._adapter_files.take(load.adapter)):
+                    self._forget_captures_with_adapters()
             self._on_progress()
-
-    def _load_adapter(self, adapter_index: int, path: str) -> None:
-        if self._model.load_adapter(adapter_index, path):
-            self._forget_captures_with_adapters()
 
     def _forget_captures_with_adapters(self) -> None:
         self._captured = {key: replay for key, replay in self._captured.items() if not key[0].has_adapters}

@@ -1,7 +1,8 @@
 """Samples each step's tokens with the parameters of every slot, and brings them and their logprobs to the host."""
 
+import time
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from hashlib import blake2b
 from itertools import islice
 from typing import Any, TypeAlias, TypeVar
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from baton_engine.kernels.interface import Kernels, LogprobsTensors, SamplingMetadata
 from baton_engine.kernels.reference.sampling import processed_logits
-from baton_engine.running.grammars import GrammarCache, mask_words
+from baton_engine.running.grammars import MASK_WAIT_SECONDS, GrammarWorkers, mask_words
 from baton_engine.running.logits_processor import LogitsProcessor, needs_processor
 from baton_engine.running.staging import Array, Download, Staging, to_device
 from baton_engine.scheduling.plan import NewSequence, StepPlan, StepResult
@@ -43,6 +44,7 @@ class SampledRows:
     processors: list[tuple[int, LogitsProcessor]]  # (row, its processor), for the rows that have one
     num_top_logprobs: int  # the most that a row wants, or -1 if none wants logprobs
     logprob_token_ids: list[tuple[int, list[int]]]  # (row, the tokens whose logprobs it wants in place of the best)
+    late_slots: list[int] = field(default_factory=list)  # see `StepResult`
 
     @property
     def depend_on_history(self) -> bool:
@@ -80,7 +82,7 @@ class LaunchedStep:
     def _read(self, lists: Iterator[Any]) -> StepResult:
         """Takes the lists in the order in which their tensors were downloaded."""
         token_ids = next(lists)
-        result = StepResult(token_ids, errors=self.rows.record(token_ids))
+        result = StepResult(token_ids, errors=self.rows.record(token_ids), late_slots=self.rows.late_slots)
         for slot in self._prompt_slots:
             result.prompt_logprobs.setdefault(slot, []).extend(_from_columns(lists))
         if self.rows.num_top_logprobs >= 0:
@@ -103,7 +105,7 @@ def _from_columns(lists: Iterator[Any]) -> list[Logprobs]:
 
 class Sampler:
     def __init__(
-        self, kernels: Kernels, num_slots: int, max_rows: int, vocab_size: int, grammars: GrammarCache
+        self, kernels: Kernels, num_slots: int, max_rows: int, vocab_size: int, grammars: GrammarWorkers
     ) -> None:
         self._kernels = kernels
         self._vocab_size = vocab_size
@@ -147,8 +149,9 @@ class Sampler:
             self._logprob_token_ids[slot] = sampling.logprob_token_ids
         self._processors.pop(slot, None)
         if needs_processor(sampling):
-            grammar = None if sampling.grammar is None else self._grammars.start(sampling.grammar)
-            self._processors[slot] = LogitsProcessor(new, self._vocab_size, grammar)
+            # The matcher is gone only if the sequence's run has ended already, and then its tokens are dropped.
+            matcher = self._grammars.matchers.get(new.matcher_id)
+            self._processors[slot] = LogitsProcessor(new, self._vocab_size, matcher)
 
     def sampled_rows(self, plan: StepPlan) -> SampledRows:
         slots, starts, counts, samples = np.array([plan.slots, plan.starts, plan.counts, plan.sample_counts], np.int32)
@@ -206,10 +209,13 @@ class Sampler:
         starts = host["edit_starts"][: len(rows.slots) + 1]
         edits: list[tuple[Array, Array, Array]] = []
         masks: list[Array] = []
+        deadline = time.monotonic() + MASK_WAIT_SECONDS
         for row, processor in rows.processors:
             edits.append(processor.edits(rows.indices[row]))
             starts[row + 1] = len(edits[-1][0])
-            if (mask := processor.mask()) is not None:
+            if processor.matcher and not processor.matcher.wait(deadline):
+                rows.late_slots.append(int(rows.slots[row]))
+            elif (mask := processor.mask()) is not None:
                 host["mask_rows"][row] = len(masks)
                 masks.append(mask)
         starts[:] = starts.cumsum()

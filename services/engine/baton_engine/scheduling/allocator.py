@@ -1,6 +1,7 @@
 """Gives a running sequence what it holds, and takes it back: a slot, KV blocks, state pages and an adapter."""
 
 from collections import Counter, OrderedDict, abc
+from enum import Enum, auto
 from itertools import chain, zip_longest
 
 from baton_engine.cache_groups import Window
@@ -14,6 +15,14 @@ from baton_shared.prefix import BLOCK_SIZE
 NO_BLOCK = -1  # in a block table, behind the window of a sequence that started from a prefix hit
 
 
+class Obstacle(Enum):
+    """Why a sequence cannot start yet."""
+
+    NO_PLACE = auto()
+    NO_BLOCKS = auto()
+    NOT_READY = auto()  # It waits for something that others do not need, so they may pass it.
+
+
 class AdapterCache:
     """Decides which LoRA adapter the model holds at which index. An unused one stays until its index is needed."""
 
@@ -21,6 +30,9 @@ class AdapterCache:
         self._unused_indices = list(reversed(range(max_loras)))
         self._index_of: OrderedDict[str, int] = OrderedDict()  # by digest, least recently used first
         self._ref_counts: Counter[str] = Counter()
+
+    def __contains__(self, digest: str) -> bool:
+        return digest in self._index_of
 
     def can_hold(self, digest: str) -> bool:
         can_evict = len(self._ref_counts) < len(self._index_of)
@@ -66,16 +78,27 @@ class Allocator:
         self.states = StateAllocator(config, digests) if config.num_state_pages else None
         self.adapters = AdapterCache(config.max_loras)
 
-    def admit(self, step: ScheduledStep, sequence: Sequence) -> bool:
-        """Give the sequence a slot and its cached blocks, if the pool will have blocks for all its other tokens."""
+    def tokens_to_compute(self, sequence: Sequence) -> int:
+        """Those of a waiting sequence that the prefix cache does not have now."""
+        return len(sequence.token_ids) - BLOCK_SIZE * self._longest_hit(sequence, sequence.max_hit_blocks)
+
+    def admit(self, step: ScheduledStep, sequence: Sequence) -> Obstacle | None:
+        """Give the sequence a slot and its cached blocks, if the pool will have blocks for all its other tokens.
+
+        `adapters` must be able to hold its adapter.
+        """
         adapter = sequence.request.adapter
-        if not self._free_slots or (adapter and not self.adapters.can_hold(adapter.digest)):
-            return False
+        if not self._free_slots:
+            return Obstacle.NO_PLACE
         num_hit_blocks = num_kv_blocks = self._longest_hit(sequence, sequence.max_hit_blocks)
+        if self._is_being_computed(sequence, num_kv_blocks):
+            return Obstacle.NOT_READY
         if self.states:
             num_hit_blocks = self._longest_hit(sequence, num_kv_blocks, self.states)
-            if not self.states.can_admit(sequence, num_hit_blocks, num_kv_blocks):
-                return False
+            if not self.states.has_room(num_hit_blocks):
+                return Obstacle.NO_PLACE
+            if self.states.is_about_to_hit(sequence, num_hit_blocks, num_kv_blocks):
+                return Obstacle.NOT_READY
         first_blocks = [group.first_block(num_hit_blocks * BLOCK_SIZE) for group in self._groups]
         hits: list[list[int]] = [[] for _ in self._groups]
         for group in self._token_groups:
@@ -83,7 +106,7 @@ class Allocator:
             hits[group] = [self.pool.cached[group][digest] for digest in digests]
         needed = self._peak_blocks(sequence, first_blocks) - self.pool.count_used(chain(*hits))
         if needed + self._num_promised_blocks() > self.pool.num_free:
-            return False
+            return Obstacle.NO_BLOCKS
 
         self.pool.share(chain(*hits))
         block_tables = [[NO_BLOCK] * first + blocks for first, blocks in zip(first_blocks, hits, strict=True)]
@@ -100,7 +123,18 @@ class Allocator:
             if must_load:
                 step.plan.adapter_loads.append(AdapterLoad(sequence.slot, adapter_index, adapter))
         step.admit(sequence, adapter_index)
-        return True
+        return None
+
+    def _is_being_computed(self, sequence: Sequence, block: int) -> bool:
+        """Whether a running prompt has yet to reach this same block. If it were overtaken, both would compute it."""
+        if not self._config.prefix_caching or block >= sequence.max_hit_blocks:
+            return False
+        digest = sequence.prefix_chain.digests[block]
+        return any(
+            other.num_computed_tokens < (block + 1) * BLOCK_SIZE
+            and digest in other.prefix_chain.digests[block : block + 1]
+            for other in self._prefilling
+        )
 
     def _longest_hit(self, sequence: Sequence, limit: int, states: StateAllocator | None = None) -> int:
         """The longest prefix hit, in blocks. When one cache group shortens it, the others must be asked again."""

@@ -13,6 +13,7 @@ from baton_engine.cache_groups import CacheKind, Full
 from baton_shared.errors import RequestError
 from baton_shared.messages.engine import Adapter, Logprobs, Sampling
 from baton_shared.messages.prompt import MediaUnit, TensorRef
+from baton_shared.messages.tenant import Tenant
 
 LAST_SAMPLED = -1  # in place of a token that the step before is still sampling
 NO_PAGE = -1  # in place of a state page: to read it gives zeros, and to write it does nothing
@@ -63,6 +64,7 @@ class NewSequence(Struct):
     sampling: Sampling
     choice: int
     adapter_index: int = -1
+    matcher_id: int = 0  # see `GrammarState`
     positions: TensorRef | None = None
     cross_spans: list[CrossSpan] = []
     media_spans: list[tuple[int, int]] = []  # (start, stop) of each run of tokens that a tower's output replaces
@@ -148,6 +150,7 @@ class StepResult(Struct):
     logprobs: list[Logprobs] = []  # one for each sampled row, if any of them asked
     prompt_logprobs: dict[int, list[Logprobs]] = {}  # by slot
     errors: dict[int, str] = {}  # by slot: why its row has -1, if that was not NaN
+    late_slots: list[int] = []  # Their grammars' masks were not ready, so their tokens do not count.
     pooled: dict[int, bytes] = {}  # by slot: the pooling head's output, as float32
 
 
@@ -173,14 +176,38 @@ class PendingStep(Protocol):
         """Wait for the step. After `OutOfMemory`, neither it nor any step submitted since has sampled anything."""
 
 
-class Executor(Protocol):
+class GrammarState(Protocol):
+    """One sequence's way through its grammar, which other threads follow. No method waits."""
+
+    matcher_id: int  # by which the executor finds the masks of the sequence's present run
+
+    def can_start(self, answer: list[int]) -> bool:
+        """Whether the sequence may begin to run, after this much of its answer. Asking sets the work going."""
+
+    def can_sample(self, has_pending_token: bool) -> bool:
+        """Whether the mask of its next token will be ready in time."""
+
+    def stop(self) -> None:
+        """The sequence's run has ended."""
+
+    def close(self) -> None:
+        """The sequence has ended."""
+
+
+class BackgroundWork(Protocol):
+    """What an executor does on other threads, so that one request's grammar or adapter holds up no step."""
+
+    def open_grammar(self, grammar: str, tenant: Tenant) -> GrammarState: ...
+
+    def has_read(self, adapter: Adapter) -> bool:
+        """Whether a step can load the adapter without waiting for its files. Asking sets the reading going."""
+
+
+class Executor(BackgroundWork, Protocol):
     """Runs steps in the order of their submission."""
 
     def submit(self, plan: StepPlan) -> PendingStep:
         """After `OutOfMemory` or `SequenceFailed`, the plan's blocks and frees are applied, but nothing is sampled."""
-
-    def compile_grammar(self, sampling: Sampling) -> None:
-        """Compile a request's grammar ahead of its admission. For another thread; may raise `RequestError`."""
 
     def check_adapter(self, path: str) -> None:
         """For another thread; may raise `RequestError`."""

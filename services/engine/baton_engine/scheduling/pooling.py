@@ -1,7 +1,7 @@
 """The inputs of calls that embed or classify, and the order in which the scheduler gets them."""
 
 import heapq
-from collections import abc
+from collections import Counter, abc
 from itertools import count
 
 import numpy as np
@@ -39,7 +39,13 @@ class PoolingSequence(Sequence):
         embed, encoded = call.request, call.request.inputs[index]
         prompt = Prompt(encoded.token_ids)
         request = Generate(
-            embed.id, prompt, NO_SAMPLING, adapter=embed.adapter, cache_salt=embed.cache_salt, isolate=embed.isolate
+            embed.id,
+            prompt,
+            NO_SAMPLING,
+            adapter=embed.adapter,
+            cache_salt=embed.cache_salt,
+            tenant=embed.tenant,
+            isolate=embed.isolate,
         )
         super().__init__(request, len(encoded.token_ids), session=call.session)
         self.call, self._index, self.pooled_input = call, index, encoded
@@ -66,23 +72,27 @@ class EmbedQueue:
 
     This is self-clocked fair queueing. A call's next input is due when the clock has advanced by that input's length,
     counted from the call's last input or from its arrival. The clock is the due time of the last input that was taken.
+    The calls of one named key divide its weight between them, and those of one other request count as one.
     """
 
     def __init__(self, config: SchedulerConfig) -> None:
         self._config = config
-        self._heap: list[tuple[int, int, EmbedCall]] = []  # (due time, order of arrival, call)
+        self._heap: list[tuple[float, int, EmbedCall]] = []  # (due time, order of arrival, call)
         self._arrivals = count()
-        self._clock = 0
+        self._clock = 0.0
+        self._num_calls: Counter[abc.Hashable] = Counter()  # in the heap, by `_owner`
         self.num_inputs = self.num_tokens = 0
 
     def add(self, call: EmbedCall) -> None:
-        heapq.heappush(self._heap, (self._clock + call.next_length, next(self._arrivals), call))
+        self._num_calls[_owner(call)] += 1
+        heapq.heappush(self._heap, (self._clock + self._cost(call), next(self._arrivals), call))
         self._count(call.queued_lengths, 1)
 
     def remove(self, call: EmbedCall) -> None:
         if lengths := call.queued_lengths:
             self._heap = sorted(entry for entry in self._heap if entry[2] is not call)
             self._count(lengths, -1)
+            self._num_calls -= Counter([_owner(call)])
 
     def take(self, max_tokens: int) -> list[PoolingSequence]:
         """The inputs of one step, and at least one. A step that ends a call takes few inputs of unfinished ones."""
@@ -99,11 +109,19 @@ class EmbedQueue:
             taken.append(call.sequences[-1])
             if is_last:
                 heapq.heappop(self._heap)
+                self._num_calls -= Counter([_owner(call)])
                 bulk_tokens = min(max_tokens, self._config.interleaved_prefill_tokens)
             else:
-                heapq.heapreplace(self._heap, (due + call.next_length, arrival, call))
+                heapq.heapreplace(self._heap, (due + self._cost(call), arrival, call))
         return taken
+
+    def _cost(self, call: EmbedCall) -> float:
+        return call.next_length * self._num_calls[_owner(call)] / call.request.tenant.weight
 
     def _count(self, lengths: abc.Sequence[int], sign: int) -> None:
         self.num_inputs += sign * len(lengths)
         self.num_tokens += sign * sum(lengths)
+
+
+def _owner(call: EmbedCall) -> abc.Hashable:
+    return call.request.tenant.key or call.request.tenant.request or call

@@ -1,24 +1,25 @@
 """Continuous batching by one rule: give each sequence tokens, within the step's budget, until it has caught up.
 
-Chunked prefill, prefix hits, preemption and a resume after another engine's death are all that one path.
+Chunked prefill, prefix hits, preemption and a resume after another engine's death are all that one path. A step
+takes the decodes first, and then prompts in the order that `fairness.py` gives.
 """
 
-from collections import OrderedDict
 from math import isfinite
 from typing import TypeAlias
 
 from msgspec.structs import replace
 
-from baton_engine.scheduling.allocator import Allocator
+from baton_engine.scheduling.allocator import Allocator, Obstacle
+from baton_engine.scheduling.fairness import FairQueue
 from baton_engine.scheduling.lookup import PromptLookup
 from baton_engine.scheduling.media import MediaPlanner, keep_pictures_whole
-from baton_engine.scheduling.plan import OutOfMemory, SchedulerConfig, SequenceFailed, StepResult
+from baton_engine.scheduling.plan import BackgroundWork, OutOfMemory, SchedulerConfig, SequenceFailed, StepResult
 from baton_engine.scheduling.pooling import EmbedCall, EmbedQueue, PoolingSequence
 from baton_engine.scheduling.sequence import Sequence
 from baton_engine.scheduling.step import ScheduledStep, TokenBudget
 from baton_engine.sizes import ceil_div
 from baton_shared.errors import RequestError
-from baton_shared.messages.engine import EngineLoad, Output
+from baton_shared.messages.engine import Adapter, EngineLoad, Output
 from baton_shared.prefix import BLOCK_SIZE
 
 SequenceUpdate: TypeAlias = tuple[Sequence, Output | RequestError]
@@ -28,10 +29,16 @@ NOT_A_NUMBER = (
     " float32; otherwise the checkpoint or the adapter may be damaged."
 )
 TOO_LARGE = "This request runs the engine out of memory even by itself. Send less, or lower --kv-cache-tokens."
+# A newcomer waits for the step under way, and attention makes a prompt's later chunks slow. So after this many steps'
+# worth of tokens, its chunks are halved.
+DEEP_STEPS = 4
+OVERTAKEN_DIVISOR = 8  # A prompt that a short request has overtaken gets this part of `interleaved_prefill_tokens`.
 
 
 class Scheduler:
     """`schedule` makes a step. Steps in flight then go to `update`, oldest first, or to `undo`, newest first."""
+
+    background: BackgroundWork  # `EngineCore` sets this.
 
     def __init__(self, config: SchedulerConfig) -> None:
         self.config = config
@@ -40,9 +47,10 @@ class Scheduler:
         self._media = MediaPlanner(config.cached_media_rows)
         self._budget = TokenBudget(config.max_step_tokens)
         self._running: list[Sequence] = []  # oldest first
-        self._waiting: OrderedDict[Sequence, None] = OrderedDict()
-        self._waiting_tokens = 0
-        self.embed_queue = EmbedQueue(config)  # Its inputs join `_waiting` a step's worth at a time.
+        self._queue = FairQueue()
+        # It is preempted only before the next step, since it may be in the one during which it was chosen.
+        self._must_make_way: Sequence | None = None
+        self.embed_queue = EmbedQueue(config)  # Its inputs join `_queue` a step's worth at a time.
         self._isolated: set[Sequence] = set()  # see `Sequence.needs_isolation`
         self._isolated_ran_last = False
         self._stats = EngineLoad()
@@ -54,34 +62,40 @@ class Scheduler:
         return replace(
             self._stats,
             running=len(self._running),
-            waiting=len(self._waiting) + self.embed_queue.num_inputs,
-            queued_tokens=self._waiting_tokens + prefill_tokens + self.embed_queue.num_tokens,
+            waiting=self._queue.num_waiting + self.embed_queue.num_inputs,
+            queued_tokens=self._queue.waiting_tokens + prefill_tokens + self.embed_queue.num_tokens,
             used_blocks=self.pool.num_used,
         )
 
     @property
     def has_sequences(self) -> bool:
-        return bool(self._running or self._waiting or self.embed_queue.num_inputs)
+        return bool(self._running or self._queue.num_waiting or self.embed_queue.num_inputs)
 
     @property
     def has_isolated(self) -> bool:
         return bool(self._isolated)
 
     def add(self, sequence: Sequence) -> None:
-        self._waiting[sequence] = None
-        self._waiting_tokens += len(sequence.token_ids)
+        request = sequence.request
+        if request.sampling.grammar is not None:
+            sequence.grammar = self.background.open_grammar(request.sampling.grammar, request.tenant)
+        # A request's further choices will find the prompt in the cache, and hashing it for each can wait.
+        follows = request.choice > 0 and self.config.prefix_caching and not request.output_ids
+        self._queue.add(sequence, 1 if follows else self._allocator.tokens_to_compute(sequence))
         if sequence.needs_isolation:
             self._isolated.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Finish or abort a sequence."""
+        if sequence not in self._queue:
+            return
+        self._queue.remove(sequence)
         self._isolated.discard(sequence)
         if sequence.is_running:
             self._running.remove(sequence)
             self._allocator.free(sequence)
-        elif sequence in self._waiting:
-            del self._waiting[sequence]
-            self._waiting_tokens -= len(sequence.token_ids)
+        if sequence.grammar:
+            sequence.grammar.close()
 
     def remove_call(self, call: EmbedCall) -> None:
         self.embed_queue.remove(call)
@@ -90,9 +104,12 @@ class Scheduler:
 
     def schedule(self) -> ScheduledStep | None:
         """The next step, or None if nothing can run. An isolated sequence's steps alternate with the shared ones."""
-        if self.embed_queue.num_inputs and not self._waiting:
+        if self.embed_queue.num_inputs and not self._queue.num_waiting:
             for sequence in self.embed_queue.take(self._budget.tokens):
                 self.add(sequence)
+        victim, self._must_make_way = self._must_make_way, None
+        if victim and victim.is_running:
+            self._preempt(victim)
         isolated = self._next_isolated()
         if isolated is None:
             return self._schedule(None)
@@ -103,66 +120,124 @@ class Scheduler:
     def _next_isolated(self) -> Sequence | None:
         if not self._isolated:
             return None
-        candidates = [*self._running, next(iter(self._waiting), None)]
+        candidates = [*self._running, self._queue.first_waiting()]
         return next((sequence for sequence in candidates if sequence in self._isolated), None)
 
     def _schedule(self, isolated: Sequence | None) -> ScheduledStep | None:
         """A step for this isolated sequence alone or, given None, for all sequences that are not isolated."""
+        decoding: list[Sequence] = []
+        prefilling: list[Sequence] = []
+        for sequence in self._running:
+            is_decoding = len(sequence.token_ids) - sequence.num_computed_tokens <= 1
+            (decoding if is_decoding else prefilling).append(sequence)
         max_tokens, preemptions = self._budget.tokens, self._stats.preemptions
-        has_decodes = any(
-            len(sequence.token_ids) - sequence.num_computed_tokens <= 1 and not sequence.pooled_input
-            for sequence in self._running
-        )
+        has_decodes = any(not sequence.pooled_input for sequence in decoding)
         max_prefill_tokens = self.config.interleaved_prefill_tokens if has_decodes else max_tokens
         step = ScheduledStep(max_tokens, max_prefill_tokens, isolated)
-        self._schedule_running(step)
-        if self._stats.preemptions == preemptions:  # A step that had to preempt admits no new sequence.
-            self._schedule_waiting(step)
+        if self._isolated:
+            decoding = [sequence for sequence in decoding if self._may_join(step, sequence)]
+            prefilling = [sequence for sequence in prefilling if self._may_join(step, sequence)]
+        self._schedule_decodes(step, decoding, len(prefilling))
+        if isolated is None:
+            self._schedule_prompts(step, prefilling, preemptions)
+        elif prefilling or (not decoding and self._start(step, isolated) is None):
+            self._schedule_chunk(step, isolated)
         if not step.sequences and not step.with_media:
             return None
         self._isolated_ran_last = isolated is not None
         self._media.evict(step)
         return step
 
-    def _schedule_running(self, step: ScheduledStep) -> None:
-        running = self._running
+    def _schedule_decodes(self, step: ScheduledStep, decoding: list[Sequence], num_prefilling: int) -> None:
         # With pipeline parallelism a step takes only its share of the decodes, so that every stage has a step.
-        decode_quota = len(running) if self._isolated else ceil_div(len(running), self.config.stages)
-        # A preemption takes sequences off the end of the list, so the loop never reaches them.
-        for index, sequence in enumerate(running):
+        quota = len(decoding) if self._isolated else ceil_div(len(self._running), self.config.stages)
+        for index, sequence in enumerate(decoding):
             if step.tokens_left <= 0:
                 break
-            if self._isolated and not self._may_join(step, sequence):
+            if sequence.slot < 0:  # An earlier one has preempted it.
                 continue
-            if len(sequence.token_ids) - sequence.num_computed_tokens == 1:
-                if not decode_quota:
+            if sequence.grammar and not sequence.grammar.can_sample(sequence.num_pending_tokens > 0):
+                self._queue.charge([sequence], [1])  # It holds its place all the same.
+                continue
+            if len(sequence.token_ids) > sequence.num_computed_tokens:
+                if not quota:
                     continue
-                decode_quota -= 1
-            self._schedule_tokens(step, sequence, len(running) - index - 1)
+                quota -= 1
+            self._schedule_tokens(step, sequence, len(decoding) - index - 1 + num_prefilling)
+        self._queue.charge(step.sequences, step.plan.counts)
 
-    def _schedule_waiting(self, step: ScheduledStep) -> None:
-        while self._waiting and step.tokens_left > 0 and step.prefill_tokens_left > 0:
-            sequence = next(iter(self._waiting))
-            was_preempted = sequence.has_run
-            if self.config.whole_prompts and step.sequences and len(sequence.token_ids) > step.tokens_left:
-                return
-            if not (self._may_join(step, sequence) and self._allocator.admit(step, sequence)):
-                return
-            del self._waiting[sequence]
-            self._waiting_tokens -= len(sequence.token_ids)
-            self._running.append(sequence)
-            if not was_preempted:
-                self._stats.prefix_queries += len(sequence.token_ids)
-                self._stats.prefix_hits += sequence.num_computed_tokens
-            self._schedule_tokens(step, sequence, num_younger=0)
+    def _schedule_prompts(self, step: ScheduledStep, prefilling: list[Sequence], preemptions: int) -> None:
+        """Go on with the running prompts and start waiting ones. A step that has had to preempt starts none."""
+        left = dict.fromkeys(sequence for sequence in prefilling if sequence.is_running)
+        first_waiting = self._queue.first_waiting() if self._isolated else None
+        for sequence in self._queue.turns(left):
+            if not step.has_room_for_prompts or self._stats.preemptions != preemptions:
+                break
+            if sequence in left:
+                del left[sequence]
+            elif sequence in self._isolated:
+                if sequence is first_waiting:  # It starts in a step of its own, and none may take its place.
+                    break
+                continue
+            elif (obstacle := self._start(step, sequence)) is Obstacle.NOT_READY:
+                continue
+            elif obstacle:
+                break
+            self._schedule_chunk(step, sequence)
+        for sequence in sorted(left, key=self._queue.rank):
+            if sequence.is_running and step.has_room_for_prompts:
+                self._schedule_chunk(step, sequence)
+
+    def _start(self, step: ScheduledStep, sequence: Sequence) -> Obstacle | None:
+        """Give a waiting sequence a place. If it lacks room, find out whether another should make way for it."""
+        if self.config.whole_prompts and step.sequences and len(sequence.token_ids) > step.tokens_left:
+            return Obstacle.NO_PLACE
+        if (adapter := sequence.request.adapter) and not self._can_use_adapter(step, adapter):
+            return Obstacle.NOT_READY
+        if sequence.grammar and not sequence.grammar.can_start(sequence.token_ids[sequence.prompt_length :]):
+            return Obstacle.NOT_READY
+        was_preempted = sequence.has_run
+        if obstacle := self._allocator.admit(step, sequence):
+            if obstacle is not Obstacle.NOT_READY and not sequence.pooled_input:  # Those leave after one step.
+                self._must_make_way = self._queue.victim_for(sequence, obstacle is Obstacle.NO_BLOCKS)
+            return obstacle
+        self._queue.start(sequence)
+        self._running.append(sequence)
+        if not was_preempted:
+            self._stats.prefix_queries += len(sequence.token_ids)
+            self._stats.prefix_hits += sequence.num_computed_tokens
+        return None
+
+    def _can_use_adapter(self, step: ScheduledStep, adapter: Adapter) -> bool:
+        """Once one waits for an adapter's index, none behind it starts with an adapter, so that an index falls free."""
+        if step.lacks_adapter_index:
+            return False
+        if adapter.digest in self._allocator.adapters:
+            return True
+        step.lacks_adapter_index = not self._allocator.adapters.can_hold(adapter.digest)
+        # Only the first in line is read, which bounds the memory of those that are not loaded yet.
+        step.awaits_adapter_files = step.awaits_adapter_files or not self.background.has_read(adapter)
+        return not (step.lacks_adapter_index or step.awaits_adapter_files)
+
+    def _schedule_chunk(self, step: ScheduledStep, sequence: Sequence) -> None:
+        max_tokens, interleaved = self.config.max_step_tokens, self.config.interleaved_prefill_tokens
+        if sequence.num_computed_tokens >= DEEP_STEPS * max_tokens:
+            step.prefill_tokens_left = min(step.prefill_tokens_left, max(max_tokens // 2, interleaved))
+        small_chunk = max(1, interleaved // OVERTAKEN_DIVISOR)
+        wanted = min(len(sequence.token_ids) - sequence.num_computed_tokens, step.prefill_tokens_left)
+        if wanted > small_chunk and self._queue.is_overtaken(sequence, wanted, step.sequences):
+            step.prefill_tokens_left = small_chunk
+        before = step.tokens_left
+        self._schedule_tokens(step, sequence, num_others=0)
+        self._queue.charge([sequence], [before - step.tokens_left])
 
     def _may_join(self, step: ScheduledStep, sequence: Sequence) -> bool:
         if step.isolated:
             return sequence is step.isolated
         return sequence not in self._isolated
 
-    def _schedule_tokens(self, step: ScheduledStep, sequence: Sequence, num_younger: int) -> None:
-        """Leaves a token of the budget for each younger sequence, so that a long prompt holds up no decode."""
+    def _schedule_tokens(self, step: ScheduledStep, sequence: Sequence, num_others: int) -> None:
+        """Its drafts leave a token of the budget for each of `num_others` sequences that have yet to be scheduled."""
         config, start = self.config, sequence.num_computed_tokens
         length = len(sequence.token_ids) + sequence.num_pending_tokens
         if sequence.num_pending_tokens and (not config.async_scheduling or length >= sequence.max_length):
@@ -170,7 +245,7 @@ class Scheduler:
         count = length - start
         is_prefill = count > 1
         if is_prefill and not config.whole_prompts:
-            count = min(count, max(1, step.tokens_left - num_younger), step.prefill_tokens_left)
+            count = min(count, step.tokens_left, step.prefill_tokens_left)
             if sequence.media_spans and config.has_bidirectional_pictures:
                 count = keep_pictures_whole(step, sequence, count)
         if count <= 0:
@@ -183,7 +258,7 @@ class Scheduler:
         if is_prefill:
             step.prefill_tokens_left -= count
         elif config.max_drafts:
-            drafts = self._propose_drafts(step, sequence, num_younger)
+            drafts = self._propose_drafts(step, sequence, num_others)
         step.add(sequence, count, drafts)
         if self.states:
             self.states.advance(step.plan, sequence, len(drafts))
@@ -191,24 +266,28 @@ class Scheduler:
             self._allocator.cache_full_blocks(sequence)
 
     def _allocate(self, step: ScheduledStep, sequence: Sequence, num_tokens: int) -> bool:
-        """Preempts the youngest sequences until the blocks fit. False if that came to this sequence itself."""
+        """Preempts sequences that are not in the step until the blocks fit. False if that came to this one itself."""
         while not self._allocator.allocate(step, sequence, num_tokens):
-            youngest = self._running[-1]
-            self._requeue(youngest)
-            self._stats.preemptions += 1
-            if youngest is sequence:
+            in_step = step.with_media.union(step.sequences, step.admitted) - {sequence}
+            victim = self._queue.first_to_preempt([each for each in self._running if each not in in_step])
+            self._preempt(victim)
+            if victim is sequence:
                 return False
         return True
 
-    def _requeue(self, sequence: Sequence) -> None:
-        """Take a running sequence back to the head of the queue."""
-        self.remove(sequence)
-        self.add(sequence)
-        self._waiting.move_to_end(sequence, last=False)
+    def _preempt(self, sequence: Sequence) -> None:
+        self._requeue(sequence)
+        self._stats.preemptions += 1
 
-    def _propose_drafts(self, step: ScheduledStep, sequence: Sequence, num_younger: int) -> list[int]:
+    def _requeue(self, sequence: Sequence) -> None:
+        """Take a running sequence's place and blocks. It waits ahead of its request's other sequences."""
+        self._running.remove(sequence)
+        self._allocator.free(sequence)
+        self._queue.put_back(sequence, self._allocator.tokens_to_compute(sequence))
+
+    def _propose_drafts(self, step: ScheduledStep, sequence: Sequence, num_others: int) -> list[int]:
         length = len(sequence.token_ids)
-        limit = min(self.config.max_drafts, step.tokens_left - num_younger - 1, sequence.max_length - length - 1)
+        limit = min(self.config.max_drafts, step.tokens_left - num_others - 1, sequence.max_length - length - 1)
         if self.states:
             limit = min(limit, self.states.max_drafts)
         is_crowded = len(self._running) > self.config.max_drafting_seqs
@@ -229,6 +308,9 @@ class Scheduler:
             sample_stop += num_samples
             if sequence.run_id != run_id:
                 continue  # The sequence has finished or been preempted. If it runs again, it samples the same token.
+            if sequence.slot in result.late_slots:
+                self._requeue(sequence)
+                continue
             # The sequence's sampled rows are its last real token and then its drafts.
             drafts = plan.token_ids[row_stop - num_samples + 1 : row_stop]
             outcome: Output | RequestError | None = None

@@ -5,7 +5,7 @@ from collections import abc
 from itertools import accumulate
 
 from baton_engine.scheduling.lookup import PromptLookup
-from baton_engine.scheduling.plan import NO_END, CrossSpan
+from baton_engine.scheduling.plan import NO_END, CrossSpan, GrammarState
 from baton_shared.messages.engine import FinishReason, Generate, Logprobs, Output, Started
 from baton_shared.messages.pooling import EncodedInput
 from baton_shared.messages.prompt import MediaUnit
@@ -36,6 +36,7 @@ class Sequence:
         self.num_cross_keys = count_cross_keys(prompt.media)
         self.prompt_logprobs: list[Logprobs] | None = None if sampling.prompt_logprobs is None else []
         self.lookup: PromptLookup | None = None
+        self.grammar: GrammarState | None = None
         self.failed_steps = 0  # how many of its steps in a row have run out of memory
         self.has_lost_state = False  # a step that failed may have overwritten its recurrent state
         self.run_id = 0  # rises at each preemption or finish; a step scheduled under an older one is stale
@@ -71,6 +72,8 @@ class Sequence:
 
     def stop_running(self) -> None:
         self.run_id += 1
+        if self.grammar:
+            self.grammar.stop()
         self._reset()
 
     @property

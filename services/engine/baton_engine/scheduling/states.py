@@ -63,15 +63,15 @@ class StateAllocator:
     def longest_hit(self, digests: abc.Sequence[bytes], limit: int) -> int:
         return next((count for count in range(limit, 0, -1) if digests[count - 1] in self._cached), 0)
 
-    def can_admit(self, sequence: Sequence, num_hit_blocks: int, num_kv_blocks: int) -> bool:
-        """`num_kv_blocks` is the hit that the KV groups alone would allow."""
-        if len(self._states) >= self._max_running or self.pool.num_free < (2 if num_hit_blocks else 1):
-            return False
-        return num_kv_blocks == num_hit_blocks or not self._is_about_to_hit(sequence, num_hit_blocks, num_kv_blocks)
+    def has_room(self, num_hit_blocks: int) -> bool:
+        return len(self._states) < self._max_running and self.pool.num_free >= (2 if num_hit_blocks else 1)
 
-    def _is_about_to_hit(self, sequence: Sequence, num_hit_blocks: int, num_kv_blocks: int) -> bool:
-        """Whether a step in flight writes a later checkpoint of its prefix. Waiting for that beats computing it."""
-        return any(
+    def is_about_to_hit(self, sequence: Sequence, num_hit_blocks: int, num_kv_blocks: int) -> bool:
+        """Whether a step in flight writes a later checkpoint of its prefix. Waiting for that beats computing it.
+
+        `num_kv_blocks` is the hit that the KV groups alone would allow.
+        """
+        return num_hit_blocks < num_kv_blocks and any(
             num_hit_blocks * BLOCK_SIZE < held.position <= min(num_kv_blocks * BLOCK_SIZE, len(other.token_ids))
             and self._is_lasting(state, held.position)
             and _digest(other, held.position) == _digest(sequence, held.position)

@@ -41,6 +41,12 @@ class ScheduledStep:
         self.tokens_left = max_tokens
         self.prefill_tokens_left = max_prefill_tokens
         self.encoder_tokens_left = min(max_tokens, max_prefill_tokens)
+        # Whether a waiting sequence has been passed over for one of these reasons.
+        self.lacks_adapter_index = self.awaits_adapter_files = False
+
+    @property
+    def has_room_for_prompts(self) -> bool:
+        return self.tokens_left > 0 and self.prefill_tokens_left > 0
 
     def admit(self, sequence: Sequence, adapter_index: int) -> None:
         request, positions = sequence.request, sequence.request.prompt.positions
@@ -53,6 +59,7 @@ class ScheduledStep:
                 sampling=request.sampling,
                 choice=request.choice,
                 adapter_index=adapter_index,
+                matcher_id=sequence.grammar.matcher_id if sequence.grammar else 0,
                 positions=self.attach(sequence, positions) if positions else None,
                 cross_spans=sequence.cross_spans,
                 media_spans=sequence.media_spans,

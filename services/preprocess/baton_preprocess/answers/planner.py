@@ -1,9 +1,10 @@
 """Fits a request's tools to the model, and works out its answer's grammar and what detok is to look for."""
 
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from llguidance import LLTokenizer
+from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
 from baton_preprocess.answers import tools
@@ -18,7 +19,7 @@ from baton_preprocess.grammars.lark import LarkBuilder
 from baton_shared.errors import RequestError, StartupError
 from baton_shared.markup_formats import MARKER, REASONING_FORMATS, Tags, format_texts
 from baton_shared.messages.detok import Markup
-from baton_shared.messages.preprocess import Chat, Prepare, Prepared, TextPart
+from baton_shared.messages.preprocess import Chat, Constraint, Prepare, Prepared, TextPart
 from baton_shared.settings.markup import MarkupSettings
 from baton_shared.tokenizer.grammar import wrap_for_grammars
 from baton_shared.tokenizer.interface import Tokenizer
@@ -26,6 +27,16 @@ from baton_shared.tokenizer.interface import Tokenizer
 PROMPT_END_TOKENS = 32  # enough to hold a marker of reasoning, even if each of its characters is a token
 # gpt-oss was trained on three efforts, and its template would pass any other on to it as a word that it has not seen.
 HARMONY_EFFORTS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}
+CACHED_GRAMMARS = 16  # The prompts of a batch share one, and so do the turns of an agent.
+
+
+class GrammarRequest(Struct):
+    """All that an answer's grammar depends on."""
+
+    markup: Markup
+    constraint: Constraint | None
+    chat: Chat | None  # without its turns
+    end_token_ids: list[int]
 
 
 class AnswerPlanner:
@@ -50,6 +61,7 @@ class AnswerPlanner:
         if is_adapter:  # The model's end tokens were chosen for its own template.
             format_end_ids |= turn_end_ids(chats, tokenizer.vocabulary)
         self._other_end_ids = sorted(format_end_ids - set(end_token_ids))
+        self._grammar = lru_cache(CACHED_GRAMMARS)(self._write_grammar)
 
     def adapt(self, chat: Chat) -> Chat:
         """The conversation as the chat encoder is to see it."""
@@ -83,15 +95,21 @@ class AnswerPlanner:
         prepared.markup = None if markup == Markup() else markup
         if constraint is None and not markup.enforced_calls:
             return
-        special_ids = self._marker_ids
+        tools_only = replace(chat, turns=[], template_kwargs={}) if isinstance(chat, Chat) else None
+        wanted = GrammarRequest(markup, constraint, tools_only, prepared.end_token_ids)
+        prepared.grammar = self._grammar(msgpack.encode(wanted))
+
+    def _write_grammar(self, encoded: bytes) -> str:
+        wanted = msgpack.decode(encoded, type=GrammarRequest)
+        markup, constraint, chat, special_ids = wanted.markup, wanted.constraint, wanted.chat, self._marker_ids
         if constraint and constraint.kind == "structural_tag":  # its texts may name any special token
             special_ids = dict(self._tokenizer.vocabulary.special_ids)
         grammar = AnswerGrammar(markup, LarkBuilder(special_ids, GrammarChecker(lambda: self._grammar_tokenizer)))
         if constraint:
             grammar.allow_content(constraint)
-        if isinstance(chat, Chat) and markup.enforced_calls:
+        if chat and markup.enforced_calls:
             grammar.allow_calls(chat, after_text=not markup.must_call and not constraint)
-        prepared.grammar = grammar.finish(prepared.end_token_ids, constraint.where if constraint else "tools")
+        return grammar.finish(wanted.end_token_ids, constraint.where if constraint else "tools")
 
     def _reasoning_markup(self, chat: Chat, token_ids: list[int]) -> Markup:
         reasoning = self.formats.reasoning

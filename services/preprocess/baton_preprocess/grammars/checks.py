@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
+from baton_preprocess.threads import stop_if_abandoned
 from baton_shared.errors import RequestError
 
 Grammar: TypeAlias = dict[str, Any]  # one entry of llguidance's "grammars"
@@ -37,6 +38,7 @@ class GrammarChecker:
 
     def validate(self, grammars: list[Grammar], where: str, names_tokens: bool = False) -> str:
         """The text that the engine takes. The first grammar is the main one, and refers to the others by name."""
+        stop_if_abandoned()
         text = json.dumps({"grammars": grammars}, ensure_ascii=False)
         failed, reasons = LLMatcher.validate_grammar_with_warnings(
             text, self._load_tokenizer() if names_tokens else None
@@ -63,6 +65,7 @@ def _outgrows_limits(tokenizer: LLTokenizer, grammar: str) -> bool:
     """Draws at random from the allowed tokens. Most of a vocabulary is words, so that makes a long, wordy answer."""
     matcher, rng = LLMatcher(tokenizer, grammar, log_level=0), random.Random(0)
     for _ in range(TRIAL_TOKENS):
+        stop_if_abandoned()
         allowed = np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8))
         if matcher.is_stopped() or not allowed.size:
             break

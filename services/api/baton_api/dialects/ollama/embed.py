@@ -60,7 +60,7 @@ async def _run(
     """(the model's name, the vectors, their tokens, the seconds that it took to load)"""
     model = await body.find_model(exchange)
     pooling_of(model, "embed")
-    since, job = time.monotonic(), PoolingJob(model, exchange.id, exchange.ticket)
+    since, job = time.monotonic(), PoolingJob(model, exchange.ticket)
     await model.limits()
     load_seconds = time.monotonic() - since
     vectors = await job.embed(inputs, options) if inputs else []

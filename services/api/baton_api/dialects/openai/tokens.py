@@ -79,12 +79,14 @@ async def tokenize_content(exchange: Exchange) -> web.Response:
     """Give the token ids of `content`, as llama.cpp does."""
     body = await exchange.read(LlamaCppTokenizeBody)
     model = await exchange.find_model(body.model)
-    token_ids = await model.tokenize(Text(body.content, body.add_special))
+    prepared, _ = await model.preprocess(Text(body.content, body.add_special), describe_tokens=body.with_pieces)
+    token_ids = prepared.prompt.token_ids
     exchange.ticket.hold_tokens(len(token_ids))
     if not body.with_pieces:
         return json_response({"tokens": token_ids})
     tokens = zip(token_ids, await model.token_bytes(token_ids), strict=True)
-    return json_response({"tokens": [{"id": token_id, "piece": _piece(utf8)} for token_id, utf8 in tokens]})
+    pieces = await asyncio.to_thread(list, ({"id": token_id, "piece": _piece(utf8)} for token_id, utf8 in tokens))
+    return json_response({"tokens": pieces})
 
 
 async def detokenize(exchange: Exchange) -> web.Response:

@@ -29,7 +29,7 @@ async def create(exchange: Exchange) -> web.Response:
     ]
     return json_response(
         {
-            "id": f"classify-{exchange.id}",
+            "id": exchange.response_id("classify-"),
             "object": "list",
             "created": int(time.time()),
             "model": model.name,

@@ -59,7 +59,7 @@ async def create(exchange: Exchange) -> web.Response:
     spelt = await map_politely(spell, vectors)
     return json_response(
         {
-            "id": f"embd-{exchange.id}",
+            "id": exchange.response_id("embd-"),
             "object": "list",
             "created": int(time.time()),
             "model": model.name,

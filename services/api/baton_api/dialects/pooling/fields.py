@@ -39,7 +39,7 @@ class PoolingBody(Struct, kw_only=True):
     async def start(self, exchange: Exchange) -> tuple[ServedModel, PoolingJob]:
         exchange.use_client_id(self.request_id)
         model = await exchange.find_model(self.model)
-        return model, PoolingJob(model, exchange.id, exchange.ticket)
+        return model, PoolingJob(model, exchange.ticket)
 
     def options(self, truncates_by_default: bool, **others: Any) -> PoolingOptions:
         keep = self.truncate_prompt_tokens

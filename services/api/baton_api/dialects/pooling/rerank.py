@@ -81,7 +81,13 @@ async def _rerank(exchange: Exchange, returns_documents: bool) -> web.Response:
             result["document"] = {"text": texts[result["index"]]} | (given if isinstance(given, dict) else {})
     meta = {"tokens": {"input_tokens": job.prompt_tokens, "output_tokens": 0}}
     return json_response(
-        {"id": f"rerank-{exchange.id}", "model": model.name, "results": results, "usage": usage(job), "meta": meta}
+        {
+            "id": exchange.response_id("rerank-"),
+            "model": model.name,
+            "results": results,
+            "usage": usage(job),
+            "meta": meta,
+        }
     )
 
 
@@ -112,7 +118,7 @@ async def score(exchange: Exchange) -> web.Response:
     scores = await job.score(pairs, body.pair_options(truncates_by_default=False))
     return json_response(
         {
-            "id": f"score-{exchange.id}",
+            "id": exchange.response_id("score-"),
             "object": "list",
             "created": int(time.time()),
             "model": model.name,

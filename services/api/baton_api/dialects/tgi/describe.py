@@ -1,5 +1,6 @@
 """GET /info, and TGI's two ways to see a prompt's tokens."""
 
+import asyncio
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -55,19 +56,21 @@ async def tokenize(exchange: Exchange) -> web.Response:
     prepared, _ = await model.preprocess(Text(body.inputs), describe_tokens=True)
     token_ids = prepared.prompt.token_ids
     exchange.ticket.hold_tokens(len(token_ids))
-    return json_response(_placed(token_ids, body.inputs, prepared.offsets or [])[-(keep or 0) :])
+    tokens = await asyncio.to_thread(_placed, token_ids, body.inputs, prepared.offsets or [])
+    return json_response(tokens[-(keep or 0) :])
 
 
 async def tokenize_chat(exchange: Exchange) -> web.Response:
     """Give a conversation's text under the chat template, and its tokens."""
     body = await exchange.read(ChatBody)
     model = await exchange.find_model(body.model)
-    token_ids = await model.tokenize(body.conversation(body.messages))
+    prepared, _ = await model.preprocess(body.conversation(body.messages), describe_tokens=True)
+    token_ids = prepared.prompt.token_ids
     exchange.ticket.hold_tokens(len(token_ids))
     texts = [token.text for token in await model.detokenize(token_ids)]
     ends = list(accumulate(map(len, texts)))
     text = "".join(texts)
-    tokens = _placed(token_ids, text, list(zip([0, *ends], ends, strict=False)))
+    tokens = await asyncio.to_thread(_placed, token_ids, text, list(zip([0, *ends], ends, strict=False)))
     return json_response({"tokenize_response": tokens, "templated_text": text})
 
 

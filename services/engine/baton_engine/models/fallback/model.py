@@ -11,7 +11,7 @@ from torch import Tensor
 
 from baton_engine.kernels.interface import Kernels, PackedWeight
 from baton_engine.kernels.routing import Routing
-from baton_engine.models.adapters import Adapters, AdapterSource
+from baton_engine.models.adapters import Adapters, AdapterSource, AdapterWeights
 from baton_engine.models.buffers import Columns
 from baton_engine.models.builder import WeightSource
 from baton_engine.models.decoder import TEXT_ONLY
@@ -166,8 +166,11 @@ class FallbackModel:
     def check_adapter(self, path: str) -> None:
         self._adapters.check(path)
 
-    def load_adapter(self, index: int, path: str) -> bool:
-        return self._adapters.load(index, path)
+    def read_adapter(self, path: str) -> AdapterWeights:
+        return self._adapters.read(path)
+
+    def load_adapter(self, index: int, weights: AdapterWeights) -> bool:
+        return self._adapters.load(index, weights)
 
 
 def _as_rows(x: Tensor, kernels: Kernels) -> Tensor:
