@@ -11,8 +11,10 @@ import yaml
 
 from baton_cli.commands import COMMANDS
 from baton_shared.settings.access import AccessSettings
+from baton_shared.settings.catalog import NOT_INHERITED, PER_MODEL, model_environments
 from baton_shared.settings.declare import read, settings_of
 from baton_shared.settings.links import LinkSettings
+from baton_shared.settings.model import ModelSettings
 from tests.deploy import dockerfile
 from tests.deploy.tools import ROOT, need
 
@@ -67,6 +69,19 @@ def test_the_gpu_file_has_engines_claim_gpus_in_a_volume_that_they_share(config)
     assert engine["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
     claims = engine["environment"]["BATON_GPU_CLAIMS"]
     assert any(claims.startswith(f"{x['target']}/") and x["type"] == "volume" for x in engine["volumes"])
+
+
+def test_a_second_models_workers_scale_alone_under_the_names_that_the_api_asks_for(config, tmp_path):
+    (tmp_path / ".env").write_text("".join(f"{PER_MODEL[name].variable}={{}}\n" for name in NOT_INHERITED))
+    services = config("-f", "docker-compose.models.yml", SECOND_MODEL="owner/second", SECOND_REVISION="v2")
+    _, entry = model_environments({name: text for name, text in services["api"]["environment"].items() if text})
+    assert read(ModelSettings, entry) == ModelSettings("owner/second", "v2")
+    for name in SERVICES[1:]:
+        second = services[f"second-{name}"]
+        assert second["command"] == [name] and second["networks"]["default"]["aliases"] == [name]
+        assert read(ModelSettings, second["environment"]) == read(ModelSettings, entry)
+        assert second["volumes"] == services[name]["volumes"] and not second["environment"]["BATON_LORA_MODULES"]
+    assert set(services["api"]["depends_on"]) == services.keys() - {"api", "proxy"}
 
 
 def test_proxies_tokens_and_a_ca_bundle_reach_every_service(config, tmp_path):

@@ -86,7 +86,7 @@ def test_a_pod_asks_for_the_disk_that_its_downloads_take(base, overlay):
 def test_one_pod_monitor_scrapes_each_service_where_its_annotation_says(overlay, service):
     def selects(selector):
         among = all(labels[each["key"]] in each["values"] for each in selector.get("matchExpressions", []))
-        return among and selector["matchLabels"].items() <= labels.items()
+        return among and selector.get("matchLabels", {}).items() <= labels.items()
 
     pod = pod_of(overlay, service)
     labels, ports = pod["metadata"]["labels"], pod["spec"]["containers"][0]["ports"]

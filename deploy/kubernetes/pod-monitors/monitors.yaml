@@ -14,6 +14,7 @@ metadata:
   name: baton-workers
 spec:
   selector:
-    matchLabels: {app.kubernetes.io/name: baton}
-    matchExpressions: [{key: app.kubernetes.io/component, operator: In, values: [preprocess, engine, detok]}]
+    matchExpressions:
+      - {key: app.kubernetes.io/name, operator: In, values: [baton, baton-model]}
+      - {key: app.kubernetes.io/component, operator: In, values: [preprocess, engine, detok]}
   podMetricsEndpoints: [{port: http, interval: 15s}]
