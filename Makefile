@@ -13,7 +13,7 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 # Named for the index, so that asking for another one installs torch again.
 TORCH := $(VENV)/.torch-$(firstword $(shell printf %s '$(TORCH_INDEX)' | cksum))
 
-.PHONY: serve test test-all test-images lint gpu-kit gpu-check
+.PHONY: serve test test-all test-images lint lint-web gpu-kit gpu-check
 
 serve: $(VENV)/.installed
 	@exec $(BIN)/baton serve '$(MODEL)' $(ARGS)
@@ -44,6 +44,10 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+lint-web:
+	npm install --silent --no-package-lock --prefix tests/web
+	tests/web/node_modules/.bin/eslint --config tests/web/eslint.config.mjs services/api/baton_api/web
 
 $(BIN)/python:
 	@# The upper bound is that of the wheels in constraints.txt. Without one, pip would try to compile numpy.

@@ -130,6 +130,8 @@ async def test_a_key_sees_and_uses_only_its_models(file):
         assert [await status(api, "some", model=name) for name in ("main", "alias", None)] == [200] * 3
         assert [await status(api, "other", model=name) for name in ("main", "tgi", None)] == [403] * 3
         assert (await api.post("/generate", "other", inputs="hi")).status == 403
+        unknown = [await api.post("/v1/completions", key, model="none", prompt="hi") for key in ("some", "other")]
+        assert ["`main`" in (await each.json())["error"]["message"] for each in unknown] == [True, False]
         assert (await (await api.http.get("/v1/models", headers={"x-api-key": "other"})).json())["data"] == []
 
 

@@ -49,5 +49,5 @@ def test_an_installed_baton_answers_and_serves_its_page(baton, tiny_model):
         assert all(child.cmdline()[0].startswith(str(baton.parent)) for child in stack.children())
         web = ROOT / "services/api/baton_api/web"
         assert stack.request("/") == (200, (web / "index.html").read_text())
-        for file in web.iterdir():
-            assert stack.request(f"/static/{file.name}") == (200, file.read_text())
+        for file in web.rglob("*.*"):
+            assert stack.request(f"/static/{file.relative_to(web)}") == (200, file.read_text())

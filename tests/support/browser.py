@@ -35,6 +35,7 @@ class Visitor:
         page.on("request", lambda each: each.url.startswith((url + "/", "data:")) or self.faults.append(each.url))
         page.route("**/v1/chat/completions", self._pass_on)
         page.goto(url)
+        self.picker = page.get_by_label("Model or adapter")
         self.turn = page.locator(".turn").last
         self.answer = self.turn.locator(".answer")
 

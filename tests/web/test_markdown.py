@@ -15,20 +15,23 @@ RENDER = """async (texts) => {
     });
 }"""
 CASES = {
-    "# One\ntwo\nthree\n\n---": "<h3>One</h3><p>two\nthree</p><hr>",
-    "**a *b* c** ~~d~~ _e_": "<p><strong>a <em>b</em> c</strong> <del>d</del> <em>e</em></p>",
-    "***a*** and **b *c***": "<p><strong><em>a</em></strong> and <strong>b <em>c</em></strong></p>",
-    r"snake_case_name, 2 * 3 * 4, a*b*c, \*x\*, \(y\)": r"<p>snake_case_name, 2 * 3 * 4, a*b*c, *x*, \(y\)</p>",
+    "# One\ntwo\nthree\n\n---": "<h3>One</h3><p>two<br>three</p><hr>",
+    "**a *b* c** ~~d~~ _e_": "<p><strong>a <em>b</em> c</strong> <s>d</s> <em>e</em></p>",
+    r"snake_case_name, 2 * 3 * 4, \*x\*, main.py": "<p>snake_case_name, 2 * 3 * 4, *x*, main.py</p>",
     "`<b>*x*` ``a`b``": "<p><code>&lt;b&gt;*x*</code> <code>a`b</code></p>",
-    "```py\n# <i>\n\n  x": '<div class="code"><pre><code># &lt;i&gt;\n\n  x</code></pre></div>',
-    "3. a\n   - b\n\n4. c\n\nd": '<ol start="3"><li><p>a</p><ul><li><p>b</p></li></ul></li>'
-    "<li><p>c</p></li></ol><p>d</p>",
-    "- a\n  ```\n  b\n  ```": '<ul><li><p>a</p><div class="code"><pre><code>b</code></pre></div></li></ul>',
-    "a\n    b\n\n    *c*\n\n      # d\n\ne": "<p>a\n    b</p>"
-    '<div class="code"><pre><code>*c*\n\n  # d</code></pre></div><p>e</p>',
+    "<div onclick=x>\n*a*</div>": "<p>&lt;div onclick=x&gt;<br><em>a</em>&lt;/div&gt;</p>",
+    "```\n# <i>\n\n  x\n```": '<div class="code"><pre><code># &lt;i&gt;\n\n  x</code></pre></div>',
+    "```py\nif '</span>&amp;'\n```": '<div class="code"><pre><code><span class="hljs-keyword">if</span> '
+    "<span class=\"hljs-string\">'&lt;/span&gt;&amp;amp;'</span></code></pre></div>",
+    "3. a\n   - b\n4. c\n\nd": '<ol start="3"><li>a<ul><li>b</li></ul></li><li>c</li></ol><p>d</p>',
+    "- a\n\t- b\n\nc": "<ul><li>a<ul><li>b</li></ul></li></ul><p>c</p>",
+    "1. a\n\t```\n\tb\n\t  c\n\t```": '<ol start="1"><li>a<div class="code"><pre><code>b\n  c</code></pre></div>'
+    "</li></ol>",
+    "a\n\n    *c*\n\n      # d\n\ne": '<p>a</p><div class="code"><pre><code>*c*\n\n  # d</code></pre></div><p>e</p>',
     "> a\n> > b": "<blockquote><p>a</p><blockquote><p>b</p></blockquote></blockquote>",
-    "| a | b |\n|---|--:|\n| 1 | 2 |": '<div class="table"><table><thead><tr><th>a</th><th class="right">b</th></tr>'
-    '</thead><tbody><tr><td>1</td><td class="right">2</td></tr></tbody></table></div>',
+    "| a | b |\n|---|--:|\n| 1<br>2 | 3\\|4 |": '<div class="table"><table><thead><tr><th>a</th>'
+    '<th class="right">b</th></tr></thead><tbody><tr><td>1<br>2</td><td class="right">3|4</td></tr></tbody>'
+    "</table></div>",
     "[a](https://a.invalid/x_(y))": '<p><a href="https://a.invalid/x_(y)">a</a></p>',
     "(see http://a.invalid/b).": '<p>(see <a href="http://a.invalid/b">http://a.invalid/b</a>).</p>',
     "![a](https://a.invalid/a.png)": '<p><a href="https://a.invalid/a.png">Image: a</a></p>',

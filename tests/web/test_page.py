@@ -113,7 +113,7 @@ def test_what_the_model_cannot_take_is_explained_and_spoils_no_later_turn(visito
     visitor.ask("What is this?")
     assert {part["type"] for part in visitor.bodies[0]["messages"][0]["content"]} == {"audio_url", "image_url", "text"}
     assert base64.b64encode(square("red")).decode() in json.dumps(visitor.bodies[0])
-    expect(visitor.turn.get_by_role("alert")).to_contain_text("messages[0].content[0]")
+    expect(visitor.turn.get_by_role("alert")).to_contain_text("tone.wav: ")
     visitor.ask("Hello")
     assert visitor.bodies[1]["messages"] == [{"role": "user", "content": "Hello"}] and tokens_shown(visitor)
     visitor.page.get_by_role("button", name="Try again").click()

@@ -10,10 +10,17 @@ from baton_api.dialects.openai.errors import error_response
 from baton_api.http.exchange import Dialect, Exchange, Route
 from baton_shared.errors import RequestError
 
-MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+MEDIA_TYPES = {
+    ".html": "text/html",
+    ".css": "text/css",
+    ".js": "text/javascript",
+    ".svg": "image/svg+xml",
+    ".txt": "text/plain",  # the licences of the libraries
+}
 FILES = {
-    file.name: (file.read_bytes(), MEDIA_TYPES[suffix])
-    for file in (files("baton_api") / "web").iterdir()
+    folder + file.name: (file.read_bytes(), MEDIA_TYPES[suffix])
+    for folder in ("", "vendor/")
+    for file in (files("baton_api") / "web" / folder).iterdir()
     if (suffix := PurePath(file.name).suffix) in MEDIA_TYPES
 }
 POLICY = (
@@ -58,7 +65,7 @@ def _file(name: str, status: int) -> web.Response:
 DIALECT = Dialect(
     [
         Route("GET", "/", page, level=Level.PUBLIC, is_polled=True),
-        Route("GET", "/static/{name}", static, level=Level.PUBLIC, is_polled=True),
+        Route("GET", "/static/{name:.+}", static, level=Level.PUBLIC, is_polled=True),
     ],
     error_response,
 )

@@ -37,6 +37,8 @@ export function takeAttachments() {
   return taken;
 }
 
+export const putBack = (attachments) => show([...attachments, ...waiting]);
+
 export const asContentPart = ({ kind, url }) => ({ type: `${kind}_url`, [`${kind}_url`]: { url } });
 
 export function preview({ name, kind, url }) {
@@ -62,6 +64,7 @@ async function read(file) {
   // Browsers call a recording in WebM or MP4 a video, and some have no type for a phone's HEIC pictures.
   const kind = /\.hei[cf]$/i.test(file.name) ? "image" : file.type.split("/")[0].replace("video", "audio");
   if (!["image", "audio"].includes(kind)) throw new Error(`${file.name} is not a picture or a recording.`);
+  if (file.type === "image/svg+xml") throw new Error(`${file.name} is a drawing, which no model reads. Save it as PNG.`);
   if (file.size > MAX_MEGABYTES * 1e6) throw new Error(`${file.name} is larger than ${MAX_MEGABYTES} MB.`);
   const reader = new FileReader();
   reader.readAsDataURL(file);

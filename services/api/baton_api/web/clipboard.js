@@ -7,7 +7,7 @@ const CONFIRM_MS = 1500;
 export function copyButton(label, getText) {
   const button = element("button.quiet", { type: "button" }, label);
   button.onclick = async () => {
-    button.textContent = (await copy(getText())) ? "Copied" : "Not copied";
+    button.textContent = (await copy(getText(button))) ? "Copied" : "Not copied";
     setTimeout(() => (button.textContent = label), CONFIRM_MS);
   };
   return button;

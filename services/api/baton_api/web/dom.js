@@ -13,18 +13,28 @@ export function element(selector, ...children) {
   return node;
 }
 
-/** Replaces only the children that differ, so that a selection or the focus in the others survives. */
+/** Changes the nodes in place, so that a selection, the focus and a button that is being pressed all survive. */
 export function update(parent, children) {
-  children.forEach((child, index) => {
-    const old = parent.children[index];
-    if (!old) parent.append(child);
-    else if (!old.isEqualNode(child)) old.replaceWith(child);
-  });
-  while (parent.children.length > children.length) parent.lastElementChild.remove();
+  const olds = [...parent.childNodes];
+  children.forEach((child, index) => (olds[index] ? patch(olds[index], child) : parent.append(child)));
+  for (const old of olds.slice(children.length)) old.remove();
+}
+
+function patch(old, wanted) {
+  if (old.nodeName !== wanted.nodeName) return old.replaceWith(wanted);
+  if (old.isEqualNode(wanted) || old.nodeName === "BUTTON") return; // A button keeps its "Copied".
+  if (old instanceof Text) {
+    if (wanted.data.startsWith(old.data)) old.appendData(wanted.data.slice(old.length));
+    else old.data = wanted.data;
+    return;
+  }
+  for (const name of old.getAttributeNames()) if (!wanted.hasAttribute(name)) old.removeAttribute(name);
+  for (const { name, value } of wanted.attributes) old.setAttribute(name, value);
+  update(old, [...wanted.childNodes]);
 }
 
 /** Shows the text, or hides the node if there is none. */
 export function say(node, text) {
-  node.textContent = text;
+  if (node.textContent !== text) node.textContent = text;
   node.hidden = !text;
 }

@@ -2,8 +2,8 @@
 
 import { startChat } from "./chat.js";
 import { byId } from "./dom.js";
+import { noteStatus } from "./models.js";
 import { watchPipeline } from "./pipeline.js";
-import { loadModels } from "./settings.js";
 
 const VIEWS = ["chat", "pipeline"];
 
@@ -16,7 +16,7 @@ function show(chosen) {
 }
 
 function choose(view) {
-  history.replaceState(null, "", `#/${view}`); // With no slash it would name an element, and focus it.
+  if (byId(view).hidden) history.pushState(null, "", `#/${view}`); // With no slash it would name an element, and focus it.
   show(view);
   byId(`${view}-tab`).focus();
 }
@@ -29,4 +29,4 @@ window.onhashchange = () => show(location.hash === "#/pipeline" ? "pipeline" : "
 window.onhashchange();
 
 startChat();
-watchPipeline(loadModels);
+watchPipeline(noteStatus);

@@ -13,15 +13,19 @@ export function plot({ title, key, unit, sparse }, points, now) {
   const top = roundUp(Math.max(1, ...known.map((point) => point[key])));
   const span = Math.max(MIN_SPAN_MS, now - points[0].at);
   // The drawing is 100 by 100, stretched to fit.
-  const spots = known.map((point) => [100 * (1 - (now - point.at) / span), 100 * (1 - point[key] / top)]);
+  const spot = (point) => [100 * (1 - (now - point.at) / span), 100 * (1 - point[key] / top)];
   const svg = shape("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none", "aria-hidden": "true" });
   if (sparse) {
-    svg.append(shape("path", { class: "dots", d: spots.map((spot) => `M${spot}h0`).join("") }));
-  } else if (spots.length) {
-    const line = `M${spots.join("L")}`;
-    svg.append(shape("path", { class: "area", d: `${line}V100H${spots[0][0]}Z` }), shape("path", { class: "line", d: line }));
+    svg.append(shape("path", { class: "dots", d: known.map((point) => `M${spot(point)}h0`).join("") }));
+  } else {
+    const runs = [[]]; // A point with no figure ends a line.
+    for (const point of points) point[key] === null ? runs.push([]) : runs.at(-1).push(spot(point));
+    const lines = runs.filter((run) => run.length).map((run) => [`M${run.join("L")}`, run[0][0]]);
+    const areas = lines.map(([line, start]) => `${line}V100H${start}Z`).join("");
+    svg.append(shape("path", { class: "area", d: areas }), shape("path", { class: "line", d: lines.map(([line]) => line).join("") }));
   }
-  const value = element("span.value", known.length ? formatNumber(known.at(-1)[key]) : "–", element("small", unit));
+  const latest = (sparse ? known : points).at(-1)?.[key] ?? null;
+  const value = element("span.value", latest === null ? "–" : formatNumber(latest), element("small", unit));
   const caption = element("figcaption", element("span.note", title), value);
   const scale = element("span.scale.note", element("span", `last ${Math.round(span / 1000)} s`), `0 to ${formatNumber(top)}`);
   return element("figure.plot", caption, svg, scale);

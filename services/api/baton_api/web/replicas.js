@@ -22,20 +22,22 @@ const STAGES = [
   ["detok", "Detok", "tokens to text", workerLoad],
 ];
 
-export const nameOf = ({ service, name = "" }) => `${service} ${name}`.trim();
+export const nameOf = ({ service, name, of }) => [service, name, of && `of ${of}`].filter(Boolean).join(" ");
 
-export function stages(replicas) {
+/** `areUnloaded` says that having no worker is as it should be. */
+export function stages(replicas, areUnloaded) {
   return STAGES.map(([service, title, job, loadOf]) => {
     const cards = replicas.filter((replica) => replica.service === service).map((replica) => card(replica, loadOf(replica)));
     const heading = element("h3", title, element("span.note", job));
-    return element("li.stage", heading, cards.length ? cards : element("p.problem", "No replica has been found."));
+    const none = areUnloaded ? element("p.note", "No model is loaded.") : element("p.problem", "No replica has been found.");
+    return element("li.stage", heading, cards.length ? cards : none);
   });
 }
 
 function card(replica, load) {
   const { service, state, host, pid, backend, problem, fallbacks = [] } = replica;
   const figures = Object.entries(load).map(([label, value]) =>
-    element("div", element("dt", label), element("dd", formatNumber(value))),
+    element("div", element("dt", label), element("dd", state === "unknown" ? "–" : formatNumber(value))),
   );
   const place = [host, pid && `pid ${pid}`, backend].filter(Boolean).join(" · ");
   return element(

@@ -5,9 +5,16 @@ import { currentKey, replaceKey } from "./key.js";
 const CHAT = "v1/chat/completions";
 const PATIENCE_MS = 10_000;
 
-export async function getJson(path) {
-  return (await call(path, () => ({ signal: AbortSignal.timeout(PATIENCE_MS) }))).json();
+export async function getJson(path, patience = PATIENCE_MS) {
+  return (await call(path, () => ({ signal: AbortSignal.timeout(patience) }))).json();
 }
+
+export async function postJson(path, body) {
+  return (await call(path, () => ({ method: "POST", body: JSON.stringify(body) }))).json();
+}
+
+/** An error with the `code` and `param` that the server gave. */
+const refusalError = ({ message, code, param }) => Object.assign(new Error(message), { code, param });
 
 /** Yields the chunks of a streamed answer. */
 export async function* streamChat(body, signal) {
@@ -23,7 +30,7 @@ export async function* streamChat(body, signal) {
       const data = line.slice("data:".length).trim();
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
-      if (chunk.error) throw new Error(chunk.error.message);
+      if (chunk.error) throw refusalError(chunk.error);
       yield chunk;
     }
   }
@@ -54,7 +61,7 @@ async function call(path, options) {
     if (!response) throw new Error("The server cannot be reached.");
     if (response.ok) return response;
     const refusal = await response.json().catch(() => null);
-    if (response.status !== 401) throw new Error(refusal?.error?.message ?? `The server answered ${response.status}.`);
+    if (response.status !== 401) throw refusalError({ message: `The server answered ${response.status}.`, ...refusal?.error });
     await replaceKey(key);
   }
 }

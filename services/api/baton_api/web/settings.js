@@ -1,26 +1,22 @@
 // The form with the model, the system prompt and the sampling settings.
 
-import { byId, element, update } from "./dom.js";
-import { getJson } from "./server.js";
+import { byId } from "./dom.js";
+import { chosenModel, startModels } from "./models.js";
+import { recall, remember } from "./store.js";
 
 const form = byId("settings");
 const toggle = byId("show-settings"); // shown only where the form has no room beside the chat
-const models = form.elements.model;
+const typed = [...form.querySelectorAll("input, textarea")];
 
 export function startSettings() {
   form.onsubmit = (event) => event.preventDefault();
   toggle.onclick = () => open(!form.classList.contains("open"));
-  models.onfocus = loadModels; // Adapters come and go while the server runs.
-  models.onchange = () => (byId("welcome-model").textContent = models.value);
-}
-
-export async function loadModels() {
-  const listing = await getJson("v1/models").catch(() => null);
-  if (!listing) return; // The header says that the server is away.
-  const chosen = models.value;
-  update(models, listing.data.map(({ id, parent }) => element("option", { value: id }, parent ? `${id} (adapter)` : id)));
-  if (listing.data.some(({ id }) => id === chosen)) models.value = chosen;
-  models.onchange();
+  const saved = recall("localStorage", "settings") ?? {};
+  for (const field of typed) {
+    field.value = saved[field.name] ?? "";
+    field.oninput = () => remember("localStorage", "settings", Object.fromEntries(typed.map((it) => [it.name, it.value])));
+  }
+  startModels();
 }
 
 /** Points at the first field that is wrong, if one is. */
@@ -34,7 +30,7 @@ export function requestFor(messages) {
   const system = form.elements.system.value.trim();
   const numbers = [...form.querySelectorAll("input")].filter((input) => input.value);
   return {
-    ...(models.value && { model: models.value }),
+    ...(chosenModel() && { model: chosenModel() }),
     messages: system ? [{ role: "system", content: system }, ...messages] : messages,
     ...Object.fromEntries(numbers.map((input) => [input.name, input.valueAsNumber])),
     stream: true,
