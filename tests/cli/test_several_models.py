@@ -95,6 +95,7 @@ def test_each_gguf_file_in_the_cache_is_listed_by_a_name_that_chooses_it(tmp_pat
     assert listed == {"owner/files:Q4_K_M": 4, "owner/files:Q8_0": 8, "owner/files/plain.gguf": 4}
 
 
+@pytest.mark.full
 def test_list_shows_what_pull_has_fetched_and_why_a_model_does_not_load(tiny_model, tmp_path):
     strange = shutil.copytree(tiny_model, tmp_path / "strange")
     (strange / "config.json").write_text('{"model_type": "strange"}')

@@ -25,6 +25,7 @@ class LoneApi(Stack):
     command = "api"
 
 
+@pytest.mark.full
 def test_models_share_addresses_since_each_worker_names_its_own(tiny_model, tiny_stack, tmp_path):
     one, two = str(tiny_model), str(tiny_checkpoint(tmp_path, seed=1))
     with tempfile.TemporaryDirectory(dir="/tmp") as folder, ExitStack() as running:
