@@ -4,10 +4,8 @@ python -m bench.kernels [--model 360M] [--weights int8] [--threads 2] [--parts] 
 """
 
 import argparse
-import os
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -30,12 +28,12 @@ from baton_engine.kernels.interface import (
 )
 from baton_engine.kernels.quantize import QUANTIZERS
 from baton_engine.kernels.weight import Weight
+from baton_shared.machine import usable_cores
 from baton_shared.prefix import BLOCK_SIZE
 from tests.support.encoded_weights import FORMS, encoded_weight
 
 
-@dataclass(frozen=True)
-class Shape:
+class Shape(NamedTuple):
     hidden: int
     mlp: int
     heads: int
@@ -55,6 +53,7 @@ MODELS = {
     "135M": Shape(576, 1536, 9, 3, 30),
     "360M": Shape(960, 2560, 15, 5, 32),
     "1.7B": Shape(2048, 8192, 32, 32, 24),
+    "8B": Shape(4096, 14336, 32, 8, 32, head_size=128, vocabulary=128256),
 }
 STEPS = {
     "solo": Step(1, 1, 192),
@@ -77,7 +76,7 @@ def read_memory(args: Probe, item: int, scratch: Floats) -> None:
     for at in range(0, part, 2 * LANES):
         for stream in range(4):
             here = data + stream * part + at
-            prefetch(here + 128, 2 * LANES)
+            prefetch(here + 1024, 2 * LANES)
             total += load(here) + load(here + LANES)
     store(scratch, total)
 
@@ -121,8 +120,9 @@ def machine_limits(threads: int) -> tuple[float, float]:
 class Model:
     """A Llama with random weights, as calls to the kernels."""
 
-    def __init__(self, shape: Shape, weights: str, threads: int, lora_rank: int) -> None:
-        self.shape, self.kernels = shape, CpuKernels(Target(torch.device("cpu"), torch.bfloat16, threads))
+    def __init__(self, shape: Shape, weights: str, threads: int, lora_rank: int, rounds: bool = False) -> None:
+        target = Target(torch.device("cpu"), torch.bfloat16, threads, bfloat16_products=rounds)
+        self.shape, self.kernels = shape, CpuKernels(target)
         self.widths = [heads * shape.head_size for heads in (shape.heads, shape.kv_heads, shape.kv_heads)]
         sizes = [(sum(self.widths), shape.hidden), (shape.hidden, self.widths[0])]
         sizes += [(2 * shape.mlp, shape.hidden), (shape.hidden, shape.mlp)]
@@ -223,15 +223,16 @@ def main() -> None:
     parser.add_argument("--model", choices=MODELS, default="135M")
     floats = ["bfloat16", "float16", "float32", "float8_e4m3fn"]
     parser.add_argument("--weights", choices=[*floats, *QUANTIZERS, *FORMS], default="bfloat16")
-    parser.add_argument("--threads", type=int, default=os.cpu_count())
+    parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--lora-rank", type=int, default=0, help="mix four adapters of this rank on every projection")
+    parser.add_argument("--bfloat16-products", action="store_true", help="as with `baton serve --dtype bfloat16`")
     parser.add_argument("--parts", action="store_true", help="also time each operation by itself")
     options = parser.parse_args()
     torch.set_num_threads(1)
 
     bandwidth, rate = machine_limits(options.threads)
     print(f"{PROCESSOR.name}, {options.threads} threads: {bandwidth / 1e9:.1f} GB/s, {rate / 1e9:.0f} GFLOP/s")
-    model = Model(MODELS[options.model], options.weights, options.threads, options.lora_rank)
+    model = Model(MODELS[options.model], options.weights, options.threads, options.lora_rank, options.bfloat16_products)
     for name in options.steps or STEPS:
         step = STEPS.get(name) or Step(*map(int, name.split(",")))
         calls, (size, operations) = model.calls(step), model.cost(step)

@@ -11,8 +11,10 @@ ROOT = Path("/")
 
 def usable_cores(root: Path = ROOT) -> int:
     """Two hardware threads of one core share its arithmetic, so they count once."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    limits = [allowed, psutil.cpu_count(logical=False) or allowed]
+    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    topologies = (root / f"sys/devices/system/cpu/cpu{cpu}/topology" for cpu in allowed)
+    cores = {tuple(_read_fields(each / "thread_siblings_list")) or each for each in topologies}
+    limits = [len(cores), psutil.cpu_count(logical=False) or len(cores)]
     for group in _cgroups(root, "cpu"):
         fields = _read_fields(group / "cpu.max") or _read_fields(group / "cpu.cfs_quota_us") + _read_fields(
             group / "cpu.cfs_period_us"

@@ -35,3 +35,14 @@ def test_a_containers_limits_bound_cores_and_memory(tmp_path, files):
 
 def test_a_system_with_no_cgroups_has_the_whole_machine(tmp_path):
     assert usable_cores(tmp_path) >= 1 and free_memory(tmp_path) > 100 * MB
+
+
+@pytest.mark.parametrize(("allowed", "cores"), [({0, 1, 2, 3}, 4), ({0, 1, 8, 9}, 2), (set(range(16)), 8)])
+def test_two_hardware_threads_of_one_allowed_core_count_once(tmp_path, monkeypatch, allowed, cores):
+    for cpu in range(16):
+        topology = tmp_path / f"sys/devices/system/cpu/cpu{cpu}/topology"
+        topology.mkdir(parents=True)
+        (topology / "thread_siblings_list").write_text(f"{cpu % 8},{cpu % 8 + 8}\n")
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: allowed, raising=False)
+    monkeypatch.setattr("psutil.cpu_count", lambda logical: 8)
+    assert usable_cores(tmp_path) == cores

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -46,7 +47,8 @@ def choose_kernels(
     backend = choose_backend(settings.backend, device)
     dtype = DTYPES.get(settings.dtype) or native_dtype(stored_dtype(), device)
     threads = settings.threads or max(1, usable_cores() // settings.local_engines)
-    return backend, choose_target(devices, device, backend, dtype, threads)
+    target = choose_target(devices, device, backend, dtype, threads)
+    return backend, replace(target, bfloat16_products=settings.dtype == "bfloat16")
 
 
 def choose_device(name: str, backend: str = "auto", local_rank: int = 0) -> torch.device:

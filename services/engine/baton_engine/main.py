@@ -50,7 +50,14 @@ def _serve(folder: ModelFolder, rank_info: RankInfo) -> None:
         core, info = _start(folder, rank_info, leader, worker.note_progress)
         worker.add_description(WeightsVersion([folder.fingerprint, *folder.fingerprint_aliases]))
         worker.add_description(_profile(rank_info, info))
-        server.run(core, info)
+        server.run(core, info, _output_interval(info))
+
+
+def _output_interval(info: EngineInfo) -> float:
+    milliseconds = read(EngineSettings).output_interval_ms
+    if milliseconds is None:
+        milliseconds = 40 if info.backend == "cpu" else 0
+    return milliseconds / 1000
 
 
 def _profile(rank_info: RankInfo, info: EngineInfo) -> Profile:
@@ -58,7 +65,7 @@ def _profile(rank_info: RankInfo, info: EngineInfo) -> Profile:
     settings, devices = read(EngineSettings), read(DeviceSettings)
     return Profile.of(
         backend=info.backend,
-        dtype=settings.dtype,
+        dtype="bfloat16 with BF16 dot products" if info.bfloat16_products else settings.dtype,
         quantization=settings.quantization,
         kv_cache_dtype=devices.kv_cache_dtype,
         deterministic=devices.deterministic,

@@ -1,4 +1,8 @@
-"""Connects the step loop to the links: requests come in between steps, and one message a step goes to each API."""
+"""Connects the step loop to the links: requests come in between steps, and their outputs go to each API.
+
+Each message wakes an API, a detok and a client. Where those take their time from the kernels' cores, the outputs of
+several quick steps share one message.
+"""
 
 import threading
 import time
@@ -21,6 +25,7 @@ from baton_shared.worker import Session, Worker
 
 IDLE_SECONDS = 0.25  # how often an idle loop looks whether it should exit
 INBOX_SECONDS = 0.05  # between two steps; a burst of requests that takes longer is taken in over several
+MAX_STEPS_IN_MESSAGE = 12
 
 
 @dataclass
@@ -43,6 +48,8 @@ class EngineServer:
         self._background = ThreadPoolExecutor(2, "background")  # for work that must not hold up the steps
         self._apis: dict[Session, ApiState] = {}
         self._num_sequences = 0
+        self._unsent_steps = 0
+        self._send_by = 0.0  # when the outputs that are held back must be on their way, by `time.monotonic`
         self._info_lock = threading.Lock()
         self._awaiting_info: list[Session] | None = []  # sessions opened while the model loads; then None
 
@@ -73,9 +80,9 @@ class EngineServer:
     def on_session_end(self, session: Session) -> None:
         self._inbox.put(partial(self._close, session))
 
-    def run(self, core: EngineCore, info: EngineInfo) -> None:
-        """Serve until the worker has drained."""
-        self._core, self._info = core, info
+    def run(self, core: EngineCore, info: EngineInfo, output_interval: float = 0.0) -> None:
+        """Serve until the worker has drained. No output is held back for more than `output_interval` seconds."""
+        self._core, self._info, self._output_interval = core, info, output_interval
         core.announce_isolation = lambda sequence: self._worker.isolating(sequence.session, sequence.request.id)
         with self._info_lock:
             for session in self._awaiting_info or ():
@@ -84,7 +91,8 @@ class EngineServer:
         self._worker.ready()
         while not self._worker.drained.is_set():
             if self._process_inbox(wait=not core.has_work):
-                self._deliver(core.step())
+                started = time.monotonic()
+                self._deliver(core.step(), started)
                 self._worker.note_progress()
         self._background.shutdown(wait=False, cancel_futures=True)
 
@@ -97,6 +105,7 @@ class EngineServer:
                 return False
         deadline = time.monotonic() + INBOX_SECONDS
         while not self._inbox.empty() and time.monotonic() < deadline:
+            self._send_now()  # The next step may be a long one.
             self._inbox.get()()
         return True
 
@@ -153,6 +162,7 @@ class EngineServer:
         self._background.submit(answer)
 
     def _fail(self, session: Session, request_id: int, error: BaseException) -> None:
+        self._send_now()  # The tokens before a failure go out before it.
         self._cancel(session, [request_id])
         self._worker.send(session, Failure.of(request_id, error))
 
@@ -165,8 +175,8 @@ class EngineServer:
                 self._num_sequences -= 1
                 self._core.scheduler.remove_call(call)
 
-    def _deliver(self, updates: list[SequenceUpdate]) -> None:
-        """Send each API its own outputs, with the engine's load and the changes to its prefix cache."""
+    def _deliver(self, updates: list[SequenceUpdate], started: float) -> None:
+        """Take in a step's outputs, and send them unless another step as long as this one can join them in time."""
         for sequence, outcome in updates:
             if isinstance(outcome, RequestError):
                 self._fail(sequence.session, sequence.request.id, outcome)
@@ -177,13 +187,32 @@ class EngineServer:
             self._apis[sequence.session].outputs.append(outcome)
             if outcome.finish_reason:
                 self._cancel(sequence.session, [outcome.id])
+            # The API tells by a resumed sequence's progress whether that is what kills engines, so it is not held back.
+            if outcome.finish_reason or outcome.started or sequence.request.output_ids or sequence.request.isolate:
+                self._send_by = 0.0
+        self._unsent_steps += 1
+        now = time.monotonic()
+        if now + (now - started) > self._send_by or self._unsent_steps >= MAX_STEPS_IN_MESSAGE or not updates:
+            self._send_steps()
+
+    def _send_now(self) -> None:
+        """Send what is held back, and have the next step's outputs sent at once too."""
+        if self._unsent_steps:
+            self._send_steps()
+        self._send_by = 0.0
+
+    def _send_steps(self) -> None:
+        """Send each API its own outputs, with the engine's load and the changes to its prefix cache."""
         scheduler = self._core.scheduler
         load, (stored, evicted) = scheduler.load, scheduler.pool.digests.take_changes()
         for session, api in self._apis.items():
-            step = Step(load, api.outputs, stored, evicted, api.last_id)
+            step = Step(load, api.outputs, stored, evicted, api.last_id, self._unsent_steps)
             if step != api.last_step:  # The loop also turns while every sequence waits for another thread.
                 self._worker.send(session, step)
             api.outputs, api.last_step = [], step
+        self._unsent_steps = 0
+        # While a prompt waits, the next step may be a long one.
+        self._send_by = 0.0 if load.queued_tokens or not load.running else time.monotonic() + self._output_interval
         self._worker.gauges = {
             "running": load.running,
             "waiting": load.waiting,

@@ -131,6 +131,7 @@ def start_engine(
         max_num_seqs=config.max_num_seqs,
         tasks=frozenset([folder.pooling.task]) if folder.pooling else tasks,
         max_logprobs=settings.max_logprobs if 0 <= settings.max_logprobs < MOST_LOGPROBS else MOST_LOGPROBS,
+        bfloat16_products=kernels.bfloat16_products,
         pooled_size=inspection.architecture.spec.pooled_size,
     )
     return EngineCore(Scheduler(config), executor, 2 if config.async_scheduling else config.stages), info

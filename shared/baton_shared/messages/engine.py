@@ -154,7 +154,7 @@ class EngineLoad(Struct, array_like=True):
 
 
 class Step(Message):
-    """One for each step to each session, with that session's outputs; also sent when the load changes between steps.
+    """Sent to each session after a step, with that session's outputs; also sent when the load changes between steps.
 
     Apply `evicted` before `stored`. The first one of a session lists every digest that the engine holds.
     """
@@ -164,6 +164,7 @@ class Step(Message):
     stored: bytes = b""  # prefix digests, end to end
     evicted: bytes = b""
     last_id: int = -1  # of this session's latest `Generate` that `load` counts
+    num_steps: int = 1  # several quick steps may share one message
 
 
 class EngineInfo(Message):
@@ -178,6 +179,7 @@ class EngineInfo(Message):
     tasks: frozenset[Task] = TEXT_TASKS
     max_logprobs: int = MAX_TOP_LOGPROBS
     pooled_size: int = 0  # of an embedding, or the number of a classifier's labels
+    bfloat16_products: bool = False  # the processor's own, which round their inputs
     kv_cache_tokens: int = 0
 
 

@@ -14,7 +14,9 @@ class EngineSettings:
         "auto", "Which kernels run the model; auto takes the fastest for the device."
     )
     dtype: Literal["auto", "float32", "float16", "bfloat16", "half", "float"] = setting(
-        "auto", "The type that weights are held in; auto keeps the checkpoint's."
+        "auto",
+        "The type that weights are held in; auto keeps the checkpoint's. On a CPU with AVX-512 BF16, bfloat16 also"
+        " rounds the inputs of products, which is faster and less exact.",
     )
     quantization: Literal["int8", "int4", "fp8"] | None = setting(
         None, "Quantize the weights while loading.", flags=("--quantize",)
@@ -52,6 +54,13 @@ class EngineSettings:
         minimum=0,
         maximum=16,
         bare="8",
+    )
+    output_interval_ms: int | None = setting(
+        None,
+        "Tokens made within this time may be sent on together; the first and the last never wait. By default 40 on a"
+        " CPU and 0 elsewhere.",
+        minimum=0,
+        maximum=1000,
     )
     max_logprobs: int = setting(
         20,

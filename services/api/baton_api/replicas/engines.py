@@ -30,7 +30,7 @@ class EnginePool(Pool):
         self.limits: EngineInfo | None = None  # of the ready engine with the shortest context, or the last such
         self.prompt_tokens = self.generated_tokens = 0  # for this API's requests
         self.num_without_engine = 0  # this API's sequences and calls that wait for any engine to be ready
-        self.observe_step_tokens: Callable[[int], None] = lambda tokens: None
+        self.observe_step_tokens: Callable[[float], None] = lambda tokens: None
         self.gate = Gate()
         self._router = Router()
 
@@ -132,8 +132,8 @@ class EnginePool(Pool):
             if sequence:  # None if it has been cancelled
                 self.generated_tokens += len(output.token_ids)
                 sequence.deliver(output, frames)
-        if step.outputs:
-            self.observe_step_tokens(self.prompt_tokens + self.generated_tokens - tokens_before)
+        for _ in range(step.num_steps if step.outputs else 0):
+            self.observe_step_tokens((self.prompt_tokens + self.generated_tokens - tokens_before) / step.num_steps)
 
     def _forget(self, replica: Replica) -> None:
         super()._forget(replica)

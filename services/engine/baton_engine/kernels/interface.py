@@ -47,6 +47,7 @@ class Target:
     threads: int = 1
     kv_dtype: torch.dtype | None = None  # None leaves it to the back end
     deterministic: bool = False
+    bfloat16_products: bool = False  # a CPU may round a product's inputs to bfloat16, where that is faster
 
 
 def storage_dtypes(backend: str, target: Target) -> tuple[torch.dtype, torch.dtype]:
@@ -156,6 +157,7 @@ class Kernels(ABC):
     name: str
     activation_dtype: torch.dtype
     kv_dtype: torch.dtype
+    bfloat16_products = False  # whether it does what `Target.bfloat16_products` allows
 
     def __init__(self, target: Target) -> None:
         self.device = target.device

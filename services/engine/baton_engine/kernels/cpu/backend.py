@@ -10,8 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from baton_engine.kernels.cpu.compiler import Kernel, address_of
 from baton_engine.kernels.cpu.experts import PackedExperts
+from baton_engine.kernels.cpu.language.processor import PROCESSOR
 from baton_engine.kernels.cpu.language.vectors import pad_to_lanes
-from baton_engine.kernels.cpu.memory import reserve
+from baton_engine.kernels.cpu.memory import Workspace, reserve
 from baton_engine.kernels.cpu.operations import attention, experts, kv_cache, pooling, recurrence, rowwise, sampling
 from baton_engine.kernels.cpu.operations.kv_cache import PackedKV
 from baton_engine.kernels.cpu.operations.lora import LoraArgs, add_lora
@@ -48,6 +49,7 @@ FLOAT32_KERNELS: tuple[Kernel, ...] = (
     rowwise.add,
     rowwise.soft_cap_row,
     add_lora,
+    attention.merge_splits,
     sampling.sample,
     sampling.gather_logprobs,
 )
@@ -95,9 +97,11 @@ class CpuKernels(Kernels):
             raise ValueError(f"the cpu back end has no KV cache of {self.kv_dtype} on {target.device}")
         self._kv_element = element_name(self.kv_dtype)
         self._threads = ThreadPool(max(1, target.threads))
-        self._products = Products(self._threads, self._run)
+        self.bfloat16_products = target.bfloat16_products and PROCESSOR.has("avx512bf16")
+        self._products = Products(self._threads, self._run, self.bfloat16_products)
         self._captured: list[tuple[bytes, Any]] | None = None  # a list while a step is being captured
         self._num_weights = 0
+        self._partials = Workspace()
         for kernel in FLOAT32_KERNELS:
             address_of(kernel, "")
         address_of(kv_cache.rotate_and_store, self._kv_element)
@@ -243,10 +247,17 @@ class CpuKernels(Kernels):
 
     def activate(self, out: Tensor, x: Tensor, kind: Activation, multiplier: Tensor | None = None) -> None:
         rows, width = out.shape
+        columns = rowwise.columns_per_item(rows, width, self._threads.threads)
         arguments = rowwise.ActivateArgs(
-            out, x, multiplier, has_multiplier=multiplier is not None, width=width, kind=rowwise.ACTIVATIONS.index(kind)
+            out,
+            x,
+            multiplier,
+            has_multiplier=multiplier is not None,
+            width=width,
+            kind=rowwise.ACTIVATIONS.index(kind),
+            item_columns=columns,
         )
-        self._run(rowwise.activate, rows, arguments)
+        self._run(rowwise.activate, rows * ceil_div(width, columns), arguments)
 
     def add(self, out: Tensor, x: Tensor, y: Tensor) -> None:
         self._run(rowwise.add, out.shape[0], rowwise.AddArgs(out, x, y, width=out.shape[1]))
@@ -317,6 +328,10 @@ class CpuKernels(Kernels):
         group = heads // cache.kv_heads
         if cache.latent_size:
             group = attention.latent_group(heads, rows, self._threads.threads)
+        if not rows or not sequences:
+            return
+        splits = attention.count_splits(rows, sequences, heads, group, self._threads.threads)
+        chunks = ceil_div(metadata.block_table.shape[1] * BLOCK_SIZE, attention.CHUNK_KEYS) if splits > 1 else 0
         self._threads.reserve_scratch(attention.scratch_floats(group, cache.head_size, cache.latent_size))
         arguments = attention.AttentionArgs(
             out=out,
@@ -343,8 +358,14 @@ class CpuKernels(Kernels):
             has_sinks=options.sinks is not None,
             distance_bias=options.distance_bias,
             zero_distance=0 if options.distance_bias is None else options.distance_bias.shape[1] // 2,
+            splits=splits,
+            partials=self._partials.floats(chunks * rows * heads * attention.partial_floats(cache.head_size)),
+            heads=heads,
         )
-        self._run(attention.attention, rows * (heads // group) if sequences else 0, arguments, self._kv_element)
+        self._run(attention.attention, rows * (heads // group) * splits, arguments, self._kv_element)
+        if splits > 1:
+            pieces = ceil_div(cache.latent_size or cache.head_size, attention.MERGED_COLUMNS)
+            self._run(attention.merge_splits, rows * heads * pieces, arguments)
 
     def new_state_pages(self, num_pages: int, floats: int) -> Tensor:
         address_of(recurrence.causal_conv, "")

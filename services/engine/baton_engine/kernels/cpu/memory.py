@@ -34,3 +34,16 @@ class Arena:
             self._free = fresh[-fresh.data_ptr() % HUGE_PAGE :]
         taken, self._free = self._free[:size], self._free[size + -size % 64 :]
         return taken.view(dtype)
+
+
+class Workspace:
+    """Memory for what one kernel hands to the next. A captured step keeps the memory that it was made with."""
+
+    def __init__(self) -> None:
+        self._floats = torch.empty(0)
+
+    def floats(self, count: int) -> Tensor:
+        """At least that many."""
+        if count > len(self._floats):
+            self._floats = reserve(4 << count.bit_length()).view(torch.float32)
+        return self._floats

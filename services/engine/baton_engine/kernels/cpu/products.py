@@ -1,6 +1,7 @@
 """Packs each weight for the kernel that suits it, and encodes the operations that read packed weights.
 
-Encoded and int8 weights are multiplied as integers. All others are widened to float32 as they are read.
+Encoded and int8 weights are multiplied as integers. All others are widened to float32 as they are read, unless
+bfloat16 weights are to be multiplied as they are.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +13,8 @@ from torch import Tensor
 from baton_engine.kernels.cpu.compiler import address_of
 from baton_engine.kernels.cpu.experts import Operation, PackedExperts, grouped_product
 from baton_engine.kernels.cpu.language.processor import LANES
-from baton_engine.kernels.cpu.memory import Arena, reserve
+from baton_engine.kernels.cpu.language.vectors import pad_to_lanes
+from baton_engine.kernels.cpu.memory import Arena, Workspace
 from baton_engine.kernels.cpu.operations import integer_linear, integer_weights, linear, rowwise, weights
 from baton_engine.kernels.cpu.operations.integer_weights import IntegerWeight
 from baton_engine.kernels.cpu.operations.weights import TILE_COLUMNS, PanelWeight
@@ -30,10 +32,11 @@ def element_name(dtype: torch.dtype) -> str:
 
 
 class Products:
-    def __init__(self, threads: ThreadPool, run: Callable[..., None]) -> None:
+    def __init__(self, threads: ThreadPool, run: Callable[..., None], in_bfloat16: bool = False) -> None:
         """`run` takes the fields of an `Operation`, and runs or records it."""
         self._threads, self._run, self._arena = threads, run, Arena()
-        self._inputs = torch.empty(0)
+        self._in_bfloat16 = in_bfloat16
+        self._inputs = Workspace()
 
     def pack(self, weight: Weight) -> CpuWeight:
         if weight.values.dtype == torch.int8 and weight.encoding is None:
@@ -47,7 +50,9 @@ class Products:
             return packed
         element, outputs, inputs = element_name(weight.values.dtype), weight.outputs, weight.inputs
         groups = 1 if weight.scales is None else weight.scales.shape[1]
-        address_of(linear.linear, element)
+        if rounds_inputs := self._in_bfloat16 and element == "bfloat16":
+            address_of(linear.round_to_bfloat16, "")
+        address_of(linear.bfloat16_linear if rounds_inputs else linear.linear, element)
         address_of(weights.embed, element)
         self._threads.reserve_scratch(linear.scratch_floats(inputs))
         bias = self._arena.take(ceil_div(outputs, TILE_COLUMNS) * TILE_COLUMNS, torch.float32)
@@ -62,11 +67,13 @@ class Products:
             inputs=inputs,
             group_size=inputs if groups == 1 else weight.group_size,
             groups=groups,
+            rounds_inputs=rounds_inputs,
         )
 
     def _to_panels(self, matrix: Tensor) -> Tensor:
         outputs, inputs = matrix.shape
-        panels = self._arena.take(ceil_div(outputs, TILE_COLUMNS) * TILE_COLUMNS * inputs, matrix.dtype)
+        depth = inputs + inputs % 2 if matrix.dtype == torch.bfloat16 else inputs
+        panels = self._arena.take(ceil_div(outputs, TILE_COLUMNS) * TILE_COLUMNS * depth, matrix.dtype)
         arguments = weights.PackArgs(panels, matrix, matrix.stride(0), matrix.stride(1), outputs, inputs)
         self._run(weights.pack, ceil_div(outputs, LANES), arguments, element_name(matrix.dtype))
         return panels
@@ -108,6 +115,8 @@ class Products:
         step_stride = 0
         if isinstance(weight, IntegerWeight):
             x, step_stride = self._round(x, weight, orders=weight.input_order)
+        elif weight.rounds_inputs:
+            x = self._round_to_bfloat16(x)
         self._run(*_product(out, x, step_stride, weight, rows))
 
     def group_experts(self, experts: Sequence[CpuWeight]) -> PackedExperts:
@@ -136,6 +145,8 @@ class Products:
         if isinstance(first, IntegerWeight):
             source_rows = routing.source_rows if gather else None
             x, step_stride = self._round(x, first, packed.input_orders, source_rows, routing.starts)
+        elif first.rounds_inputs:
+            x = self._round_to_bfloat16(x, routing.source_rows if gather else None)
         elif gather:
             rows, x = x, self._buffer(len(out) * x.shape[1]).view(len(out), x.shape[1])
             copying = rowwise.CopyArgs(x, rows, width=x.shape[1], rows=routing.source_rows, has_rows=True)
@@ -174,11 +185,16 @@ class Products:
         self._run(integer_linear.round_to_int8, ceil_div(rows, integer_linear.ROUNDED_ROWS_PER_ITEM), arguments)
         return out, step_stride
 
+    def _round_to_bfloat16(self, x: Tensor, source_rows: Tensor | None = None) -> Tensor:
+        rows, words = (x if source_rows is None else source_rows).shape[0], pad_to_lanes(x.shape[1]) // 2
+        out = self._buffer(rows * words).view(rows, words)
+        arguments = linear.RoundToBFloat16Args(out, x, x.shape[1], source_rows, source_rows is not None)
+        self._run(linear.round_to_bfloat16, rows, arguments)
+        return out
+
     def _buffer(self, floats: int) -> Tensor:
-        """It is valid until the next product. A captured step keeps the buffer that it was made with."""
-        if floats > self._inputs.numel():
-            self._inputs = reserve(4 << floats.bit_length()).view(torch.float32)
-        return self._inputs[:floats]
+        """It is valid until the next product."""
+        return self._inputs.floats(floats)[:floats]
 
 
 def _product(out: Tensor | None, x: Tensor | None, step_stride: int, weight: CpuWeight, rows: int) -> Operation:
@@ -209,4 +225,5 @@ def _product(out: Tensor | None, x: Tensor | None, step_stride: int, weight: Cpu
         groups=weight.groups,
         item_rows=item_rows,
     )
-    return Operation(linear.linear, ceil_div(rows, item_rows) * panels, arguments, weight.element)
+    kernel = linear.bfloat16_linear if weight.rounds_inputs else linear.linear
+    return Operation(kernel, ceil_div(rows, item_rows) * panels, arguments, weight.element)

@@ -3,24 +3,18 @@
 from baton_engine.kernels.cpu.language.processor import LANES, PROCESSOR
 from baton_engine.kernels.cpu.language.values import ELEMENTS, F16, F32, I16, I32, Pointer, Value
 
-HALF = LANES // 2
 SMALL_FLOATS = {  # mantissa bits, exponent bias, largest finite value
     "float16": (10, 15, 65504.0),
     "float8_e4m3fn": (3, 7, 448.0),
 }
 
 
-def lane_offset(element: str, lane: Value) -> Value:
-    """Where a lane lies within a stored vector. Lanes lie in order, except in bfloat16: 0, HALF, 1, HALF + 1, ..."""
-    return (lane & (HALF - 1)) * 2 + lane // HALF if element == "bfloat16" else lane
-
-
 def widen(source: Pointer) -> Value:
     """Read a vector as float32. This is exact."""
-    if source.element == "bfloat16":
-        return _from_bfloat16(Pointer(source.builder, source.raw, "int32").read(HALF))
     stored = source.read(LANES)
     match source.element:
+        case "bfloat16":
+            return (stored.convert("zext", I32) << 16).convert("bitcast", F32)
         case "float16":
             return _from_float16(stored)
         case "float8_e4m3fn":
@@ -33,14 +27,12 @@ def widen(source: Pointer) -> Value:
     return stored
 
 
-def _from_bfloat16(words: Value) -> Value:
-    """A shift widens the low half of each word and a mask the high half, so no lane has to move."""
-    if PROCESSOR.register_lanes == LANES:
-        twice = words.shuffle([*range(HALF)] * 2)
-        return ((twice << words.vector([16] * HALF + [0] * HALF, I32)) & -65536).convert("bitcast", F32)
+def widen_half(pairs: Value, half: "Value | int") -> Value:
+    """The low (0) or the high (1) bfloat16 of each int32 lane, as float32. It takes one shift or one mask."""
     # Seeing the mask, LLVM would use a blend, which competes with multiplications for their ports.
-    high = words & words.new(I32(-65536)).opaque().splat().shuffle(range(HALF))
-    return (words << 16).shuffle(range(LANES), high).convert("bitcast", F32)
+    low, high = pairs << 16, pairs & pairs.new(I32(-65536)).opaque()
+    chosen = low.masked_fill(half > 0, high) if isinstance(half, Value) else high if half else low
+    return chosen.convert("bitcast", F32)
 
 
 def _from_float16(bits: Value) -> Value:
@@ -59,6 +51,11 @@ def narrow(vector: Value, element: str) -> Value:
     if element == "float32":
         largest = (2 - 2.0**-23) * 2.0**127
         return vector.clamp_min(-largest).clamp_max(largest)
+    if element == "bfloat16":
+        largest = (2 - 2.0**-7) * 2.0**127
+        words = vector.clamp_min(-largest).clamp_max(largest).convert("bitcast", I32)
+        rounded = (words + ((words >> 16) & 1) + 0x7FFF) >> 16
+        return rounded.masked_fill((words & 0x7FFFFFFF) > 0x7F800000, 0x7FFF).convert("trunc", I16)
     mantissa, bias, largest = SMALL_FLOATS[element]
     clamped = vector.clamp_min(-largest).clamp_max(largest)
     if element == "float16" and PROCESSOR.has_float16:

@@ -181,16 +181,16 @@ class Pointer(Value):
         call(self.builder, "llvm.prefetch.p0", ir.VoidType(), self.raw, I32(0), I32(3), I32(1))
 
 
-def compiler_barrier(vector: Value) -> None:
-    """Make LLVM compute a vector before any later load.
+def compiler_barrier(*vectors: Value) -> None:
+    """Make LLVM compute some vectors before any later load.
 
     Left to itself it starts all of a loop's loads first, runs out of registers, and spills the sums to the stack.
     """
     if PROCESSOR.is_x86 or PROCESSOR.is_arm:
         step, in_register = PROCESSOR.register_lanes, "v," if PROCESSOR.is_x86 else "w,"
-        parts = [vector.shuffle(range(at, at + step)).raw for at in range(0, LANES, step)]
+        parts = [vector.shuffle(range(at, at + step)).raw for vector in vectors for at in range(0, LANES, step)]
         signature = ir.FunctionType(ir.VoidType(), [part.type for part in parts])
-        vector.builder.asm(signature, "", in_register * len(parts) + "~{memory}", parts, side_effect=True)
+        vectors[0].builder.asm(signature, "", in_register * len(parts) + "~{memory}", parts, side_effect=True)
 
 
 class Variable:

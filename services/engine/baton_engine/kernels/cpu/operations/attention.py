@@ -1,7 +1,8 @@
 """Paged attention. A work item is one KV head by a few rows of one sequence, with all the query heads that share it.
 
-Keys are taken in chunks at absolute positions, with an online softmax, and each row takes only the keys of its own
-range, in order. So a row's arithmetic is the same whichever rows share its item, in prefill and in decode.
+Keys are taken in chunks at absolute positions, as `softmax` describes, and each row takes only the keys of its own
+range, in order. So a row's arithmetic is the same whichever rows share its item, in prefill and in decode. Where
+there are too few such items for the threads, each is split by its keys, and `merge_splits` then makes the results.
 A "query" here is one head of one row.
 
 A latent cache has one KV head, so its query heads are cut into groups, which take the place of KV heads. Its values
@@ -28,29 +29,29 @@ from baton_engine.kernels.cpu.language.vectors import (
     LOG2_E,
     arange,
     as_ints,
-    clamp_min,
-    exp2,
-    first_lanes,
     load,
     multiply_add,
     pad_to_lanes,
     prefetch,
-    reduce_max,
-    reduce_sum,
     soft_cap,
-    splat,
     store,
     transpose,
-    where,
 )
+from baton_engine.kernels.cpu.operations.softmax import SUMS, merge_partial, start_partial, weigh_scores, write_result
+from baton_engine.kernels.interface import MAX_HEAD_SIZE, MAX_LATENT_ROTARY
+from baton_engine.sizes import ceil_div
 from baton_shared.prefix import BLOCK_SIZE
 
-CHUNK_KEYS = 128
+CHUNK_KEYS = 256
+# A constant distance between queries lets a tile address them all from one register.
+QUERY_STRIDE = MAX_HEAD_SIZE + MAX_LATENT_ROTARY
 SCORES_STRIDE = CHUNK_KEYS + 2 * LANES  # the floats for each query's scores; a tile may write a block past the chunk
-STATE_STRIDE = 2 * LANES  # a query's softmax state: a vector of its highest score so far, then one of its total weight
 PREFETCH_BLOCKS = CHUNK_KEYS // BLOCK_SIZE
+CHUNK_TABLE_SIZE = pad_to_lanes(PREFETCH_BLOCKS)
 ITEM_QUERIES = 4 * TILE_ROWS
 MIN_LATENT_GROUP = 4  # every group reads and transposes the keys again
+MAX_SPLIT_ROWS = 32  # A split step keeps a partial for each row, head and chunk.
+MERGED_COLUMNS = 4 * LANES  # of one work item of `merge_splits`
 
 
 class AttentionArgs(NamedTuple):
@@ -78,6 +79,9 @@ class AttentionArgs(NamedTuple):
     has_sinks: bool
     distance_bias: FloatMatrix
     zero_distance: int  # its column for a row's own key; 0 if there is no such bias
+    splits: int  # the work items that share the keys of a row
+    partials: Floats  # if there are several: [chunks, KV heads, rows, group, `partial_floats`]
+    heads: int
 
 
 def rows_per_item(group: int) -> int:
@@ -90,14 +94,26 @@ def latent_group(heads: int, rows: int, threads: int) -> int:
     return max(size for size in range(1, most + 1) if heads % size == 0)
 
 
+def count_splits(rows: int, sequences: int, heads: int, group: int, threads: int) -> int:
+    """Threads with fewer than two items each would wait long for the last one. No result depends on this number."""
+    items = max(sequences, ceil_div(rows, rows_per_item(group))) * (heads // group)
+    return ceil_div(2 * threads, items) if threads > 1 and rows <= MAX_SPLIT_ROWS else 1
+
+
+@inline
+def partial_floats(head_size: int) -> int:
+    """A tile may write a vector past the sums."""
+    return SUMS + pad_to_lanes(head_size) + LANES
+
+
 def scratch_floats(group: int, head_size: int, latent_size: int) -> int:
-    """Each query has its scaled copy, its sums with a vector of padding, its scores and its state.
+    """Each query has its scaled copy, its merged partial, its chunk's partial and its scores.
 
     After those come the block table and the values of a latent cache's chunk.
     """
     width = pad_to_lanes(head_size)
-    per_query = width + (width + LANES) + SCORES_STRIDE + STATE_STRIDE
-    return rows_per_item(group) * group * per_query + (LANES + CHUNK_KEYS * width if latent_size else 0)
+    per_query = QUERY_STRIDE + 2 * partial_floats(head_size) + SCORES_STRIDE
+    return rows_per_item(group) * group * per_query + (CHUNK_TABLE_SIZE + CHUNK_KEYS * width if latent_size else 0)
 
 
 @subroutine
@@ -105,7 +121,6 @@ def _multiply_keys(
     count: Value,
     scores: Pointer,
     queries: Pointer,
-    width: Value,
     keys: Pointer,
     gap: Value,
     head_size: Value,
@@ -115,7 +130,7 @@ def _multiply_keys(
     panels = Panels(keys, gap, head_size, prefetch=upcoming, prefetch_step=count.integer(CACHE_LINE))
 
     def emit(tile: Tile) -> None:
-        tile.accumulate(queries, width, panels)
+        tile.accumulate(queries, count.integer(QUERY_STRIDE), panels)
         tile.store(scores, count.integer(SCORES_STRIDE))
 
     dispatch_tiles(count, emit)
@@ -133,23 +148,26 @@ def _multiply_values(
     block_stride: Value,
     start: Value,
     end: Value,
-    last_block: Value,
-    keys_to_values: Value,
+    upcoming: Pointer,
+    upcoming_table: Pointer,
+    last_upcoming: Value,
 ) -> None:
-    """Add the weighted values of keys `start` to `end` to two vectors of sums. Later keys are fetched meanwhile."""
+    """Add the weighted values of keys `start` to `end` to two vectors of sums.
 
-    def offset_of(block: Value) -> Value:
-        return (table + block).read().convert("sext", I64) * block_stride
+    While it reads block b, it fetches the same part of block `upcoming_table[min(b, last_upcoming)]` of `upcoming`.
+    """
+
+    def offset_of(entry: Pointer) -> Value:
+        return entry.read().convert("sext", I64) * block_stride
 
     def emit(tile: Tile) -> None:
         tile.load(sums, sums_stride)
         with loop(start & -BLOCK_SIZE, end, BLOCK_SIZE) as block_start:
             first, block = block_start.clamp_min(start), block_start // BLOCK_SIZE
-            here, later = offset_of(block), offset_of((block + PREFETCH_BLOCKS).clamp_max(last_block))
-            panel = values + here + (first - block_start) * LANES
+            panel = values + offset_of(table + block) + (first - block_start) * LANES
             depth = (block_start + BLOCK_SIZE).clamp_max(end) - first
-            later_keys = panel + (later - here - keys_to_values)
-            panels = Panels(panel, gap, depth, prefetch=later_keys, prefetch_step=count.integer(CACHE_LINE))
+            later = upcoming + offset_of(upcoming_table + block.clamp_max(last_upcoming))
+            panels = Panels(panel, gap, depth, prefetch=later, prefetch_step=count.integer(CACHE_LINE))
             tile.accumulate(weights + first, count.integer(SCORES_STRIDE), panels)
         tile.store(sums, sums_stride)
 
@@ -179,27 +197,29 @@ def _cap_and_bias(args: AttentionArgs, scores: Floats, start: int, end: int, hea
 
 
 @inline
-def _online_softmax(scores: Floats, start: int, end: int, state: Floats, sums: Floats, width: int) -> None:
-    """Turn a query's scores into weights, and rescale its earlier sums to the highest score so far."""
-    first, last = start & -LANES, (end - 1) & -LANES
-    if first < start:
-        store(scores + first, where(first_lanes(start - first), -math.inf, load(scores + first)))
-    if end < last + LANES:
-        store(scores + last, where(first_lanes(end - last), load(scores + last), -math.inf))
-    new_max = old_max = load(state)
-    for at in range(first, end, LANES):
-        new_max = clamp_min(new_max, load(scores + at))
-    new_max = splat(reduce_max(new_max))
-    rescale = exp2(old_max - new_max)
-    total_weight = load(state + LANES) * rescale
-    for at in range(first, end, LANES):
-        weights = exp2(load(scores + at) - new_max)
-        store(scores + at, weights)
-        total_weight += weights
-    store(state, new_max)
-    store(state + LANES, total_weight)
-    for at in range(0, width, LANES):
-        store(sums + at, load(sums + at) * rescale)
+def _upcoming_blocks(args: AttentionArgs, sequence: int, chunk: int, end: int) -> tuple[Ints, int]:
+    """The keys that this thread will probably read after a chunk's values: the next chunk's, or the next sequence's.
+
+    Returns a table that is indexed by the blocks of this chunk, and its last valid index.
+    """
+    first, following = chunk + CHUNK_KEYS, args.query_starts[sequence + 1]
+    is_followed = first >= end and following < args.query_starts[args.sequences]
+    if is_followed and args.key_starts[following] < args.key_ends[following]:
+        sequence, first, end = sequence + 1, args.key_starts[following], args.key_ends[following]
+    shift = first // BLOCK_SIZE - chunk // BLOCK_SIZE
+    return args.block_table[args.table_rows[sequence]] + shift, (end - 1) // BLOCK_SIZE - shift
+
+
+@inline
+def _sink_of(args: AttentionArgs, head: int) -> float:
+    return float(args.sinks[head] * LOG2_E) if args.has_sinks else -math.inf
+
+
+@inline
+def _stored_partial(args: AttentionArgs, chunk: int, kv_head: int, row: int) -> Floats:
+    """That of the row's first query for this KV head."""
+    query = chunk // CHUNK_KEYS * args.heads * args.rows + (kv_head * args.rows + row) * args.group
+    return args.partials + query * partial_floats(args.head_size)
 
 
 @inline
@@ -218,7 +238,8 @@ def _transpose_values(
 
 def attention(args: AttentionArgs, item: int, scratch: Floats) -> None:
     """There is an item for every row, since only the tensors say where sequences start. Most return at once."""
-    kv_head, first_row = divmod(item, args.rows)
+    unsplit_item, split = divmod(item, args.splits)
+    kv_head, first_row = divmod(unsplit_item, args.rows)
     sequence = _sequence_of(args, first_row)
     row_in_sequence = first_row - args.query_starts[sequence]
     rows = min(args.item_rows, args.query_starts[sequence + 1] - first_row)
@@ -229,14 +250,14 @@ def attention(args: AttentionArgs, item: int, scratch: Floats) -> None:
     value_size = args.latent_size if args.latent_size else head_size
     first_column = (head_size - value_size) & -LANES
     sums_width = width - first_column
-    count, sums_stride, block_stride = rows * group, sums_width + LANES, args.block_stride
+    count, sums_stride, block_stride = rows * group, partial_floats(head_size), args.block_stride
     table, keys_to_values = args.block_table[args.table_rows[sequence]], args.keys_to_values
     keys = args.cache + 2 * kv_head * keys_to_values
 
     queries = scratch
-    sums = queries + count * width
-    states = sums + count * sums_stride
-    chunk_scores = states + count * STATE_STRIDE
+    merged = queries + count * QUERY_STRIDE
+    partials = merged + count * sums_stride
+    chunk_scores = partials + count * sums_stride
     chunk_table = chunk_scores + count * SCORES_STRIDE
     starts, ends = args.key_starts + first_row, args.key_ends + first_row
 
@@ -246,6 +267,13 @@ def attention(args: AttentionArgs, item: int, scratch: Floats) -> None:
         shared_start, shared_end = max(shared_start, starts[row]), min(shared_end, ends[row])
         if starts[row] < ends[row]:
             union_start, union_end = min(union_start, starts[row]), max(union_end, ends[row])
+    if args.splits > 1:
+        first_chunk = union_start // CHUNK_KEYS
+        chunks = max(0, (union_end + CHUNK_KEYS - 1) // CHUNK_KEYS - first_chunk)
+        union_start = max(union_start, (first_chunk + chunks * split // args.splits) * CHUNK_KEYS)
+        union_end = min(union_end, (first_chunk + chunks * (split + 1) // args.splits) * CHUNK_KEYS)
+        if union_start >= union_end:
+            return
     first_block, last_block = union_start // BLOCK_SIZE, (union_end - 1) // BLOCK_SIZE
     for block in range(first_block, min(first_block + PREFETCH_BLOCKS, last_block + 1)):
         prefetch(keys + table[block] * block_stride, width * BLOCK_SIZE)
@@ -253,18 +281,14 @@ def attention(args: AttentionArgs, item: int, scratch: Floats) -> None:
         head = kv_head * group + query % group
         q = args.q[first_row + query // group] + head * head_size
         for at in range(0, width, LANES):
-            store(queries + query * width + at, load(q + at, head_size - at) * (args.scale * LOG2_E))
-        for at in range(0, sums_stride, LANES):
-            store(sums + query * sums_stride + at, splat(0.0))
-        state = states + query * STATE_STRIDE
-        store(state, splat(args.sinks[head] * LOG2_E if args.has_sinks else -math.inf))
-        store(state + LANES, splat(0.0))
-        if args.has_sinks:  # The sink is the highest score so far, so its weight is 1.
-            state[LANES] = 1.0
+            store(queries + query * QUERY_STRIDE + at, load(q + at, head_size - at) * (args.scale * LOG2_E))
+        start_partial(merged + query * sums_stride, value_size, _sink_of(args, head))
 
     for chunk in range(union_start & -CHUNK_KEYS, union_end, CHUNK_KEYS):
         low, high = max(chunk, union_start), min(chunk + CHUNK_KEYS, union_end)
         scores = chunk_scores + -chunk  # so that it is indexed by a key's position
+        if args.splits > 1:
+            partials = _stored_partial(args, chunk, kv_head, first_row)
         for key in range(low & -BLOCK_SIZE, high, 2 * BLOCK_SIZE):
             here = table[key // BLOCK_SIZE] * block_stride
             gap = table[min(key // BLOCK_SIZE + 1, last_block)] * block_stride - here
@@ -275,8 +299,7 @@ def attention(args: AttentionArgs, item: int, scratch: Floats) -> None:
                 _multiply_keys(
                     count=min(TILE_ROWS, count - query),
                     scores=scores + query * SCORES_STRIDE + key,
-                    queries=queries + query * width,
-                    width=width,
+                    queries=queries + query * QUERY_STRIDE,
                     keys=keys + here,
                     gap=gap,
                     head_size=head_size,
@@ -295,12 +318,17 @@ def attention(args: AttentionArgs, item: int, scratch: Floats) -> None:
                     biases = args.distance_bias[kv_head * group + head] + (args.zero_distance - row_in_sequence - row)
                     for at in range(start & -LANES, end, LANES):
                         store(own + at, multiply_add(load(biases + at), LOG2_E, load(own + at)))
-                _online_softmax(own, start, end, states + query * STATE_STRIDE, sums + query * sums_stride, sums_width)
+                weigh_scores(own, start, end, partials + query * sums_stride, sums_width)
 
-        values, values_table, values_stride, values_last_block = keys + keys_to_values, table, block_stride, last_block
+        values, values_table, values_stride = keys + keys_to_values, table, block_stride
+        upcoming_table, last_upcoming = _upcoming_blocks(args, sequence, chunk, union_end)
         if args.latent_size:
-            values, values_table = reinterpret(chunk_table + LANES, keys), as_ints(chunk_table) + -chunk // BLOCK_SIZE
-            values_stride, values_last_block = sums_width * BLOCK_SIZE, (high - 1) // BLOCK_SIZE
+            values, values_table = (
+                reinterpret(chunk_table + CHUNK_TABLE_SIZE, keys),
+                as_ints(chunk_table) + -chunk // BLOCK_SIZE,
+            )
+            values_stride = sums_width * BLOCK_SIZE
+            upcoming_table, last_upcoming = values_table, (high - 1) // BLOCK_SIZE  # Nothing is left to fetch.
             _transpose_values(args, values, values_table, table, first_column, low, high)
 
         # A weight of zero would not cancel a NaN value, so the rows share a pass over only the keys that they all
@@ -325,7 +353,7 @@ def attention(args: AttentionArgs, item: int, scratch: Floats) -> None:
                 for query in range(first_query, end_query, TILE_ROWS):
                     _multiply_values(
                         count=min(TILE_ROWS, end_query - query),
-                        sums=sums + query * sums_stride + column,
+                        sums=partials + query * sums_stride + SUMS + column,
                         sums_stride=sums_stride,
                         weights=scores + query * SCORES_STRIDE,
                         values=values + column * BLOCK_SIZE,
@@ -334,14 +362,35 @@ def attention(args: AttentionArgs, item: int, scratch: Floats) -> None:
                         block_stride=values_stride,
                         start=start,
                         end=end,
-                        last_block=values_last_block,
-                        keys_to_values=keys_to_values,
+                        upcoming=values + (column * BLOCK_SIZE - keys_to_values),
+                        upcoming_table=upcoming_table,
+                        last_upcoming=last_upcoming,
                     )
 
-    for query in range(count):
+        for row in range(rows if args.splits == 1 else 0):
+            if max(low, starts[row]) < min(high, ends[row]):
+                for query in range(row * group, (row + 1) * group):
+                    at = query * sums_stride
+                    merge_partial(merged + at, partials + at, (head_size - value_size) % LANES, value_size)
+
+    for query in range(count if args.splits == 1 else 0):
         row = query // group
         out = args.out[first_row + row] + (kv_head * group + query % group) * value_size
-        factor = 1 / reduce_sum(load(states + query * STATE_STRIDE + LANES)) if starts[row] < ends[row] else 0.0
-        result = sums + query * sums_stride + (head_size - value_size - first_column)
-        for at in range(0, value_size, LANES):
-            store(out + at, load(result + at) * factor, value_size - at)
+        write_result(out, merged + query * sums_stride, value_size, starts[row] < ends[row])
+
+
+def merge_splits(args: AttentionArgs, item: int, scratch: Floats) -> None:
+    """A work item is some columns of one query."""
+    value_size = args.latent_size if args.latent_size else args.head_size
+    query, piece = divmod(item, (value_size + MERGED_COLUMNS - 1) // MERGED_COLUMNS)
+    row, head = divmod(query, args.heads)
+    if not args.query_starts[0] <= row < args.query_starts[args.sequences]:
+        return
+    column, start, end = piece * MERGED_COLUMNS, args.key_starts[row], args.key_ends[row]
+    width = min(MERGED_COLUMNS, value_size - column)
+    start_partial(scratch, width, _sink_of(args, head))
+    for chunk in range(start & -CHUNK_KEYS, end if start < end else 0, CHUNK_KEYS):
+        partial = _stored_partial(args, chunk, head // args.group, row)
+        partial += head % args.group * partial_floats(args.head_size)
+        merge_partial(scratch, partial, (args.head_size - value_size) % LANES + column, width)
+    write_result(args.out[row] + head * value_size + column, scratch, width, start < end)

@@ -10,9 +10,12 @@ from numba import types
 from baton_engine.kernels.cpu.language.extension import (
     FloatMatrix,
     Floats,
+    Ints,
+    KernelType,
     Stored,
     inline,
     primitive,
+    reinterpret,
     stride,
     subroutine,
 )
@@ -24,12 +27,15 @@ from baton_engine.kernels.cpu.language.vectors import (
     prefetch,
     size_of,
     store,
+    store_rounded,
 )
-from baton_engine.kernels.cpu.operations.weights import TILE_COLUMNS
+from baton_engine.kernels.cpu.operations.weights import TILE_COLUMNS, panel_depth
 from baton_engine.sizes import ceil_div
 
 ROW_BLOCK_BYTES = 256 << 10
-PREFETCH_DISTANCE_BYTES = 512
+# A single tile fetches the whole of the next item meanwhile, unless that would crowd the L2 cache.
+PREFETCHED_ITEM_BYTES = 128 << 10
+PREFETCH_DISTANCE_BYTES = 4096
 # A tile widens weights as it reads them. From this many tiles on, it is quicker to widen them once, into scratch.
 TILES_WORTH_WIDENING = {"float16": 8, "float8_e4m3fn": 2}
 SCALED = "float8_e4m3fn"  # the element type that comes with scales
@@ -92,7 +98,7 @@ def _multiply(
 
     `panels` may be a copy that was widened to float32, so it is the type of `upcoming` that says if scales apply.
     """
-    zero, gap = rows.integer(0), depth * LANES
+    zero, gap = rows.integer(0), panel_depth(panels, depth) * LANES
 
     def plain(tile: Tile) -> None:
         tile.load(bias, zero)
@@ -118,14 +124,23 @@ def _multiply(
 
 
 @inline
-def _multiply_rows(args: LinearArgs, row: int, rows: int, column: int, panels: Stored, scratch: Floats) -> None:
-    """Multiply a block of rows by `panels`, which holds the weights of the outputs from `column` on."""
-    depth, width = args.inputs, min(TILE_COLUMNS, args.outputs - column)
+def _place_of(args: LinearArgs, item: int) -> tuple[int, int, int]:
+    """An item's first row, its number of rows and its first column."""
+    row_item, column_item = divmod(item, (args.outputs + TILE_COLUMNS - 1) // TILE_COLUMNS)
+    row = row_item * args.item_rows
+    return row, min(args.item_rows, args.rows - row), column_item * TILE_COLUMNS
+
+
+@inline
+def _multiply_rows(args: LinearArgs, item: int, panels: Stored, like_x: Stored, scratch: Floats) -> None:
+    """Multiply an item's rows by `panels`, which holds its weights. x has the element type of `like_x`."""
+    row, rows, column = _place_of(args, item)
+    depth, width = panel_depth(args.values, args.inputs), min(TILE_COLUMNS, args.outputs - column)
     stored, tiles = args.values + column * depth, (rows + TILE_ROWS - 1) // TILE_ROWS
     for tile in range(tiles):
         tiles_left = tiles - tile
         count = (rows + tiles_left - 1) // tiles_left  # Tiles are evenly sized, since a tile of one row is slow.
-        if tiles == 1:  # It is bound by memory, and fetches just ahead of its own reads.
+        if tiles == 1 and TILE_COLUMNS * depth * size_of(stored) > PREFETCHED_ITEM_BYTES:
             distance = PREFETCH_DISTANCE_BYTES // size_of(stored)
         else:  # Each tile fetches its part of the next item's panels, so that no tile waits for memory.
             distance = TILE_COLUMNS * depth + tile * depth * LANES // tiles
@@ -135,10 +150,10 @@ def _multiply_rows(args: LinearArgs, row: int, rows: int, column: int, panels: S
             rows=count,
             out=scratch if at_edge else args.out[row] + column,
             out_stride=TILE_COLUMNS if at_edge else stride(args.out),
-            x=args.x[row],
-            x_stride=stride(args.x),
+            x=reinterpret(args.x[row], like_x),
+            x_stride=stride(args.x) * 4 // size_of(like_x),
             panels=panels,
-            depth=depth,
+            depth=args.inputs,
             bias=args.bias + column,
             scales=args.scales + column * args.groups,
             group_size=args.group_size,
@@ -154,15 +169,39 @@ def _multiply_rows(args: LinearArgs, row: int, rows: int, column: int, panels: S
 
 
 def linear(args: LinearArgs, item: int, scratch: Floats) -> None:
-    row_item, column_item = divmod(item, (args.outputs + TILE_COLUMNS - 1) // TILE_COLUMNS)
-    row, column = row_item * args.item_rows, column_item * TILE_COLUMNS
-    rows, panels = min(args.item_rows, args.rows - row), args.values + column * args.inputs
+    _, rows, column = _place_of(args, item)
+    panels = args.values + column * panel_depth(args.values, args.inputs)
     if _is_scaled(panels):
         prefetch(args.scales + (column + TILE_COLUMNS) * args.groups, TILE_COLUMNS * args.groups)
     if _is_worth_widening(panels, tiles=(rows + TILE_ROWS - 1) // TILE_ROWS):
         widened = scratch + TILE_ROWS * TILE_COLUMNS
         for at in range(0, TILE_COLUMNS * args.inputs, LANES):
             store(widened + at, load(panels + at))
-        _multiply_rows(args, row, rows, column, widened, scratch)
+        _multiply_rows(args, item, widened, scratch, scratch)
     else:
-        _multiply_rows(args, row, rows, column, panels, scratch)
+        _multiply_rows(args, item, panels, scratch, scratch)
+
+
+def bfloat16_linear(args: LinearArgs, item: int, scratch: Floats) -> None:
+    """The product by the processor's dot products of bfloat16. Each word of x is a pair from `round_to_bfloat16`."""
+    panels = args.values + _place_of(args, item)[2] * panel_depth(args.values, args.inputs)
+    _multiply_rows(args, item, panels, panels, scratch)
+
+
+class RoundToBFloat16Args(NamedTuple):
+    out: FloatMatrix  # half as wide as x, once that is padded to whole vectors
+    x: FloatMatrix
+    inputs: int
+    source_rows: Ints
+    has_source_rows: bool
+
+
+@primitive(KernelType("pointer", "bfloat16"))
+def _as_bfloat16(pointer: Pointer) -> Pointer:
+    return pointer
+
+
+def round_to_bfloat16(args: RoundToBFloat16Args, row: int, scratch: Floats) -> None:
+    x, out = args.x[args.source_rows[row] if args.has_source_rows else row], _as_bfloat16(args.out[row])
+    for at in range(0, args.inputs, LANES):
+        store_rounded(out + at, load(x + at, args.inputs - at))

@@ -23,6 +23,7 @@ from baton_engine.kernels.interface import SWIGLU_ALPHA, SWIGLU_LIMIT
 
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "softplus", "clamped_swiglu")
 SILU, GELU, GELU_TANH, RELU, RELU2, SIGMOID, SOFTPLUS, CLAMPED_SWIGLU = range(len(ACTIVATIONS))
+MIN_SPLIT_WIDTH = 4096  # a few microseconds of work
 
 
 class NormArgs(NamedTuple):
@@ -71,6 +72,14 @@ class ActivateArgs(NamedTuple):
     has_multiplier: bool
     width: int
     kind: int
+    item_columns: int
+
+
+def columns_per_item(rows: int, width: int, threads: int) -> int:
+    """A row is cut up only where threads would otherwise be idle, and only if it is worth waking them."""
+    if rows >= threads or width < MIN_SPLIT_WIDTH:
+        return width
+    return max(LANES, width * rows // threads // LANES * LANES)
 
 
 @inline
@@ -93,9 +102,10 @@ def softplus(x: Vector) -> Vector:
     return clamp_min(x, 0.0) + series * z * 2.0
 
 
-def activate(args: ActivateArgs, row: int, scratch: Floats) -> None:
+def activate(args: ActivateArgs, item: int, scratch: Floats) -> None:
+    row, piece = divmod(item, (args.width + args.item_columns - 1) // args.item_columns)
     source, out, width = args.x[row], args.out[row], args.width
-    for at in range(0, width, LANES):
+    for at in range(piece * args.item_columns, min(width, (piece + 1) * args.item_columns), LANES):
         x = load(source + at, width - at)
         if args.kind == SILU:
             result = x / (exp(0.0 - x) + 1.0)
