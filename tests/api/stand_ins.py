@@ -24,6 +24,7 @@ from baton_api.replicas.discovery import resolve
 from baton_api.replicas.fleet import Fleet
 from baton_api.server import Server
 from baton_shared.messages import detok, engine, preprocess
+from baton_shared.messages.pooling import EncodedInput, PoolingInputs
 from baton_shared.messages.prompt import Prompt
 from baton_shared.messages.session import Cancel, GiveUp, Profile, WeightsVersion
 from baton_shared.model.folder import ModelFolder
@@ -147,6 +148,9 @@ class Preprocess(StandIn):
 
     def answer(self, message):
         given = message.input
+        if isinstance(given, PoolingInputs):
+            encoded = [EncodedInput(list(each.text.encode())) for each in given.inputs]
+            return (preprocess.Prepared(message.id, Prompt([]), encoded_inputs=encoded),)
         parts = [part for turn in given.turns for part in turn.parts] if hasattr(given, "turns") else [given]
         text = "".join(getattr(part, "text", "@") for part in parts)
         frames = [part.url.encode() for part in parts if hasattr(part, "url")]
@@ -183,6 +187,10 @@ class Engine(StandIn):
             self.attempt(session, message)
             if isinstance(message, engine.CheckAdapter):
                 self.worker.send(session, engine.AdapterFits(self.held.pop((session, message.id)).id))
+                continue
+            if isinstance(message, engine.Embed):
+                del self.held[session, message.id]
+                self.worker.send(session, engine.Embedded(message.id), [b"\0\0\x80?"] * len(message.inputs))
                 continue
             outputs.setdefault(session, []).append(self._advance(session, message))
         for session, own in outputs.items():
@@ -289,7 +297,7 @@ async def stand_in_api(
                 await until(
                     lambda: fleet.preprocess.ready and fleet.detok.ready and len(fleet.engines.ready) == engines
                 )
-                if engines:  # The ready line's own call must not be taken for a test's.
+                if engines and not api.model.pooling:  # The ready line's own call must not be taken for a test's.
                     await until(lambda: api.preprocess.heard and not fleet.preprocess.ready[0].work)
             yield api
         finally:

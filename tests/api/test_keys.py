@@ -204,9 +204,9 @@ async def test_the_metrics_have_each_keys_usage(file):
         assert [await status(api, "a", n=2), await status(api, "b", n=0), await status(api, "wrong")] == [200, 400, 401]
         text = await (await api.http.get("/metrics", headers={"x-api-key": "b"})).text()
     for line in (
-        'key_prompt_tokens_total{key="a",model_name="stand-in"} 2.0',
-        'key_generation_tokens_total{key="a",model_name="stand-in"} 4.0',
-        'key_requests_total{key="b",model_name="stand-in",status="400"} 1.0',
-        'key_requests_total{key="(none)",model_name="stand-in",status="401"} 1.0',
+        'key_prompt_tokens_total{key="a"} 2.0',
+        'key_generation_tokens_total{key="a"} 4.0',
+        'key_requests_total{key="b",status="400"} 1.0',
+        'key_requests_total{key="(none)",status="401"} 1.0',
     ):
         assert f"baton:{line}" in text

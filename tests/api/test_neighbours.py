@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import pytest
 
+from baton_api.generation.generation import MAX_PREPARING
 from baton_api.http import body, connections, exchange
 from baton_api.http.body import check_shape
 from tests.api.stand_ins import stand_in_api, until
@@ -103,6 +104,17 @@ async def test_a_request_that_takes_every_sequence_leaves_room_for_a_small_one()
         await until(lambda: api.engine.pending == 65)
         api.engine.working.set()
         assert await large and await small
+
+
+async def test_preprocess_holds_only_a_few_copies_of_the_schema_of_many_prompts():
+    async with stand_in_api() as api:
+        api.preprocess.working.clear()
+        batch = asyncio.create_task(api.complete(prompt=["a"] * 200, max_tokens=1, guided_regex="a+"))
+        await until(lambda: api.preprocess.pending >= MAX_PREPARING)
+        await api.text(prompt=[1])  # The loop has had many turns by now.
+        assert api.preprocess.pending == MAX_PREPARING
+        api.preprocess.working.set()
+        assert len((await batch)[1]["choices"]) == 200
 
 
 @pytest.mark.parametrize("field", ["metadata", "logit_bias", "chat_template_kwargs"])

@@ -1,6 +1,9 @@
 """The one log line of each request: who sent it, what it used, where its time went, and why it failed."""
 
 import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +30,14 @@ class RequestRecord:
     def add_seconds(self, stage: str, seconds: float) -> None:
         self.seconds[stage] = self.seconds.get(stage, 0.0) + seconds
 
+    @contextmanager
+    def timing(self, stage: str) -> Iterator[None]:
+        since = time.monotonic()
+        try:
+            yield
+        finally:
+            self.add_seconds(stage, time.monotonic() - since)
+
 
 def log_request(level: int, record: RequestRecord, fields: dict[str, Any]) -> None:
     """`fields` are those of the HTTP exchange. JSON has all fields, and the text leaves out those that say nothing."""
@@ -51,7 +62,9 @@ def log_request(level: int, record: RequestRecord, fields: dict[str, Any]) -> No
         parts.append(
             f"{record.prompt_tokens} tokens in ({record.cached_tokens} cached), {record.completion_tokens} out"
         )
-    times = [f"{stage.replace('_', ' ')} {spent:.3f} s" for stage in STAGES if (spent := record.seconds.get(stage))]
+    spent = {stage: record.seconds.get(stage, 0.0) for stage in STAGES}
+    spent["no_engine"] = round(spent["no_engine"], 3)  # Asking for a model that is loaded takes microseconds.
+    times = [f"{stage.replace('_', ' ')} {seconds:.3f} s" for stage, seconds in spent.items() if seconds]
     parts.append(", ".join([*times, f"{fields['seconds']:.3f} s in all"]))
     if record.resumes:
         parts.append(f"{record.resumes} resumes")

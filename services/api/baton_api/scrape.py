@@ -81,6 +81,7 @@ class ServerCollector(Collector):
     def _labelled_families(self) -> Iterator[Metric]:
         server = self._server
         yield from _with_model_name(server.default_deployment, _api_families(server.admission))
+        yield from _key_families(server.admission)
         for deployment in server.deployments:
             yield from deployment.metrics.registry.collect()
             yield from _with_model_name(deployment, _engine_families(deployment))
@@ -92,6 +93,10 @@ def _api_families(admission: Admission) -> Iterator[Metric]:
     yield _counter("baton:dropped_log_lines", "Lines that this API replica could not write.", [({}, dropped_lines())])
     for budget in (admission.requests, admission.sequences, admission.bytes):
         yield _gauge(f"baton:admitted_{budget.unit}", f"Bounded by {budget.flag}.", [({}, budget.used)])
+
+
+def _key_families(admission: Admission) -> Iterator[Metric]:
+    """These have no `model_name`, since a key's usage is summed over all models."""
     for family, name, attribute, meaning in (
         (_counter, "prompt_tokens", "prompt_tokens", "Prompt tokens, by the key that sent them."),
         (_counter, "generation_tokens", "generated_tokens", "Generated tokens, by the key that asked for them."),

@@ -149,7 +149,7 @@ class EngineServer:
         if not call.num_missing and call.request.id in calls:
             del calls[call.request.id]
             self._num_sequences -= 1
-            self._worker.send(call.session, Embedded(call.request.id), call.outputs)
+            self._worker.send(call.session, Embedded(call.request.id, call.queue_seconds), call.outputs)
 
     def _check_adapter(self, session: Session, check: CheckAdapter) -> None:
         def answer() -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from baton_preprocess.chat.sandbox import compile_template
 from baton_preprocess.limits import CUT_TOKENS, MAX_PROMPT_CHARACTERS
+from baton_preprocess.threads import stop_if_abandoned
 from baton_shared.errors import RequestError, StartupError
 from baton_shared.messages.pooling import EncodedInput, PoolingInput, PoolingInputs
 from baton_shared.model.folder import ModelFolder
@@ -110,6 +111,7 @@ class InputEncoder:
         """Enough of a text to fill the input, from the side that is kept, so that a huge one costs little."""
         size = max(MIN_READ_CHARACTERS, CHARACTERS_PER_TOKEN * request.max_tokens)
         while size < len(text):
+            stop_if_abandoned()
             if size > MAX_PROMPT_CHARACTERS:
                 problem = f"{given.where} has {len(text)} characters, and at most {MAX_PROMPT_CHARACTERS} are read."
                 raise RequestError(problem, param=given.where, code="context_length_exceeded")

@@ -97,6 +97,7 @@ class Embedded(Message):
     """A raw frame follows for each input, with its output as little-endian float32."""
 
     id: int
+    queue_seconds: float = 0.0  # until the turn of its first input
 
 
 class CheckAdapter(Message):

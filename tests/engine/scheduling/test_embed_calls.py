@@ -93,6 +93,17 @@ def test_keys_share_by_their_weights_however_many_calls_each_has():
     assert sum(50 - call.num_missing for call in many) == pytest.approx(100, rel=0.2)
 
 
+def test_priority_orders_the_calls_of_a_key_and_takes_nothing_from_another_key():
+    core = start()
+    late = add(core, *[[1] * 20] * 50, tenant=Tenant(1, "a", priority=1))
+    other = add(core, *[[2] * 20] * 100, tenant=Tenant(2, "b", priority=9))
+    urgent = add(core, *[[3] * 20] * 50, tenant=Tenant(3, "a", priority=-1))
+    while urgent.num_missing:
+        core.step()
+    assert late.num_missing == 50 and other.num_missing == pytest.approx(50, abs=5)
+    assert not finish(core) and late.num_missing == 0
+
+
 def test_a_stream_of_queries_does_not_starve_a_long_input():
     core = start()
     long = add(core, [1] * 90)

@@ -22,6 +22,7 @@ Result = TypeVar("Result")
 
 STARTS_PER_TURN = 8  # of the event loop
 SENT_ID_BYTES = 4  # a token id in a message
+MAX_PREPARING = 32  # of one request's prompts at a time, since each is sent with its own copy of the request's schema
 
 
 class Generation:
@@ -113,8 +114,14 @@ class Generation:
         if len(self.request.inputs) == 1:
             return [await self._prepare(0, limits)]
         tasks: list[asyncio.Task[ProcessedPrompt]] = []
+        places = asyncio.Semaphore(MAX_PREPARING)
+
+        async def prepare_in_turn(index: int) -> ProcessedPrompt:
+            async with places:
+                return await self._prepare(index, limits)
+
         try:
-            await _start_gradually((self._prepare(index, limits) for index in range(len(self.request.inputs))), tasks)
+            await _start_gradually(map(prepare_in_turn, range(len(self.request.inputs))), tasks)
             return await asyncio.gather(*tasks)
         finally:
             for task in tasks:

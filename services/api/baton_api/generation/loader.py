@@ -65,6 +65,7 @@ class Lease:
 
     def __init__(self, loader: "ModelLoader", model: LoadableModel) -> None:
         self.keep_alive = model.default_keep_alive
+        self.waited = 0.0  # seconds, for the model's turn and its loading
         self._loader = loader
         self._model = model
         self._has_asked = False
@@ -75,7 +76,11 @@ class Lease:
         if not self._has_asked:
             self._has_asked = True
             self._loader.enqueue(self._model, self)
-        await self._answered.wait()
+        since = time.monotonic()
+        try:
+            await self._answered.wait()
+        finally:
+            self.waited = max(self.waited, time.monotonic() - since)
         if self._error:
             raise self._error
 

@@ -14,6 +14,7 @@ from typing import Literal, TypeVar
 
 from baton_api.admission import ID_BYTES, Ticket
 from baton_api.generation.deployment import ServedModel
+from baton_api.replicas.retries import RetryState
 from baton_shared.errors import RequestError
 from baton_shared.messages.engine import Embed, EngineInfo
 from baton_shared.messages.pooling import EncodedInput, OutputActivation, PoolingInput, PoolingInputs
@@ -89,6 +90,8 @@ class PoolingJob:
         self.prompt_tokens = 0
         self._model, self._ticket = model, ticket
         self._fleet = model.deployment.fleet
+        self._calls: list[RetryState] = []  # the history of each call to an engine
+        self._begun_at: list[float] = []  # when an engine began each call that it has answered
 
     async def embed(self, inputs: Sequence[PoolingInput], options: PoolingOptions) -> list[bytes]:
         pooling = pooling_of(self._model, "embed")
@@ -125,20 +128,20 @@ class PoolingJob:
         """Each part is tokenized with its own options. Every refusal comes before any engine works."""
         started, outcome, options = time.monotonic(), "abort", parts[0][1]
         num_inputs = sum(len(inputs) for inputs, _ in parts)
+        record = self._ticket.record
         try:
-            limits = await self._model.limits()
+            with record.timing("no_engine"):
+                limits = await self._model.limits()
             if (options.dimensions or 0) > limits.pooled_size:
                 raise RequestError(f"dimensions may be at most the model's {limits.pooled_size}.", param="dimensions")
             self._ticket.hold_sequences(min(num_inputs, MAX_CALL_INPUTS))
             self._ticket.hold_bytes(OUTPUT_BYTES * num_inputs * (options.dimensions or limits.pooled_size))
-            encoded = [each for part in parts for each in await self._tokenize(*part, pooling, limits)]
+            with record.timing("preprocess"):
+                encoded = [each for part in parts for each in await self._tokenize(*part, pooling, limits)]
             self.prompt_tokens = sum(len(each.token_ids) for each in encoded)
             self._ticket.count_prompt_tokens(self.prompt_tokens)
-            tokenized = time.monotonic()
-            self._model.deployment.metrics.preprocess_time.observe(tokenized - started)
-            self._ticket.record.add_seconds("preprocess", tokenized - started)
+            self._model.deployment.metrics.preprocess_time.observe(record.seconds["preprocess"])
             outputs = await self._compute(encoded, options)
-            self._ticket.record.add_seconds("prefill", time.monotonic() - tokenized)
             outcome = "done"
             return outputs
         except Exception:
@@ -180,7 +183,8 @@ class PoolingJob:
         engines, activation = self._fleet.engines, options.activation or "none"
 
         async def compute(some: list[EncodedInput]) -> list[bytes]:
-            _, outputs = await engines.call(
+            self._calls.append(history := RetryState())
+            answer, outputs = await engines.call(
                 lambda call_id, isolate: Embed(
                     call_id,
                     some,
@@ -191,15 +195,29 @@ class PoolingJob:
                     tenant=self._model.tenant,
                     isolate=isolate,
                 ),
-                self._ticket.record,
+                history,
             )
+            self._begun_at.append(history.sent_at + answer.queue_seconds)
             engines.prompt_tokens += sum(len(each.token_ids) for each in some)
             return outputs
 
         num_engines = max(1, len(engines.ready))
         call_tokens = min(max(self.prompt_tokens // num_engines, MIN_CALL_TOKENS), MAX_CALL_TOKENS)
-        calls = _split(encoded, lambda each: len(each.token_ids), call_tokens)
-        return await _call_in_order(compute, calls, CALLS_PER_WORKER * num_engines)
+        calls, since = _split(encoded, lambda each: len(each.token_ids), call_tokens), time.monotonic()
+        try:
+            return await _call_in_order(compute, calls, CALLS_PER_WORKER * num_engines)
+        finally:
+            self._record_calls(since)
+
+    def _record_calls(self, since: float) -> None:
+        """As in a generation, the queue lasts until an engine first works on the request."""
+        record, now = self._ticket.record, time.monotonic()
+        begun_at = min(self._begun_at, default=now)
+        record.add_seconds("queue", begun_at - since)
+        record.add_seconds("prefill", now - begun_at)
+        record.add_seconds("no_engine", max((call.waited for call in self._calls), default=0.0))
+        record.engines.update(name for call in self._calls for name in call.tried)
+        record.resumes += sum(len(call.tried[1:]) for call in self._calls)
 
     def _account(self, outcome: str, seconds: float) -> None:
         deployment = self._model.deployment

@@ -55,6 +55,7 @@ class Exchange:
         self._fields: dict[str, Any] | None = None
         self._has_large_body = False  # A thread then works on it, so that other requests go on meanwhile.
         self._response_id: str | None = None
+        self._ignored: dict[str, str] = {}
         self._leases: dict[LoadableModel, Lease] = {}
 
     def response_id(self, prefix: str) -> str:
@@ -80,8 +81,13 @@ class Exchange:
     def parse(self, fields: dict[str, Any], kind: type[Body]) -> Body:
         body, ignored = parse_fields(fields, kind, self.server.settings.strict_fields)
         if ignored:
-            self.headers[IGNORED_FIELDS_HEADER] = report_ignored(ignored)
+            self.ignore_fields(ignored)
         return body
+
+    def ignore_fields(self, reasons: dict[str, str]) -> None:
+        """Tell the client and the operator that these fields of the body have no effect."""
+        self._ignored |= reasons
+        self.headers[IGNORED_FIELDS_HEADER] = report_ignored(self._ignored)
 
     async def peek(self) -> dict[str, Any]:
         """The body's fields, without using them up: `read` still gets them."""
@@ -123,13 +129,25 @@ class Exchange:
             raise RequestError(problem, param="model", status=403, code="model_not_allowed")
         lease, loader, loadable = None, self.server.catalog.loader, model.deployment.loadable
         if loader and loadable:
+            if loadable.state != "loaded":
+                ticket.begin()  # Even a GET may now swap models, so it counts against its key's limits.
             lease = self._leases.setdefault(loadable, Lease(loader, loadable))
         return replace(model, tenant=ticket.tenant, cache_group=ticket.caller.cache_group, lease=lease)
 
     def release_models(self) -> None:
         """The request has no more work for them, so they may be unloaded."""
+        seconds = self.ticket.record.seconds
         for lease in self._leases.values():
+            seconds["no_engine"] = max(seconds.get("no_engine", 0.0), lease.waited)  # A generation has counted it too.
             lease.release()
+
+    @property
+    def is_admin(self) -> bool:
+        return self.ticket.caller.level >= Level.ADMIN
+
+    def require_admin(self) -> None:
+        """For a route that changes the server only with some bodies."""
+        self.server.access.check(self.http, self.ticket.caller, Level.ADMIN)
 
     def may_use(self, model: ServedModel) -> bool:
         """Any of a base model's names allows it under all of them. An adapter must be listed itself."""

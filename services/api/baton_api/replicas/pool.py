@@ -11,7 +11,6 @@ from typing import Any, NoReturn
 from baton_api.replicas.discovery import Resolver, follow, resolve
 from baton_api.replicas.replica import Replica
 from baton_api.replicas.retries import RetryState, WorkerLost
-from baton_api.request_log import RequestRecord
 from baton_shared.errors import RequestError
 from baton_shared.links.security import find_cluster_key
 from baton_shared.links.sockets import tcp_host_and_port
@@ -129,23 +128,20 @@ class Pool:
         return min(self.ready, key=lambda replica: len(replica.work))
 
     async def call(
-        self, message: Callable[[int, bool], Message], record: RequestRecord | None = None
+        self, message: Callable[[int, bool], Message], retries: RetryState | None = None
     ) -> tuple[Any, list[bytes]]:
-        """Send `message(id, isolate)` to one replica after another, until one answers. `record` is for an engine's."""
-        retries = RetryState()
+        """Send `message(id, isolate)` to one replica after another, until one answers. `retries` keeps the history."""
+        retries = retries or RetryState()
         while True:
             await self.until_ready(retries)
             replica, call = self.least_busy(), Call()
             call_id = replica.add(call)
-            if record:
-                record.engines.add(replica.name)
+            retries.note_sent(replica.name)
             try:
                 replica.send(message(call_id, retries.isolate))
                 return await call.answer
             except WorkerLost as lost:
                 self.note_loss(retries, lost)
-                if record:
-                    record.resumes += 1
             finally:
                 replica.cancel(call_id)
 

@@ -1,5 +1,7 @@
 """Decides whether work that lost its worker is tried again. A request is given up only if it kills workers alone."""
 
+import time
+
 from baton_shared.errors import RequestError
 
 DEATHS_BEFORE_ISOLATION = 2
@@ -24,10 +26,16 @@ class RetryState:
     # These defaults are on the class, since every detok job makes an instance and that must cost next to nothing.
     waited = 0.0  # seconds with no ready worker, since the work last advanced
     isolate = False
+    tried: tuple[str, ...] = ()  # the names of the replicas that a call was sent to, in order
+    sent_at = 0.0  # to the last of them
     _deaths = 0
     _deaths_in_a_row = 0
     _isolated_deaths = 0
     _isolated_deaths_in_a_row = 0
+
+    def note_sent(self, replica_name: str) -> None:
+        self.tried += (replica_name,)
+        self.sent_at = time.monotonic()
 
     def note_progress(self) -> None:
         self.waited = 0.0

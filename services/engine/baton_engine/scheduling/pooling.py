@@ -1,6 +1,7 @@
 """The inputs of calls that embed or classify, and the order in which the scheduler gets them."""
 
 import heapq
+import time
 from collections import Counter, abc
 from itertools import count
 
@@ -22,6 +23,8 @@ class EmbedCall:
         self.sequences: list[PoolingSequence] = []  # for the inputs that the scheduler has been given so far
         self.outputs = [b""] * len(request.inputs)
         self.num_missing = len(request.inputs)
+        self.queue_seconds = 0.0
+        self._arrived_at = time.monotonic()
 
     @property
     def queued_lengths(self) -> list[int]:
@@ -30,6 +33,12 @@ class EmbedCall:
     @property
     def next_length(self) -> int:
         return len(self.request.inputs[len(self.sequences)].token_ids)
+
+    def next_sequence(self) -> "PoolingSequence":
+        if not self.sequences:
+            self.queue_seconds = time.monotonic() - self._arrived_at
+        self.sequences.append(PoolingSequence(self, len(self.sequences)))
+        return self.sequences[-1]
 
 
 class PoolingSequence(Sequence):
@@ -84,8 +93,7 @@ class EmbedQueue:
         self.num_inputs = self.num_tokens = 0
 
     def add(self, call: EmbedCall) -> None:
-        self._num_calls[_owner(call)] += 1
-        heapq.heappush(self._heap, (self._clock + self._cost(call), next(self._arrivals), call))
+        self._push(call)
         self._count(call.queued_lengths, 1)
 
     def remove(self, call: EmbedCall) -> None:
@@ -96,6 +104,7 @@ class EmbedQueue:
 
     def take(self, max_tokens: int) -> list[PoolingSequence]:
         """The inputs of one step, and at least one. A step that ends a call takes few inputs of unfinished ones."""
+        outranked = self._pop_outranked()
         taken: list[PoolingSequence] = []
         tokens, bulk_tokens = 0, max_tokens
         while self._heap and len(taken) < self._config.max_num_seqs:
@@ -105,15 +114,36 @@ class EmbedQueue:
                 break
             self._clock, tokens = due, tokens + length
             self._count([length], -1)
-            call.sequences.append(PoolingSequence(call, len(call.sequences)))
-            taken.append(call.sequences[-1])
+            taken.append(call.next_sequence())
             if is_last:
                 heapq.heappop(self._heap)
                 self._num_calls -= Counter([_owner(call)])
                 bulk_tokens = min(max_tokens, self._config.interleaved_prefill_tokens)
             else:
                 heapq.heapreplace(self._heap, (due + self._cost(call), arrival, call))
+        for call in outranked:
+            self._push(call)
         return taken
+
+    def _push(self, call: EmbedCall) -> None:
+        self._num_calls[_owner(call)] += 1
+        heapq.heappush(self._heap, (self._clock + self._cost(call), next(self._arrivals), call))
+
+    def _pop_outranked(self) -> list[EmbedCall]:
+        """The calls that sit out this step, because their key has one with a lower `priority` number."""
+        tenants = [call.request.tenant for _, _, call in self._heap]
+        lowest = {each.key: each.priority for each in sorted(tenants, key=lambda each: -each.priority)}
+        if all(each.priority == lowest[each.key] for each in tenants):
+            return []
+        entries, self._heap = sorted(self._heap), []
+        outranked = []
+        for due, arrival, call in entries:
+            if call.request.tenant.priority == lowest[call.request.tenant.key]:
+                self._heap.append((due, arrival, call))
+            else:
+                outranked.append(call)
+        self._num_calls -= Counter(map(_owner, outranked))
+        return outranked
 
     def _cost(self, call: EmbedCall) -> float:
         return call.next_length * self._num_calls[_owner(call)] / call.request.tenant.weight

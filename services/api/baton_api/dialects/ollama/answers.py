@@ -60,11 +60,12 @@ async def _check_model(body: OllamaAnswerBody, model: ServedModel) -> None:
 
 
 async def _load_or_unload(exchange: Exchange, body: OllamaAnswerBody, model: ServedModel) -> web.Response:
-    """A model that is not loaded on demand stays loaded."""
+    """A model that is not loaded on demand stays loaded. Only an admin may unload one, since others use it too."""
     loader, loadable = exchange.server.catalog.loader, model.deployment.loadable
     unloads = body.idle_seconds == 0
     if not unloads:
         await model.limits()
     elif loader and loadable:
+        exchange.require_admin()
         loader.expire(loadable)
     return json_response(line_fields(body, model) | {"done": True, "done_reason": "unload" if unloads else "load"})

@@ -81,10 +81,13 @@ class OllamaBody(Struct, kw_only=True):
             raise RequestError(f"keep_alive is wrong: {error}.", param="keep_alive") from None
 
     async def find_model(self, exchange: Exchange) -> ServedModel:
-        """The model, which will stay loaded for as long as this request asks."""
+        """The model, which will stay loaded for as long as this request asks, if that comes from an admin."""
         model, seconds = await exchange.find_model(self.model), self.idle_seconds
         if model.lease and seconds is not None:
-            model.lease.keep_alive = seconds
+            if exchange.is_admin:
+                model.lease.keep_alive = seconds
+            else:
+                exchange.ignore_fields({"keep_alive": "only an admin's key decides how long a model stays loaded"})
         return model
 
 

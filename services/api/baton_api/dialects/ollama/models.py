@@ -8,7 +8,6 @@ from typing import ClassVar
 from aiohttp import web
 from msgspec import Struct
 
-from baton_api.access import Level
 from baton_api.dialects.ollama.cards import card_of
 from baton_api.dialects.ollama.reply import LINES_HEADERS, json_line, timestamp
 from baton_api.generation.deployment import ServedModel
@@ -113,7 +112,7 @@ async def _pull_unless_served(exchange: Exchange, name: str) -> None:
     except RequestError as error:
         if error.code not in ("model_not_found", "model_load_failed"):
             raise
-        exchange.server.access.check(exchange.http, exchange.ticket.caller, Level.ADMIN)
+        exchange.require_admin()
         await exchange.server.catalog.pull(plain_name(name))
 
 

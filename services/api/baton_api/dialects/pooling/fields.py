@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from baton_api.generation.deployment import ServedModel
 from baton_api.generation.pooling import MAX_INPUTS, PoolingJob, PoolingOptions
-from baton_api.generation.request import MAX_SALT_LENGTH, TokenId
+from baton_api.generation.request import MAX_SALT_LENGTH, Priority, TokenId
 from baton_api.http.exchange import Exchange, Json
 from baton_api.validation import convert, shorten
 from baton_shared.errors import RequestError
@@ -26,7 +26,7 @@ class PoolingBody(Struct, kw_only=True):
         "mm_processor_kwargs": [{}],
         "stream": [False],
     }
-    NO_EFFECT: ClassVar[set[str]] = {"user", "priority"}
+    NO_EFFECT: ClassVar[set[str]] = {"user"}
 
     model: str | None = None
     request_id: str | None = None
@@ -35,10 +35,11 @@ class PoolingBody(Struct, kw_only=True):
     truncation_side: Literal["left", "right", "Left", "Right"] = "right"
     add_special_tokens: bool = True
     cache_salt: Annotated[str, Meta(max_length=MAX_SALT_LENGTH)] = ""
+    priority: Priority = 0
 
     async def start(self, exchange: Exchange) -> tuple[ServedModel, PoolingJob]:
         exchange.use_client_id(self.request_id)
-        model = await exchange.find_model(self.model)
+        model = (await exchange.find_model(self.model)).with_priority(self.priority)
         return model, PoolingJob(model, exchange.ticket)
 
     def options(self, truncates_by_default: bool, **others: Any) -> PoolingOptions:
