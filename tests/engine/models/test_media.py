@@ -10,7 +10,7 @@ import torch
 from msgspec.structs import replace
 
 from baton_engine.cache_groups import Window, blocks_to_hold
-from baton_engine.models.towers import configs
+from baton_engine.models.towers import layers
 from baton_engine.scheduling.sequence import count_cross_keys
 from baton_shared.errors import RequestError
 from baton_shared.links.tensors import attach, detach
@@ -125,7 +125,7 @@ def test_a_tower_reports_progress_within_its_layers_and_takes_its_largest_unit(r
     unit = rig.one.prompt.media[0]
     tensors = {name: torch.from_numpy(detach(rig.one.frames, ref)) for name, ref in unit.tensors.items()}
     whole = tower.encode(tensors, unit.options, lambda: calls.append("whole"))
-    monkeypatch.setattr(configs, "SLICE_SCORES", 200)
+    monkeypatch.setattr(layers, "SLICE_SCORES", 200)
     torch.testing.assert_close(tower.encode(tensors, unit.options, lambda: calls.append("sliced")), whole)
     if rig.reference.family != "gemma4_unified":  # Its tower has no layers.
         assert calls.count("sliced") > calls.count("whole") >= 10

@@ -12,12 +12,19 @@ import torch
 from torch.nn import functional
 
 from baton_engine.cache_groups import blocks_to_hold
+from baton_engine.inspection import EngineConfig, inspect
+from baton_engine.kernels import create_kernels
+from baton_engine.kernels.interface import Target
+from baton_engine.loading import LoadOptions, load_model
 from baton_shared.errors import StartupError
 from baton_shared.links.tensors import detach
+from baton_shared.model.folder import open_model
+from baton_shared.settings.engine import EngineSettings
+from baton_shared.settings.model import ModelSettings
 from tests.support import rewrites
 from tests.support.checkpoints import write_json
 from tests.support.engines import Engine
-from tests.support.families import write_case
+from tests.support.families import case_params, write_case
 from tests.support.media_cases import TOP, Reference, run
 from tests.support.media_checkpoints import (
     MEDIA_FAMILIES,
@@ -26,7 +33,7 @@ from tests.support.media_checkpoints import (
     tiny_media_checkpoint,
 )
 from tests.support.media_files import asking, audio_part, photo, recorded, siren
-from tests.support.models import load, random_ids
+from tests.support.models import CPU_BACKENDS, load, random_ids
 from tests.support.processor_folders import open_processor, process
 from tests.support.rewrites import copy_of, edit_json, edit_tensors, save_tensors, tensors_of
 from tests.support.stack import Stack
@@ -179,6 +186,52 @@ def test_a_tower_also_runs_in_16_bits_as_on_a_gpu(original, family, monkeypatch)
     monkeypatch.setattr("baton_engine.models.towers.tower.tower_dtype", lambda *_: torch.bfloat16)
     rounded = encode()
     assert rounded.dtype == torch.bfloat16 and (rounded - exact).norm() < 0.1 * exact.norm()
+
+
+def encode_noise(tower):
+    tensors, options = tower.largest_unit(16)
+    generator = torch.Generator().manual_seed(0)
+    noise = {name: torch.randint(4, blank.shape, generator=generator).to(blank) for name, blank in tensors.items()}
+    return tower.encode(noise, options, lambda: None)
+
+
+@pytest.mark.parametrize("family", case_params(MEDIA_FAMILIES, quick=["whisper", "qwen2_5_vl"]))
+def test_a_tower_is_quantized_with_the_rest_and_never_below_8_bits(original, family):
+    def encode(backend, quantization):
+        return encode_noise(load(original(family), backend, LoadOptions(quantization=quantization)).model.tower)
+
+    exact = encode("reference", None)
+    for backend in CPU_BACKENDS:
+        rounded = encode(backend, "int8")
+        assert 1e-4 < (rounded - exact).norm() / exact.norm() < 0.1
+    assert torch.equal(encode("cpu", "int4"), rounded)
+
+
+def test_a_towers_memory_is_counted_as_it_is_held(original):
+    def tower_bytes(quantization):
+        whole, text = (
+            inspect(open_model(settings), EngineConfig(EngineSettings(quantization=quantization)))
+            for settings in (ModelSettings(str(original("idefics3")), language_model_only=x) for x in (False, True))
+        )
+        types = torch.device("cpu"), torch.float32, torch.float32
+        return whole.rank_bytes(*types)[0] - text.rank_bytes(*types)[0]
+
+    tower = load(original("idefics3")).model.tower
+    matrices = sum(each.weight.numel() for each in tower.modules() if isinstance(each, torch.nn.Linear))
+    assert tower_bytes(None) - tower_bytes("int8") == pytest.approx(3 * matrices, rel=0.01)
+
+
+@pytest.mark.full
+def test_a_tower_gives_the_same_bits_on_any_threads_and_ignores_an_8_bit_kv_cache(original):
+    def encode(**target):
+        kernels = create_kernels("cpu", Target(torch.device("cpu"), torch.float32, **target))
+        return encode_noise(
+            load_model(open_model(ModelSettings(str(original("mllama")))), kernels, LoadOptions()).tower
+        )
+
+    exact = encode(threads=1)
+    assert torch.equal(encode(threads=3), exact)
+    assert (encode(kv_dtype=torch.float8_e4m3fn) - exact).norm() < 1e-4 * exact.norm()
 
 
 def test_cross_attention_layers_share_their_tensors_with_the_other_layers(original):

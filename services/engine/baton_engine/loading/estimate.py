@@ -65,7 +65,7 @@ def weight_bytes(
     total = 0.0
     for stored in layout.checkpoint_tensors(shard.weight_specs(architecture.spec)):
         size = sum(prod(part.shape) * shard.fraction(part) for part in stored.parts) * (stored.stacked or 1)
-        if stored.parts[0].in_tower:
+        if stored.parts[0].in_tower and not stored.parts[0].is_tower_linear:
             total += size * tower_dtype(device, dtype).itemsize
         elif len(stored.shape) == 1:
             total += 4 * stored.shape[0]

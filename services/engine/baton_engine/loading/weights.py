@@ -36,12 +36,12 @@ Quantization: TypeAlias = Literal["int8", "int4", "fp8"] | None
 
 
 def quantization_of(weight_spec: WeightSpec, asked: Quantization) -> Quantization:
-    """What `--quantization` makes of a matrix. FP8 and int4 are too coarse for the embedding table and the head."""
+    """What `--quantization` makes of a matrix. FP8 and int4 are too coarse for the tables, and int4 for a tower."""
     if weight_spec.role in ("positions", "token_types") or weight_spec.is_router or weight_spec.in_pooling_head:
         return None
     if asked == "fp8" and weight_spec.is_table:
         return None
-    return "int8" if asked == "int4" and weight_spec.is_table else asked
+    return "int8" if asked == "int4" and (weight_spec.is_table or weight_spec.in_tower) else asked
 
 
 class CheckpointWeights:

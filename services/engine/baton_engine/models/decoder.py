@@ -61,7 +61,7 @@ class Decoder:
         self.media_width = spec.hidden_size if tower is None else tower.output_width
         self.tower = tower if shard.has_tower else None
         if self.tower is not None:
-            self.tower.load(source, kernels.device, kernels.activation_dtype)
+            self.tower.load(source, kernels)
 
     def allocate_buffers(self, max_rows: int) -> None:
         spec = self._spec

@@ -39,6 +39,7 @@ class WeightSpec:
     is_table: bool = False  # it has a row for each token or position
     is_parameter: bool = False  # a bare parameter, whose name does not end in .weight
     in_tower: bool = False  # its role is then its path in the tower, and it may have any shape
+    is_tower_linear: bool = False  # it is the matrix of one of a tower's linear layers, which may be quantized
     in_pooling_head: bool = False  # it is held whole, and is never quantized while loading
     experts: int = 0  # if not 0, there is one such matrix for each of this many experts
     is_router: bool = False  # it is never rounded while loading, since a small error in it flips a choice of experts

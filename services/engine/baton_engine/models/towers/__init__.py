@@ -1,1 +1,1 @@
-"""The vision and audio towers. Their layers are transformers' own; each file here feeds one and reads its output."""
+"""The vision and audio towers. Their structure is transformers' own; a family's file feeds one and reads its output."""

@@ -90,7 +90,7 @@ class PixtralTower(Tower):
     def forward(self, tensors: dict[str, Tensor], options: dict[str, Any]) -> Tensor:
         """transformers' own `forward` would build a mask of patches x patches, only to keep several pictures apart."""
         pixels, tower = read_whole_patches(tensors, options, self._step).to(self.dtype), self.vision_tower
-        grid = tower.patch_conv(pixels.permute(2, 0, 1))  # [width of the tower, rows, columns]
+        grid = tower.patch_conv(pixels.permute(2, 0, 1)[None])[0]  # [width of the tower, rows, columns]
         states = tower.ln_pre(grid.flatten(1).T[None])
         positions = torch.cartesian_prod(*(torch.arange(size, device=grid.device) for size in grid.shape[1:]))
         states = tower.transformer(states, position_embeddings=tower.rotary_emb(states, positions)).last_hidden_state

@@ -2,30 +2,25 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
+from baton_engine.kernels.interface import Kernels
+from baton_engine.kernels.weight import Weight
 from baton_engine.models.builder import WeightSource
 from baton_engine.models.spec import WeightSpec
+from baton_engine.models.towers.layers import CONVOLUTIONS, TowerLayers
 from baton_shared.messages.engine import TEXT_TASKS
 
 Unit: TypeAlias = tuple[dict[str, Tensor], dict[str, Any]]  # a `MediaUnit`'s tensors and options
-
-# transformers' layers hand no callback on, so the hooks and the attention function find it here.
-ON_PROGRESS: ContextVar[Callable[[], None]] = ContextVar("on_progress")
 
 
 def tower_dtype(device: torch.device, dtype: torch.dtype) -> torch.dtype:
     """Most processors only emulate 16-bit arithmetic."""
     return torch.float32 if device.type == "cpu" else dtype
-
-
-def _report_progress(*_: Any) -> None:
-    """A hook must return nothing, or that replaces its layer's output."""
-    ON_PROGRESS.get()()
 
 
 class Tower(nn.Module, ABC):
@@ -56,18 +51,18 @@ class Tower(nn.Module, ABC):
         for name, parameter in parameters.items():
             path, _, leaf = name.rpartition(".")
             if leaf == "weight":
-                weight_specs.append(
-                    WeightSpec(path, tuple(parameter.shape), f"{path}.bias" in parameters, in_tower=True)
-                )
+                weight_spec = WeightSpec(path, tuple(parameter.shape), f"{path}.bias" in parameters, in_tower=True)
+                weight_specs.append(replace(weight_spec, is_tower_linear=type(self.get_submodule(path)) is nn.Linear))
             elif leaf != "bias":
                 weight_specs.append(WeightSpec(name, tuple(parameter.shape), is_parameter=True, in_tower=True))
         return tuple(weight_specs)
 
-    def load(self, source: WeightSource, device: torch.device, dtype: torch.dtype) -> None:
-        self.dtype, state = tower_dtype(device, dtype), {}
+    def load(self, source: WeightSource, kernels: Kernels) -> None:
+        device, state = kernels.device, {}
+        self.dtype, self._layers = tower_dtype(device, kernels.activation_dtype), TowerLayers(kernels)
         for weight_spec in self.weights():
             path = weight_spec.role
-            if found := source.plain(weight_spec, torch.float32 if path in self.float32_paths else self.dtype):
+            if found := self._read(weight_spec, source, device):
                 for name, tensor in zip(
                     (path if weight_spec.is_parameter else f"{path}.weight", f"{path}.bias"), found, strict=True
                 ):
@@ -75,11 +70,32 @@ class Tower(nn.Module, ABC):
                         state[name] = tensor.to(device)
         self.load_state_dict(state, strict=False, assign=True)
         self.to(device).requires_grad_(False).eval()  # `to` fails if anything is still without data
+        self._layers.take_the_rest(self)
         # On an H100 torch prefers cuDNN's attention, which would stop to build a plan for each new size of picture.
         torch.backends.cuda.enable_cudnn_sdp(False)
-        for layer in self.modules():
-            if isinstance(layer, nn.Linear):
-                layer.register_forward_hook(_report_progress)
+
+    def _read(
+        self, weight_spec: WeightSpec, source: WeightSource, device: torch.device
+    ) -> tuple[Tensor, Tensor | None] | None:
+        """The weight and the bias that its module holds.
+
+        One that the kernels take over keeps its shape and type, which towers do read, and holds NaN.
+        """
+        module = None if weight_spec.is_parameter else self.get_submodule(weight_spec.role)
+        if weight_spec.is_tower_linear:
+            weight = source.matrix(weight_spec)
+            if weight.scales is None and not self._layers.takes_floats:
+                bias = None if weight.bias is None else weight.bias.to(self.dtype)
+                return weight.values.to(self.dtype, copy=True), bias
+        else:
+            found = source.plain(weight_spec, torch.float32 if weight_spec.role in self.float32_paths else self.dtype)
+            if not (found and self._layers.takes_floats and isinstance(module, CONVOLUTIONS)):
+                return found
+            weight = Weight(found[0].flatten(1), found[1])
+        assert module is not None
+        self._layers.take_product(module, weight)
+        unread = torch.full((), torch.nan, dtype=self.dtype, device=device)
+        return unread.expand(weight_spec.shape), unread.expand(weight.outputs) if weight_spec.bias else None
 
     def _rebuild_rotary(self, owner: Any, config: Any) -> None:
         """No checkpoint holds the rotary frequencies, so they cannot stay on the meta device."""
@@ -89,5 +105,5 @@ class Tower(nn.Module, ABC):
     @torch.no_grad()
     def encode(self, tensors: dict[str, Tensor], options: dict[str, Any], on_progress: Callable[[], None]) -> Tensor:
         """Calls `on_progress` after each matrix product, so that a slow picture is not taken for a stall."""
-        ON_PROGRESS.set(on_progress)
-        return self.forward(tensors, options)
+        with self._layers.running(on_progress):
+            return self.forward(tensors, options)
