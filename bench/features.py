@@ -1,8 +1,8 @@
 """Measures what a feature costs or gains: tokens a second with it, as a ratio to the same load without it.
 
-    python -m bench.features [adapters] [schema] [lookup]
+    python -m bench.features [adapters] [schema] [lookup] [draft --model MODEL [--loads ...]]
 
-Each ratio is the median over pairs of runs, which alternate.
+Each ratio is the median over pairs of runs, which alternate. `draft` has SmolLM2-135M draft for a larger SmolLM2.
 """
 
 import argparse
@@ -34,6 +34,8 @@ PASSAGE = (
     " daughter was born. The log fills eleven volumes, which the town library has asked for more than once. He always"
     " answers that he is still using them."
 )
+PROSE = "Explain why the sky is blue.", "Write a short story about a lighthouse keeper.", "How do I make good coffee?"
+CODE = "Write a Python function that merges two sorted lists.", "Write a JavaScript class for a queue."
 
 
 def workload(name, seed, vary=lambda number: {}):
@@ -53,6 +55,18 @@ def copying(seed):
 def inventing(seed):
     openings = ("The history of the bicycle begins", "Dear Anna,", "Most volcanoes form where")
     return 1, [SAMPLING | {"prompt": text, "temperature": 1, "seed": seed, "max_tokens": 128} for text in openings]
+
+
+def answering(questions, seed):
+    """One greedy client, in SmolLM2's chat format."""
+    prompts = (f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n" for question in questions)
+    return 1, [{"prompt": prompt, "temperature": 0, "max_tokens": 96} for prompt in prompts]
+
+
+def short_chat(seed):
+    """`chat` at a size that suits a larger model."""
+    clients, bodies = workload("chat", seed)
+    return clients, [body | {"prompt": body["prompt"][:48], "max_tokens": 48} for body in bodies[:clients]]
 
 
 async def tokens_per_second(url, clients, bodies):
@@ -105,14 +119,29 @@ def lookup(runs):
             compare(f"{name}, prompt lookup", runs, (plain, load), (speculating, load))
 
 
+DRAFT_LOADS = {"prose": partial(answering, PROSE), "code": partial(answering, CODE), "chat": short_chat}
+
+
+def draft(runs, model, loads):
+    with Stack(model, *QUIET) as plain, Stack(model, *QUIET, "--speculative-model", SMOL) as speculating:
+        for stack in (plain, speculating):  # The first steps of each shape are captured.
+            asyncio.run(tokens_per_second(stack.url, *answering(["Who are you?"], 0)))
+        for name in loads:
+            compare(f"{name}, a draft model", runs, (plain, DRAFT_LOADS[name]), (speculating, DRAFT_LOADS[name]))
+
+
 FEATURES = {"adapters": adapters, "schema": schema, "lookup": lookup}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("features", nargs="*", default=list(FEATURES))
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--model", help="the one that is drafted for, such as a Q4_K_M file of SmolLM2-1.7B-Instruct")
+    parser.add_argument("--loads", nargs="+", choices=list(DRAFT_LOADS), default=list(DRAFT_LOADS))
     options = parser.parse_args()
+    if options.model:
+        FEATURES["draft"] = partial(draft, model=options.model, loads=options.loads)
     if unknown := set(options.features) - FEATURES.keys():
-        parser.error(f"there is no feature {unknown.pop()}")
+        parser.error(f"there is no feature {unknown.pop()}, or it needs --model")
     for feature in options.features:
         FEATURES[feature](options.runs)

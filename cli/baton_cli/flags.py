@@ -126,6 +126,9 @@ class CommandFlags:
             if flag in given:
                 values = merge(values, self._translate(flag, translate, given.pop(flag)))
         values = merge(values, given)
+        if values.get("speculative_model") == "[ngram]":  # as older versions of vLLM spell it
+            del values["speculative_model"]
+            values.setdefault("speculative_ngram", 8)
         if positional and "models" in self.settings:
             positional, *others = positional
             if others:
@@ -145,6 +148,7 @@ class CommandFlags:
         except (ValueError, TypeError) as error:
             raise StartupError(f"{flag} {value} is not supported: {error}.") from None
         self.variables = translation.variables | self.variables
+        self._notices += [f"`{key}` in {flag} has no effect." for key in translation.unread_keys]
         if translation.no_effect:
             self._notices.append(f"{flag} has no effect: {translation.no_effect}.")
         elif not translation.settings.keys() <= self.settings.keys():

@@ -16,6 +16,7 @@ class Translation:
     settings: dict[str, Any] = field(default_factory=dict)  # by name
     no_effect: str = ""  # why, for the notice
     variables: dict[str, str] = field(default_factory=dict)  # that a library reads
+    unread_keys: list[str] = field(default_factory=list)  # of a JSON value, for a notice
 
 
 Translator: TypeAlias = Callable[[str], Translation]  # from the flag's value; a ValueError says why it is refused
@@ -67,9 +68,16 @@ def _task(value: str) -> Translation:
 
 def _speculation(value: str) -> Translation:
     config = json.loads(value)
-    if isinstance(config, dict) and {config.get("method"), config.get("model")} & {"ngram", "[ngram]"}:
-        return Translation({"speculative_ngram": config.get("num_speculative_tokens", 8)})
-    return Translation(no_effect=NO_DRAFT_MODELS)
+    if not isinstance(config, dict):
+        raise ValueError("it must be a JSON object")
+    method, model, tokens = config.get("method"), config.get("model"), config.get("num_speculative_tokens", 8)
+    if method in NGRAM or model in NGRAM:
+        return Translation({"speculative_ngram": tokens})
+    if not model or method not in (None, "draft_model"):
+        return Translation(no_effect="Baton's methods are ngram and draft_model, which needs a `model`")
+    revision = {"speculative_revision": config["revision"]} if config.get("revision") else {}
+    unread = sorted(config.keys() - {"method", "model", "num_speculative_tokens", "revision"})
+    return Translation({"speculative_model": model, "num_speculative_tokens": tokens, **revision}, unread_keys=unread)
 
 
 def _hub_token(value: str) -> Translation:
@@ -78,7 +86,7 @@ def _hub_token(value: str) -> Translation:
     return Translation(variables={"HF_TOKEN": value})
 
 
-NO_DRAFT_MODELS = "Baton runs no draft models; --speculative-ngram guesses from the text so far"
+NGRAM = ("ngram", "[ngram]")
 SCHEDULER = _no_effect("new requests join the running batch at every step, and long prompts are read in chunks")
 PROCESSES = _no_effect("the API, preprocess, the engine and detok always run as processes of their own")
 KERNELS = _no_effect("Baton picks its own kernels and graph sizes; see --backend and --enforce-eager")
@@ -130,9 +138,9 @@ VALUED: dict[str, Translator] = {
     "--huggingface-hub-cache --weights-cache-override": _sets("download_dir"),
     "--hf-token": _hub_token,
     "--lora-adapters": _sets("lora_modules", _adapters),
-    "--speculate --num-speculative-tokens": _sets("speculative_ngram"),
+    "--speculate": _sets("speculative_ngram"),
+    "--num-speculative-tokens": _sets("num_speculative_tokens"),  # for the commands that run no engine
     "--speculative-config": _speculation,
-    "--speculative-model": _no_effect(NO_DRAFT_MODELS),
     "--ngram-prompt-lookup-max --ngram-prompt-lookup-min": _no_effect("the lookup picks its own lengths"),
     "--rope-scaling": _sets("hf_overrides", _rope_scaling),
     "--rope-factor": _sets("hf_overrides", lambda value: {"rope_scaling": {"type": "linear", "factor": float(value)}}),

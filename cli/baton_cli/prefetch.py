@@ -15,7 +15,7 @@ from baton_cli.replica import spawn
 from baton_shared import lifeline, lossy_output
 from baton_shared.errors import STARTUP_EXIT_CODE, StartupError
 from baton_shared.logs import set_up_logs
-from baton_shared.model.folder import fetch_weights, open_model
+from baton_shared.model.folder import fetch_weights, open_draft_model, open_model
 from baton_shared.model.gguf.names import split_tag
 from baton_shared.model.hub import is_hub_name
 from baton_shared.settings.declare import read
@@ -25,8 +25,8 @@ from baton_shared.settings.model import ModelSettings
 
 async def prefetch(settings: ModelSettings, environment: Mapping[str, str]) -> ModelSettings:
     """The same settings with folders for Hub names. A restarted worker thus loads the very same files."""
-    tokenizer = settings.tokenizer or settings.model
-    if not any(is_hub_name(split_tag(name)[0]) for name in (settings.model_folder or settings.model, tokenizer)):
+    names = settings.model_folder or settings.model, settings.tokenizer or settings.model, settings.speculative_model
+    if not any(is_hub_name(split_tag(name)[0]) for name in names if name):
         return _fetch(settings)
     async with spawn([__name__], environment, subprocess.PIPE) as child:
         printed, _ = await child.process.communicate()
@@ -39,6 +39,12 @@ def _fetch(settings: ModelSettings) -> ModelSettings:
     folder = open_model(settings)
     refuse_before_download(folder)
     fetch_weights(folder)
+    if folder.gguf and folder.gguf.mmproj:
+        settings = replace(settings, mmproj=str(folder.gguf.mmproj.path))
+    if draft := open_draft_model(settings):
+        refuse_before_download(draft)
+        fetch_weights(draft)
+        settings = replace(settings, speculative_model=str(draft.location), speculative_revision=None)
     tokenizer = str(folder.other_tokenizer) if folder.other_tokenizer else None
     return replace(settings, model_folder=str(folder.location), tokenizer=tokenizer, tokenizer_revision=None)
 

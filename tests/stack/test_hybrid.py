@@ -16,7 +16,7 @@ REQUESTS = [chat(f"Tell a story about {n} foxes.", 60, n, logprobs=True, n=1 + n
 @pytest.fixture(scope="module")
 def stack(tmp_path_factory):
     model = family_checkpoint(tmp_path_factory.mktemp("hybrid"), "qwen3_5_text")
-    with FaultyStack(model, "--speculative-ngram", 3) as stack:
+    with FaultyStack(model, "--speculative-ngram", 3, "--speculative-model", model) as stack:
         yield stack
 
 
@@ -26,11 +26,14 @@ def test_a_prompt_that_is_sent_twice_is_a_hit(stack):
     assert second.usage.prompt_tokens_details.cached_tokens == 192 and second.choices == first.choices
 
 
-async def test_streams_outlive_their_engine_unchanged(stack):
-    undisturbed = await Streams(stack, REQUESTS)
+@pytest.mark.parametrize(
+    "requests", [pytest.param(REQUESTS, marks=pytest.mark.full), REQUESTS[:3]], ids=["crowd", "drafted"]
+)
+async def test_streams_outlive_their_engine_unchanged(stack, requests):
+    undisturbed = await Streams(stack, requests)
     assert all(len(result.logprobs[0]) == 60 for result in undisturbed)
     with stack.slowed():
-        streams = Streams(stack, REQUESTS)
+        streams = Streams(stack, requests)
         await streams.flow(5)
         os.kill(stack.replicas("engine")[0]["pid"], signal.SIGKILL)
     assert await streams == undisturbed

@@ -38,18 +38,20 @@ class Engine:
     """The model is loaded once; `restart` gives it a new scheduler, with other limits and an empty prefix cache."""
 
     def __init__(self, model, devices=None, group=None, **settings):
-        folder = open_model(ModelSettings(str(model)))
+        """`settings` are those of `EngineSettings` and of `ModelSettings`."""
+        of_model = {name: settings.pop(name) for name in vars(ModelSettings()) if name in settings}
+        folder = open_model(ModelSettings(str(model), **of_model))
         settings = EngineSettings(**{"kv_cache_tokens": POOL_TOKENS, "threads": 1} | settings)
         self.core, self.info = start_engine(folder, settings, devices=devices, group=group)
         self.config = self.core.scheduler.config  # as the engine has sized it
-        self.cache_groups = self.config.cache_groups
+        self.cache_groups, self.drafter = self.config.cache_groups, self.core.scheduler.drafter
         self.restart()
 
     def restart(self, in_flight=1, **limits):
         config = SchedulerConfig(self.info.num_blocks, self.info.max_num_seqs, 512, 512, self.cache_groups)
         kept = ("num_state_pages", "checkpoint_interval", "whole_prompts", "prefix_caching")
         own = {name: getattr(self.config, name) for name in kept}
-        self.core = EngineCore(Scheduler(replace(config, **own | limits)), self.core.executor, in_flight)
+        self.core = EngineCore(Scheduler(replace(config, **own | limits), self.drafter), self.core.executor, in_flight)
         return self
 
     @property

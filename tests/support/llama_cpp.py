@@ -1,7 +1,7 @@
 """Runs llama.cpp's own converter and quantizer, where the variables below say that they are.
 
-As a program, it converts tiny checkpoints to float32: llama_cpp.py SOURCE FOLDER... writes FOLDER/model.gguf. It is a
-process of its own because the converter brings its own version of the `gguf` package.
+As a program, it converts tiny checkpoints to float32: llama_cpp.py SOURCE model FOLDER... writes FOLDER/model.gguf.
+It is a process of its own because the converter brings its own version of the `gguf` package.
 """
 
 import json
@@ -9,6 +9,7 @@ import os
 import subprocess
 import sys
 import traceback
+from itertools import product
 from pathlib import Path
 
 SOURCE = os.environ.get("LLAMA_CPP_SOURCE")  # a checkout
@@ -16,8 +17,9 @@ QUANTIZER = os.environ.get("LLAMA_QUANTIZE")  # the program llama-quantize
 NEMOTRON_DEFAULTS = {"conv_kernel": 4, "layer_norm_epsilon": 1e-5}
 
 
-def convert_tiny(folders):
-    subprocess.run([sys.executable, "-P", __file__, SOURCE, *folders], check=True)
+def convert_tiny(folders, mmproj=False):
+    """With `mmproj`, it also writes each FOLDER/mmproj.gguf."""
+    subprocess.run([sys.executable, "-P", __file__, SOURCE, "mmproj" if mmproj else "model", *folders], check=True)
 
 
 def convert(folder, path, *flags):
@@ -32,7 +34,7 @@ def quantize(path, kind):
     return quantized
 
 
-def _main(source, *folders):
+def _main(source, wanted, *folders):
     sys.path[:0] = [source, f"{source}/gguf-py"]
     import convert_hf_to_gguf as converter
 
@@ -41,7 +43,8 @@ def _main(source, *folders):
         model_class = get_model_class(*arguments, **options)
         for each in (model_class, *(inner for inner in vars(model_class).values() if isinstance(inner, type))):
             each.set_vocab = lambda model: None
-        model_class.no_mtp = model_class.supports_mtp_export  # A tiny checkpoint has no layers that predict further.
+        # A tiny checkpoint has no layers that predict further.
+        model_class.no_mtp = getattr(model_class, "supports_mtp_export", False)
         return model_class
 
     def with_stated_keys(folder, *arguments, load_hparams=converter.ModelBase.load_hparams, **options):
@@ -53,9 +56,9 @@ def _main(source, *folders):
 
     converter.get_model_class = class_without_vocabulary
     converter.ModelBase.load_hparams = staticmethod(with_stated_keys)
-    for folder in folders:
-        sys.argv[1:] = [folder, "--outtype", "f32", "--outfile", f"{folder}/model.gguf", "--no-lazy"]
-        sys.argv.append("--sentence-transformers-dense-modules")
+    for folder, part in product(folders, dict.fromkeys(["model", wanted])):
+        sys.argv[1:] = [folder, "--outtype", "f32", "--outfile", f"{folder}/{part}.gguf", "--no-lazy"]
+        sys.argv.append("--mmproj" if part == "mmproj" else "--sentence-transformers-dense-modules")
         try:
             converter.main()
         except (Exception, SystemExit):

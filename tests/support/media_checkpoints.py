@@ -51,8 +51,10 @@ WHISPER_TOKENS = "endoftext startoftranscript en translate transcribe startofpre
 FRAMES_PER_SECOND = 50  # of an audio tower's output
 
 
-def tiny_media_checkpoint(path, family, *, seed=0, window_seconds=30.0, dtype=torch.float32, **text) -> Path:
-    """`text` adds to or replaces the decoder's keys. `window_seconds` is a multiple of 0.08, and only for audio."""
+def tiny_media_checkpoint(
+    path, family, *, seed=0, window_seconds=30.0, dtype=torch.float32, vision=None, **text
+) -> Path:
+    """`text` and `vision` add to or replace those keys. `window_seconds` is a multiple of 0.08, and only for audio."""
     path = Path(path)
     path.mkdir(parents=True, exist_ok=True)
     if family in AUDIO_FAMILIES:
@@ -62,6 +64,7 @@ def tiny_media_checkpoint(path, family, *, seed=0, window_seconds=30.0, dtype=to
         configs |= {"gemma4": _gemma4, "gemma4_unified": _gemma4}
         keys = configs.get(family, _qwen)(write_picture_files(path, family), family)
     keys.get("text_config", keys).update(text)
+    keys.get("vision_config", {}).update(vision or {})
     kind = getattr(transformers, CLASSES[family])
     model, generator = kind(kind.config_class(**keys)), torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():

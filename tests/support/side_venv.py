@@ -16,6 +16,7 @@ ROOT = Path(__file__).parents[2]
 REQUIREMENTS = {
     "text-generation": ["text-generation==0.7.0"],
     "langchain": ["langchain>=1.7,<2", "langchain-ollama>=1.2,<2", "langchain-openai>=1.8,<2"],
+    "faster-whisper": ["--no-deps", "faster-whisper==1.2.1", "ctranslate2==4.9.5"],
     "lm-eval": ["lm-eval[api]>=0.4.13,<0.5"],
     # Their own requirements would bring CUDA's libraries and an older transformers.
     "quantizers": [

@@ -12,6 +12,7 @@ import torch
 
 from baton_engine.cache_groups import CacheGroup, blocks_to_hold, blocks_to_run, tokens_held
 from baton_engine.device import check_device_for_ranks, choose_kernels, smaller_weights_advice
+from baton_engine.drafting.model import DraftModel
 from baton_engine.kernels.interface import Target, storage_dtypes
 from baton_engine.loading.architecture import Architecture, CheckpointContents, match_tensors, read_architecture
 from baton_engine.loading.estimate import adapter_bytes, block_bytes, parameter_count, read_tensor_headers, weight_bytes
@@ -50,6 +51,7 @@ from baton_shared.settings.parallel import ParallelSettings
 Report: TypeAlias = Callable[[str, str], None]  # takes a topic and what was found
 
 RUNTIME_BYTES = 500_000_000  # Python, torch, the kernels and one step's activations
+DEFAULT_DRAFTS = 8  # of a draft model, which stops earlier where more would not pay
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ class Inspection:
     tensors: dict[str, TensorInfo]  # empty if the headers cannot be had without a download
     contents: CheckpointContents | None
     stored_dtype: torch.dtype  # of the weights that are not quantized; the config's word if there are no headers
+    draft: DraftModel | None
 
     def choose_kernels(self, stored_dtype: Callable[[], torch.dtype]) -> tuple[str, Target]:
         backend, target = choose_kernels(self.settings.engine, self.settings.devices, stored_dtype)
@@ -89,6 +92,9 @@ class Inspection:
         on_cpu, tower = device.type == "cpu", self.architecture.tower
         media_width = self.architecture.spec.hidden_size if tower is None else tower.output_width
         whole_prompts = self.architecture.spec.needs_whole_prompts
+        max_drafts = engine.num_speculative_tokens
+        if max_drafts is None:
+            max_drafts = engine.speculative_ngram or (DEFAULT_DRAFTS if self.draft else 0)
         return SchedulerConfig(
             num_blocks=0,
             max_num_seqs=engine.max_num_seqs,
@@ -99,9 +105,9 @@ class Inspection:
             whole_prompts=whole_prompts,
             max_loras=self.adapters_on(device).max_loras,
             # A CPU step is over when `submit` returns, and a draft or a pipeline's first stage needs the last token.
-            async_scheduling=not on_cpu and not engine.speculative_ngram and stages == 1,
+            async_scheduling=not on_cpu and not max_drafts and stages == 1,
             stages=stages,
-            max_drafts=engine.speculative_ngram,
+            max_drafts=max_drafts,
             max_drafting_seqs=4 if on_cpu else 32,
             cached_media_rows=TOWER_OUTPUT_BYTES // (media_width * activation_dtype.itemsize),
         )
@@ -146,7 +152,11 @@ class Inspection:
         weights, block, page = self.rank_bytes(device, dtype, kv_dtype)
         per_context = block * blocks_to_run(config.cache_groups, self.context, 0, config.max_step_tokens)
         kept = f"{spell_bytes(per_context)} of KV" + (f" and {spell_bytes(page)} of recurrent state" if page else "")
-        report("Memory", f"{spell_bytes(weights)} of weights, and {kept} for each full context")
+        draft_weights, draft_pool = self._draft_bytes(device, dtype, kv_dtype)
+        own_weights = weights - draft_weights - draft_pool
+        report("Memory", f"{spell_bytes(own_weights)} of weights, and {kept} for each full context")
+        if self.draft:
+            report("Draft memory", f"{spell_bytes(draft_weights)} of weights, and {spell_bytes(draft_pool)} of KV")
 
         needed, engines = weights + RUNTIME_BYTES, engine.local_engines * local_ranks
         if device.type == "cpu":
@@ -169,14 +179,21 @@ class Inspection:
         self.context_length(config)
 
     def rank_bytes(self, device: torch.device, dtype: torch.dtype, kv_dtype: torch.dtype) -> tuple[int, int, int]:
-        """What the fullest rank takes for its weights, for a KV block and for a state page."""
+        """What the fullest rank takes for its weights with all of any draft model, for a KV block and for a page."""
         shards, quantization = _first_and_last_shards(self.settings.parallel), self.settings.engine.quantization
-        weights = max(
+        weights = sum(self._draft_bytes(device, dtype, kv_dtype)) + max(
             weight_bytes(self.architecture, self.contents, self.tensors, dtype, quantization, device, shard)
             for shard in shards
         )
         block = max(block_bytes(self.architecture.spec, self.cache_groups, kv_dtype, shard) for shard in shards)
         return weights, block, max(page_bytes(self.architecture.spec, shard) for shard in shards)
+
+    def _draft_bytes(self, device: torch.device, dtype: torch.dtype, kv_dtype: torch.dtype) -> tuple[int, int]:
+        """Of the draft model's weights and of its own KV pool."""
+        if self.draft is None:
+            return 0, 0
+        config = self.scheduler_config(device, dtype)
+        return self.draft.weight_bytes(device, dtype), self.draft.pool_bytes(config, kv_dtype)
 
     def _device_budget(
         self, device: torch.device, dtype: torch.dtype, shards: list[Shard], engines: int
@@ -201,8 +218,13 @@ def inspect(folder: ModelFolder, settings: EngineConfig, report: Report = lambda
         _check_fallback_settings(folder, settings)
     if folder.pooling:
         report("Task", describe_head(spec, folder.pooling))
-        if settings.engine.speculative_ngram:
-            raise StartupError(f"{folder.name} generates no text, so leave out --speculative-ngram.")
+        speculation = {
+            "--speculative-model": folder.settings.speculative_model,
+            "--speculative-ngram": settings.engine.speculative_ngram,
+            "--num-speculative-tokens": settings.engine.num_speculative_tokens,
+        }
+        if flag := next(filter(speculation.get, speculation), None):
+            raise StartupError(f"{folder.name} generates no text, so leave out {flag}.")
     if architecture.text_only_because:
         report("Media", f"none: {architecture.text_only_because}")
     context = architecture.context(settings.engine.max_model_len)
@@ -221,7 +243,10 @@ def inspect(folder: ModelFolder, settings: EngineConfig, report: Report = lambda
     else:
         report("Tensors", f"not checked, since their headers cannot be fetched alone; the config says {kind}")
     report("Quantization", _describe_quantization(architecture, contents, tensors, settings.engine))
-    return Inspection(settings, architecture, context, spec.cache_groups(context), tensors, contents, stored_dtype)
+    if draft := DraftModel.inspect(folder, context, spec.vocab_size, settings.engine):
+        report("Draft model", draft.describe())
+    groups = spec.cache_groups(context)
+    return Inspection(settings, architecture, context, groups, tensors, contents, stored_dtype, draft)
 
 
 def _check_fallback_settings(folder: ModelFolder, settings: EngineConfig) -> None:

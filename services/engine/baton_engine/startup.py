@@ -98,7 +98,12 @@ def start_engine(
         warm_up = WarmUp(runner, model, kernels, capacity, comm, with_adapters)
         if self_check:
             warm_up.check_kernels(self_check)
+        draft, drafter = None if isinstance(member, Follower) else inspection.draft, None
+        if draft:
+            drafter = draft.start(kernels, target.dtype, config, grammars, capture=bool(runner.buckets))
         budget = _measure_budget(memory, warm_up, model, comm, settings)
+        if draft and memory is None:  # Host memory counts as free until it is touched.
+            budget = budget.less(draft.pool_bytes(config, kernels.kv_dtype))
         config = inspection.with_pools(config, budget, model.block_bytes, model.page_bytes)
         # Block and page ids are common to all ranks, so each pool is that of the rank with the least memory.
         blocks, pages = (min(comm.all_gather_object(own, int)) for own in (config.num_blocks, config.num_state_pages))
@@ -134,7 +139,7 @@ def start_engine(
         bfloat16_products=kernels.bfloat16_products,
         pooled_size=inspection.architecture.spec.pooled_size,
     )
-    return EngineCore(Scheduler(config), executor, 2 if config.async_scheduling else config.stages), info
+    return EngineCore(Scheduler(config, drafter), executor, 2 if config.async_scheduling else config.stages), info
 
 
 def connect_ranks(member: Leader | Follower, settings: EngineSettings, devices: DeviceSettings) -> TorchCommunicator:

@@ -12,9 +12,10 @@ from baton_shared.messages.preprocess import ChatTemplates
 from baton_shared.model.end_tokens import collect_end_tokens, stated_end_tokens
 from baton_shared.model.fingerprint import TIKTOKEN_FILE, VOCABULARY_FILES, compute_fingerprint
 from baton_shared.model.gguf.architectures import translate_gguf
-from baton_shared.model.gguf.checkpoint import GgufCheckpoint
+from baton_shared.model.gguf.checkpoint import GgufCheckpoint, Mmproj
 from baton_shared.model.gguf.header import is_gguf
-from baton_shared.model.gguf.names import choose_gguf, gguf_models, split_tag
+from baton_shared.model.gguf.names import choose_gguf, choose_mmproj, gguf_models, split_tag
+from baton_shared.model.gguf.towers import misfit
 from baton_shared.model.hub import NAME, Snapshot, open_snapshot, snapshot_commit
 from baton_shared.model.params import complete_params, translate_params
 from baton_shared.model.pooling import POOLING_FILES, STEP_WEIGHT_FILES, PoolingConfig, read_pooling
@@ -180,6 +181,8 @@ class ModelFolder:
         config = self._translate(self._read_config_file())
         if self.gguf:  # A commit holds many quantizations.
             config |= {"gguf file": self.gguf.files[0]}
+        if self.gguf and self.gguf.mmproj:
+            config |= {"mmproj file": self.gguf.mmproj.path.name}
         return compute_fingerprint(config, commit=self.commit, tokenizer=self.other_tokenizer)
 
     @cached_property
@@ -230,10 +233,23 @@ def open_model(settings: ModelSettings) -> ModelFolder:
         raise StartupError("No model was given. Pass a Hugging Face Hub name or a folder, or set BATON_MODEL.")
     source = settings.model_folder or settings.model
     path, snapshot, gguf = _locate_model(source, settings)
+    if gguf:
+        _add_mmproj(gguf, path, snapshot, settings)
+    elif settings.mmproj:
+        raise StartupError(f"{source} is not in GGUF format, so --mmproj does not apply. Leave it out.")
     name, revision, tokenizer = settings.tokenizer or settings.model, settings.tokenizer_revision, None
     if name != settings.model or (revision and revision != (settings.revision or "main")):
         tokenizer, _ = locate(name, TOKENIZER_FILES, revision, settings.download_dir)
     return ModelFolder(settings.model, path, tokenizer, settings, snapshot, gguf)
+
+
+def open_draft_model(settings: ModelSettings) -> ModelFolder | None:
+    """The model that --speculative-model names. It drafts from text alone."""
+    if not (name := settings.speculative_model):
+        return None
+    return open_model(
+        ModelSettings(name, settings.speculative_revision, settings.download_dir, language_model_only=True)
+    )
 
 
 def _locate_model(source: str, settings: ModelSettings) -> tuple[Path, Snapshot | None, GgufCheckpoint | None]:
@@ -260,10 +276,39 @@ def _locate_model(source: str, settings: ModelSettings) -> tuple[Path, Snapshot 
     return path, snapshot, GgufCheckpoint(path, file, snapshot)
 
 
+def _add_mmproj(gguf: GgufCheckpoint, path: Path, snapshot: Snapshot | None, settings: ModelSettings) -> None:
+    """A tower that --mmproj names must fit the model. One that only lies beside it is taken if it does."""
+    pools = gguf.keys.get(f"{gguf.architecture}.pooling_type") or settings.convert in ("embed", "classify")
+    if settings.language_model_only or pools or settings.runner == "pooling":
+        return
+    if not (file := settings.mmproj):
+        beside = {each.relative_to(path).as_posix() for folder in (path, gguf.path.parent) for each in folder.glob("*")}
+        file = choose_mmproj(gguf.files[0], snapshot.files if snapshot else beside)
+    elif os.path.isfile(file):  # noqa: PTH113 (Path raises for a name that is too long)
+        file = str(Path(file).absolute())
+    elif not os.path.isfile(path / file) and file not in (snapshot.files if snapshot else ()):  # noqa: PTH113
+        raise StartupError(f"--mmproj {file} is neither a file nor the name of one beside {gguf.path.name}.")
+    if file is None:
+        return
+    try:
+        mmproj = Mmproj(path, file, snapshot)
+    except StartupError as error:
+        if settings.mmproj or (path / file).is_file() or not gguf.path.is_file():
+            raise
+        gguf.mmproj_misfit = f"{file} is not in the cache ({error})"  # A cached model starts with no network.
+        return
+    gguf.mmproj_misfit = misfit(gguf, mmproj)
+    if not gguf.mmproj_misfit:
+        gguf.add_mmproj(mmproj)
+    elif settings.mmproj:
+        raise StartupError(f"--mmproj does not fit {gguf.path.name}: {gguf.mmproj_misfit}.")
+
+
 def fetch_weights(folder: ModelFolder) -> list[Path]:
     """Download the weight files that will be loaded, and no others."""
     if folder.snapshot and folder.weight_files:
-        folder.snapshot.fetch_weights([*folder.weight_files, *folder.step_weight_files.values()])
+        on_hub = [file for file in folder.weight_files if not Path(file).is_absolute()]  # --mmproj may be elsewhere.
+        folder.snapshot.fetch_weights([*on_hub, *folder.step_weight_files.values()])
     return [folder.path / file for file in folder.weight_files]
 
 

@@ -59,7 +59,15 @@ PER_MODEL: dict[str, Setting] = {
 # These say which model it is, so outside the list they are MODEL's alone. Any other is a default for every model.
 NOT_INHERITED = (
     *("model", "served_model_name", "revision", "model_folder", "tokenizer", "tokenizer_revision"),
-    *("chat_template", "hf_overrides", "lora_modules", "lora_registry"),
+    *(
+        "chat_template",
+        "hf_overrides",
+        "lora_modules",
+        "lora_registry",
+        "mmproj",
+        "speculative_model",
+        "speculative_revision",
+    ),
 )
 
 

@@ -55,6 +55,12 @@ class EngineSettings:
         maximum=16,
         bare="8",
     )
+    num_speculative_tokens: int | None = setting(
+        None,
+        "The most draft tokens in a step: by default 8 with --speculative-model. Without it, n-grams are looked up.",
+        minimum=0,
+        maximum=16,
+    )
     output_interval_ms: int | None = setting(
         None,
         "Tokens made within this time may be sent on together; the first and the last never wait. By default 40 on a"

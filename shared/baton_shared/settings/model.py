@@ -52,4 +52,9 @@ class ModelSettings:
         "A JSON object that overrides the checkpoint's `pooling_type` (CLS, MEAN or LAST) or `normalize`.",
         flags=("--override-pooler-config",),
     )
+    mmproj: str | None = setting(None, "The file with a GGUF model's vision tower; by default, the one beside it.")
+    speculative_model: str | None = setting(
+        None, "A small model with the same vocabulary that drafts tokens for this one. It changes no answer."
+    )
+    speculative_revision: str | None = setting(None, "The draft model's branch, tag or commit on the Hub.")
     language_model_only: bool = setting(False, "Serve only text, and load no vision or audio tower.")

@@ -9,13 +9,14 @@ from baton_engine.loading.accounting import AUDIO_TENSORS, TOWER_TENSORS, accoun
 from baton_engine.loading.formats import read_formats
 from baton_engine.loading.formats.gguf import GgufBlocks
 from baton_engine.loading.formats.gguf_rewrites import GgufRewrites
+from baton_engine.loading.formats.gguf_towers import tower_tensors
 from baton_engine.loading.formats.interface import CODES_SUFFIXES, TensorError, WeightFormat
 from baton_engine.loading.pooling import OTHER_HEADS, with_pooling_head
 from baton_engine.models.config import ConfigError
 from baton_engine.models.fallback.spec import FallbackSpec
 from baton_engine.models.families import FAMILIES, family_of
 from baton_engine.models.families.family import Family
-from baton_engine.models.gguf_layouts import gguf_layout
+from baton_engine.models.gguf_layouts import gguf_layout, with_mmproj
 from baton_engine.models.layout import Layout, detect_layout
 from baton_engine.models.spec import DecoderSpec
 from baton_engine.models.towers.tower import Tower
@@ -131,7 +132,22 @@ def _gguf_architecture(folder: ModelFolder, gguf: GgufCheckpoint) -> Architectur
     spec = replace(spec, **{name: replace(norm, weight_offset=0.0) for name, norm in norms.items()})
     spec = replace(spec, prediction_layers=gguf.prediction_layers)
     layout, rewrites = gguf_layout(gguf.architecture, gguf.tensors), GgufRewrites.of(gguf.architecture, spec)
-    return Architecture(family, spec, [GgufBlocks(rewrites)], stored_layout=layout, gguf_rewrites=rewrites)
+    tower = None
+    if gguf.mmproj and family.tower:
+        tower = _tower_without_weights(family.tower(), folder, spec.hidden_size)
+        spec, layout = replace(spec, tower_weights=tower.weights()), with_mmproj(layout)
+        deepstack_layers = folder.config["vision_config"].get("deepstack_visual_indexes", [])
+        rewrites = replace(rewrites, tower=tower_tensors(tower, deepstack_layers, gguf.tensors))
+    return Architecture(
+        family,
+        spec,
+        [GgufBlocks(rewrites)],
+        tower=tower,
+        text_only_because=gguf.mmproj_misfit,
+        unread_media=_unread_media(folder, family),
+        stored_layout=layout,
+        gguf_rewrites=rewrites,
+    )
 
 
 def _fallback_architecture(folder: ModelFolder, formats: Sequence[WeightFormat], has_tower: bool) -> Architecture:

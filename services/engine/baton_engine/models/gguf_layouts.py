@@ -77,7 +77,10 @@ NAMES = {
     "skip": "blk.{}.ssm_d",
 }
 # The tensors that have gone into the config, and the towers that Ollama puts in the same file.
-UNUSED = r"^(rope_freqs|rope_factors_long|rope_factors_short)\.weight$|^(v|a|mm)\."
+ANY_TOWER = r"^(v|a|mm)\."
+# Of an mmproj file: an audio tower, and llama.cpp's copy of one row of the embedding table.
+UNUSED_IN_MMPROJ = r"^(a|mm\.a)\.|^v\.token_embd\.img_break"
+UNUSED = rf"^(rope_freqs|rope_factors_long|rope_factors_short)\.weight$|{ANY_TOWER}"
 
 PLAIN = Layout("GGUF", NAMES, unused=UNUSED)
 PAIRED = replace(PLAIN, paired_rotary=True)
@@ -154,3 +157,8 @@ def gguf_layout(architecture: str, tensors: Collection[str]) -> Layout:
     if "ffn_up.0.weight" in kinds:  # Mixtral's first files have a tensor for each expert.
         return layout.with_names(**{f"experts_{role}": f"blk.{{}}.ffn_{role}.{{expert}}" for role in MLP})
     return layout
+
+
+def with_mmproj(layout: Layout) -> Layout:
+    """The vision tower's tensors must then be accounted for. The converter pairs the rows that Pixtral rotates."""
+    return replace(layout, unused=str(layout.unused).replace(ANY_TOWER, UNUSED_IN_MMPROJ), paired_tower=True)

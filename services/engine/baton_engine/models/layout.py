@@ -87,7 +87,7 @@ class CheckpointTensor:
         else:
             start = sum(earlier.shape[0] for earlier in self.parts[:index])
             weight = weight.take_rows(slice(start, start + part.shape[0])).take_rows(rows)
-        is_paired = self.layout.paired_rotary or part.paired_rotary
+        is_paired = self.layout.paired_rotary or part.paired_rotary or (part.in_tower and self.layout.paired_tower)
         if (size := part.rotary_size) and (is_paired or part.rotary_last):
             heads = torch.arange(weight.outputs).view(-1, part.head_size)
             if part.rotary_last:
@@ -106,6 +106,7 @@ class Layout:
     names: Mapping[str, str]
     unused: str | None = None  # a pattern for the tensors that checkpoints carry and that the decoder has no use for
     paired_rotary: bool = False  # a head rotates rows 2i and 2i + 1, where the decoder rotates i and i + size / 2
+    paired_tower: bool = False  # the same for the tower alone
     # A tensor that these roles share has the first head of each, then the second head of each, and so on.
     stacked_by_head: Collection[str] = ()
     transposed: bool = False  # the projections are [inputs, outputs]

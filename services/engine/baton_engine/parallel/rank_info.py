@@ -107,6 +107,7 @@ def find_rank_info(settings: ParallelSettings, environment: Mapping[str, str] = 
 def shared_config(folder: ModelFolder) -> dict[str, str]:
     """The values that must be the same on every rank, by the names that a user knows them by."""
     config = {"the version of Baton": version("baton-llm"), "the model fingerprint": folder.fingerprint}
+    config["--speculative-model"] = "set" if folder.settings.speculative_model else "unset"  # Its path may differ.
     groups: tuple[type, ...] = ParallelSettings, EngineSettings, DeviceSettings, AdapterSettings
     for group in groups:
         values = vars(read(group))

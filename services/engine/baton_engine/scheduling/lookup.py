@@ -1,7 +1,21 @@
-"""Proposes draft tokens by finding a sequence's last few tokens earlier in its own text."""
+"""What proposes draft tokens, and the drafter that finds a sequence's last few tokens earlier in its own text."""
+
+from collections.abc import Mapping
+from typing import Protocol
+from weakref import WeakKeyDictionary
+
+from baton_engine.scheduling.sequence import Sequence
 
 NGRAM_SIZES = (3, 2)
 MIN_STREAK = 2
+
+
+class Drafter(Protocol):
+    def propose(self, limits: Mapping[Sequence, int], reads_prompts: bool) -> dict[Sequence, list[int]]:
+        """Guess the next tokens of the sequences that decode in the next step, each up to its limit, which may be 0.
+
+        At most `max_drafting_seqs` sequences are running. `reads_prompts` says that some are still in their prompt.
+        """
 
 
 class PromptLookup:
@@ -36,3 +50,17 @@ class PromptLookup:
                 if self._source is None and ngram in self._after:
                     self._source, self._streak = self._after[ngram], size - NGRAM_SIZES[-1]
                 self._after[ngram] = index + 1
+
+
+class LookupDrafter:
+    """Implements `Drafter`."""
+
+    def __init__(self) -> None:
+        self._lookups: WeakKeyDictionary[Sequence, PromptLookup] = WeakKeyDictionary()
+
+    def propose(self, limits: Mapping[Sequence, int], reads_prompts: bool) -> dict[Sequence, list[int]]:
+        return {
+            sequence: self._lookups.setdefault(sequence, PromptLookup()).propose(sequence.token_ids, limit)
+            for sequence, limit in limits.items()
+            if limit
+        }

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from baton_engine.scheduling.allocator import Allocator, Obstacle
 from baton_engine.scheduling.fairness import FairQueue
-from baton_engine.scheduling.lookup import PromptLookup
+from baton_engine.scheduling.lookup import Drafter, LookupDrafter
 from baton_engine.scheduling.media import MediaPlanner, keep_pictures_whole
 from baton_engine.scheduling.plan import BackgroundWork, OutOfMemory, SchedulerConfig, SequenceFailed, StepResult
 from baton_engine.scheduling.pooling import EmbedCall, EmbedQueue, PoolingSequence
@@ -40,8 +40,8 @@ class Scheduler:
 
     background: BackgroundWork  # `EngineCore` sets this.
 
-    def __init__(self, config: SchedulerConfig) -> None:
-        self.config = config
+    def __init__(self, config: SchedulerConfig, drafter: Drafter | None = None) -> None:
+        self.config, self.drafter = config, drafter or LookupDrafter()
         self._allocator = Allocator(config)
         self.pool, self.states = self._allocator.pool, self._allocator.states
         self._media = MediaPlanner(config.cached_media_rows)
@@ -137,6 +137,8 @@ class Scheduler:
         if self._isolated:
             decoding = [sequence for sequence in decoding if self._may_join(step, sequence)]
             prefilling = [sequence for sequence in prefilling if self._may_join(step, sequence)]
+        elif self.config.max_drafts and len(self._running) <= self.config.max_drafting_seqs:
+            step.drafts = self._propose_drafts(decoding, reads_prompts=bool(prefilling))
         self._schedule_decodes(step, decoding, len(prefilling))
         if isolated is None:
             self._schedule_prompts(step, prefilling, preemptions)
@@ -257,8 +259,8 @@ class Scheduler:
         drafts: list[int] = []
         if is_prefill:
             step.prefill_tokens_left -= count
-        elif config.max_drafts:
-            drafts = self._propose_drafts(step, sequence, num_others)
+        elif step.drafts.get(sequence):
+            drafts = self._drafts_that_fit(step, sequence, num_others)
         step.add(sequence, count, drafts)
         if self.states:
             self.states.advance(step.plan, sequence, len(drafts))
@@ -285,17 +287,18 @@ class Scheduler:
         self._allocator.free(sequence)
         self._queue.put_back(sequence, self._allocator.tokens_to_compute(sequence))
 
-    def _propose_drafts(self, step: ScheduledStep, sequence: Sequence, num_others: int) -> list[int]:
-        length = len(sequence.token_ids)
-        limit = min(self.config.max_drafts, step.tokens_left - num_others - 1, sequence.max_length - length - 1)
+    def _propose_drafts(self, decoding: list[Sequence], reads_prompts: bool) -> dict[Sequence, list[int]]:
+        ready = [sequence for sequence in decoding if len(sequence.token_ids) > sequence.num_computed_tokens]
+        return self.drafter.propose(
+            {each: min(self.config.max_drafts, each.max_drafts) for each in ready}, reads_prompts
+        )
+
+    def _drafts_that_fit(self, step: ScheduledStep, sequence: Sequence, num_others: int) -> list[int]:
+        limit = step.tokens_left - num_others - 1
         if self.states:
             limit = min(limit, self.states.max_drafts)
-        is_crowded = len(self._running) > self.config.max_drafting_seqs
-        if limit <= 0 or is_crowded or sequence.num_pending_tokens or sequence.request.sampling.depends_on_history:
-            return []
-        sequence.lookup = sequence.lookup or PromptLookup()
-        drafts = sequence.lookup.propose(sequence.token_ids, limit)
-        return drafts if self._allocator.allocate(step, sequence, length + len(drafts)) else []
+        drafts = step.drafts[sequence][: max(0, limit)]
+        return drafts if self._allocator.allocate(step, sequence, len(sequence.token_ids) + len(drafts)) else []
 
     def update(self, step: ScheduledStep, result: StepResult) -> list[SequenceUpdate]:
         """Give each sequence what the oldest step in flight has sampled for it."""

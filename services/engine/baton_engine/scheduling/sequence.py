@@ -4,7 +4,6 @@ import time
 from collections import abc
 from itertools import accumulate
 
-from baton_engine.scheduling.lookup import PromptLookup
 from baton_engine.scheduling.plan import NO_END, CrossSpan, GrammarState
 from baton_shared.messages.engine import FinishReason, Generate, Logprobs, Output, Started
 from baton_shared.messages.pooling import EncodedInput
@@ -35,7 +34,6 @@ class Sequence:
         self.media_spans = [span for unit in prompt.media if not unit.cross_keys for span in unit.spans]
         self.num_cross_keys = count_cross_keys(prompt.media)
         self.prompt_logprobs: list[Logprobs] | None = None if sampling.prompt_logprobs is None else []
-        self.lookup: PromptLookup | None = None
         self.grammar: GrammarState | None = None
         self.failed_steps = 0  # how many of its steps in a row have run out of memory
         self.has_lost_state = False  # a step that failed may have overwritten its recurrent state
@@ -88,6 +86,11 @@ class Sequence:
     def needs_isolation(self) -> bool:
         """Whether it may be why an engine died or steps ran out of memory. It then runs in steps of its own."""
         return len(self.token_ids) < self._isolated_until or self.failed_steps >= FAILED_STEPS_BEFORE_ISOLATION
+
+    @property
+    def max_drafts(self) -> int:
+        """How many draft tokens it has a use for. None can be verified if a draw depends on the token before it."""
+        return 0 if self.request.sampling.depends_on_history else max(0, self.max_length - len(self.token_ids) - 1)
 
     @property
     def max_hit_blocks(self) -> int:

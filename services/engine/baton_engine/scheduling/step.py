@@ -37,6 +37,7 @@ class ScheduledStep:
         self.run_ids: list[int] = []
         self.block_tables: list[list[list[int]]] = []
         self.admitted: list[Sequence] = []
+        self.drafts: dict[Sequence, list[int]] = {}  # as proposed; the plan takes those that fit
         self.with_media: set[Sequence] = set()  # those whose media the step works on; they may have no rows in it
         self.tokens_left = max_tokens
         self.prefill_tokens_left = max_prefill_tokens

@@ -7,8 +7,9 @@ from baton_shared.model.gguf.dense import DENSE
 from baton_shared.model.gguf.encoders import ENCODERS, pooling_keys
 from baton_shared.model.gguf.hybrids import HYBRIDS
 from baton_shared.model.gguf.mixtures import MIXTURES
+from baton_shared.model.gguf.towers import with_tower
 
-# By `general.architecture`. A model that has a tower is served without it.
+# By `general.architecture`.
 ARCHITECTURES = DENSE | MIXTURES | HYBRIDS | ENCODERS
 
 
@@ -23,4 +24,5 @@ def translate_gguf(checkpoint: GgufCheckpoint) -> Config:
             f"{checkpoint.path} has weights that expect rotated inputs ({rotated[0][:80]}), which is not implemented. "
             "Fetch another quantization of the model, such as Q4_K_M or Q8_0."
         )
-    return ARCHITECTURES[checkpoint.architecture].translate(checkpoint, pooling_keys)
+    config = ARCHITECTURES[checkpoint.architecture].translate(checkpoint, pooling_keys)
+    return with_tower(checkpoint, checkpoint.mmproj, config) if checkpoint.mmproj else config

@@ -43,8 +43,32 @@ class TokenType(IntEnum):
     BYTE = 6
 
 
+class Mmproj:
+    """The header of the file that holds a model's tower. `file` is relative to the folder, or absolute."""
+
+    def __init__(self, folder: Path, file: str, snapshot: Snapshot | None = None) -> None:
+        self.file, self.path = file, folder / file
+        header = read_gguf_header(_open_part(folder, file, snapshot))
+        self.keys, self.tensors = header.keys, header.tensors
+        self.projector = str(self.keys.get("clip.vision.projector_type") or self.keys.get("clip.projector_type"))
+
+    def get(self, key: str, default: Any = None) -> Any:
+        """One of the keys under clip.vision. Without a default, it must be there."""
+        key = f"clip.vision.{key}"
+        value = self.keys[key] if default is None else self.keys.get(key, default)
+        if isinstance(value, array) and value.typecode == "f":
+            return [tidy(each) for each in value]
+        return list(value) if isinstance(value, Strings | array) else value
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self.tensors[name].shape
+
+
 class GgufCheckpoint:
     """Only headers are read. Those of files that are still on the Hub are fetched alone."""
+
+    mmproj: Mmproj | None = None
+    mmproj_misfit = ""  # why the mmproj file that lies beside the model was not taken
 
     def __init__(self, folder: Path, file: str, snapshot: Snapshot | None = None) -> None:
         self.files = parts_of(file)  # relative to the folder
@@ -62,6 +86,14 @@ class GgufCheckpoint:
         if (kind := self.get("general.type", str, "model")) != "model" or self.architecture == "clip":
             what = {"adapter": "a LoRA adapter", "imatrix": "an importance matrix"}.get(kind, "a tower (mmproj)")
             raise StartupError(f"{self.path} holds {what}, not a model. Give the model's own GGUF file.")
+
+    def add_mmproj(self, mmproj: Mmproj) -> None:
+        """Its file and its tensors then count among the model's."""
+        if shared := self.tensors.keys() & mmproj.tensors.keys():
+            raise StartupError(f"{min(shared)} is in both {self.path} and {mmproj.path}. Convert the model again.")
+        self.mmproj = mmproj
+        self.files = [*self.files, mmproj.file]
+        self.tensors |= mmproj.tensors
 
     @property
     def prediction_layers(self) -> int:

@@ -1,7 +1,7 @@
 """Undoes what llama.cpp's converter does to recurrent layers and to latent attention, beyond renaming their tensors."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import prod
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from baton_engine.loading.files import FLOATS, TensorFiles
 from baton_engine.loading.formats.gguf_blocks import read_rows
+from baton_engine.loading.formats.gguf_towers import TowerTensor, with_tower_names
 from baton_engine.models.recurrent_spec import DeltaNetSpec
 from baton_engine.models.spec import DecoderSpec
 from baton_shared.model.headers import TensorInfo
@@ -28,6 +29,7 @@ class GgufRewrites:
     architecture: str
     # The delta net, if the file has its value heads tiled: the first head of each key, then the second, and so on.
     tiled: DeltaNetSpec | None
+    tower: Mapping[str, TowerTensor] = field(default_factory=dict, hash=False)  # if there is an mmproj file
 
     @staticmethod
     def of(architecture: str, spec: DecoderSpec) -> "GgufRewrites":
@@ -50,7 +52,7 @@ class GgufRewrites:
             elif kind in (KEYS_UP, VALUES_UP) and (joined := _kv_up_header(prefix, stored)):
                 name, info = prefix + KV_UP, joined
             tensors[name] = info
-        return tensors
+        return with_tower_names(tensors, self.tower) if self.tower else tensors
 
     def row_order(self, name: str, rows: int) -> Tensor | None:
         """For each row in the decoder's order, the file's row. None if the orders are the same."""
@@ -80,6 +82,10 @@ class GgufTensors(TensorFiles):
         self.tensors = rewrites.headers(self._stored.tensors)
 
     def read(self, name: str) -> Tensor:
+        if tensor := self._rewrites.tower.get(name):
+            if tensor.undo:
+                return tensor.undo([self._dequantized(source) for source in tensor.sources])
+            return torch.cat([self._stored.read(source) for source in tensor.sources])
         (prefix, kind), info = _split_name(name), self.tensors[name]
         if name not in self._stored.tensors:
             return self._kv_up(prefix) if kind == KV_UP else self._stored.read(prefix + NVFP4_SCALES)

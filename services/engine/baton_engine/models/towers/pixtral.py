@@ -43,6 +43,7 @@ class NativeVisionKeys(Struct, forbid_unknown_fields=True):
     mm_projector_id: Literal["", "patch_merge"] = ""
     add_pre_mm_projector_layer_norm: bool = False
     adapter_bias: bool = True
+    hidden_act: str = "silu"  # Only an mmproj file states it.
     # These are for the processor.
     max_image_size: Count | None = None
     image_token_id: int | None = None
@@ -54,11 +55,11 @@ class PixtralTower(Tower):
     def __init__(self, config: dict[str, Any], hidden_size: int) -> None:
         super().__init__(config, hidden_size)
         section, native = config["vision_config"], None
-        if "image_token_id" in section and "model_type" not in section:  # It comes from a params.json.
+        if "image_token_id" in section and "model_type" not in section:  # It comes from params.json or GGUF.
             native = read_keys(section, NativeVisionKeys)
             if native.spatial_merge_size > 1 and not native.mm_projector_id:
                 raise ConfigError("vision_encoder has a spatial_merge_size, but no mm_projector_id to merge patches")
-            config = config | {"vision_config": section | {"hidden_act": "silu"}}
+            config = config | {"vision_config": section | {"hidden_act": native.hidden_act}}
             keys = ProjectorKeys(native.spatial_merge_size, native.adapter_bias)
         else:
             keys = read_keys(config, ProjectorKeys)

@@ -18,7 +18,7 @@ from baton_preprocess.media.processors.placeholders import Placeholders
 from baton_shared.messages.preprocess import Chat
 from baton_shared.messages.prompt import Prompt
 
-START, ROW, END = "<start_of_image>", "<image_soft_token>", "<end_of_image>"
+START, ROW, END, PAD = "<start_of_image>", "<image_soft_token>", "<end_of_image>", "<pad>"
 
 
 class Gemma3Options(PictureOptions, kw_only=True):
@@ -34,7 +34,10 @@ class Gemma3Processor:
     def __init__(self, model: Model) -> None:
         config, vision = model.folder.config, model.folder.config["vision_config"]
         self._options = model.options(Gemma3Options)
-        self._placeholders = Placeholders(model, START, row_token=ROW)
+        # Many GGUF files end their vocabulary just before ROW. The tower's output replaces it, so any token will do.
+        is_token = {name: len(model.tokenizer.encode_rendered(name, False)) == 1 for name in (ROW, PAD)}
+        self._row = PAD if is_token[PAD] and not is_token[ROW] else ROW
+        self._placeholders = Placeholders(model, START, row_token=self._row)
         self._side, self._rows = vision.get("image_size", 224), config.get("mm_tokens_per_image", 256)
         self._cost = layers_of(vision).cost((self._side // vision.get("patch_size", 16)) ** 2, decoder_of(config))
 
@@ -42,7 +45,7 @@ class Gemma3Processor:
         options = self._options
         crops = self._crops(decoded) if options.do_pan_and_scan and not low_detail else []
         squares = [np.asarray(options.resize(each, self._side, self._side)) for each in (decoded, *crops)]
-        text = f"\n\n{START}{ROW * self._rows}{END}\n\n"
+        text = f"\n\n{START}{self._row * self._rows}{END}\n\n"
         if crops:  # The model was trained with these words.
             shown = " ".join([text] * len(crops))
             text = f"Here is the original image {text} and here are some crops to help you see better {shown}"

@@ -35,6 +35,8 @@ class Model:
     @property
     def stored_options(self) -> dict[str, Any]:
         """What the checkpoint's processor files say."""
+        if self.folder.gguf:
+            return dict(self.folder.config.get("image_processor") or {})
         stored = read_json(self.folder.path / "preprocessor_config.json") or {}
         return stored | ((read_json(self.folder.path / "processor_config.json") or {}).get("image_processor") or {})
 
