@@ -131,3 +131,10 @@ def test_prompt_logprobs_whole_chunked_and_behind_a_cached_prefix(engine):
     assert len(whole.prompt_logprobs) == 89 and not whole.token_ids
     assert engine.run(request) == [whole]
     assert engine.restart(max_step_tokens=13).run(request) == [whole]
+
+
+def test_choices_that_are_scored_behind_one_context(engine):
+    choices = [ask(ids(3, 80) + ids(seed, 4), max_tokens=1, prompt_logprobs=2) for seed in range(4, 8)]
+    cold = [engine.restart().run(choice)[0] for choice in choices]
+    together = engine.restart().run(*choices)
+    assert together == cold and together[-1].cached_tokens == 64

@@ -7,6 +7,7 @@ from itertools import chain, zip_longest
 from baton_engine.cache_groups import Window
 from baton_engine.scheduling.block_pool import BlockPool, PrefixDigests
 from baton_engine.scheduling.plan import AdapterLoad, SchedulerConfig
+from baton_engine.scheduling.scores import ScoreCache
 from baton_engine.scheduling.sequence import Sequence
 from baton_engine.scheduling.states import StateAllocator
 from baton_engine.scheduling.step import ScheduledStep
@@ -77,9 +78,12 @@ class Allocator:
         self.pool = BlockPool(config.num_blocks, digests)
         self.states = StateAllocator(config, digests) if config.num_state_pages else None
         self.adapters = AdapterCache(config.max_loras)
+        self.scores = ScoreCache() if config.prefix_caching else None
 
     def tokens_to_compute(self, sequence: Sequence) -> int:
         """Those of a waiting sequence that the prefix cache does not have now."""
+        if self.scores:
+            self.scores.fill(sequence)
         return len(sequence.token_ids) - BLOCK_SIZE * self._longest_hit(sequence, sequence.max_hit_blocks)
 
     def admit(self, step: ScheduledStep, sequence: Sequence) -> Obstacle | None:
@@ -90,6 +94,10 @@ class Allocator:
         adapter = sequence.request.adapter
         if not self._free_slots:
             return Obstacle.NO_PLACE
+        if self.scores:
+            self.scores.fill(sequence)
+            if self.scores.is_about_to_hit(sequence):
+                return Obstacle.NOT_READY
         num_hit_blocks = num_kv_blocks = self._longest_hit(sequence, sequence.max_hit_blocks)
         if self._is_being_computed(sequence, num_kv_blocks):
             return Obstacle.NOT_READY
@@ -112,6 +120,8 @@ class Allocator:
         block_tables = [[NO_BLOCK] * first + blocks for first, blocks in zip(first_blocks, hits, strict=True)]
         sequence.start_running(self._free_slots.pop(), block_tables, first_blocks, num_hit_blocks)
         self._prefilling.add(sequence)
+        if self.scores:
+            self.scores.admit(sequence)
         if self.states:
             self.states.admit(sequence, num_hit_blocks, num_kv_blocks)
         for group, blocks in enumerate(hits):
@@ -235,6 +245,8 @@ class Allocator:
         self.pool.free([block for block in by_position if block != NO_BLOCK])
         if self.states:
             self.states.free(sequence)
+        if self.scores:
+            self.scores.free(sequence)
         self._free_slots.append(sequence.slot)
         self._prefilling.discard(sequence)
         if sequence.request.adapter:

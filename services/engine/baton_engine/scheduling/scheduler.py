@@ -346,7 +346,11 @@ class Scheduler:
         assert sequence.prompt_logprobs is not None
         logprobs = result.prompt_logprobs.get(sequence.slot, [])
         sequence.prompt_logprobs[start : start + len(logprobs)] = logprobs
-        return None if all(isfinite(entry.logprob) for entry in logprobs) else self._fail_on_nan(sequence)
+        if not all(isfinite(entry.logprob) for entry in logprobs):
+            return self._fail_on_nan(sequence)
+        if logprobs and self._allocator.scores:
+            self._allocator.scores.store(sequence, start, start + len(logprobs))
+        return None
 
     def _accept_tokens(
         self, sequence: Sequence, result: StepResult, first: int, drafts: list[int]
