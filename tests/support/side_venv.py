@@ -25,6 +25,7 @@ REQUIREMENTS = {
         *("nvidia-modelopt==0.49.0", "datasets", "pyarrow", "pandas", "python-dateutil", "six", "dill"),
         *("multiprocess", "xxhash", "py-cpuinfo", "threadpoolctl", "loguru", "omegaconf", "pulp", "scipy"),
     ],
+    "trl": ["trl==1.20.0"],
     "schemathesis": ["schemathesis>=4.32,<5"],
 }
 NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "LANGSMITH_TRACING": "false"}
