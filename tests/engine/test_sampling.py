@@ -98,6 +98,20 @@ def test_the_logprobs_of_chosen_tokens_come_in_place_of_the_best(engine, logits_
         assert entry.top_logprobs == pytest.approx(expected[wanted].tolist(), abs=1e-3)
 
 
+def test_processed_logprobs_are_those_after_edits_temperature_and_filters(engine, logits_after):
+    logits = logits_after(PROMPT)[0]
+    biased = int(logits.argsort(descending=True)[6])
+    logits[biased] += 30.0
+    logits[PROMPT[0]] -= 100.0
+    best = logits.topk(5)
+    options = {"temperature": 7.0, "top_k": 5, "logit_bias": {biased: 30.0, PROMPT[0]: -100.0}, "logprobs": 8}
+    processed, raw = engine.run(ask(PROMPT, 1, processed_logprobs=True, **options), ask(PROMPT, 1, **options))
+    (position,) = processed.logprobs
+    assert position.top_ids[:5] == best.indices.tolist() and max(position.top_logprobs[5:]) < -9999
+    assert position.top_logprobs[:5] == pytest.approx((best.values / 7).log_softmax(0).tolist(), abs=1e-3)
+    assert processed.token_ids == raw.token_ids and raw.logprobs[0].top_ids[0] != biased
+
+
 def test_max_logprobs_raises_the_number_of_top_logprobs(tiny_model, logits_after):
     engine = Engine(tiny_model, max_logprobs=100)
     (answer,) = engine.run(ask(PROMPT, 1, logprobs=100, prompt_logprobs=100))

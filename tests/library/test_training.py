@@ -1,6 +1,6 @@
 """A trainer can pause a server, put it to sleep and replace its weights, and no answer mixes two versions."""
 
-import asyncio
+import math
 import os
 import shutil
 import signal
@@ -9,13 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-import torch
 
 from baton import LLM, SamplingParams
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.faulty_stack import FaultyStack
 from tests.support.rewrites import save_tensors, tensors_of
-from tests.support.stack import Stack, have_ended, wait_for
+from tests.support.stack import have_ended, wait_for
 
 PROMPT = list(range(5, 55))
 BODY = {"prompt": PROMPT, "max_tokens": 8, "seed": 1, "logprobs": 3, "echo": True, "ignore_eos": True}
@@ -105,16 +104,17 @@ def test_tokens_in_and_tokens_out_match_completions(stack):
         assert [each["logprob"] for each in content] == other["logprobs"]["token_logprobs"]
 
 
-def test_new_weights_give_a_fresh_servers_bits_and_outlive_their_folder_and_a_kill(stack, tiny_stack, tmp_path):
+def test_new_weights_end_a_sleep_give_a_fresh_servers_bits_and_outlive_a_kill(stack, tiny_stack, tmp_path):
     folder = shutil.copytree(tiny_stack.model, tmp_path / "step")
     old, new = answer(stack, LONG), answer(tiny_stack, LONG)
+    engine = psutil.Process(stack.replicas("engine")[0]["pid"])
     with ThreadPoolExecutor() as threads:
         with stack.slowed():
-            running = begin(stack, threads)
-            post(stack, "/pause?mode=keep&clear_cache=false")
+            running, falling_asleep = begin(stack, threads), threads.submit(post, stack, "/sleep")
+        falling_asleep.result()
+        assert stack.request("/is_sleeping")[1] == {"is_sleeping": True} and have_ended([engine])
         queued = threads.submit(answer, stack, LONG)
         post(stack, "/update_weights", {"weight_dir": str(folder)})
-        post(stack, "/resume")
         assert running.result()[1]["choices"] == old != new == queued.result()
         shutil.rmtree(folder)
         with stack.slowed():
@@ -138,13 +138,20 @@ def test_two_engines_change_together_or_not_at_all_and_a_new_api_knows(tiny_stac
     tensors = tensors_of(broken, "model.safetensors")
     del tensors["model.layers.1.mlp.up_proj.weight"]
     save_tensors(broken, tensors, "model.safetensors")
-    with Stack(tiny_checkpoint(tmp_path / "old", seed=7), "--enable-training-routes", "--engines", 2) as stack:
+    with FaultyStack(tiny_checkpoint(tmp_path / "old", seed=7), "--enable-training-routes", "--engines", 2) as stack:
         wait_for(lambda: len(stack.replicas("engine")) == 2, "both engines")
         many = BODY | {"prompt": [[token] * 20 for token in range(5, 21)]}  # enough to reach both
         old = answer(stack, many)
         status, reply = stack.request("/update_weights", {"weight_dir": str(broken)})
         assert status == 400 and "up_proj" in reply["error"]["message"] and answer(stack, many) == old
-        post(stack, "/update_weights", {"weight_dir": tiny_stack.model})
+        unmixed = answer(stack, LONG)
+        with ThreadPoolExecutor() as threads:
+            with stack.slowed():
+                frozen = begin(stack, threads)
+                post(stack, "/pause?mode=keep&clear_cache=false")
+            post(stack, "/update_weights", {"weight_dir": tiny_stack.model})
+            post(stack, "/resume")
+            assert frozen.result()[1]["choices"] == unmixed
         assert answer(stack, many) == answer(tiny_stack, many)
         api = psutil.Process(stack.replicas("api")[0]["pid"])
         api.kill()
@@ -153,26 +160,29 @@ def test_two_engines_change_together_or_not_at_all_and_a_new_api_knows(tiny_stac
         assert answer(stack, many) == answer(tiny_stack, many)
 
 
-def test_processed_logprobs_are_the_samplers_own_and_an_llm_sleeps_and_wakes(tiny_model, tiny_stack):
-    asked = {"prompt": PROMPT, "max_tokens": 1, "logprobs": 5, "return_tokens_as_token_ids": True}
-    raw = answer(tiny_stack, asked)[0]["logprobs"]["top_logprobs"][0]
-    best = sorted(raw.items(), key=lambda pair: -pair[1])[:5]
-    ids = [int(name.removeprefix("token_id:")) for name, _ in best]
-    expected = (torch.tensor([value for _, value in best]) + torch.tensor([0, 0, 1.0, 0, 0])).div(0.7).log_softmax(0)
-    params = SamplingParams(max_tokens=1, seed=0, temperature=0.7, top_k=5, logit_bias={ids[2]: 1.0}, logprobs=8)
-    with LLM(tiny_model, logprobs_mode="processed_logprobs") as llm:
-        [position] = llm.generate([PROMPT], params)[0].outputs[0].logprobs
-        assert [position[token].logprob for token in ids] == pytest.approx(expected.tolist(), abs=1e-5)
-        assert [each.logprob < -9000 for each in position.values()].count(True) == 3
+@pytest.mark.full
+def test_an_llm_has_the_trainers_methods(tiny_model, tmp_path):
+    params = SamplingParams(max_tokens=1, seed=0, temperature=0.7, top_k=3, logprobs=3)
 
-        status = asyncio.run(llm._client.call("/status", method="GET"))
-        engine = next(psutil.Process(each["pid"]) for each in status["replicas"] if each["service"] == "engine")
+    def logprobs():
+        return [each.logprob for each in llm.generate([PROMPT], params)[0].outputs[0].logprobs[0].values()]
+
+    with LLM(tiny_model, logprobs_mode="processed_logprobs", enable_sleep_mode=True) as llm:
+        before = logprobs()
+        assert sum(map(math.exp, before)) == pytest.approx(1)
+        llm.pause_generation()
+        assert llm.is_paused()
+        llm.resume_generation()
         llm.sleep(level=2)
-        assert llm.is_sleeping() and have_ended([engine])
+        assert llm.is_sleeping()
         with pytest.raises(RuntimeError, match="wake_up"):
-            llm.generate([PROMPT])
+            logprobs()
         llm.wake_up()
-        assert llm.reset_prefix_cache() and llm.generate([PROMPT], params)[0].outputs[0].logprobs == [position]
+        assert llm.reset_prefix_cache() and logprobs() == before
+        with pytest.raises(ValueError, match="no weights"):
+            llm.update_weights(tmp_path)
+        llm.update_weights(tiny_checkpoint(tmp_path, seed=7))
+        assert logprobs() != before
 
 
 def test_a_whole_step_of_rollouts_fits_in_one_request(tiny_stack):

@@ -51,3 +51,6 @@ def test_an_installed_baton_answers_and_serves_its_page(baton, tiny_model):
         assert stack.request("/") == (200, (web / "index.html").read_text())
         for file in web.rglob("*.*"):
             assert stack.request(f"/static/{file.relative_to(web)}") == (200, file.read_text())
+    script = f"from baton import LLM; print(len(LLM({str(tiny_model)!r}).generate(['a', 'b'])))"
+    assert run(baton.with_name("python"), "-c", script) == "2\n"
+    assert any(baton.parents[1].glob("lib/*/site-packages/baton/py.typed"))
