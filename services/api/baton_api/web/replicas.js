@@ -35,7 +35,7 @@ export function stages(replicas, areUnloaded) {
 }
 
 function card(replica, load) {
-  const { service, state, host, pid, backend, problem, fallbacks = [] } = replica;
+  const { service, name, of, state, host, pid, backend, problem, fallbacks = [] } = replica;
   const figures = Object.entries(load).map(([label, value]) =>
     element("div", element("dt", label), element("dd", state === "unknown" ? "–" : formatNumber(value))),
   );
@@ -43,7 +43,8 @@ function card(replica, load) {
   return element(
     "article.replica",
     { "data-service": service, "data-state": state },
-    element("header", element("h4", nameOf(replica)), element("span.state", state)),
+    element("header", element("h4", nameOf({ service, name })), element("span.state", state)),
+    of && element("p.note", of),
     element("p.note", place || "Not reached yet"),
     element("dl", figures),
     [problem, ...fallbacks].filter(Boolean).map((remark) => element("p.remark", remark)),
