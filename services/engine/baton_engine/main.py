@@ -3,6 +3,7 @@
 import atexit
 import gc
 import logging
+import os
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -93,6 +94,9 @@ def _start(
     settings, devices = _share_the_host(rank_info)
     if member:
         member.join()
+    # After each operation torch's threads would spin for milliseconds, on the cores that the CPU kernels need to pack
+    # the weights. OpenMP reads this when torch is imported.
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     # torch takes seconds to import, so that waits until the probes and the APIs can be told "loading". The garbage
     # collector would slow the import, and would later walk all its objects in the middle of a step, so they are frozen.
     gc.disable()
