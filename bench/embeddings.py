@@ -31,6 +31,7 @@ from tests.support.stack import Stack
 
 BATCH = 32
 QUERY = "How do I catch an exception?"
+FLAGS = {"Baton": [], "Baton, bfloat16": ["--dtype", "bfloat16"], "Baton, int8": ["--quantization", "int8"]}
 
 
 def make_passages(tokenizer, count):
@@ -103,9 +104,8 @@ def main():
         "ONNX Runtime": onnx_embedder(model.tokenizer),
     }
     with ExitStack() as servers:
-        plain = servers.enter_context(Stack(MINILM, "--log-level", "error"))
-        int8 = servers.enter_context(Stack(MINILM, "--log-level", "error", "--quantization", "int8"))
-        contenders = peers | {"Baton": partial(over_http, plain), "Baton, int8": partial(over_http, int8)}
+        stacks = {name: servers.enter_context(Stack(MINILM, "--log-level", "error", *FLAGS[name])) for name in FLAGS}
+        contenders = peers | {name: partial(over_http, stack) for name, stack in stacks.items()}
         seconds, vectors = {name: [] for name in contenders}, {}
         for embed in contenders.values():
             embed(passages[:BATCH])
@@ -121,7 +121,7 @@ def main():
             query = statistics.median(query_milliseconds(embed, lambda count: count < 50))
             print(f"{name:22} {len(passages) / took:10.1f} {best_peer / took:6.2f} {cosine:14.6f} {query:10.1f}")
 
-        bulk = threading.Thread(target=over_http, args=(plain, (passages * 2048)[:2048], 2048))
+        bulk = threading.Thread(target=over_http, args=(stacks["Baton"], (passages * 2048)[:2048], 2048))
         start = time.perf_counter()
         bulk.start()
         times = query_milliseconds(contenders["Baton"], lambda _: bulk.is_alive())

@@ -14,7 +14,8 @@ from baton_shared.model.folder import open_model
 from baton_shared.prefix import BLOCK_SIZE
 from baton_shared.settings.adapters import AdapterSettings
 from baton_shared.settings.model import ModelSettings
-from tests.support.engines import Engine
+from tests.support.engines import Engine, ask
+from tests.support.family_checkpoints import family_checkpoint
 from tests.support.hub import Hub
 from tests.support.media_checkpoints import tiny_media_checkpoint
 from tests.support.models import load
@@ -76,6 +77,25 @@ def test_the_pool_is_the_one_that_the_engine_makes(path, capsys, monkeypatch, ba
     check.run()
     engine = Engine(path, backend=backend, dtype=dtype, local_engines=2, kv_cache_tokens=None)
     assert findings(capsys.readouterr().out)["Free"].endswith(f" {engine.info.num_blocks * BLOCK_SIZE:,} tokens")
+
+
+def test_a_hybrids_state_pages_are_those_that_the_engine_makes(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("BATON_MODEL", str(family_checkpoint(tmp_path, "qwen3_next", head_dim=32)))
+    monkeypatch.setenv("BATON_DEVICE", "cpu")
+    monkeypatch.setattr(inspection, "RUNTIME_BYTES", 0)
+    monkeypatch.setattr(inspection, "weight_bytes", lambda *_: 0)
+    for module in (inspection, startup):
+        monkeypatch.setattr(module, "free_memory", lambda: 4_000_000)
+    check.run()
+    found, engine = findings(capsys.readouterr().out), Engine(tmp_path, kv_cache_tokens=None)
+    steps, submit = [], engine.core.executor.submit
+    monkeypatch.setattr(engine.core.executor, "submit", lambda plan: steps.append(len(plan.slots)) or submit(plan))
+    engine.run(*(ask([5 + number], max_tokens=4) for number in range(40)))
+    assert " of KV and 2 state pages of " in found["Memory"]
+    assert found["Free"].endswith(
+        f" {engine.info.num_blocks * BLOCK_SIZE:,} tokens, beside {engine.config.num_state_pages} state pages,"
+        f" which let {max(steps)} requests run at once"
+    )
 
 
 def test_a_gpu_keeps_the_room_for_adapters_that_the_engine_would(path):

@@ -35,6 +35,7 @@ from baton_engine.running.memory import (
     state_pages,
 )
 from baton_engine.scheduling.plan import SchedulerConfig
+from baton_engine.scheduling.states import HELD_PAGES, max_running
 from baton_engine.sizes import ceil_div, spell_bytes
 from baton_shared.errors import StartupError
 from baton_shared.machine import free_memory
@@ -151,7 +152,9 @@ class Inspection:
         shards, config = _first_and_last_shards(parallel), self.scheduler_config(device, dtype)
         weights, block, page = self.rank_bytes(device, dtype, kv_dtype)
         per_context = block * blocks_to_run(config.cache_groups, self.context, 0, config.max_step_tokens)
-        kept = f"{spell_bytes(per_context)} of KV" + (f" and {spell_bytes(page)} of recurrent state" if page else "")
+        kept = f"{spell_bytes(per_context)} of KV"
+        if page:
+            kept += f" and {HELD_PAGES} state pages of {spell_bytes(page)}"
         draft_weights, draft_pool = self._draft_bytes(device, dtype, kv_dtype)
         own_weights = weights - draft_weights - draft_pool
         report("Memory", f"{spell_bytes(own_weights)} of weights, and {kept} for each full context")
@@ -175,6 +178,8 @@ class Inspection:
         config = self.with_pools(config, budget, block, page)
         tokens = tokens_held(config.cache_groups, config.num_blocks)
         pages = f", beside {config.num_state_pages:,} state pages" if page else ""
+        if page and (running := max_running(config.num_state_pages)) < config.max_num_seqs:
+            pages += f", which let {running:,} requests run at once"
         report("Free", f"{spell_bytes(free)}, so the KV pool will hold about {tokens:,} tokens{pages}")
         self.context_length(config)
 

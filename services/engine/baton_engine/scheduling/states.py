@@ -13,9 +13,14 @@ from baton_engine.scheduling.plan import NO_PAGE, SchedulerConfig, StepPlan
 from baton_engine.scheduling.sequence import Sequence
 from baton_shared.prefix import BLOCK_SIZE
 
+HELD_PAGES = 2  # by a running sequence: the one that it advances, and its last checkpoint
 RUNNING_SHARE = 0.75  # of the pages; without the rest, a busy engine could keep no checkpoint
 # A chat template may end a prompt with a few tokens, such as "<think>\n", that the next turn's prompt does not have.
 TEMPLATE_TAIL_TOKENS = 8
+
+
+def max_running(num_pages: int) -> int:
+    return max(1, int(RUNNING_SHARE * num_pages))
 
 
 @dataclass
@@ -49,7 +54,7 @@ class StateAllocator:
 
     def __init__(self, config: SchedulerConfig, digests: PrefixDigests) -> None:
         self._config = config
-        self._max_running = max(1, int(RUNNING_SHARE * config.num_state_pages))
+        self._max_running = max_running(config.num_state_pages)
         self._states: dict[Sequence, SequenceState] = {}
         self._provisional: set[bytes] = set()  # checkpoints inside an answer, which its next one replaces
         self.pool = BlockPool(config.num_state_pages, digests=digests)
