@@ -17,7 +17,7 @@ from typing import Any
 
 from baton_cli.commands import COMMANDS
 from baton_cli.flags import parse
-from baton_cli.supervisor import make_socket_folder
+from baton_cli.private_folder import make_socket_folder
 from baton_shared import lifeline
 from baton_shared.errors import StartupError
 from baton_shared.settings.access import AccessSettings
@@ -40,8 +40,7 @@ class PrivateServer:
         self.environment = _environment(model, options)
         folder = make_socket_folder()
         self.socket_path = str(folder / "http")
-        # With a registry, the adapters outlive a restart of the API.
-        defaults = {"BATON_LOG_LEVEL": "warning", "BATON_LORA_REGISTRY": str(folder / "adapters")}
+        defaults = {"BATON_LOG_LEVEL": "warning", "BATON_RESPONSE_STORE": "off"}
         self._line, theirs = socket.socketpair()
         private = {
             "BATON_UDS": self.socket_path,

@@ -22,10 +22,11 @@ from baton_shared.settings.markup import MarkupSettings
 from baton_shared.settings.media import MediaSettings
 from baton_shared.settings.model import ModelSettings
 from baton_shared.settings.parallel import ParallelSettings
+from baton_shared.settings.store import StoreSettings
 from baton_shared.settings.supervisor import ReplicaCounts
 
 EVERY_SERVICE = (ModelSettings, LinkSettings, LogSettings)
-API = (ApiSettings, AccessSettings, TracingSettings, AdapterSettings)
+API = (ApiSettings, AccessSettings, TracingSettings, AdapterSettings, StoreSettings)
 PREPROCESS = (MarkupSettings, MediaSettings)
 ENGINE = (EngineSettings, DeviceSettings, ParallelSettings, AdapterSettings)
 OWN_SERVER = (ModelSettings, ApiSettings, *ENGINE, *PREPROCESS, ReplicaCounts)  # the one that a batch starts

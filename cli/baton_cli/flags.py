@@ -27,6 +27,7 @@ class Invocation:
     command: str
     variables: dict[str, str] = field(default_factory=dict)  # to set; an empty one counts as unset
     notices: list[str] = field(default_factory=list)
+    config: str | None = None  # the --config file
     shows_secret: bool = False  # the command line holds one
 
 
@@ -47,10 +48,10 @@ def parse(arguments: list[str], environment: Mapping[str, str]) -> Invocation:
     name, arguments = _find_command(arguments, environment)
     invocation = Invocation(name)
     flags = CommandFlags(name, invocation.notices)
-    typed, config = flags.read(arguments)
+    typed, invocation.config = flags.read(arguments)
     invocation.shows_secret = any(flags.settings[setting].secret for setting in typed)
     invocation.shows_secret |= any(each.replace("_", "-").startswith(foreign_flags.SECRET_FLAGS) for each in arguments)
-    values = merge(flags.read_file(config), typed) if config else typed
+    values = merge(flags.read_file(invocation.config), typed) if invocation.config else typed
     if flags.takes_foreign:
         variables = _tgi_variables(arguments, environment, flags)
         inherited, _ = flags.read([f"{_flag_of(variable)}={environment[variable]}" for variable in variables])

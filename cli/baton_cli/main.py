@@ -5,6 +5,7 @@ import os
 import sys
 from importlib import import_module
 
+from baton_cli.command_line import CommandLine
 from baton_cli.commands import COMMANDS
 from baton_cli.flags import parse
 from baton_shared import lifeline, lossy_output
@@ -43,6 +44,8 @@ def _run(arguments: list[str]) -> None:
     lifeline.hold()
     invocation = parse(arguments, os.environ)
     name = invocation.command
+    if name == "serve":
+        CommandLine.remember(arguments, invocation)
     os.environ.update(invocation.variables)
     command = COMMANDS[name]
     for group in command.groups:

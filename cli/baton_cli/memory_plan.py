@@ -35,6 +35,7 @@ class ModelNeeds(Struct):
     pool_bytes: int = 0  # of each KV pool
     num_pools: int = 1  # on the device
     can_chat: bool = False
+    lacks_memory: bool = False  # That is its `problem`.
 
 
 async def measure(environments: Sequence[Mapping[str, str]], folder: Path) -> list[ModelNeeds]:
@@ -58,6 +59,16 @@ def spare_bytes(model: ModelNeeds, models: Sequence[ModelNeeds], max_loaded: int
     return int(left * (HOST_SHARE if model.device == "cpu" else 1)) // len(largest)
 
 
+def fit_twice(models: Sequence[ModelNeeds]) -> bool:
+    """Whether they can load beside the engines that run now, and still get pools of about the usual size.
+
+    An engine on a GPU takes its whole share of the memory, so there they never do.
+    """
+    if any(model.problem or model.device != "cpu" for model in models):
+        return False
+    return sum(model.num_bytes for model in models) <= HOST_SHARE * min(model.device_bytes for model in models)
+
+
 def inspect_model(environment: Mapping[str, str]) -> ModelNeeds:
     """Replaces this process's settings, which the engine's code reads."""
     from baton_engine.footprint import least_footprint
@@ -69,7 +80,11 @@ def inspect_model(environment: Mapping[str, str]) -> ModelNeeds:
     try:
         folder = open_model(read(ModelSettings))
         inspection = inspect(folder, EngineConfig())
-        footprint, can_chat = least_footprint(inspection), not folder.pooling and folder.chat_templates() is not None
+        can_chat = not folder.pooling and folder.chat_templates() is not None
+        try:
+            footprint = least_footprint(inspection)
+        except StartupError as error:
+            return ModelNeeds(str(error), lacks_memory=True)
     except StartupError as error:
         return ModelNeeds(str(error))
     except Exception as error:  # The cache holds other programs' files too, and one must not hide the rest.

@@ -7,16 +7,21 @@ import asyncio
 import logging
 import math
 import os
+import socket
 from collections import defaultdict
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from baton_cli.memory_plan import ModelNeeds, measure, spare_bytes
+from baton_cli.memory_plan import ModelNeeds, fit_twice, measure, spare_bytes
 from baton_cli.prefetch import prefetch
-from baton_cli.supervisor import ServerSettings, Supervisor, child_environment
+from baton_cli.private_folder import CHECK_SECONDS
+from baton_cli.process_group import GroupContext, ProcessGroup
+from baton_cli.process_set import ProcessSet
+from baton_cli.server_settings import ServerSettings
 from baton_shared.durations import keep_alive_seconds
 from baton_shared.errors import StartupError
+from baton_shared.listening import Standby
 from baton_shared.messages import supervisor as messages
 from baton_shared.messages.supervisor import Catalog, LoadModel, ModelWorkers, Offer, PullModel, Refusal
 from baton_shared.model.cache import cached_models
@@ -39,8 +44,6 @@ from baton_shared.settings.parallel import ParallelSettings
 from baton_shared.settings.supervisor import ReplicaCounts
 
 log = logging.getLogger(__name__)
-
-API_NAME = ""  # under which the supervisor knows the API; no model has it
 
 
 @dataclass
@@ -76,24 +79,37 @@ class HostedModel:
         )
 
 
-class ModelHost:
-    def __init__(self, supervisor: Supervisor, settings: ServerSettings) -> None:
-        self._supervisor = supervisor
-        self._settings = settings
+class ModelHost(ProcessSet):
+    def __init__(self, settings: ServerSettings, context: GroupContext) -> None:
+        super().__init__(settings, context)
         self._loading = settings[LoadingSettings]
+        self._environment = settings.to_environment()
         self._models: dict[str, HostedModel] = {}
         self._from_cache = False
-        self._folder = Path()
+        self._workers: set[ProcessGroup] = set()
+        self._listening: asyncio.Task[None] | None = None
         # An API that was restarted may ask for a model whose last workers are still exiting.
         self._running: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._pulling = asyncio.Lock()
 
-    async def start(self) -> None:
-        """Download the models, and return once the API listens. One that cannot be served fails only its requests."""
-        self._folder = self._supervisor.reserve(API_NAME, self._settings)
-        environments = model_environments(os.environ)
+    @property
+    def can_serve(self) -> bool:
+        """One model's trouble leaves the others."""
+        return True
+
+    async def prepare(self, predecessor: ProcessSet | None) -> None:
+        """Download the models. At the start, one that cannot be served fails only its requests."""
+        environments = model_environments(self._environment)
         self._from_cache = not environments
-        models = await self._prepare(environments or self._cached())
+        environments = environments or self._cached()
+        if predecessor and self._loading.allow_pull:
+            named = {names_in(each)[0] for each in environments}
+            self.pulled = [name for name in predecessor.pulled if name not in named]
+            environments += [entry_environment(name, self._environment) for name in self.pulled]
+        models = await self._prepare(environments)
+        if predecessor and not predecessor.has_ended:
+            self._refuse_new_problems([model for model in models if model.name not in predecessor.broken])
+        self.broken = {model.name for model in models if model.needs.problem}
         if all(model.needs.problem for model in models):
             if self._from_cache:
                 raise StartupError(
@@ -104,28 +120,59 @@ class ModelHost:
         if self._from_cache:  # The first answers the requests that name no model, so the chat models go first.
             models = sorted((each for each in models if not each.needs.problem), key=lambda it: not it.needs.can_chat)
         self._add(models)
-        path = str(self._folder / "supervisor")
-        self._listener = await asyncio.start_unix_server(self._on_connection, path)
-        await self._supervisor.start_api(API_NAME, self._settings, {messages.SOCKET_VARIABLE: path})
+
+    async def fits_twice(self) -> bool:
+        usable = (model.needs for model in self._models.values() if not model.needs.problem)
+        largest = sorted(usable, key=lambda needs: (needs.lacks_memory, needs.num_bytes), reverse=True)
+        return fit_twice(largest[: self._loading.max_loaded_models])
+
+    async def start(self, listener: socket.socket, standby: Standby) -> None:
+        """Return once the API is ready."""
+        path = self.group.folder / "supervisor"
+        self._listening = asyncio.create_task(self._listen(path))
+        self.group.add_api(self.settings, listener, standby, {messages.SOCKET_VARIABLE: str(path)})
+        await self.group.start()
+
+    async def kill(self) -> None:
+        if self._listening:
+            self._listening.cancel()
+        await asyncio.gather(super().kill(), *(group.kill() for group in self._workers))
+
+    async def _listen(self, path: Path) -> None:
+        """It listens anew whenever a cleaner of temporary files has removed the socket."""
+        while True:
+            with suppress(OSError), closing(await asyncio.start_unix_server(self._on_connection, path)):
+                while path.exists():
+                    await asyncio.sleep(CHECK_SECONDS)
+            await asyncio.sleep(CHECK_SECONDS)
+
+    def _refuse_new_problems(self, models: list[HostedModel]) -> None:
+        """On a reload. A lack of memory is none yet, since the old processes still hold theirs."""
+        for model in models:
+            if model.needs.lacks_memory:
+                model.needs.problem = None
+            elif model.needs.problem and not self._from_cache:
+                raise StartupError(f"{model.name}: {model.needs.problem}")
 
     def _cached(self) -> list[dict[str, str]]:
-        found = [each for each in cached_models(self._settings[ModelSettings].download_dir) if each.has_weights]
+        found = [each for each in cached_models(self.settings[ModelSettings].download_dir) if each.has_weights]
         entries = [{"model": each.name, "model_folder": str(each.location)} for each in found[:MAX_MODELS]]
-        return [entry_environment(entry, os.environ) for entry in entries]
+        return [entry_environment(entry, self._environment) for entry in entries]
 
     async def _prepare(self, environments: list[dict[str, str]]) -> list[HostedModel]:
         """Download each model, and find what it needs."""
-        models = [HostedModel(_checked_settings(each), ModelNeeds()) for each in environments]
+        models = [HostedModel(self.with_registry(_checked_settings(each)), ModelNeeds()) for each in environments]
         for model in models:
             try:
-                environment = child_environment(model.settings, self._folder)
+                environment = self.context.environment(model.settings)
                 model.settings = model.settings.replace(await prefetch(model.settings[ModelSettings], environment))
             except StartupError as error:
                 model.needs.problem = str(error)
         if on_disk := [model for model in models if not model.needs.problem]:
-            measured = await measure([model.settings.to_environment() for model in on_disk], self._folder)
+            measured = await measure([model.settings.to_environment() for model in on_disk], self.context.folder.path)
             for model, needs in zip(on_disk, measured, strict=True):
                 model.needs = needs
+                await self.note_files(model.settings[ModelSettings])
         return models
 
     def _add(self, models: list[HostedModel]) -> None:
@@ -164,12 +211,17 @@ class ModelHost:
     async def _keep_loaded(self, name: str, writer: asyncio.StreamWriter) -> None:
         """Until cancelled. No request is left by then, and workers hold only caches, so they are simply killed."""
         async with self._running[name]:
+            settings = self._models[name].worker_settings()
+            self._workers.add(group := ProcessGroup(settings, self.context))
             try:
-                addresses = await self._supervisor.start_workers(name, self._models[name].worker_settings())
-                messages.write_message(writer, ModelWorkers(addresses))
-                await self._supervisor.wait(name)
+                group.add_workers(settings)
+                await group.start()
+                self.context.on_restart()  # The model's files may have changed since the API read them.
+                messages.write_message(writer, ModelWorkers(group.addresses(settings)))
+                await group.wait()
             finally:
-                await self._supervisor.kill(name)
+                await group.kill()
+                self._workers.remove(group)
 
     async def _pull(self, name: str) -> Offer:
         repository = split_tag(name)[0]
@@ -179,10 +231,11 @@ class ModelHost:
             if name not in self._models or self._models[name].needs.problem:
                 if len(self._models) >= MAX_MODELS:
                     raise StartupError(f"The server offers {MAX_MODELS} models, which is the most.")
-                (model,) = await self._prepare([entry_environment(name, os.environ)])
+                (model,) = await self._prepare([entry_environment(name, self._environment)])
                 if model.needs.problem:
                     raise StartupError(model.needs.problem)
                 self._add([model])
+                self.pulled.append(name)
                 log.info("Pulled %s", name)
         return self._models[name].offer()
 

@@ -5,7 +5,7 @@ import signal
 
 from msgspec.structs import replace
 
-from baton_cli.replica import Replica
+from baton_cli.replica import Replica, ReplicaContext
 from baton_shared.engine_orders import POLL_SECONDS, EngineOrder, EngineOrders
 from baton_shared.errors import StartupError
 
@@ -15,13 +15,15 @@ LEAVE_SECONDS = 5.0  # for an engine with no work to exit by itself
 class OrderedEngine(Replica):
     """Runs one plain `Replica` for each order, so no KV block, graph or byte of memory outlives its weights."""
 
-    def __init__(
-        self, environment: dict[str, str], frozen_seconds: float, stdout: int | None, orders: EngineOrders, index: int
-    ) -> None:
-        super().__init__("engine", environment, frozen_seconds, stdout)
+    def __init__(self, environment: dict[str, str], context: ReplicaContext, orders: EngineOrders, index: int) -> None:
+        super().__init__("engine", environment, context)
         self._orders = orders
         self._index = index
         self._current: Replica | None = None
+
+    @property
+    def is_ready(self) -> bool:
+        return self._current is not None and self._current.is_ready
 
     async def run(self) -> None:
         while not self._is_stopping:
@@ -44,7 +46,7 @@ class OrderedEngine(Replica):
     async def _serve(self, order: EngineOrder) -> None:
         """Return once the order has been replaced and its process has ended."""
         environment = self._environment | ({"BATON_MODEL_FOLDER": order.weights} if order.weights else {})
-        replica = self._current = Replica("engine", environment, self._frozen_seconds, self._stdout)
+        replica = self._current = Replica("engine", environment, self._context)
         running, is_confirmed = asyncio.create_task(replica.run()), False
         try:
             while self._holds(order) and not running.done():

@@ -1,72 +1,28 @@
-"""Starts a model's four services over private sockets, restarts what dies, and stops them in order."""
+"""Runs a server's processes: it holds their port, keeps them running, replaces them all, and stops them in order."""
 
 import asyncio
-import os
-import shutil
+import logging
 import signal
+import socket
 import subprocess
-import tempfile
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any, Self, TypeVar
+from collections.abc import Callable
+from typing import Self
 
-from baton_cli.commands import API, COMMANDS
-from baton_cli.ordered_engine import OrderedEngine
-from baton_cli.prefetch import prefetch
-from baton_cli.replica import Replica
-from baton_engine.parallel.rank_info import find_rank_info, is_under_torchrun
-from baton_shared import engine_orders, lifeline
+from baton_cli.model_host import ModelHost
+from baton_cli.private_folder import PrivateFolder
+from baton_cli.process_group import GroupContext, until_first_ends
+from baton_cli.process_set import ProcessSet
+from baton_cli.server_settings import ServerSettings
+from baton_shared import listening
 from baton_shared.errors import StartupError
-from baton_shared.settings.api import ApiSettings, WorkerAddresses
-from baton_shared.settings.catalog import CatalogSettings
-from baton_shared.settings.declare import read, settings_of, write
-from baton_shared.settings.device import DeviceSettings
-from baton_shared.settings.engine import EngineSettings
-from baton_shared.settings.links import LinkSettings, WorkerSettings
+from baton_shared.settings.access import AccessSettings
+from baton_shared.settings.api import ApiSettings
+from baton_shared.settings.catalog import CatalogSettings, LoadingSettings
+from baton_shared.settings.links import LinkSettings
 from baton_shared.settings.model import ModelSettings
 from baton_shared.settings.parallel import ParallelSettings
-from baton_shared.settings.supervisor import ReplicaCounts
 
-Group = TypeVar("Group")
-
-EXIT_SECONDS = 3.0  # for a process with no work left to exit by itself
-MAX_SOCKET_PATH = 100  # bytes; the kernel's limit is 104 on macOS and 108 on Linux
-LONGEST_SOCKET_NAME = "/baton-12345678/preprocess-63"
-
-
-class ServerSettings:
-    """All the settings of `baton serve`, by group. A group that is not given has its defaults."""
-
-    def __init__(self, *groups: Any) -> None:
-        self._groups = {group: group() for group in COMMANDS["serve"].groups} | {type(each): each for each in groups}
-
-    @classmethod
-    def read(cls, environment: Mapping[str, str] = os.environ) -> Self:
-        return cls(*(read(group, environment) for group in COMMANDS["serve"].groups))
-
-    def __getitem__(self, group: type[Group]) -> Group:
-        values: Group = self._groups[group]
-        return values
-
-    def replace(self, *groups: Any) -> Self:
-        return type(self)(*self._groups.values(), *groups)
-
-    def to_environment(self) -> dict[str, str]:
-        """This process's environment, changed so that a child reads exactly these settings from it."""
-        environment = dict(os.environ)
-        for values in self._groups.values():
-            write(values, environment)
-        return environment
-
-
-@dataclass
-class _Services:
-    """The processes that serve one model, or an API by itself."""
-
-    socket_folder: Path
-    shutdown_grace: float
-    tasks: dict[Replica, asyncio.Task[None]] = field(default_factory=dict)  # the API first
+log = logging.getLogger(__name__)
 
 
 class Supervisor:
@@ -75,164 +31,179 @@ class Supervisor:
     If this process is killed, the services notice that their lifelines have closed, and exit.
     """
 
+    _current: ProcessSet
+
     def __init__(self, *, quiet: bool = False) -> None:
         """`quiet` discards what the services print on standard output, which is the API's ready line."""
-        self._stdout = subprocess.DEVNULL if quiet else None
-        self._models: dict[str, _Services] = {}
+        self._wanted = asyncio.Event()  # set when there is something for `wait` to do
+        self._context = GroupContext(PrivateFolder(), subprocess.DEVNULL if quiet else None, self._wanted.set)
+        self._listeners: dict[object, socket.socket] = {}  # by address; connections wait there while no API accepts
+        self._sets: set[ProcessSet] = set()  # all that may have processes
+        self._retiring: set[asyncio.Task[None]] = set()
+        self._read_settings: Callable[[], ServerSettings] | None = None  # for the next reload
+        self._last_change: dict[str, str] = {}
 
     async def __aenter__(self) -> Self:
+        self._keeping = asyncio.create_task(self._context.folder.keep())
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        for model in list(self._models):
-            await self.kill(model)
+        for task in (self._keeping, *self._retiring):
+            task.cancel()
+        self._close_listeners()
+        try:
+            await asyncio.gather(*(each.kill() for each in self._sets))
+        finally:
+            self._context.folder.close()
 
     async def start(self, settings: ServerSettings) -> None:
-        """Download the model if need be, and return once every service is ready. Raises `StartupError`."""
-        model = settings[ModelSettings].model
-        folder = self.reserve(model, settings)
-        try:
-            on_disk = await prefetch(settings[ModelSettings], child_environment(settings, folder))
-            settings = settings.replace(on_disk, CatalogSettings())
-            workers, addresses = self._make_workers(settings, folder)
-            if settings[ParallelSettings].node_rank:
-                # Host 0 has the other services. The engine here is stopped as an API is: it ends when its streams have.
-                await self._run(model, [worker for worker in workers if worker.service == "engine"])
-            else:
-                found = WorkerAddresses(**{f"{service}_addresses": own for service, own in addresses.items()})
-                orders = {engine_orders.FOLDER_VARIABLE: str(folder)} if _takes_orders(settings) else {}
-                await self._run(model, [self._make_api(settings.replace(found), folder, orders), *workers])
-        except StartupError:
-            await self.kill(model)
-            raise
+        """Download the models if need be, and return once every service is ready. Raises `StartupError`."""
+        self._current = self._new_set(settings)
+        await self._current.prepare(None)
+        if settings[ParallelSettings].node_rank:
+            await self._current.start_engine_alone()
+        else:
+            await self._current.start(self._listener(settings), standby="")
 
-    def reserve(self, name: str, settings: ServerSettings) -> Path:
-        """Make the private folder of the processes that will run under this name."""
-        if name in self._models:
-            raise StartupError(f"{name} is already running.")
-        _check_parallelism(settings[ParallelSettings], settings[ReplicaCounts])
-        self._models[name] = _Services(make_socket_folder(), settings[LinkSettings].shutdown_grace)
-        return self._models[name].socket_folder
+    def reload(self, read_settings: Callable[[], ServerSettings]) -> None:
+        """Have `wait` replace every process, once any earlier reload is over."""
+        self._read_settings = read_settings
+        self._wanted.set()
 
-    async def start_api(self, name: str, settings: ServerSettings, variables: dict[str, str]) -> None:
-        """An API with no workers of its own, under a name that has been reserved."""
-        await self._run(name, [self._make_api(settings, self._models[name].socket_folder, variables)])
-
-    async def start_workers(self, name: str, settings: ServerSettings) -> dict[str, tuple[str, ...]]:
-        """Those of a model that is on disk. Returns their addresses by service, once all are ready."""
-        workers, addresses = self._make_workers(settings, self.reserve(name, settings))
-        await self._run(name, workers)
-        return addresses
-
-    async def wait(self, model: str) -> None:
-        """Return when the model is being stopped. Raises `StartupError` if one of its services cannot be restarted."""
-        await _until_first_ends(list(self._models[model].tasks.values()))
-
-    async def stop(self, model: str, *, drain: bool = False) -> None:
-        """With `drain`, the requests in flight get --shutdown-grace to finish. Cancelling this kills the services."""
-        if (services := self._models.get(model)) is None:
-            return
-        try:
-            if services.tasks:
-                api, *workers = services.tasks
-                api.stop(signal.SIGTERM if drain else signal.SIGINT)
-                # Workers are still restarted meanwhile, since the API's last streams may need them.
-                seconds = EXIT_SECONDS + (services.shutdown_grace if drain else 0)
-                await asyncio.wait(services.tasks.values(), timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
-                services.tasks[api].cancel()
-                for worker in workers:
-                    worker.stop(signal.SIGTERM)
-                await asyncio.wait(services.tasks.values(), timeout=EXIT_SECONDS)
-        finally:
-            await self.kill(model)
-
-    async def kill(self, model: str) -> None:
-        """Return once its processes have exited."""
-        if (services := self._models.pop(model, None)) is None:
-            return
-        for task in services.tasks.values():
-            task.cancel()
-        try:
-            await asyncio.gather(*services.tasks.values(), return_exceptions=True)
-        finally:
-            shutil.rmtree(services.socket_folder, ignore_errors=True)
-
-    async def _run(self, name: str, replicas: list[Replica]) -> None:
-        """Return once all are ready."""
-        tasks = self._models[name].tasks
-        for replica in replicas:
-            tasks[replica] = asyncio.create_task(replica.run())
-        ready = asyncio.create_task(_until_ready(replicas))
-        try:
-            await _until_first_ends([ready, *tasks.values()])
-        finally:
-            ready.cancel()
-
-    def _make_api(self, settings: ServerSettings, folder: Path, variables: dict[str, str]) -> Replica:
-        environment = child_environment(settings, folder) | variables
-        return Replica("api", environment, settings[LinkSettings].silence_seconds, self._stdout)
-
-    def _make_workers(self, settings: ServerSettings, folder: Path) -> tuple[list[Replica], dict[str, tuple[str, ...]]]:
-        counts, engine, device = settings[ReplicaCounts], settings[EngineSettings], settings[DeviceSettings]
-        settings = settings.replace(replace(engine, local_engines=max(engine.local_engines, counts.engines)))
-        frozen_seconds = settings[LinkSettings].silence_seconds
-        sizes = {"engine": counts.engines, "preprocess": counts.preprocessors, "detok": counts.detokenizers}
-        addresses = {name: tuple(f"ipc://{folder}/{name}-{i}" for i in range(size)) for name, size in sizes.items()}
-        workers: list[Replica] = []
-        for service in sizes:
-            for rank, address in enumerate(addresses[service], device.local_rank):
-                own = settings.replace(WorkerSettings(listen=address), replace(device, local_rank=rank))
-                environment = _without_api_secrets(child_environment(own, folder))
-                if service == "engine" and _takes_orders(settings):
-                    orders = engine_orders.EngineOrders(folder)
-                    workers.append(OrderedEngine(environment, frozen_seconds, self._stdout, orders, rank))
-                else:
-                    workers.append(Replica(service, environment, frozen_seconds, self._stdout))
-        return workers, addresses
-
-
-def _takes_orders(settings: ServerSettings) -> bool:
-    return settings[ApiSettings].enable_training_routes and settings[ParallelSettings].nnodes == 1
-
-
-async def _until_ready(replicas: list[Replica]) -> None:
-    for replica in replicas:
-        await replica.has_served.wait()
-
-
-async def _until_first_ends(tasks: list[asyncio.Task[None]]) -> None:
-    """Raises that task's exception. The other tasks go on, even if this is cancelled."""
-    ended, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    for task in ended:
-        if not task.cancelled():
-            task.result()
-
-
-def _check_parallelism(parallel: ParallelSettings, counts: ReplicaCounts) -> None:
-    if parallel.world_size > 1 and is_under_torchrun():
-        raise StartupError("torchrun starts a process for each rank, so give it `baton engine` and not `baton serve`.")
-    if parallel.nnodes > 1 and counts.engines > 1:
-        raise StartupError("--nnodes spreads one engine. For more, run `baton engine` with a --master-port for each.")
-    if not is_under_torchrun():
-        find_rank_info(parallel)
-
-
-def make_socket_folder() -> Path:
-    """Only this user can enter it."""
-    for parent in (os.environ.get("TMPDIR"), os.environ.get("XDG_RUNTIME_DIR"), "/tmp", "/dev/shm", "/var/tmp"):
-        if parent and len(os.fsencode(Path(parent).absolute())) + len(LONGEST_SOCKET_NAME) <= MAX_SOCKET_PATH:
+    async def wait(self) -> None:
+        """Keep the server running, until it is stopped. Raises `StartupError` if it cannot go on."""
+        while True:
+            ended, wanted = asyncio.create_task(self._current.group.wait()), asyncio.create_task(self._wanted.wait())
             try:
-                return Path(tempfile.mkdtemp(prefix="baton-", dir=parent)).absolute()
-            except OSError:
-                continue
-    raise StartupError("There is no place for the services' sockets. Set TMPDIR to a short path that can be written.")
+                await until_first_ends([ended, wanted, self._keeping])
+                if ended.done():
+                    return
+            finally:
+                ended.cancel()
+                wanted.cancel()
+            self._wanted.clear()
+            read_settings, self._read_settings = self._read_settings, None
+            await (self._replace(read_settings) if read_settings else self._replace_if_files_changed())
+
+    async def stop(self, *, drain: bool = False) -> None:
+        """With `drain`, the requests in flight get --shutdown-grace to finish."""
+        self._close_listeners()
+        number = signal.SIGTERM if drain else signal.SIGINT
+        await asyncio.gather(
+            *(
+                each.group.stop(number, each.settings[LinkSettings].shutdown_grace if drain else 0)
+                for each in self._sets
+            )
+        )
+
+    async def _replace_if_files_changed(self) -> None:
+        """An API refuses a worker that has read other files than it has, so one new process makes all new."""
+        settings, can_serve = self._current.settings, self._current.can_serve
+        changed = await self._current.changed_files()
+        if not changed or (can_serve and changed == self._last_change):
+            return
+        log.warning("The files of %s have changed, so every process is replaced", ", ".join(changed))
+        self._last_change = changed
+        await (self._replace(lambda: settings) if can_serve else self._replace_in_turn(settings))
+
+    async def _replace(self, read_settings: Callable[[], ServerSettings]) -> None:
+        """The old processes take the connections until the new ones have shown that they start."""
+        log.info("Reloading")
+        old, new = self._current, None
+        try:
+            settings = read_settings()
+            _check_reload(old.settings, settings)
+            new = self._new_set(settings)
+            await new.prepare(old)
+            side_by_side = await new.fits_twice()
+            await new.start(self._listener(settings), standby="wait" if side_by_side else "check")
+        except Exception as error:
+            _log_failure(error)
+            if new:
+                await self._kill(new)
+            self._close_listeners(keep=old.settings)
+            return
+        if side_by_side:
+            self._retire(old)
+            self._switch_to(new)
+        else:
+            log.info("Two sets of engines do not fit in memory, so new requests wait until the new set is ready")
+            await self._kill(new)
+            await self._replace_in_turn(new.settings)
+
+    async def _replace_in_turn(self, settings: ServerSettings) -> None:
+        """Nobody accepts connections meanwhile, so they wait for whichever set comes up."""
+        old = self._current
+        self._retire(old)
+        await asyncio.wait(self._retiring)
+        try:
+            await self._start_after(old, settings)
+        except StartupError as error:
+            _log_failure(error)
+            await self._start_after(old, old.settings)
+
+    async def _start_after(self, old: ProcessSet, settings: ServerSettings) -> None:
+        new = self._new_set(settings)
+        try:
+            await new.prepare(old)
+            await new.start(self._listener(settings), standby="wait")
+        except StartupError:
+            await self._kill(new)
+            raise
+        self._switch_to(new)
+
+    def _switch_to(self, new: ProcessSet) -> None:
+        new.group.replicas[0].send_signal(listening.ACCEPT_SIGNAL)
+        self._current = new
+        self._close_listeners(keep=new.settings)
+        log.info("The new processes take the requests")
+
+    def _retire(self, old: ProcessSet) -> None:
+        """It takes no more connections, and has as long as its streams need."""
+
+        async def finish() -> None:
+            await old.group.stop(listening.RETIRE_SIGNAL, seconds=None)
+            await self._kill(old)
+            log.info("The old processes have ended")
+
+        old.group.replicas[0].stop(listening.RETIRE_SIGNAL)  # at once, before its listener may be closed
+        self._retiring.add(task := asyncio.create_task(finish()))
+        task.add_done_callback(self._retiring.discard)
+
+    def _new_set(self, settings: ServerSettings) -> ProcessSet:
+        loading = settings[LoadingSettings]
+        is_on_demand = settings[CatalogSettings].models or loading.keep_alive or loading.allow_pull
+        new = (ProcessSet if settings[ModelSettings].model and not is_on_demand else ModelHost)(settings, self._context)
+        self._sets.add(new)
+        return new
+
+    async def _kill(self, processes: ProcessSet) -> None:
+        await processes.kill()
+        self._sets.discard(processes)
+
+    def _listener(self, settings: ServerSettings) -> socket.socket:
+        if (address := _address(settings)) not in self._listeners:
+            self._listeners[address] = listening.open_listener(settings[ApiSettings])
+        return self._listeners[address]
+
+    def _close_listeners(self, keep: ServerSettings | None = None) -> None:
+        for address in list(self._listeners):
+            if keep is None or address != _address(keep):
+                self._listeners.pop(address).close()
 
 
-def child_environment(settings: ServerSettings, socket_folder: Path) -> dict[str, str]:
-    return settings.to_environment() | {lifeline.FOLDER: str(socket_folder)}
+def _check_reload(old: ServerSettings, new: ServerSettings) -> None:
+    if max(old[ParallelSettings].nnodes, new[ParallelSettings].nnodes) > 1:
+        raise StartupError("With --nnodes, restart the server on every host instead.")
+    had_keys, has_keys = (each[AccessSettings].api_key or each[AccessSettings].keys_file for each in (old, new))
+    if had_keys and not has_keys:  # A file that was cut short must not open the server to everyone.
+        raise StartupError("The new settings have no API key. To serve without one, restart the server.")
 
 
-def _without_api_secrets(environment: dict[str, str]) -> dict[str, str]:
-    """Workers read users' media and templates, so they are not given what only the API needs to know."""
-    secrets = {name for group in API for each in settings_of(group) if each.secret for name in each.variables}
-    return {name: value for name, value in environment.items() if name not in secrets and not name.startswith("OTEL_")}
+def _address(settings: ServerSettings) -> object:
+    api = settings[ApiSettings]
+    return api.uds or (api.host, api.port)
+
+
+def _log_failure(error: Exception) -> None:
+    log.error("The reload failed, so the old settings stay. %s", error, exc_info=not isinstance(error, StartupError))

@@ -19,10 +19,11 @@ from baton_api.access import Access
 from baton_api.catalog import ModelCatalog
 from baton_api.generation.deployment import Deployment
 from baton_api.lifecycle import Lifecycle
-from baton_api.main import listen
 from baton_api.replicas.discovery import resolve
 from baton_api.replicas.fleet import Fleet
 from baton_api.server import Server
+from baton_api.store import open_store
+from baton_shared.listening import listen
 from baton_shared.messages import detok, engine, preprocess
 from baton_shared.messages.pooling import EncodedInput, PoolingInputs
 from baton_shared.messages.prompt import Prompt
@@ -32,6 +33,7 @@ from baton_shared.settings.access import AccessSettings
 from baton_shared.settings.adapters import AdapterSettings
 from baton_shared.settings.api import ApiSettings, WorkerAddresses
 from baton_shared.settings.links import LinkSettings, WorkerSettings
+from baton_shared.settings.store import StoreSettings
 from baton_shared.worker import Worker
 from tests.support.ports import free_port
 
@@ -228,7 +230,7 @@ async def until(condition):
 class Api:
     """The server, its stand-ins and clients for it."""
 
-    def __init__(self, folder, preprocessors, engines, links, engine_addresses, adapters, access, settings):
+    def __init__(self, folder, preprocessors, engines, links, engine_addresses, adapters, access, store, settings):
         self.model = model = stand_in_model(folder)
         self.preprocessors = [Preprocess(f"ipc://{folder}/p{index}", model) for index in range(preprocessors)]
         self.preprocess = self.preprocessors[0]
@@ -241,7 +243,10 @@ class Api:
         addresses = WorkerAddresses(preprocess_addresses, engine_addresses, (self.detok.address,))
         self.fleet = Fleet(addresses, model, links, settings.failover_timeout)
         self.server = Server(
-            settings, Access(access), ModelCatalog([Deployment(model, self.fleet, settings, adapters)])
+            settings,
+            Access(access),
+            ModelCatalog([Deployment(model, self.fleet, settings, adapters)]),
+            open_store(store),
         )
         self.lifecycle = Lifecycle(self.server, listen("127.0.0.1", 0), links.shutdown_grace)
         self.http = aiohttp.ClientSession(self.lifecycle.url, connector=aiohttp.TCPConnector(limit=0))
@@ -283,11 +288,14 @@ async def stand_in_api(
     adapters=None,
     access=None,
     preprocessors=1,
+    store=None,
     **settings,
 ):
     with TemporaryDirectory(dir="/tmp") as folder:
-        adapters, access = adapters or AdapterSettings(), access or AccessSettings()
-        api = Api(folder, preprocessors, engines, links, engine_addresses, adapters, access, ApiSettings(**settings))
+        adapters, access, store = adapters or AdapterSettings(), access or AccessSettings(), store or StoreSettings()
+        api = Api(
+            folder, preprocessors, engines, links, engine_addresses, adapters, access, store, ApiSettings(**settings)
+        )
         api.running = asyncio.create_task(api.lifecycle.run(resolver))
         try:
             if start:

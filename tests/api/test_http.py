@@ -9,8 +9,8 @@ from tempfile import TemporaryDirectory
 
 import pytest
 
-from baton_api.main import listen_on_path
 from baton_shared.errors import StartupError
+from baton_shared.listening import listen_on_path
 from tests.api.stand_ins import stand_in_api, until
 
 CHAT = {"messages": [{"role": "user", "content": "hi"}], "max_tokens": 2}

@@ -17,8 +17,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from baton_api import lifecycle
 from baton_api.generation.request import Request, SamplingOptions
 from baton_api.generation.sampling import SamplingDefaults
-from baton_api.main import listen
 from baton_shared.errors import StartupError
+from baton_shared.listening import listen
 from baton_shared.messages.preprocess import Prepared
 from baton_shared.messages.prompt import Prompt
 from baton_shared.model.folder import open_model

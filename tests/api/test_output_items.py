@@ -14,7 +14,7 @@ from baton_api.dialects.anthropic.fields import MessagesBody
 from baton_api.dialects.anthropic.reply import MessageReply
 from baton_api.dialects.fields import ThinkingConfig
 from baton_api.dialects.responses.fields import ResponsesBody
-from baton_api.dialects.responses.reply import ResponseReply
+from baton_api.dialects.responses.reply import ResponseReply, response_head
 from baton_api.dialects.responses.tools import Toolbox
 from baton_api.generation.events import End, Start, Token
 from baton_api.generation.request import SamplingOptions
@@ -32,7 +32,7 @@ EVENTS = [
     Token(0, 0, "Done", calls=[CallDelta(1, None, "}")]),
     End(0, "stop", awaits_tool_results=True),
 ]
-EXCHANGE = SimpleNamespace(id="1")
+EXCHANGE = SimpleNamespace(response_id=lambda prefix: f"{prefix}1")
 MODEL = SimpleNamespace(
     name="m", deployment=SimpleNamespace(sampling_defaults=SimpleNamespace(fill=lambda options: {}))
 )
@@ -48,15 +48,16 @@ def decode(frames):
 
 def response_reply(**fields):
     body = ResponsesBody(input="hi", **fields)
-    return ResponseReply(EXCHANGE, GENERATION, body, Toolbox(body))
+    return ResponseReply(EXCHANGE, body, Toolbox(body), response_head("resp_1", GENERATION, body, Toolbox(body), False))
 
 
 def message_reply(**fields):
-    return MessageReply(EXCHANGE, GENERATION, MessagesBody(messages=[], max_tokens=9, **fields))
+    return MessageReply(EXCHANGE, "m", MessagesBody(messages=[], max_tokens=9, **fields))
 
 
 def test_a_response_has_each_item_in_turn():
-    events = TypeAdapter(list[ResponseStreamEvent]).validate_python(decode(response_reply().encode(EVENTS)))
+    reply = response_reply()
+    events = TypeAdapter(list[ResponseStreamEvent]).validate_python(decode(reply.encode(EVENTS) + reply.finish()))
     state = ResponseStreamState(input_tools=omit, text_format=omit)
     for event in events:
         state.handle_event(event)
@@ -69,7 +70,7 @@ def test_a_response_has_each_item_in_turn():
 
 def test_a_message_opens_and_closes_each_block_in_turn():
     reply = message_reply()
-    events = TypeAdapter(list[RawMessageStreamEvent]).validate_python(decode(reply.encode(EVENTS)))
+    events = TypeAdapter(list[RawMessageStreamEvent]).validate_python(decode(reply.encode(EVENTS) + reply.finish()))
     edges = [(each.type, each.index) for each in events if each.type in ("content_block_start", "content_block_stop")]
     assert edges == [(f"content_block_{edge}", index) for index in range(5) for edge in ("start", "stop")]
     message = Message.model_validate(reply.whole())

@@ -119,14 +119,15 @@ def test_items_become_turns():
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"previous_response_id": "resp_1"}, "stores no responses"),
+        ({"previous_response_id": "resp_1"}, "No response resp_1 is stored"),
         ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "item_reference"),
         ({"input": [{"role": "user", "content": [{"type": "input_file", "file_id": "f"}]}]}, "input_file"),
-        ({"background": True}, "background"),
+        ({"background": True, "store": False}, "must be stored"),
+        ({"conversation": "conv_1"}, "conversation"),
         ({"tool_choice": {"type": "file_search"}}, "tool_choice"),
     ],
 )
-def test_what_needs_state_or_a_hosted_service_is_refused_by_name(responses, options, change, words):
+def test_what_is_not_stored_or_needs_a_hosted_service_is_refused_by_name(responses, options, change, words):
     with pytest.raises(openai.BadRequestError, match=words):
         responses.create(stream=True, **options | change)
 
@@ -153,6 +154,7 @@ def test_codexs_messages_between_agents_are_shown_and_hosted_items_are_skipped()
 
 def test_a_response_has_every_field_of_the_open_responses_schema_with_the_values_used(tiny_stack):
     body = {"input": "hi", "max_output_tokens": 1, "top_p": 0.5, "prompt_cache_key": "a", "request_id": "mine"}
+    body["store"] = False
     response = tiny_stack.request("/v1/responses", body | {"tools": [{"type": "function", "name": "wait"}]})[1]
     expected = {"id": "resp_mine", "temperature": 1.0, "top_p": 0.5, "presence_penalty": 0, "frequency_penalty": 0}
     expected |= {"top_logprobs": 0, "background": False, "service_tier": "default", "prompt_cache_key": "a"}

@@ -8,7 +8,7 @@ import pytest
 
 from baton_cli.flags import parse
 from baton_cli.memory_plan import ModelNeeds, spare_bytes
-from baton_cli.supervisor import ServerSettings
+from baton_cli.server_settings import ServerSettings
 from baton_shared.errors import StartupError
 from baton_shared.model.cache import cached_models
 from baton_shared.settings.api import ApiSettings

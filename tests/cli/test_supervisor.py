@@ -9,7 +9,8 @@ import psutil
 import pytest
 
 from baton_cli.client import get_json, open_session
-from baton_cli.supervisor import ServerSettings, Supervisor
+from baton_cli.server_settings import ServerSettings
+from baton_cli.supervisor import Supervisor
 from baton_shared.errors import StartupError
 from baton_shared.settings.api import ApiSettings
 from baton_shared.settings.device import DeviceSettings
@@ -52,8 +53,8 @@ async def test_a_hub_model_and_its_tokenizer_stay_as_they_were_at_the_start_and_
         hub.requests.clear()
         os.kill((await pids())["detok"], signal.SIGKILL)
         assert await answer() == first and not hub.requests
-        running, waiting = await pids(), asyncio.create_task(supervisor.wait("owner/tiny"))
-        await supervisor.stop("owner/tiny")
+        running, waiting = await pids(), asyncio.create_task(supervisor.wait())
+        await supervisor.stop()
         await waiting
         assert not any(map(psutil.pid_exists, running.values()))
 

@@ -20,15 +20,18 @@ class FaultyWorkers:
     def close(self):
         self._marks.cleanup()
 
-    @contextmanager
     def slowed(self):
         """Each engine step waits a little, so that a tiny model's answer lasts long enough to be disturbed."""
-        mark = Path(self._marks.name, faults.SLOW_STEPS_MARK)
+        return self.marked(faults.SLOW_STEPS_MARK)
+
+    @contextmanager
+    def marked(self, name):
+        mark = Path(self._marks.name, name)
         mark.touch()
         try:
             yield
         finally:
-            mark.unlink()
+            mark.unlink(missing_ok=True)
 
 
 class FaultyStack(Stack):
@@ -39,7 +42,7 @@ class FaultyStack(Stack):
 
     def __init__(self, model, *flags, env=None):
         self._workers = FaultyWorkers()
-        self.slowed = self._workers.slowed
+        self.slowed, self.marked = self._workers.slowed, self._workers.marked
         super().__init__(model, "--silence-timeout", 2, *flags, env=self._workers.variables | (env or {}))
 
     def stop(self):

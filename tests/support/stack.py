@@ -65,7 +65,7 @@ class Stack:
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
                 [*baton, self.command, *models, "--port", str(self.port), *map(str, flags)],
-                env=clean_environment(**(env or {})),
+                env=clean_environment(**{"XDG_STATE_HOME": self._folder.name} | (env or {})),
                 stdout=log,
                 stderr=log,
             )
@@ -138,6 +138,12 @@ class Stack:
     def models(self):
         """Their entries in /status, by name."""
         return {model["name"]: model for model in self.request("/status")[1]["models"]}
+
+    def kill(self, service):
+        """Returns once the first of its ready replicas is dead."""
+        process = psutil.Process(self.replicas(service)[0]["pid"])
+        process.kill()
+        wait_for(lambda: have_ended([process]), f"the {service} service to die")
 
     def children(self):
         return psutil.Process(self.process.pid).children(recursive=True)

@@ -11,13 +11,14 @@ from dataclasses import dataclass, replace
 import aiohttp
 import msgspec
 
-from baton_api.main import listen
 from baton_cli.batch.requests import Request
 from baton_cli.batch.results import LineError, Model, Response
 from baton_cli.client import base_url, error_message, first_model_card, http_error, open_session
-from baton_cli.supervisor import ServerSettings, Supervisor
+from baton_cli.server_settings import ServerSettings
+from baton_cli.supervisor import Supervisor
 from baton_shared.errors import StartupError
 from baton_shared.hosts import host_url
+from baton_shared.listening import listen
 from baton_shared.model.folder import open_model
 from baton_shared.settings.access import AccessSettings
 from baton_shared.settings.api import ApiSettings
@@ -67,17 +68,17 @@ async def own_server(tasks: asyncio.TaskGroup, keys: tuple[str, ...]) -> AsyncIt
     """Yields its URL and keys once it is ready. If it cannot go on, it fails `tasks` with the reason."""
     # A log line for each request would scroll the progress bar away.
     settings = ServerSettings.read({"BATON_LOG_LEVEL": "warning", **os.environ})
-    api, model, keys = settings[ApiSettings], settings[ModelSettings].model, keys or (secrets.token_hex(),)
+    api, keys = settings[ApiSettings], keys or (secrets.token_hex(),)
     with listen(api.host, api.port if os.environ.get("BATON_PORT") else 0) as listener:  # finds a port that is free
         host, port = listener.getsockname()[:2]
     async with Supervisor(quiet=True) as supervisor:
         await supervisor.start(settings.replace(replace(api, port=port, uds=None), AccessSettings(api_key=keys)))
-        watching = tasks.create_task(supervisor.wait(model))
+        watching = tasks.create_task(supervisor.wait())
         try:
             yield host_url("http", host, port), keys
         finally:
             watching.cancel()
-            await supervisor.stop(model)
+            await supervisor.stop()
 
 
 class BatchClient:

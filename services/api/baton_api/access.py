@@ -39,6 +39,7 @@ class Caller:
     name: str | None  # for logs, so never the key itself; None if it sent no valid key
     level: Level
     key: NamedKey | None = None  # its entry in --keys-file
+    owner: str = ""  # of its stored responses: a named key's name, or the digest of one in --api-key
 
     @property
     def cache_group(self) -> str:
@@ -62,7 +63,8 @@ class Access:
                 MIN_SAFE_KEY_LENGTH,
             )
         self._callers = self._flag_callers = {
-            key_digest(key): Caller(f"key-{number}", Level.ADMIN) for number, key in enumerate(settings.api_key, 1)
+            key_digest(key): Caller(f"key-{number}", Level.ADMIN, owner=f"sha256 {key_digest(key).hex()}")
+            for number, key in enumerate(settings.api_key, 1)
         }
         self._keys_file = KeysFile(settings.keys_file) if settings.keys_file else None
         self._read_keys_file()
@@ -101,7 +103,7 @@ class Access:
                     f"--keys-file {self._keys_file.path}: {key.name} has the text or the name of a key in --api-key,"
                     " which has every right and no limit. Take it out of one of them."
                 )
-            callers[digest] = Caller(key.name, Level.ADMIN if key.admin else Level.USER, key)
+            callers[digest] = Caller(key.name, Level.ADMIN if key.admin else Level.USER, key, f"name {key.name}")
         self._callers = callers
         log.info("Read %d keys from %s", len(keys), self._keys_file.path)
 
@@ -120,6 +122,11 @@ class Access:
             if offer and (caller := self._callers.get(key_digest(offer))):
                 return caller
         return self._keyless
+
+    def find_owner(self, owner: str) -> Caller | None:
+        """The caller that a stored response belongs to, if it may still use this server."""
+        callers = self._callers.values() if self.needs_key else [self._keyless]
+        return next((caller for caller in callers if caller.owner == owner), None)
 
     def check(self, http: web.BaseRequest, caller: Caller, needed: Level) -> None:
         """Raises `RequestError`, before any of the body is read, if the caller may not use the route."""
@@ -144,7 +151,7 @@ class Access:
             return None
         asked = http.headers.get("Access-Control-Request-Headers", "")
         headers = {
-            "Access-Control-Allow-Methods": "GET, POST",
+            "Access-Control-Allow-Methods": "GET, POST, DELETE",
             "Access-Control-Allow-Headers": asked if asked.isascii() and asked.isprintable() else "",
             "Access-Control-Max-Age": str(PREFLIGHT_SECONDS),
         }

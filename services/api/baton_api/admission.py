@@ -4,7 +4,7 @@ import asyncio
 import secrets
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 
 from baton_api.access import Caller
@@ -47,6 +47,7 @@ class Ticket:
         self.tenant = Tenant(number, key.name, key.weight) if key else Tenant(number)
         self.record = RequestRecord()
         self.usage = admission.usage[caller.name or NO_KEY]
+        self.num_holders = 0
         self._amounts: dict[Budget, int] = {}
         self._admission = admission
         self._holdings: KeyHoldings | None = None  # set once the request counts as in flight
@@ -56,10 +57,10 @@ class Ticket:
         key = self.caller.key
         return self.usage.requests.headers(key) | self.usage.tokens.headers(key) if key else {}
 
-    def begin(self) -> KeyHoldings:
-        """Count the request as one of its key's, or refuse it. Holding anything does this too."""
+    def begin(self, *, is_limited: bool = True) -> KeyHoldings:
+        """Count the request as one of its key's, or refuse it for the key's limits. Holding anything does this too."""
         if self._holdings is None:
-            if self.caller.key:
+            if self.caller.key and is_limited:
                 self.usage.admit(self.caller.key)
             self._holdings = self._admission.holdings.setdefault(self.tenant.key, KeyHoldings(self.tenant.weight))
             self._holdings.weight = self.tenant.weight
@@ -143,15 +144,21 @@ class Admission:
         self.idle.set()
         self._tickets = 0
 
+    def ticket(self, caller: Caller) -> AbstractContextManager[Ticket]:
+        return self.holding(Ticket(self, caller))
+
     @contextmanager
-    def ticket(self, caller: Caller) -> Iterator[Ticket]:
-        ticket = Ticket(self, caller)
+    def holding(self, ticket: Ticket) -> Iterator[Ticket]:
+        """A ticket is released when the last block that holds it ends."""
+        ticket.num_holders += 1
         self._tickets += 1
         self.idle.clear()
         try:
             yield ticket
         finally:
-            ticket.release()
+            ticket.num_holders -= 1
+            if not ticket.num_holders:
+                ticket.release()
             self._tickets -= 1
             if not self._tickets:
                 self.idle.set()

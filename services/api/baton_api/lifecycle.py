@@ -1,4 +1,4 @@
-"""Runs an API replica on a listening socket: its start, what it tells the operator meanwhile, and two ways to stop."""
+"""Runs an API replica on a listening socket: its start, what it tells the operator, and three ways to stop."""
 
 import asyncio
 import json
@@ -6,6 +6,7 @@ import logging
 import shlex
 import socket
 import time
+from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -13,6 +14,7 @@ from aiohttp import web
 
 from baton_api.access import hide_malformed_requests
 from baton_api.dialects import DIALECTS
+from baton_api.dialects.responses.background import Takeover
 from baton_api.generation.deployment import Deployment, ServedModel
 from baton_api.http.app import App, Trace
 from baton_api.http.connections import Connections
@@ -25,7 +27,7 @@ from baton_shared.messages.preprocess import Chat, TextPart, Turn
 
 log = logging.getLogger(__name__)
 
-BACKLOG = 2048
+RETIRE_POLL_SECONDS = 0.1
 FLUSH_SECONDS = 1.0  # for the last errors to reach their clients
 STATS_SECONDS = 10.0
 STATS_LINE = (
@@ -37,12 +39,20 @@ STATS_LINE = (
 
 class Lifecycle:
     def __init__(
-        self, server: Server, listener: socket.socket, shutdown_grace: float, trace: Trace | None = None
+        self,
+        server: Server,
+        listener: socket.socket,
+        shutdown_grace: float,
+        trace: Trace | None = None,
+        is_standby: bool = False,
     ) -> None:
         self._server = server
         self._app = App(server, DIALECTS, trace)
         self._listener = listener
         self._grace = shutdown_grace
+        self._is_standby = is_standby
+        self._accept_requested = asyncio.Event()
+        self._retire_requested = asyncio.Event()
         self._drain_requested = asyncio.Event()
         self._stop_requested = asyncio.Event()
         scheme = "https" if server.access.tls else "http"
@@ -52,6 +62,14 @@ class Lifecycle:
             host, port = listener.getsockname()[:2]
             server.access.note_listening(host, port)
             self.url = host_url(scheme, {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
+
+    def accept(self) -> None:
+        """End the standby."""
+        self._accept_requested.set()
+
+    def retire(self) -> None:
+        """Leave new connections to another API, and end once the present ones have, however long that takes."""
+        self._retire_requested.set()
 
     def drain(self) -> None:
         """Take no more connections, and end once the requests in flight have, or after the grace period."""
@@ -68,10 +86,11 @@ class Lifecycle:
         connections = Connections(self._listener, server.access.tls, self._app.handle)
         runner = web.ServerRunner(connections.http_server, shutdown_timeout=FLUSH_SECONDS)
         await runner.setup()
-        connections.start()
-        lifeline.tell_ready()
-        jobs = [self._serve_until_drained(connections), self._stop_requested.wait(), connections.close_overdue()]
+        jobs: list[Coroutine[Any, Any, object]] = [self._start(connections), connections.close_overdue()]
+        jobs += [self._until_retired(connections), self._until_drained(connections), self._stop_requested.wait()]
         jobs += [server.access.watch_keys_file(), self._watch_deployments(resolver)]
+        if server.store:
+            jobs += [server.store.run(), Takeover(server, server.store).run()]
         tasks = [asyncio.create_task(job) for job in jobs]
         try:
             await _wait_for_first(tasks)
@@ -98,31 +117,53 @@ class Lifecycle:
                         tasks.create_task(_log_stats(deployment))
                 new = [await server.catalog.added.get()]
 
-    async def _serve_until_drained(self, connections: Connections) -> None:
-        tasks = [asyncio.create_task(self._start()), asyncio.create_task(self._drain_requested.wait())]
-        try:
-            await _wait_for_first(tasks)
-            await self._drain_requested.wait()
-        finally:
-            for task in tasks:
-                task.cancel()
+    async def _start(self, connections: Connections) -> None:
+        """It ends only by an error."""
+        server = self._server
+        if not self._is_standby:
+            self._open(connections)
+            lifeline.tell_ready()
+        for deployment in server.deployments:
+            await deployment.training.catch_up()
+        await server.catalog.preload()
+        server.has_preloaded = True
+        if server.catalog.loader is None:
+            await asyncio.gather(*map(_check_when_ready, server.deployments))
+        if self._is_standby:
+            lifeline.tell_ready()
+            await self._accept_requested.wait()
+            self._open(connections)
+        with suppress(RequestError):  # The pools may have been closed meanwhile.
+            await self._print_ready_line()
+        await asyncio.Event().wait()
+
+    def _open(self, connections: Connections) -> None:
+        self._server.is_accepting = not (self._retire_requested.is_set() or self._drain_requested.is_set())
+        connections.start()
+
+    async def _until_retired(self, connections: Connections) -> None:
+        await self._retire_requested.wait()
+        server = self._server
+        server.is_accepting = False
+        connections.stop()
+        for deployment in server.deployments:
+            deployment.training.resume()  # A trainer's own call would reach the other API.
+        problem = "The model's files have changed, and new processes serve them. Send the request again."
+        while connections.close_idle(server.settings.send_timeout) or not server.admission.idle.is_set():
+            for pool in (pool for deployment in server.deployments for pool in deployment.fleet):
+                if pool.replicas and all(replica.is_refused for replica in pool.replicas.values()):
+                    pool.close(RequestError(problem, status=503, code="shutting_down"))
+            await asyncio.sleep(RETIRE_POLL_SECONDS)
+
+    async def _until_drained(self, connections: Connections) -> None:
+        await self._drain_requested.wait()
         # A proxy tries another replica when its connection is refused, whereas it would pass a 503 on to the client.
-        self._server.draining = True
+        self._server.draining, self._server.is_accepting = True, False
         connections.stop()
         if count := self._server.admission.requests.used:
             log.info("Finishing %d requests, for up to %g s (--shutdown-grace)", count, self._grace)
         with suppress(TimeoutError):
             await asyncio.wait_for(self._server.admission.idle.wait(), self._grace)
-
-    async def _start(self) -> None:
-        for deployment in self._server.deployments:
-            await deployment.training.catch_up()
-        server = self._server
-        await server.catalog.preload()
-        server.has_preloaded = True
-        if server.catalog.loader is None:
-            await asyncio.gather(*map(_check_when_ready, server.deployments))
-        await self._print_ready_line()
 
     async def _print_ready_line(self) -> None:
         server = self._server

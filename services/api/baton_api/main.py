@@ -1,31 +1,31 @@
 """`baton api`: reads the settings, takes the port and runs the server until a signal ends it."""
 
 import asyncio
-import errno
 import gc
 import os
 import resource
 import signal
 import socket
 from contextlib import suppress
-from pathlib import Path
 
 import uvloop
 
 from baton_api.access import Access
 from baton_api.catalog import ModelCatalog, OnDemandCatalog, StackCatalog
 from baton_api.http.app import Trace
-from baton_api.lifecycle import BACKLOG, Lifecycle
+from baton_api.lifecycle import Lifecycle
 from baton_api.replicas.supervisor import SupervisorLink
 from baton_api.server import Server
+from baton_api.store import open_store
+from baton_shared import lifeline, listening
 from baton_shared.errors import StartupError
-from baton_shared.hosts import socket_family
 from baton_shared.messages.supervisor import SOCKET_VARIABLE
 from baton_shared.settings.access import AccessSettings, TracingSettings
 from baton_shared.settings.api import ApiSettings
 from baton_shared.settings.catalog import model_environments
 from baton_shared.settings.declare import read
 from baton_shared.settings.links import LinkSettings
+from baton_shared.settings.store import StoreSettings
 
 OPEN_FILES = (65_536, 10_240)  # macOS may refuse the first, whatever hard limit it reports
 
@@ -35,9 +35,13 @@ def run() -> None:
     access, trace = Access(read(AccessSettings)), _tracer(read(TracingSettings))
     _allow_many_connections()
     # The port comes first, since finding the model may take a while.
-    with listen_on_path(settings.uds) if settings.uds else listen(settings.host, settings.port) as listener:
-        server = Server(settings, access, _open_catalog(links))
-        uvloop.run(_serve(Lifecycle(server, listener, links.shutdown_grace, trace)))
+    descriptor, standby = os.environ.get(listening.DESCRIPTOR), os.environ.get(listening.STANDBY)
+    with socket.socket(fileno=int(descriptor)) if descriptor else listening.open_listener(settings) as listener:
+        server = Server(settings, access, _open_catalog(links), open_store(read(StoreSettings)))
+        if standby == "check":
+            lifeline.tell_ready()
+            signal.pause()
+        uvloop.run(_serve(Lifecycle(server, listener, links.shutdown_grace, trace, is_standby=bool(standby))))
 
 
 def _open_catalog(links: LinkSettings) -> ModelCatalog:
@@ -45,35 +49,6 @@ def _open_catalog(links: LinkSettings) -> ModelCatalog:
         supervisor = SupervisorLink(path)
         return OnDemandCatalog(supervisor, asyncio.run(supervisor.list_models()), links)
     return StackCatalog(model_environments(os.environ), links)
-
-
-def listen(host: str, port: int) -> socket.socket:
-    family = socket_family(host)
-    try:
-        return socket.create_server((host, port), family=family, backlog=BACKLOG, dualstack_ipv6=host == "::")
-    except (OSError, ValueError) as error:
-        if getattr(error, "errno", None) == errno.EADDRINUSE:
-            raise StartupError(
-                f"Port {port} on {host} is in use: stop what holds it, or pass another --port."
-            ) from None
-        raise StartupError(f"Cannot listen on {host} port {port} ({error}): check --host and --port.") from None
-
-
-def listen_on_path(path: str) -> socket.socket:
-    """A socket file that nobody listens on was left by a server that was killed, and is replaced."""
-    try:
-        if Path(path).is_socket():
-            with socket.socket(socket.AF_UNIX) as probe:
-                probe.setblocking(False)
-                if probe.connect_ex(path) == errno.ECONNREFUSED:
-                    Path(path).unlink()
-        return socket.create_server(path, family=socket.AF_UNIX, backlog=BACKLOG)
-    except OSError as error:
-        if error.errno == errno.EADDRINUSE:
-            raise StartupError(f"--uds {path} is in use, by a running server or as a file. Choose another.") from None
-        raise StartupError(
-            f"Cannot listen on --uds {path} ({error}). Choose a short path that can be written."
-        ) from None
 
 
 def _tracer(settings: TracingSettings) -> Trace | None:
@@ -90,6 +65,8 @@ async def _serve(lifecycle: Lifecycle) -> None:
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGTERM, lifecycle.drain)
     loop.add_signal_handler(signal.SIGINT, lifecycle.stop)
+    loop.add_signal_handler(listening.ACCEPT_SIGNAL, lifecycle.accept)
+    loop.add_signal_handler(listening.RETIRE_SIGNAL, lifecycle.retire)
     gc.freeze()  # A full collection would otherwise walk every imported module while streams wait.
     await lifecycle.run()
 

@@ -7,6 +7,7 @@ from baton_api.access import Access
 from baton_api.admission import Admission
 from baton_api.catalog import ModelCatalog
 from baton_api.generation.deployment import Deployment, ServedModel
+from baton_api.store.records import RecordStore
 from baton_api.validation import shorten
 from baton_shared.errors import RequestError
 from baton_shared.messages.session import State
@@ -18,7 +19,9 @@ SHOWN_NAMES = 10
 
 
 class Server:
-    def __init__(self, settings: ApiSettings, access: Access, catalog: ModelCatalog) -> None:
+    def __init__(
+        self, settings: ApiSettings, access: Access, catalog: ModelCatalog, store: RecordStore | None = None
+    ) -> None:
         self.settings = settings
         self.access = access
         self.admission = Admission(
@@ -27,9 +30,11 @@ class Server:
             max_bytes=settings.max_held_bytes,
         )
         self.catalog = catalog
+        self.store = store
         self.deployments = catalog.deployments
         self.has_preloaded = False
         self.draining = False
+        self.is_accepting = False  # new connections
 
     @property
     def default_deployment(self) -> Deployment:
@@ -43,6 +48,10 @@ class Server:
             return "draining"
         is_ready = self.has_preloaded if self.catalog.loader else any(each.is_ready for each in self.deployments)
         return "ready" if is_ready else "loading"
+
+    @property
+    def takes_new_work(self) -> bool:
+        return self.is_accepting and self.state == "ready"
 
     def find_deployment(self, name: str) -> Deployment | None:
         """By an exact name, or else as Ollama's clients spell it."""

@@ -11,6 +11,8 @@ BREAKS_THE_DEVICE_ONCE = 666_008
 HANGS_A_FOLLOWER_ONCE = 666_020
 POISON_TEXT = "this kills the worker"
 SLOW_STEPS_MARK = "slow-steps"  # While this file is in the folder FAULT_MARKS, every step waits.
+FAILS_TO_START_MARK = "fails-to-start"  # While this one is, no engine starts.
+HANGS_AT_START_MARK = "hangs-at-start"  # The next detok to start takes this one away, and hangs.
 
 
 def die():
@@ -82,6 +84,8 @@ def break_calls(owner, name):
 
 if __name__ == "sitecustomize":
     if sys.orig_argv[-1] == "engine":
+        if Path(os.environ["FAULT_MARKS"], FAILS_TO_START_MARK).exists():
+            die()
         break_engine()
     elif sys.orig_argv[-1] == "preprocess":
         from baton_preprocess.chat.template import TemplateEncoder
@@ -90,4 +94,11 @@ if __name__ == "sitecustomize":
     elif sys.orig_argv[-1] == "detok":
         from baton_detok.detokenizer import Detokenizer
 
+        if (mark := Path(os.environ["FAULT_MARKS"], HANGS_AT_START_MARK)).exists():
+            mark.unlink()
+            time.sleep(3600)
         break_calls(Detokenizer, "run")
+    elif "serve" in sys.orig_argv and os.environ.get("FAULT_NO_ROOM_FOR_TWO"):
+        from baton_cli import memory_plan
+
+        memory_plan.fit_twice = lambda models: False

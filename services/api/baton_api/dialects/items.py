@@ -34,9 +34,8 @@ class ItemReply(SseEncoder):
     An unstreamed answer is built the same way, and the dialect's events are dropped.
     """
 
-    def __init__(self, exchange: Exchange, generation: Generation, body: ConversationBody) -> None:
+    def __init__(self, exchange: Exchange, body: ConversationBody) -> None:
         self.exchange = exchange
-        self.generation = generation
         self.items: list[OutputItem] = []
         self.start: Start | None = None
         self.end: End | None = None
@@ -60,13 +59,17 @@ class ItemReply(SseEncoder):
     def on_close(self, item: OutputItem) -> Iterator[Json]: ...
 
     @abstractmethod
-    def on_end(self) -> Iterator[Json]: ...
+    def last_events(self) -> Iterator[Json]:
+        """Those that tell the client that the answer is whole."""
 
     @abstractmethod
     def on_silence(self) -> Iterator[Json]: ...
 
     @abstractmethod
     def on_failure(self, error: RequestError) -> Iterator[Json]: ...
+
+    def call_id(self, index: int) -> str:
+        return new_call_id()
 
     def on_token(self, token: Token) -> Iterator[Json]:
         self.output_tokens += 1
@@ -80,30 +83,31 @@ class ItemReply(SseEncoder):
         yield from self._write("text", token.text)
         for call in calls:
             if call.name is not None:
-                yield from self._open(OutputItem("call", len(self.items), call.name, new_call_id()))
+                yield from self._open(OutputItem("call", len(self.items), call.name, self.call_id(len(self.items))))
             yield from self._extend(call.arguments)
 
-    async def send(self) -> web.StreamResponse:
-        if self.generation.request.stream:
-            return await EventStream(self.exchange, self.generation, self).send()
-        (answer,) = await self.generation.answers()
-        for _ in self._translate([answer.start, *answer.tokens, answer.end]):
+    async def send(self, generation: Generation) -> web.StreamResponse:
+        if generation.request.stream:
+            return await EventStream(self.exchange, generation, self).send()
+        (answer,) = await generation.answers()
+        for _ in self.translate([answer.start, *answer.tokens, answer.end]):
             pass
+        await self.settle()
         return json_response(self.whole())
 
     def encode(self, events: list[Event]) -> bytes:
-        return _frames(self._translate(events))
+        return to_frames(self.translate(events))
 
     def keep_alive(self) -> bytes:
-        return _frames(self.on_silence())
+        return to_frames(self.on_silence())
 
     def finish(self) -> bytes:
-        return b""
+        return to_frames(self.last_events())
 
     def fail(self, error: RequestError) -> bytes:
-        return _frames(self.on_failure(error))
+        return to_frames(self.on_failure(error))
 
-    def _translate(self, events: list[Event]) -> Iterator[Json]:
+    def translate(self, events: list[Event]) -> Iterator[Json]:
         for event in events:
             if isinstance(event, Start):
                 self.start = event
@@ -116,7 +120,6 @@ class ItemReply(SseEncoder):
                     yield from self._write("text", event.text)
                 if self.items:
                     yield from self.on_close(self.items[-1])
-                yield from self.on_end()
 
     def _write(self, kind: Literal["reasoning", "text"], delta: str) -> Iterator[Json]:
         if delta and not (self.items and self.items[-1].kind == kind):
@@ -135,5 +138,5 @@ class ItemReply(SseEncoder):
             yield from self.on_delta(self.items[-1], delta)
 
 
-def _frames(events: Iterator[Json]) -> bytes:
+def to_frames(events: Iterator[Json]) -> bytes:
     return b"".join(sse_event(event, event["type"].encode()) for event in events)

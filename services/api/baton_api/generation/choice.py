@@ -39,7 +39,9 @@ class Choice:
         batch_size = 1 if self._request.stream or self._options.stop else DETOK_BATCH_TOKENS
         try:
             await sequence.wait_for_tokens(batch_size)
-            events: list[Event] = [await self._start_event()]
+            resume = self._request.resume
+            events: list[Event] = [] if resume else [await self._start_event()]
+            num_known = len(resume.token_ids) if resume else 0  # They go through detok only to rebuild its state.
             while True:
                 job, logprobs = self._next_job()
                 stop = None
@@ -47,7 +49,8 @@ class Choice:
                     result = await self._detok.run(job)
                     self._detok_state, stop = result.state, result.stop
                     tokens = to_tokens(self.index, job.token_ids, result.deltas, logprobs)
-                    events += self._count_and_trim(tokens, result.deltas)
+                    first_new = max(0, num_known - self.num_tokens)
+                    events += self._count_and_trim(tokens, result.deltas)[first_new:]
                 if self._silent_tokens >= self._max_silent_tokens:
                     sequence.cancel()
                     yield events

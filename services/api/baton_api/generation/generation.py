@@ -12,9 +12,9 @@ from baton_api.generation.deployment import ServedModel
 from baton_api.generation.events import Answer, Event, add_to_answers
 from baton_api.generation.pooling import wrong_task
 from baton_api.generation.prompts import ProcessedPrompt, prepare
-from baton_api.generation.request import PreparedInput, Request
+from baton_api.generation.request import Origin, PreparedInput, Request
 from baton_api.generation.sampling import check_against_limits
-from baton_api.generation.sequence import Sequence
+from baton_api.generation.sequence import Sequence, cannot_resume
 from baton_api.generation.stats import RequestStats
 from baton_shared.messages.engine import EngineInfo
 
@@ -44,6 +44,19 @@ class Generation:
         """Whether preprocess may still refuse the inputs. A keep-alive would then commit the status to 200."""
         return self._preparing and bool(self._deployment.fleet.preprocess.ready)
 
+    @property
+    def origin(self) -> Origin:
+        """Of its first choice, once that has begun."""
+        sequence, adapter = self.stats.choices[0].sequence, self.model.adapter
+        return Origin(
+            sequence.processed.prompt, sequence.sampling, sequence.weights, adapter.digest if adapter else None
+        )
+
+    async def prepare(self) -> None:
+        """Raises if the request is to be refused. Reading the events does this too."""
+        if not self.stats.choices:
+            self.stats.choices = await self._create_choices()
+
     async def events(self) -> AsyncGenerator[list[Event]]:
         """The events that are ready, in batches. A request that is to be refused raises before the first batch."""
         outcome = "abort"
@@ -51,11 +64,12 @@ class Generation:
         if self.model.adapter:
             metrics.count_adapter_users(self.model.name, 1)
         try:
-            choices = self.stats.choices = await self._create_choices()
-            streams = [choice.events() for choice in choices]
+            await self.prepare()
+            streams = [choice.events() for choice in self.stats.choices]
             async with aclosing(streams[0] if len(streams) == 1 else _merge(streams)) as stream:
                 events = await anext(stream)
-                self.stats.count_first_token(metrics)
+                if not self.request.resume:
+                    self.stats.count_first_token(metrics)
                 yield events
                 async for events in stream:
                     yield events
@@ -98,6 +112,9 @@ class Generation:
             if choices:
                 await asyncio.sleep(0)  # A request may have thousands of choices, and others go on meanwhile.
             sampling = deployment.sampling_defaults.apply(request, processed.prepared, limits)
+            if request.resume:
+                _restore_prompt(processed, request.resume.origin)
+                sampling = request.resume.origin.sampling
             for number in range(request.n):
                 sequence = Sequence(self._ticket, processed, sampling, number)
                 choices.append(Choice(len(choices), sequence, deployment.fleet.detok))
@@ -140,6 +157,16 @@ class Generation:
         if request.echo or request.sampling.prompt_logprobs is not None:
             self._ticket.hold_tokens(request.n * num_tokens, request.sampling.prompt_logprobs)
         return processed
+
+
+def _restore_prompt(processed: ProcessedPrompt, origin: Origin) -> None:
+    """The tensors of media are not stored, so a prompt that has any must have come out the same again."""
+    adapter = processed.model.adapter
+    if (adapter.digest if adapter else None) != origin.adapter_digest:
+        raise cannot_resume("the adapter has changed")
+    if origin.prompt.media and processed.prompt != origin.prompt:
+        raise cannot_resume("its media or its chat template has changed")
+    processed.prepared.prompt = origin.prompt
 
 
 def _option_bytes(processed: ProcessedPrompt) -> int:

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 from baton_api.validation import convert
 from baton_shared.errors import RequestError
 from baton_shared.messages.detok import TextOptions
-from baton_shared.messages.engine import MAX_BAD_WORDS, MAX_LOGPROB_TOKEN_IDS
+from baton_shared.messages.engine import MAX_BAD_WORDS, MAX_LOGPROB_TOKEN_IDS, Sampling
 from baton_shared.messages.preprocess import Chat, Constraint, Text
 from baton_shared.messages.prompt import Prompt
 
@@ -29,6 +29,23 @@ class PreparedInput:
     prompt: Prompt
     frames: list[bytes]
     grammar: str | None = None
+
+
+class Origin(Struct):
+    """All that an answer's tokens depend on. A template's date, a URL's picture or a default may differ next time."""
+
+    prompt: Prompt
+    sampling: Sampling
+    weights: str  # the model's fingerprint
+    adapter_digest: str | None
+
+
+@dataclass(frozen=True)
+class Resume:
+    """An answer of one choice that another API process began."""
+
+    origin: Origin
+    token_ids: list[int]
 
 
 Input: TypeAlias = Chat | Text | list[int] | PreparedInput
@@ -85,6 +102,7 @@ class Request:
     thinking_budget: int | None = None  # the most tokens of reasoning
     parses_markup: bool = True  # if not, reasoning and tool calls stay in the text
     stream: bool = False  # whether anyone reads the tokens as they come
+    resume: Resume | None = None  # The events then start after its tokens.
     input_param: str = "prompt"  # the client's name for `inputs`, for errors
     logprobs_param: str = "top_logprobs"  # the client's name for `logprobs`, for errors
 

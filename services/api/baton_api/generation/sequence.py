@@ -26,6 +26,7 @@ class Sequence:
         self.logprobs: dict[int, Logprobs] = {}  # by position; the reader takes them out
         self.started: Started | None = None  # from the first engine that answered
         self.finish_reason: FinishReason | None = None
+        self.weights = ""  # the fingerprint of those that made its tokens
         self.resumes = 0
         self.no_engine_seconds = 0.0  # spent waiting for any engine to be ready
         self.created_at = self.first_token_at = self.last_token_at = time.monotonic()
@@ -42,6 +43,10 @@ class Sequence:
         self._wake_at_count = 0
         self._loop = asyncio.get_running_loop()
         self._waiter: asyncio.Future[None] | None = None
+        if resume := processed.request.resume:
+            self.token_ids, self.weights, self.started = list(resume.token_ids), resume.origin.weights, Started(0, 0.0)
+            if sampling.logprobs is not None:  # Detok is given these tokens again, but nobody reads the result.
+                self.logprobs = dict.fromkeys(range(len(self.token_ids)), Logprobs(0.0, 0, [], []))
 
     async def wait_for_tokens(self, count: int) -> None:
         """Wait until there are `count` tokens, or no more will come."""
@@ -124,7 +129,11 @@ class Sequence:
         return self._engines.able_to_resume(len(self.processed.prompt.token_ids) + len(self.token_ids), self._profile)
 
     def _submit(self, candidates: list[Replica]) -> None:
-        processed = self.processed
+        processed, served = self.processed, self._engines.model
+        if not self.token_ids:
+            self.weights = served.fingerprint
+        elif self.weights != served.fingerprint and self.weights not in served.fingerprint_aliases:
+            raise cannot_resume("the model's weights have changed")
         message = Generate(
             id=-1,  # `submit` gives it one.
             prompt=processed.prompt,
@@ -146,3 +155,7 @@ class Sequence:
     def _wake(self) -> None:
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
+
+
+def cannot_resume(cause: str) -> RequestError:
+    return RequestError(f"This answer cannot be finished: {cause} since it began. Ask again.", status=503)

@@ -24,6 +24,7 @@ SPARE_FILES = 128  # for the links to the workers, and whatever else the process
 ACCEPTS_PER_TURN = 64
 GRACE_SECONDS = 0.5  # A connection that was active this recently is not closed to make room for another.
 RETRY_SECONDS = 0.05
+IDLE_SECONDS = 6.0  # OpenAI's client reuses a connection for 5 s, and fails if that is closed just then.
 TOO_LARGE = b"HTTP/1.1 431 Request Header Fields Too Large\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
 
 
@@ -98,10 +99,18 @@ class Connections:
             self._loop.add_reader(self._listener.fileno(), self._accept)
 
     def stop(self) -> None:
-        """New connections are refused from now on."""
+        """New connections are refused from now on, unless a supervisor holds the socket too."""
         if self._listener.fileno() >= 0:
             self._loop.remove_reader(self._listener.fileno())
             self._listener.close()
+
+    def close_idle(self, send_timeout: float) -> int:
+        """Close those that their clients are unlikely to use again. Returns how many are left."""
+        for connection in [each for each in self._all if not (each.is_handling or each.head_bytes)]:
+            has_unsent = connection.transport and connection.transport.get_write_buffer_size()
+            if time.monotonic() - connection.active_at > (send_timeout if has_unsent else IDLE_SECONDS):
+                connection.abort()
+        return len(self._all)
 
     async def close_overdue(self) -> NoReturn:
         while True:
@@ -149,7 +158,10 @@ class Connections:
         connection = cast(ClientConnection, http.protocol)
         connection.is_handling = True
         try:
-            return await self._handler(http)
+            response = await self._handler(http)
+            if response.headers.get("Connection") == "close":
+                response.force_close()
+            return response
         finally:
             connection.is_handling = False
             self.note_activity(connection)

@@ -6,6 +6,7 @@ import re
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
@@ -21,7 +22,7 @@ from baton_api.generation.request import Request
 from baton_api.generation.stats import RequestStats
 from baton_api.http.body import LARGE_BODY_BYTES, check_shape, parse_json
 from baton_api.http.fields import IGNORED_FIELDS_HEADER, Body, parse_fields, report_ignored
-from baton_api.request_log import log_request
+from baton_api.request_log import RequestRecord, log_request
 from baton_api.scrape import load_report
 from baton_api.server import Server
 from baton_api.validation import shorten
@@ -51,17 +52,18 @@ class Exchange:
         self.arrived_at = time.monotonic()
         self.stats: RequestStats | None = None  # of its generation
         self.failure: RequestError | None = None
+        self.logged_id: str | None = None  # of the response
         self._deployment = server.default_deployment  # whose metrics count a failure
         self._fields: dict[str, Any] | None = None
         self._has_large_body = False  # A thread then works on it, so that other requests go on meanwhile.
-        self._response_id: str | None = None
         self._ignored: dict[str, str] = {}
+        self._record = ticket.record
         self._leases: dict[LoadableModel, Lease] = {}
 
     def response_id(self, prefix: str) -> str:
         """The `id` in the response's body. The log line has it too."""
-        self._response_id = prefix + self.id
-        return self._response_id
+        self.logged_id = prefix + self.id
+        return self.logged_id
 
     def use_client_id(self, from_body: str | None) -> None:
         """Use the client's own request id, if it sent one. As in vLLM, the header wins over the body."""
@@ -71,7 +73,8 @@ class Exchange:
     @property
     def response_headers(self) -> dict[str, str]:
         load = load_report(self._deployment, self.http.headers.get("endpoint-load-metrics-format", ""))
-        return self.headers | load | self.ticket.rate_limit_headers | {"X-Request-Id": self.id}
+        closing = {} if self.server.is_accepting else {"Connection": "close"}
+        return self.headers | load | closing | self.ticket.rate_limit_headers | {"X-Request-Id": self.id}
 
     async def read(self, kind: type[Body]) -> Body:
         fields = await self.peek()
@@ -149,6 +152,15 @@ class Exchange:
         """For a route that changes the server only with some bodies."""
         self.server.access.check(self.http, self.ticket.caller, Level.ADMIN)
 
+    def hand_over(self) -> ExitStack:
+        """For work that outlives the connection, and logs its own line: the ticket and the models stay held."""
+        held = ExitStack()
+        held.enter_context(self.server.admission.holding(self.ticket))
+        while self._leases:
+            held.callback(self._leases.popitem()[1].release)
+        self._record = RequestRecord(self._record.model, self._record.adapter)
+        return held
+
     def may_use(self, model: ServedModel) -> bool:
         """Any of a base model's names allows it under all of them. An adapter must be listed itself."""
         return self.may_use_any([model.name] if model.adapter else model.deployment.names)
@@ -183,7 +195,7 @@ class Exchange:
         if log.isEnabledFor(level) and (status == 500 or not self.server.settings.disable_log_requests):
             fields = {
                 "request_id": self.id,
-                "response_id": self._response_id,
+                "response_id": self.logged_id,
                 "method": http.method,
                 "route": shorten(http.rel_url.raw_path),
                 "status": status,
@@ -193,7 +205,7 @@ class Exchange:
                 "seconds": time.monotonic() - self.arrived_at,
                 "error": failure.message[:MAX_LOGGED_ERROR] if failure else None,
             }
-            log_request(level, self.ticket.record, fields)
+            log_request(level, self._record, fields)
 
     async def _read_chunk(self) -> bytes:
         content = self.http.content

@@ -2,20 +2,29 @@
 
 import asyncio
 from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import msgspec
 from aiohttp import web
 
 from baton_api.generation.events import Event
-from baton_api.generation.generation import Generation
 from baton_api.http.exchange import Exchange
 from baton_shared.errors import RequestError
 
 SLICE_BYTES = 1 << 16
 
 _encode = msgspec.json.Encoder().encode
+
+
+class EventSource(Protocol):
+    """A `Generation`, or the stored events of one."""
+
+    @property
+    def is_preprocessing(self) -> bool: ...
+
+    def events(self) -> AsyncGenerator[list[Event]]: ...
 
 
 class Encoder(ABC):
@@ -29,6 +38,9 @@ class Encoder(ABC):
     @abstractmethod
     def keep_alive(self) -> bytes:
         """What to send after `--keep-alive-interval` seconds of silence, which may be before the first event."""
+
+    async def settle(self) -> None:  # noqa: B027 (most formats have nothing to do)
+        """Whatever must be done, after the last event, before the client hears that its answer is whole."""
 
     @abstractmethod
     def finish(self) -> bytes: ...
@@ -58,10 +70,10 @@ def sse_event(data: Any, name: bytes = b"") -> bytes:
 class EventStream:
     """The response begins with the first thing written, so an error before that still gets its own HTTP status."""
 
-    def __init__(self, exchange: Exchange, generation: Generation, encoder: Encoder) -> None:
+    def __init__(self, exchange: Exchange, source: EventSource, encoder: Encoder) -> None:
         self.response = web.StreamResponse(headers=encoder.headers | exchange.response_headers)
         self._exchange = exchange
-        self._generation = generation
+        self._source = source
         self._encoder = encoder
         self._begun = False
         self._writes_begun = self._writes_ended = 0
@@ -78,10 +90,11 @@ class EventStream:
     async def _send_events(self) -> bytes:
         """Returns the bytes that end the stream."""
         try:
-            async with aclosing(self._generation.events()) as stream:
+            async with aclosing(self._source.events()) as stream:
                 async for events in stream:
                     if data := self._encoder.encode(events):
                         await self._write(data)
+            await self._encoder.settle()
             return self._encoder.finish()
         except Exception as error:
             if not self._begun or isinstance(error, ConnectionError):
@@ -109,7 +122,7 @@ class EventStream:
                 unread_seconds += settings.keep_alive_interval
                 if unread_seconds >= settings.send_timeout and (transport := self._exchange.http.transport):
                     transport.abort()
-            elif not self._generation.is_preprocessing and (data := self._encoder.keep_alive()):
+            elif not self._source.is_preprocessing and (data := self._encoder.keep_alive()):
                 with suppress(ConnectionError):
                     await self._write(data)
 

@@ -75,6 +75,7 @@ class Replica:
         self.problem: str | None = None  # why it is down
         self.restarts = 0
         self.serves_other_model = False
+        self.is_refused = False  # Its latest process does not have this API's model.
         self.work: dict[int, Work] = {}
         self._owner = owner
         self._is_local = address.startswith("ipc://")
@@ -191,12 +192,15 @@ class Replica:
         self._connection.close()
         if reason != self.problem:
             log.error("Refusing %s: %s", self, reason)
+        self.is_refused = True
         self._end_session(reason, REFUSED_RETRY_SECONDS)
 
     def _on_report(self, report: Report) -> None:
         if not report.pending or self.report is None or report.progress != self.report.progress:
             self._stalled_seconds = 0.0
         self.report, self.problem = report, None
+        if report.state == "ready":
+            self.is_refused = False
         if report.state != self.state:
             log.info("%s is %s", self, report.state)
             self._change_state(report.state)

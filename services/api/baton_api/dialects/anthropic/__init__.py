@@ -14,7 +14,7 @@ async def create(exchange: Exchange) -> web.StreamResponse:
     exchange.use_client_id(body.request_id)
     request = body.to_request([to_chat(body)], input_param="messages")
     generation = exchange.generate(await exchange.find_model(body.model), request)
-    return await MessageReply(exchange, generation, body).send()
+    return await MessageReply(exchange, generation.model.name, body).send(generation)
 
 
 async def count_tokens(exchange: Exchange) -> web.Response:

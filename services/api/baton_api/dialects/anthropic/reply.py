@@ -10,7 +10,6 @@ from baton_api.dialects.anthropic.fields import MessagesBody
 from baton_api.dialects.conversation import pack_reasoning
 from baton_api.dialects.items import ItemReply, OutputItem
 from baton_api.dialects.openai.errors import error_message
-from baton_api.generation.generation import Generation
 from baton_api.http.exchange import Exchange, Json, json_response
 from baton_shared.errors import RequestError
 
@@ -42,8 +41,9 @@ def error_response(error: RequestError) -> web.Response:
 class MessageReply(ItemReply):
     """With `thinking.display: "omitted"`, reasoning travels in `signature`, so that it is back in the next request."""
 
-    def __init__(self, exchange: Exchange, generation: Generation, body: MessagesBody) -> None:
-        super().__init__(exchange, generation, body)
+    def __init__(self, exchange: Exchange, model_name: str, body: MessagesBody) -> None:
+        super().__init__(exchange, body)
+        self._model_name = model_name
         self._omits_thinking = body.thinking_config is not None and body.thinking_config.display == "omitted"
 
     def whole(self) -> Json:
@@ -51,7 +51,7 @@ class MessageReply(ItemReply):
             "id": self.exchange.response_id("msg_"),
             "type": "message",
             "role": "assistant",
-            "model": self.generation.model.name,
+            "model": self._model_name,
             "content": list(map(self._content_block, self.items)),
             **self._ending(),
             "usage": self._usage(),
@@ -72,7 +72,7 @@ class MessageReply(ItemReply):
             yield _delta_event(item, "signature_delta", "signature", pack_reasoning(item.text))
         yield {"type": "content_block_stop", "index": item.index}
 
-    def on_end(self) -> Iterator[Json]:
+    def last_events(self) -> Iterator[Json]:
         yield {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
         yield {"type": "message_stop"}
 

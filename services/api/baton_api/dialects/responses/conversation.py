@@ -3,27 +3,40 @@
 from baton_api.dialects.conversation import append_turn, json_text, unpack_reasoning
 from baton_api.dialects.responses.fields import InputItem, InputPart, ResponsesBody
 from baton_api.dialects.responses.tools import Toolbox, custom_arguments, flat_name
+from baton_api.generation.request import Request
 from baton_api.http.fields import log_skipped
 from baton_api.validation import shorten
 from baton_shared.errors import RequestError
 from baton_shared.messages.preprocess import Chat, MediaPart, TextPart, ToolCall, Turn, unreadable
 
-STATELESS = "Baton stores no responses or files, so send the whole conversation as input"
 TEXT_TYPES = ("input_text", "output_text", "text", "reasoning_text", "summary_text")
 
 
-def to_chat(body: ResponsesBody, toolbox: Toolbox) -> Chat:
-    for name in ("previous_response_id", "conversation"):
-        if getattr(body, name):
-            raise RequestError(f"{name} is not supported. {STATELESS}.", param=name, code="unsupported_parameter")
+def to_request(body: ResponsesBody, toolbox: Toolbox, num_earlier_items: int = 0) -> Request:
+    # `output_messages` is made of the tokens' own bytes, which come only with logprobs.
+    needs_logprobs = body.wants_logprobs or body.enable_response_messages
+    request = body.to_request(
+        [to_chat(body, toolbox, num_earlier_items)],
+        logprobs=body.top_logprobs if needs_logprobs else None,
+        echo=body.enable_response_messages,
+        input_param="input",
+    )
+    request.stream |= body.background  # A client may ask for its stream at any time.
+    return request
+
+
+def to_chat(body: ResponsesBody, toolbox: Toolbox, num_earlier_items: int = 0) -> Chat:
+    """The input's first `num_earlier_items` are those of `previous_response_id`."""
+    if body.conversation:
+        problem = "conversation is not supported. Send previous_response_id, or the whole conversation as input."
+        raise RequestError(problem, param="conversation", code="unsupported_parameter")
     if body.text and body.text.verbosity:
         log_skipped("text.verbosity", "no model here has such a control")
     if body.reasoning_config.summary:
         log_skipped("reasoning.summary", "reasoning is given in full")
     turns = [Turn("system", [TextPart(body.instructions)])] if body.instructions else []
-    items = [InputItem(role="user", content=body.input)] if isinstance(body.input, str) else body.input
-    for index, item in enumerate(items):
-        if turn := _turn(item, f"input[{index}]"):
+    for index, item in enumerate(body.input_items, -num_earlier_items):
+        if turn := _turn(item, f"input[{index}]" if index >= 0 else "previous_response_id"):
             append_turn(turns, turn)
     chat = Chat(turns, template_kwargs=body.template_kwargs())
     toolbox.add_to(chat)
@@ -53,8 +66,6 @@ def _turn(item: InputItem, where: str) -> Turn | None:
             return Turn("tool", _parts(item.output, f"{where}.output", from_tool=True), tool_call_id=item.call_id)
         case "additional_tools" | "tool_search_output":  # The toolbox takes their tools.
             return None
-        case "item_reference":
-            raise RequestError(f"{where}: an item_reference is not supported. {STATELESS}.", param=where)
     log_skipped(f"{item.type} items", "only OpenAI's servers can read them")
     return None
 
@@ -82,5 +93,5 @@ def _part(part: InputPart, where: str, from_tool: bool) -> TextPart | MediaPart:
     if from_tool:
         return unreadable(f"content of the type {shorten(part.type)}")
     if part.type == "input_image":
-        raise RequestError(f"{where} needs an image_url. {STATELESS}.", param=where)
+        raise RequestError(f"{where} needs an image_url, since Baton stores no files.", param=where)
     raise RequestError(f"{where}: parts of the type {shorten(part.type)} are not supported.", param=f"{where}.type")

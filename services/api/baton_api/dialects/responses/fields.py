@@ -39,7 +39,7 @@ class ToolPick(Struct, omit_defaults=True):
     tools: list[dict[str, Any]] | None = None
 
 
-class InputPart(Struct):
+class InputPart(Struct, omit_defaults=True):
     NO_EFFECT: ClassVar[set[str]] = {"annotations", "logprobs", "parsed"}
 
     type: str
@@ -49,16 +49,17 @@ class InputPart(Struct):
     detail: Literal["auto", "low", "high", "original"] | None = None
 
 
-class InputItem(Struct):
+class InputItem(Struct, omit_defaults=True):
     """Items of every type in one struct, since a message may leave its type out."""
 
     READ_TYPES: ClassVar[set[str]] = {
         *("message", "agent_message", "reasoning", "additional_tools", "tool_search_output", "item_reference"),
         *("function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output"),
     }
-    NO_EFFECT: ClassVar[set[str]] = {"id", "status", "phase", "parsed_arguments"}
+    NO_EFFECT: ClassVar[set[str]] = {"status", "phase", "parsed_arguments"}
 
     type: str = "message"
+    id: str | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: str | list[InputPart] | None = None
     summary: list[InputPart] = []
@@ -86,12 +87,11 @@ class TextConfig(Struct):
     verbosity: str | None = None
 
 
-class ResponsesBody(ConversationBody, kw_only=True):
+class ResponsesBody(ConversationBody, kw_only=True, omit_defaults=True):
     UNSUPPORTED: ClassVar[dict[str, list[Any]]] = (
         ConversationBody.UNSUPPORTED
         | NEEDS_CHOICES
         | {
-            "background": [False],
             "truncation": ["disabled"],
             "context_management": [[]],
             "prompt": [],
@@ -109,6 +109,8 @@ class ResponsesBody(ConversationBody, kw_only=True):
     include: list[str] = []
     top_logprobs: TopCount = 0
     enable_response_messages: bool = False  # vLLM's: also give the prompt and the answer as the model saw them
+    store: bool | None = None  # None stores it if that can be done
+    background: bool = False
     previous_response_id: str | None = None
     conversation: str | dict[str, Any] | None = None
 
@@ -117,6 +119,10 @@ class ResponsesBody(ConversationBody, kw_only=True):
     metadata: dict[str, Any] = {}
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
+
+    @property
+    def input_items(self) -> list[InputItem]:
+        return [InputItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
 
     @property
     def wants_logprobs(self) -> bool:

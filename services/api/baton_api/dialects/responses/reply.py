@@ -3,6 +3,8 @@
 import secrets
 import time
 from collections.abc import Iterator
+from functools import cached_property
+from hashlib import blake2b
 from itertools import count
 from typing import Any
 
@@ -12,6 +14,7 @@ from baton_api.dialects.conversation import pack_reasoning
 from baton_api.dialects.items import ItemReply, OutputItem
 from baton_api.dialects.openai.errors import error_message
 from baton_api.dialects.openai.logprobs import chat_logprobs
+from baton_api.dialects.responses.entries import ID_PREFIX
 from baton_api.dialects.responses.fields import ResponsesBody
 from baton_api.dialects.responses.tools import Toolbox, custom_input
 from baton_api.generation.events import Token
@@ -23,55 +26,58 @@ ID_PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 
 
 class ResponseReply(ItemReply):
-    def __init__(self, exchange: Exchange, generation: Generation, body: ResponsesBody, toolbox: Toolbox) -> None:
-        super().__init__(exchange, generation, body)
-        self._body = body
+    def __init__(self, exchange: Exchange, body: ResponsesBody, toolbox: Toolbox, head: Json) -> None:
+        super().__init__(exchange, body)
+        self.body = body
+        self.head = head
+        self.error: RequestError | None = None
+        self.is_announced = False
         self._toolbox = toolbox
-        self._head = _head(exchange.response_id("resp_"), generation, body, toolbox)
         self._sequence_numbers = count()
-        self._item_id_stem = secrets.token_hex(12)  # The request's id will not do, since a client may use one twice.
-        self._is_announced = False
+        # Only a stored response's id is unique. The others have the request's, which a client may use twice.
+        self._item_id_stem = head["id"].removeprefix(ID_PREFIX) if head["store"] else secrets.token_hex(12)
         # These are filled only if the request has logprobs.
         self._tokens: list[Token] = []
         self._tokens_in_deltas = 0  # The later ones have not released any text yet.
         self._logprobs_by_item: dict[int, list[Json]] = {}
 
     def whole(self) -> Json:
-        return self._head | {
-            "status": self._status,
-            "completed_at": int(time.time()) if self._status == "completed" else None,
-            "incomplete_details": {"reason": "max_output_tokens"} if self._status == "incomplete" else None,
-            "output": [
-                self._item(item, self._status if item is self.items[-1] else "completed") for item in self.items
-            ],
+        status = self.status
+        last_status = "incomplete" if status in ("failed", "cancelled") else status
+        return self.head | {
+            "status": status,
+            "error": _describe_error(self.error) if self.error else None,
+            "completed_at": self.ended_at if status == "completed" else None,
+            "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
+            "output": [self._item(item, last_status if item is self.items[-1] else "completed") for item in self.items],
             "usage": self._usage() if self.end else None,
             **self._raw_messages(),
         }
 
     def on_start(self) -> Iterator[Json]:
-        if not self._is_announced:
+        if not self.is_announced:
             yield from self.on_silence()
 
     def on_silence(self) -> Iterator[Json]:
         """Codex gives up on a stream that has no events for a while, and a comment does not count as one."""
-        if not self._is_announced:
-            self._is_announced = True
-            yield self._event("created", response=self.whole())
-        yield self._event("in_progress", response=self.whole())
+        if not self.is_announced:
+            self.is_announced = True
+            yield self.event("created", response=self.whole())
+        yield self.event("in_progress", response=self.whole())
 
     def on_token(self, token: Token) -> Iterator[Json]:
         if token.logprobs:
             self._tokens.append(token)
-            if self._body.stream:  # The last event repeats them all.
-                self.exchange.ticket.hold_tokens(1, self._body.top_logprobs)
+            if self.body.stream:  # The last event repeats them all.
+                self.exchange.ticket.hold_tokens(1, self.body.top_logprobs)
         yield from super().on_token(token)
 
     def on_open(self, item: OutputItem) -> Iterator[Json]:
         fields = self._item(item, "in_progress")
         if item.kind == "call":
-            yield self._event("output_item.added", output_index=item.index, item=fields)
+            yield self.event("output_item.added", output_index=item.index, item=fields)
         else:
-            yield self._event("output_item.added", output_index=item.index, item=fields | {"content": []})
+            yield self.event("output_item.added", output_index=item.index, item=fields | {"content": []})
             yield self._item_event("content_part.added", item, part=self._part(item))
 
     def on_delta(self, item: OutputItem, delta: str) -> Iterator[Json]:
@@ -86,7 +92,7 @@ class ResponseReply(ItemReply):
             yield self._item_event("function_call_arguments.delta", item, delta=delta)
 
     def on_close(self, item: OutputItem) -> Iterator[Json]:
-        fields = self._item(item, self._status if self.end else "completed")
+        fields = self._item(item, self.status if self.end else "completed")
         if fields["type"] == "custom_tool_call":
             yield self._item_event("custom_tool_call_input.delta", item, delta=fields["input"])
             yield self._item_event("custom_tool_call_input.done", item, input=fields["input"])
@@ -97,20 +103,27 @@ class ResponseReply(ItemReply):
             more: Json = {"logprobs": part["logprobs"]} if item.kind == "text" else {}
             yield self._item_event(f"{part['type']}.done", item, text=item.text, **more)
             yield self._item_event("content_part.done", item, part=part)
-        yield self._event("output_item.done", output_index=item.index, item=fields)
+        yield self.event("output_item.done", output_index=item.index, item=fields)
 
-    def on_end(self) -> Iterator[Json]:
-        yield self._event(self._status, response=self.whole())
+    def last_events(self) -> Iterator[Json]:
+        yield self.event(self.status, response=self.whole())
 
     def on_failure(self, error: RequestError) -> Iterator[Json]:
-        # Agents go by the code: they compact a conversation that is too long, and retry after a server's error.
-        code = (error.code or "invalid_prompt") if error.status < 500 else "server_error"
-        failure = {"status": "failed", "error": {"code": code, "message": error_message(error)}}
         yield from self.on_start()
-        yield self._event("failed", response=self.whole() | failure)
+        self.error = error
+        yield from self.last_events()
+
+    def call_id(self, index: int) -> str:
+        return f"call_{blake2b(f'{self._item_id_stem}{index}'.encode(), digest_size=12).hexdigest()}"
+
+    @cached_property
+    def ended_at(self) -> int:
+        return int(time.time())
 
     @property
-    def _status(self) -> str:
+    def status(self) -> str:
+        if self.error:
+            return "failed"
         if self.end is None:
             return "in_progress"
         return "incomplete" if self.end.reason == "length" else "completed"
@@ -120,7 +133,7 @@ class ResponseReply(ItemReply):
         if item.kind == "text":
             return fields | {"type": "message", "role": "assistant", "content": [self._part(item)]}
         if item.kind == "reasoning":
-            if item.text and "reasoning.encrypted_content" in self._body.include:  # Some clients send only this back.
+            if item.text and "reasoning.encrypted_content" in self.body.include:  # Some clients send only this back.
                 fields["encrypted_content"] = pack_reasoning(item.text)
             return fields | {"type": "reasoning", "summary": [], "content": [self._part(item)]}
         origin = self._toolbox.origin(item.tool_name)
@@ -141,9 +154,9 @@ class ResponseReply(ItemReply):
         return {"type": "output_text", "text": item.text, "annotations": [], "logprobs": logprobs}
 
     def _logprobs(self, tokens: list[Token]) -> list[Json]:
-        if not self._body.wants_logprobs:
+        if not self.body.wants_logprobs:
             return []
-        return list(chat_logprobs(tokens, self._body.tokens_as_ids(self.exchange.server.settings))["content"])
+        return list(chat_logprobs(tokens, self.body.tokens_as_ids(self.exchange.server.settings))["content"])
 
     def _raw_messages(self) -> Json:
         if not (self.end and self.start and self.start.echo):
@@ -165,15 +178,17 @@ class ResponseReply(ItemReply):
             "total_tokens": len(self.start.prompt_token_ids) + self.output_tokens,
         }
 
-    def _event(self, kind: str, **fields: Any) -> Json:
+    def event(self, kind: str, **fields: Any) -> Json:
         return {"type": f"response.{kind}", "sequence_number": next(self._sequence_numbers), **fields}
 
     def _item_event(self, kind: str, item: OutputItem, **fields: Any) -> Json:
         within = {} if item.kind == "call" else {"content_index": 0}
-        return self._event(kind, item_id=self._item_id(item), output_index=item.index, **within, **fields)
+        return self.event(kind, item_id=self._item_id(item), output_index=item.index, **within, **fields)
 
 
-def _head(response_id: str, generation: Generation, body: ResponsesBody, toolbox: Toolbox) -> Json:
+def response_head(
+    response_id: str, generation: Generation, body: ResponsesBody, toolbox: Toolbox, is_stored: bool
+) -> Json:
     """The fields that do not change while the answer grows. The Open Responses schema requires every one."""
     options = generation.request.sampling
     sampling = generation.model.deployment.sampling_defaults.fill(options)
@@ -199,13 +214,18 @@ def _head(response_id: str, generation: Generation, body: ResponsesBody, toolbox
         "metadata": body.metadata,
         "safety_identifier": body.safety_identifier,
         "prompt_cache_key": body.prompt_cache_key,
-        "previous_response_id": None,
+        "previous_response_id": body.previous_response_id,
         "truncation": "disabled",
         "service_tier": "default",
-        "background": False,
-        "store": False,
-        "error": None,
+        "background": body.background,
+        "store": is_stored,
     }
+
+
+def _describe_error(error: RequestError) -> Json:
+    """Agents go by the code: they compact a conversation that is too long, and retry after a server's error."""
+    code = (error.code or "invalid_prompt") if error.status < 500 else "server_error"
+    return {"code": code, "message": error_message(error)}
 
 
 def _raw_message(text: str, token_ids: list[int]) -> Json:

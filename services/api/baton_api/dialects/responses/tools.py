@@ -50,7 +50,7 @@ class Toolbox:
         self._tools: list[Tool] = []
         self._origins: dict[str, ToolOrigin] = {}
         self._add(body.tools, None)
-        for item in () if isinstance(body.input, str) else body.input:
+        for item in body.input_items:
             self._add(item.tools, None, may_repeat=True)
 
     def origin(self, name: str) -> ToolOrigin:
