@@ -52,7 +52,7 @@ def test_values_are_read_as_they_were_typed_however_the_file_was_saved(file, enc
     digest = sha256(b"secret").hexdigest()
     text = (
         "keys:\n  - name: 007  # a comment\n    key: 0123\n    admin: Yes\n    weight: 2.5\n    models: [3.10]\n"
-        f"  - {{name: zoë, key_sha256: {digest.upper()}, requests_per_minute: '600'}}\n"
+        f"  - {{name: zoe\u0308, key_sha256: {digest.upper()}, requests_per_minute: '600'}}\n"
     )
     file.write_text(text, encoding, newline=newline)
     first, second = KeysFile(str(file)).read_if_changed()

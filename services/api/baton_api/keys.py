@@ -1,6 +1,7 @@
 """Reads --keys-file: named keys, each with its limits and rights. No message quotes a value, which may be a key."""
 
 import hashlib
+import unicodedata
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -113,6 +114,8 @@ def _read_key(node: yaml.Node) -> NamedKey:
 
 def _read_value(name: str, node: yaml.Node) -> Any:
     value = [item.value for item in node.value] if isinstance(node, yaml.SequenceNode) else node.value
+    if name in ("name", "cache_group") and isinstance(value, str):
+        value = unicodedata.normalize("NFC", value)
     if name == "admin" and isinstance(value, str):
         value = TRUTH.get(value.lower())
     try:
