@@ -1,6 +1,6 @@
 """Measures what one client's heavy request costs another client's request for 8 tokens.
 
-python -m bench.neighbours [--model MODEL] [--only prompt choices keys grammars bodies]
+python -m bench.neighbours [--model MODEL] [--only prompt choices keys grammars compiles bodies] [--patience 120]
 """
 
 import argparse
@@ -10,6 +10,7 @@ import random
 import statistics
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import aiohttp
@@ -37,6 +38,10 @@ def report(case, **figures):
     print(json.dumps({"case": case} | rounded), flush=True)
 
 
+def ratios(waits, alone):
+    return {"median_ratio": statistics.median(waits) / alone, "worst_ratio": max(waits) / alone}
+
+
 async def post(http, body, path="/v1/completions", key="one"):
     """(seconds, the answer's bytes)"""
     data, start = body if isinstance(body, bytes) else json.dumps(body), time.perf_counter()
@@ -46,7 +51,7 @@ async def post(http, body, path="/v1/completions", key="one"):
 
 
 async def bystander(http):
-    seconds, content = await post(http, {"prompt": prompt(5), "max_tokens": 8, "ignore_eos": True})
+    seconds, content = await post(http, {"prompt": "The capital of France is", "max_tokens": 8, "ignore_eos": True})
     assert json.loads(content)["usage"]["completion_tokens"] == 8
     return seconds
 
@@ -91,18 +96,28 @@ async def keys(http):
     report("keys", tokens=tokens, light_share=tokens["light"] / sum(tokens.values()))
 
 
-async def grammars(http):
+async def grammars(http, patience):
     await post(http, {"prompt": prompt(5), "max_tokens": 1, "guided_regex": "a"})
     for name, fields in GRAMMARS.items():
         await asyncio.sleep(0.5)
         alone, waits = statistics.median([await bystander(http) for _ in range(3)]), []
         slow = asyncio.create_task(post(http, {"prompt": prompt(5), "max_tokens": 100, "min_tokens": 100} | fields))
         start = time.perf_counter()
-        while not slow.done() and time.perf_counter() - start < 6:
+        while not slow.done() and time.perf_counter() - start < patience:
             waits.append(await bystander(http))
         ending = json.loads(slow.result()[1]).get("error", "finished") if slow.done() else "still running"
         slow.cancel()
-        report(name, median_ratio=statistics.median(waits) / alone, worst_ratio=max(waits) / alone, ending=ending)
+        report(name, **ratios(waits, alone), seconds=time.perf_counter() - start, ending=ending)
+
+
+async def compiles(http):
+    """Another key sends 300 different grammars at once."""
+    alone, waits = statistics.median([await bystander(http) for _ in range(3)]), []
+    bodies = [{"prompt": prompt(5), "max_tokens": 2, "guided_regex": f"{number}[a-z]+"} for number in range(300)]
+    burst = asyncio.gather(*(post(http, body, key="light") for body in bodies))
+    while not burst.done():
+        waits.append(await bystander(http))
+    report("compiles", **ratios(waits, alone))
 
 
 async def bodies(http):
@@ -129,14 +144,15 @@ async def bodies(http):
         heavy.cancel()
 
 
-CASES = {"prompt": long_prompt, "choices": choices, "keys": keys, "grammars": grammars, "bodies": bodies}
+CASES = {"prompt": long_prompt} | {case.__name__: case for case in (choices, keys, grammars, compiles, bodies)}
 
 
-async def measure(stack, names):
+async def measure(stack, names, patience):
     async with aiohttp.ClientSession(stack.url, connector=aiohttp.TCPConnector(limit=0)) as http:
         await bystander(http)
+        cases = CASES | {"grammars": partial(grammars, patience=patience)}
         for name in names:
-            await CASES[name](http)
+            await cases[name](http)
     report("engines", lost=stack.log.count("Lost engine"))
 
 
@@ -144,12 +160,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--patience", type=float, default=120, help="seconds to wait for a slow grammar's request")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         (keys_file := Path(folder, "keys.yaml")).write_text(KEYS)
         flags = ["--max-num-seqs", 16, "--keys-file", keys_file, "--log-level", "warning"]
         with Stack(options.model, *flags) as stack:
-            asyncio.run(measure(stack, options.only))
+            asyncio.run(measure(stack, options.only, options.patience))
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ import pytest
 from jsonschema import Draft202012Validator as Validator
 from pydantic import BaseModel, Field, TypeAdapter, create_model
 
+from baton_preprocess.grammars import checks
 from baton_shared.errors import RequestError
 from baton_shared.markup_formats import to_json
 from baton_shared.messages.preprocess import Constraint, Text
@@ -306,7 +307,13 @@ def test_a_bad_constraint_is_refused_with_its_reason(model, kind, given, reason)
     assert (refusal.value.status, refusal.value.param) == (400, "field")
 
 
-def test_a_constraint_that_would_fail_in_mid_answer_is_refused_at_once():
+def test_a_grammar_that_is_too_slow_to_try_is_left_to_the_engine(monkeypatch):
+    monkeypatch.setattr(checks, "TRIAL_SECONDS", 0.01)
+    assert prepare(Model(smollm_path()), "start: e\ne: e e | /[a-z ]/", "grammar").grammar
+
+
+def test_a_constraint_that_would_fail_in_mid_answer_is_refused_at_once(monkeypatch):
+    monkeypatch.setattr(checks, "TRIAL_SECONDS", 60)  # This machine may be slow.
     model, words = Model(smollm_path()), r"(\w+\s?){1,200}\."
     lines = TEXT | {"pattern": r"^(.{1,50}\n?){1,200}$"}
     for kind, given in [("regex", words), ("grammar", f"start: /{words}/"), ("json_schema", lines)]:

@@ -2,7 +2,7 @@
 
 from tokenizers import Regex, Tokenizer, models, normalizers
 
-from baton_shared.messages.preprocess import Chat, MediaPart, Prepare, Prepared, Text, TextPart, Turn
+from baton_shared.messages.preprocess import Chat, Constraint, MediaPart, Prepare, Prepared, Text, TextPart, Turn
 from baton_shared.messages.session import Cancel, Isolating
 from baton_shared.messages.tenant import Tenant
 from tests.support.lone_worker import lone_worker
@@ -50,6 +50,16 @@ async def test_a_request_of_many_prompts_takes_turns_with_others():
         worker.link.send(Prepare(40, Text("hi"), tenant=Tenant(2)))
         answers = [(await worker.next(Prepared)).id for _ in range(20)]
         assert 40 in answers
+
+
+async def test_grammars_that_are_slow_to_check_hold_up_no_plain_prompt():
+    async with lone_worker("preprocess", smollm_path()) as worker:
+        for number in range(4):
+            ambiguous = Constraint("grammar", f"start: e\ne: e e | /[a-z {number}]/", "guided_grammar")
+            worker.link.send(Prepare(number, Text("hi"), constraint=ambiguous))
+        worker.link.send(Prepare(4, Text("hi")))
+        assert (await worker.next(Prepared)).id == 4
+        worker.link.send(Cancel([0, 1, 2, 3]))
 
 
 async def test_text_is_bounded_by_its_tokens_wherever_it_stands():

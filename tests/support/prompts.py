@@ -17,7 +17,7 @@ class Prompts:
         self._preparer = Preparer(open_folder(path, **settings), MarkupSettings(**markup or {}))
 
     def prepare(self, given, **fields):
-        async def run(step, size):
+        async def run(step, size, **_):
             return step()
 
         return asyncio.run(self._preparer.prepare(Prepare(0, given, **fields), run))[0]

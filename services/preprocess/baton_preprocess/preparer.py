@@ -118,7 +118,8 @@ class Preparer:
         size += GRAMMAR_COST * len(request.constraint.text) if request.constraint else 0
         size += sum(TURN_SIZE + 2 * len(word) for word in request.bad_words)
         if not (parts := _media_parts(source)):
-            return await run(lambda: self._build(request, source), size)
+            has_grammar = bool(request.constraint or (isinstance(source, Chat) and source.tools))
+            return await run(lambda: self._build(request, source), size, grammar=has_grammar)
         for part in parts:
             self._check_kind(part.kind, part.where)
         async with self._media.cuts(parts, run) as cuts:

@@ -16,6 +16,7 @@ Value = TypeVar("Value")
 LARGE = 100_000  # characters, or work of about as long: a tenth of a second
 SMALL_THREADS = 3
 MEDIA_THREADS = 2  # of their own, so that no text waits behind a picture
+GRAMMAR_THREADS = 2  # or behind a grammar, whose size says little about how long it takes to check
 SLOWEST_RATE = 20_000  # characters a second on a loaded machine; a step that is slower than this may be stuck
 
 _abandoned: ContextVar[threading.Event] = ContextVar("abandoned")  # for the step that this thread runs
@@ -30,7 +31,9 @@ def stop_if_abandoned() -> None:
 class RunStep(Protocol):
     """`Threads.run`, bound to one request."""
 
-    async def __call__(self, step: Callable[[], Value], size: int, media: bool = False) -> Value: ...
+    async def __call__(
+        self, step: Callable[[], Value], size: int, media: bool = False, grammar: bool = False
+    ) -> Value: ...
 
 
 class Threads:
@@ -38,6 +41,7 @@ class Threads:
         self._small = FairThreads(SMALL_THREADS, "small")
         self._large = FairThreads(1, "large")  # one at a time bounds their memory too
         self._media = FairThreads(MEDIA_THREADS, "media")
+        self._grammar = FairThreads(GRAMMAR_THREADS, "grammar")
         self._changed = threading.Condition()
         self._deadlines: dict[int, float] = {}  # of the running steps, by thread
         self._isolating = False  # an isolated step runs, or waits for the others to end
@@ -57,6 +61,7 @@ class Threads:
         step: Callable[[], Value],
         size: int,
         media: bool = False,
+        grammar: bool = False,
         isolation: Callable[[], AbstractContextManager[None]] | None = None,
         tenant: Tenant = ANYONE,
     ) -> Value:
@@ -73,14 +78,19 @@ class Threads:
                     failure = error
             raise failure
 
-        pool = self._media if media else self._large if isolation or size >= LARGE else self._small
+        if media:
+            pool = self._media
+        elif isolation or size >= LARGE:
+            pool = self._large
+        else:
+            pool = self._grammar if grammar else self._small
         try:
             return await asyncio.wrap_future(pool.submit(tenant, work))
         finally:
             abandoned.set()
 
     def close(self) -> None:
-        for pool in (self._small, self._large, self._media):
+        for pool in (self._small, self._large, self._media, self._grammar):
             pool.close()
 
     @contextmanager

@@ -2,6 +2,7 @@
 
 import re
 import threading
+from collections import Counter
 
 import pytest
 
@@ -34,18 +35,19 @@ def step_until(engine, condition):
 def test_others_go_on_while_a_mask_is_late_and_its_answer_is_the_same(engine, monkeypatch, loop, held_from):
     slow, plain = ask([5, 6], max_tokens=12, grammar=WORDS), ask([7], max_tokens=40)
     alone = [answer.token_ids for answer in engine.restart().run(slow, plain)]
-    released, advance, masks = threading.Event(), grammars.Matcher._advance, []
+    is_held, released, advance, consumed = threading.Event(), threading.Event(), grammars.Matcher._advance, Counter()
 
     def held(matcher):
-        masks.append(matcher)
-        if len(masks) > held_from:
+        consumed[matcher] += len(matcher._tokens)  # On a busy machine an earlier mask is late too, and begins anew.
+        if consumed[matcher] >= held_from:
+            is_held.set()
             released.wait()
         advance(matcher)
 
     monkeypatch.setattr(grammars.Matcher, "_advance", held)
     try:
         sequences = [add(engine.restart(**loop), slow)]
-        step_until(engine, lambda: len(masks) > held_from)
+        step_until(engine, is_held.is_set)
         sequences.append(add(engine, plain))
         step_until(engine, lambda: len(sequences[1].token_ids) == 41)
         assert len(sequences[0].token_ids) == 2 + held_from
@@ -81,8 +83,17 @@ def test_grammars_of_requests_that_have_left_are_not_compiled(engine, monkeypatc
     assert not workers.requests and not workers.matchers
 
 
+@pytest.mark.parametrize(("seconds", "num_tokens"), [(0.04, 60), (1.1, 19), (30, 0)])
+def test_only_masks_that_stay_slow_end_their_request(engine, monkeypatch, seconds, num_tokens):
+    note_mask = grammars.RequestGrammar.note_mask
+    monkeypatch.setattr(grammars.RequestGrammar, "note_mask", lambda request, _: note_mask(request, seconds))
+    sequence = add(engine.restart(), ask([5], max_tokens=60, grammar=WORDS))
+    step_until(engine, lambda: not engine.core.has_work)
+    assert len(sequence.token_ids) == 1 + num_tokens
+
+
 @pytest.mark.parametrize(("grammar", "limit", "words"), [("start: (", 9, ""), (WORDS, -1, "for each token")])
 def test_a_grammar_that_is_broken_or_too_slow_fails_alone_and_is_named(engine, monkeypatch, grammar, limit, words):
-    monkeypatch.setattr(grammars, "MAX_MASK_SECONDS", limit)
+    monkeypatch.setattr(grammars, "MAX_OVERDUE_SECONDS", limit)
     failed, plain = engine.restart().run(ask([5], grammar=grammar), ask([5]))
     assert re.search(f"grammar .* could not be followed.*{words}", failed.error) and len(plain.token_ids) == 8

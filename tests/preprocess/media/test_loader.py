@@ -28,7 +28,7 @@ def small_limit(monkeypatch):
 
 
 async def prepare(model, given):
-    async def run(step, size, media=False):
+    async def run(step, size, media=False, grammar=False):
         return step()
 
     settings = MediaSettings(max_media_bytes=LIMIT // 2, allowed_media_domains=("127.0.0.1",))

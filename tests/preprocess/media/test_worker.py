@@ -88,7 +88,7 @@ async def test_pictures_past_a_limit_are_refused_under_a_memory_cap(picture_mode
 
 
 async def test_a_picture_for_a_tower_that_is_not_run_is_refused_with_the_reason(picture_model):
-    async def run(step, size, media=False):
+    async def run(step, size, media=False, grammar=False):
         return step()
 
     def preparer(**settings):

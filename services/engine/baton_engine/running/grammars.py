@@ -30,8 +30,9 @@ AVERAGED_MASKS = 8
 CHEAP_MASK_SECONDS = 0.0002  # A request is quick if each of its masks takes no longer,
 QUICK_STEP_SECONDS = 0.002  # or if all of them together take no longer than this.
 SLOW_MASK_SECONDS = 0.005  # Slower ones all share one thread, which bounds what they take from the model.
-MAX_MASK_SECONDS = 2.0
 MASKS_AFTER_A_LATE_ONE = 16  # before the request counts as quick again
+# A request ends once its masks have fallen this much processor time behind a pace of one in `ALLOWED_MASK_SECONDS`.
+ALLOWED_MASK_SECONDS, MAX_OVERDUE_SECONDS = 0.05, 20.0
 
 
 def mask_words(vocab_size: int) -> int:
@@ -73,7 +74,7 @@ class RequestGrammar:
         self.name = name
         self.compiled = workers.compilers.submit(tenant, partial(workers.compile, grammar))
         self.num_sequences = self.num_matchers = 0
-        self.mask_seconds = 0.0
+        self.mask_seconds = self.overdue_seconds = 0.0
         self.masks_until_trusted = 0
         self._workers, self._tenant = workers, tenant
         self._lock = threading.Lock()
@@ -92,6 +93,7 @@ class RequestGrammar:
 
     def note_mask(self, seconds: float) -> None:
         self.mask_seconds += (seconds - self.mask_seconds) / AVERAGED_MASKS
+        self.overdue_seconds = max(0.0, self.overdue_seconds + seconds - ALLOWED_MASK_SECONDS)
         self.masks_until_trusted -= 1
 
     def _ask_for_thread(self) -> None:
@@ -155,8 +157,8 @@ class Matcher:
         request.note_mask(time.thread_time() - started)
         if matcher.is_error():
             self.error = matcher.get_error().partition("\n")[0]
-        elif request.mask_seconds > MAX_MASK_SECONDS:
-            self.error = f"it takes over {MAX_MASK_SECONDS:g} s for each token. Make it less ambiguous."
+        elif request.overdue_seconds > MAX_OVERDUE_SECONDS:
+            self.error = f"it takes {request.mask_seconds:.2f} s for each token. Make it less ambiguous."
 
 
 class SequenceGrammar:

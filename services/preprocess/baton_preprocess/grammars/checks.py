@@ -3,6 +3,7 @@
 import json
 import random
 import re
+import time
 from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, TypeAlias
@@ -23,7 +24,8 @@ MAX_CHAIN = 1500
 MAX_REASON_LENGTH = 400
 
 TRIAL_TOKENS = 256
-MAX_TRIALS = 8  # for one request, since each may take a second
+# Of processor time. A trial that takes longer decides nothing, and after as long a request begins no further one.
+TRIAL_SECONDS = 2.0
 # A counted group, or a count within a repeated group. The states of such an expression multiply as text goes by.
 NESTED_COUNT = re.compile(r"\)\s*\{\d|\}[^(){}]*\)[*+]")
 OVER_A_LIMIT = re.compile("too many|max is")  # in llguidance's errors
@@ -34,7 +36,7 @@ class GrammarChecker:
 
     def __init__(self, load_tokenizer: Callable[[], LLTokenizer]) -> None:
         self._load_tokenizer = load_tokenizer
-        self._trials_left = MAX_TRIALS
+        self._trial_seconds = 0.0
 
     def validate(self, grammars: list[Grammar], where: str, names_tokens: bool = False) -> str:
         """The text that the engine takes. The first grammar is the main one, and refers to the others by name."""
@@ -50,9 +52,11 @@ class GrammarChecker:
     def check_part(self, grammar: Grammar, where: str, names_tokens: bool = False) -> None:
         """Also follow it for a while, if it is of a kind that can outgrow the engine's time for one token."""
         text = self.validate([grammar], where, names_tokens)
-        if self._trials_left and (names_tokens or NESTED_COUNT.search(text)):
-            self._trials_left -= 1
-            if _outgrows_limits(self._load_tokenizer(), text):
+        if self._trial_seconds < TRIAL_SECONDS and (names_tokens or NESTED_COUNT.search(text)):
+            tokenizer, started = self._load_tokenizer(), time.thread_time()
+            has_failed = _outgrows_limits(tokenizer, text)
+            self._trial_seconds += time.thread_time() - started
+            if has_failed:
                 raise cannot_enforce(
                     where,
                     "It can match the same text in too many ways. Lower the counts of nested repeats, make the"
@@ -63,11 +67,12 @@ class GrammarChecker:
 @lru_cache(256)
 def _outgrows_limits(tokenizer: LLTokenizer, grammar: str) -> bool:
     """Draws at random from the allowed tokens. Most of a vocabulary is words, so that makes a long, wordy answer."""
+    deadline = time.thread_time() + TRIAL_SECONDS
     matcher, rng = LLMatcher(tokenizer, grammar, log_level=0), random.Random(0)
     for _ in range(TRIAL_TOKENS):
         stop_if_abandoned()
         allowed = np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8))
-        if matcher.is_stopped() or not allowed.size:
+        if matcher.is_stopped() or not allowed.size or time.thread_time() > deadline:
             break
         matcher.consume_token(int(allowed[rng.randrange(allowed.size)]))
     return OVER_A_LIMIT.search(matcher.get_error().partition("\n")[0].lower()) is not None
