@@ -98,9 +98,8 @@ class Panel:
 
         def field(word: int, shift: int, width: int, to: int) -> Value:
             found = (words + word * PANEL_OUTPUTS).read(LANES)
-            return (found >> (shift - to) if shift > to else found << (to - shift)) & (
-                (2**width - 1 << to) * EVERY_BYTE
-            )
+            moved: Value = found >> (shift - to) if shift > to else found << (to - shift)
+            return moved & (((2**width - 1) << to) * EVERY_BYTE)
 
         if bits == 8:
             return (words + index * PANEL_OUTPUTS).read(LANES)

@@ -74,14 +74,15 @@ def pack_integers(weight: Weight, arena: Arena, run: Callable[[Kernel, int, Any]
     codes_at = multipliers_at + _bytes_in_panel(integers)
     panel_bytes = codes_at + PANEL_OUTPUTS * weight.width * encoding.bits // 8
     values = arena.take(panels * panel_bytes, torch.uint8).view(panels, panel_bytes)
-    _interleave(values, floats)
-    _interleave(values[:, multipliers_at:], integers)
     words, first = values[:, codes_at:].view(torch.int32), 0
     for plane in weight.tensors(("values", "high_bits")).values():
         bits, source = 8 * plane.shape[1] // weight.width, plane.contiguous().view(torch.int32)
         sizes = {"outputs": weight.outputs, "chunks": weight.width // CHUNK_INPUTS, "chunk_words": encoding.bits}
         run(pack_codes, panels, PackCodesArgs(words[:, first * PANEL_OUTPUTS :], source, _moves(bits), bits, **sizes))
         first += bits
+    # These come after the codes, so that all the threads have shared the cost of touching fresh memory.
+    _interleave(values, floats)
+    _interleave(values[:, multipliers_at:], integers)
 
     row_scales, biases = arena.take(2 * panels * PANEL_OUTPUTS, torch.float32).view(2, -1)
     row_scales[: weight.outputs] = 1 if weight.row_scales is None else weight.row_scales
@@ -211,7 +212,8 @@ def _dequantize_row(
     extend = "sext" if panel.layout.is_signed and not signed_weight_bias() else "zext"
     with loop(chunks.integer(0), chunks) as chunk:
         for step, sets in panel.steps(chunk):
-            scale, offset = (each and extract_lane(each, lane) for each in panel.factors(step, column))
+            scales, offsets = panel.factors(step, column)
+            scale, offset = extract_lane(scales, lane), None if offsets is None else extract_lane(offsets, lane)
             for index in sets:
                 four = as_lanes(extract_lane(panel.codes(chunk, column, index), lane).splat(), I8).shuffle(range(LANES))
                 real = (four.convert(extend, I32) - zero_point.convert("trunc", I32)).convert("sitofp", F32) * scale
