@@ -30,6 +30,7 @@ EXPERTS_PER_CHECK = 8  # a damaged file has its zeros in long runs
 # glibc keeps the memory of the copies that packing frees, since small objects land between them. Other C libraries
 # lack this call.
 return_freed_memory = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)
+TRIMS_PER_LOAD = 16  # Memory that was given back costs a page fault for every 4 KB when it is next used.
 
 
 Quantization: TypeAlias = Literal["int8", "int4", "fp8"] | None
@@ -59,14 +60,16 @@ class CheckpointWeights:
         on_read: Callable[[WeightSpec], None],
     ) -> None:
         self._files, self._formats, self.dtype, self._quantization = files, formats, dtype, quantization
-        self._shard, self._on_read = shard, on_read
+        self._shard, self._report = shard, on_read
+        self._size = sum(part.size for part in {part for stored in tensors for part in stored.parts})
+        self._read_since_trim = 0
         self._stored = {part: stored for stored in tensors for part in stored.parts}
         self._by_expert = {(part, stored.expert): stored for stored in tensors for part in stored.parts if part.experts}
         self._stacked: dict[str, Weight] = {}  # read once, and held until its last part has been taken
         self._all_zero: dict[str, list[str]] = defaultdict(list)  # the names of such matrices, by file
 
     def matrix(self, weight_spec: WeightSpec) -> Weight:
-        return_freed_memory(0)
+        self._trim_now_and_then()
         stored = self._stored[weight_spec]
         whole = self._stacked.pop(stored.name, None) or self._read(stored)
         if weight_spec != stored.parts[-1]:
@@ -75,7 +78,7 @@ class CheckpointWeights:
         return self._own_shard(stored, whole, weight_spec)
 
     def expert_matrices(self, *weight_specs: WeightSpec) -> Iterator[list[Weight]]:
-        return_freed_memory(0)
+        self._trim_now_and_then()
         tensors = [self._stored[weight_spec] for weight_spec in weight_specs]
         views = {stored.name: ExpertView(stored, self._files.tensors) for stored in tensors if stored.stacked}
         for expert in self._shard.experts(weight_specs[0].experts):
@@ -133,7 +136,7 @@ class CheckpointWeights:
         return self._read(self._stored[weight_spec]).take_rows(torch.tensor(indices)).dequantize()
 
     def experts(self, weight_spec: WeightSpec, transposed: bool) -> Iterator[Weight]:
-        return_freed_memory(0)
+        self._trim_now_and_then()
         for values in self._read(self._stored[weight_spec]).values:
             weight = Weight(values.T if transposed else values)
             if self._quantization:
@@ -150,6 +153,15 @@ class CheckpointWeights:
                 "download it again.",
                 *(abbreviate(names), file),
             )
+
+    def _on_read(self, weight_spec: WeightSpec) -> None:
+        self._read_since_trim += weight_spec.size
+        self._report(weight_spec)
+
+    def _trim_now_and_then(self) -> None:
+        if self._read_since_trim * TRIMS_PER_LOAD >= self._size:
+            self._read_since_trim = 0
+            return_freed_memory(0)
 
     def _read(self, stored: CheckpointTensor, files: TensorFiles | None = None, check: bool = True) -> Weight:
         files = files or self._files

@@ -16,7 +16,7 @@ from baton_engine.loading.formats.interface import Headers, TensorError, WeightF
 from baton_engine.models.layout import CheckpointTensor
 from baton_shared.errors import StartupError
 
-WEIGHTS_AT_ONCE = 1 << 20  # so that what is made on the way stays in the processor's cache
+WEIGHTS_AT_ONCE = 1 << 22  # so that what is made on the way stays in the processor's cache
 
 
 @dataclass(frozen=True)
