@@ -38,12 +38,17 @@ def address_of(kernel: Kernel, stored: str = "") -> int:
         if code is None:
             code = machine_code(kernel, stored, name, PROCESSOR)
             _write(name, code)
-        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(PROCESSOR))
-        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-        engine.finalize_object()
-        address = int(engine.get_function_address(name))
-        engine.detach()  # a thread of the pool may still be in this code while the interpreter shuts down
-        return address
+        return load(code, name)
+
+
+def load(code: bytes, name: str) -> int:
+    """Link an object file into this process, and give the address of its function."""
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine(PROCESSOR))
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    address = int(engine.get_function_address(name))
+    engine.detach()  # a thread of the pool may still be in this code while the interpreter shuts down
+    return address
 
 
 def machine_code(kernel: Kernel, stored: str, name: str, processor: Processor) -> bytes:

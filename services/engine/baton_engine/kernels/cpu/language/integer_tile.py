@@ -117,20 +117,14 @@ class Panel:
         integers = self._part(self.multipliers_at, "int8") + column * LANES
         kinds = sum([layout.has_multipliers, layout.has_offset_multipliers])
         integers += (step >> self.subgroup_shift) * (PANEL_OUTPUTS * kinds)
-        scales = _read_floats(floats)
+        scales = widen(floats)
         if layout.has_multipliers:
             scales *= widen(integers)
             integers += PANEL_OUTPUTS
         if not layout.has_offsets:
             return scales, None
-        offsets = _read_floats(floats + PANEL_OUTPUTS)
+        offsets = widen(floats + PANEL_OUTPUTS)
         return scales, offsets * widen(integers) if layout.has_offset_multipliers else offsets
-
-
-def _read_floats(source: Pointer) -> Value:
-    if source.element == "bfloat16":  # `widen` expects its lanes in another order
-        return (source.read(LANES).convert("zext", I32) << 16).convert("bitcast", F32)
-    return widen(source)
 
 
 def prefetches_per_chunk(layout: CodeLayout) -> int:
@@ -179,7 +173,7 @@ def _accumulate_step(
                 compiler_barrier(cell.partial)
 
     factors = [panel.factors(step, column) for column in columns]
-    for row in range(rows):
+    for row in reversed(range(rows)):  # In this order, LLVM fits AVX2's tile for 8-bit codes into its registers.
         scale, negated_sum = (word(row, len(sets) + index, "float32") for index in (SCALE, NEGATED_SUM))
         for cell, column, (scales, offsets) in zip(sums[row], columns, factors, strict=True):
             target = totals + row * PANEL_OUTPUTS + column * LANES

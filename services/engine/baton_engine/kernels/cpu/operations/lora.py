@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from baton_engine.kernels.cpu.language.extension import FloatMatrix, Floats, Ints, stride
+from baton_engine.kernels.cpu.language.extension import VECTOR, FloatMatrix, Floats, Ints, primitive, stride
 from baton_engine.kernels.cpu.language.processor import LANES
+from baton_engine.kernels.cpu.language.values import Value, compiler_barrier
 from baton_engine.kernels.cpu.language.vectors import load, multiply_add, reduce_sum, splat, store
 
 
@@ -23,6 +24,13 @@ class LoraArgs(NamedTuple):
     outputs: int
 
 
+@primitive(VECTOR)
+def _add_product(total: Value, inputs: Value, weights: Value) -> Value:
+    result = inputs.multiply_add(weights, total)
+    compiler_barrier(result)
+    return result
+
+
 def add_lora(args: LoraArgs, item: int, scratch: Floats) -> None:
     """Ranks go four at a time, so that x and out are read once for four products."""
     row, head = divmod(item, args.heads)
@@ -39,10 +47,10 @@ def add_lora(args: LoraArgs, item: int, scratch: Floats) -> None:
         for at in range(0, args.inputs, LANES):
             count = args.inputs - at
             inputs = load(x + at, count)
-            sum1 = multiply_add(inputs, load(a + first * a_stride + at, count), sum1)
-            sum2 = multiply_add(inputs, load(a + second * a_stride + at, count), sum2)
-            sum3 = multiply_add(inputs, load(a + third * a_stride + at, count), sum3)
-            sum4 = multiply_add(inputs, load(a + fourth * a_stride + at, count), sum4)
+            sum1 = _add_product(sum1, inputs, load(a + first * a_stride + at, count))
+            sum2 = _add_product(sum2, inputs, load(a + second * a_stride + at, count))
+            sum3 = _add_product(sum3, inputs, load(a + third * a_stride + at, count))
+            sum4 = _add_product(sum4, inputs, load(a + fourth * a_stride + at, count))
         sum1 = splat(reduce_sum(sum1))
         sum2 = splat(reduce_sum(sum2) if second > first else 0.0)
         sum3 = splat(reduce_sum(sum3) if third > second else 0.0)

@@ -102,15 +102,28 @@ def softplus(x: Vector) -> Vector:
     return clamp_min(x, 0.0) + series * z * 2.0
 
 
+@inline
+def _store_activated(args: ActivateArgs, row: int, at: int, result: Vector) -> None:
+    if args.has_multiplier:
+        multiplier = load(args.multiplier[row] + at, args.width - at)
+        if args.kind == CLAMPED_SWIGLU:
+            multiplier = clamp_max(clamp_min(multiplier, -SWIGLU_LIMIT), SWIGLU_LIMIT) + 1.0
+        result *= multiplier
+    store(args.out[row] + at, result, args.width - at)
+
+
 def activate(args: ActivateArgs, item: int, scratch: Floats) -> None:
     row, piece = divmod(item, (args.width + args.item_columns - 1) // args.item_columns)
-    source, out, width = args.x[row], args.out[row], args.width
-    for at in range(piece * args.item_columns, min(width, (piece + 1) * args.item_columns), LANES):
+    source, width = args.x[row], args.width
+    start, stop = piece * args.item_columns, min(width, (piece + 1) * args.item_columns)
+    if args.kind == GELU:  # AVX2 has too few registers for this one's constants beside those of the others.
+        for at in range(start, stop, LANES):
+            _store_activated(args, row, at, _gelu(load(source + at, width - at)))
+        return
+    for at in range(start, stop, LANES):
         x = load(source + at, width - at)
         if args.kind == SILU:
             result = x / (exp(0.0 - x) + 1.0)
-        elif args.kind == GELU:
-            result = _gelu(x)
         elif args.kind == GELU_TANH:  # (1 + tanh(y)) / 2 is the sigmoid of 2y
             result = x / (exp((x * x * x * 0.044715 + x) * -1.5957691216057308) + 1.0)
         elif args.kind == RELU:
@@ -124,12 +137,7 @@ def activate(args: ActivateArgs, item: int, scratch: Floats) -> None:
         else:
             x = clamp_max(x, SWIGLU_LIMIT)
             result = x / (exp(x * -SWIGLU_ALPHA) + 1.0)
-        if args.has_multiplier:
-            multiplier = load(args.multiplier[row] + at, width - at)
-            if args.kind == CLAMPED_SWIGLU:
-                multiplier = clamp_max(clamp_min(multiplier, -SWIGLU_LIMIT), SWIGLU_LIMIT) + 1.0
-            result *= multiplier
-        store(out + at, result, width - at)
+        _store_activated(args, row, at, result)
 
 
 class CopyArgs(NamedTuple):

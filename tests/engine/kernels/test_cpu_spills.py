@@ -1,0 +1,52 @@
+"""Compiled for today's processors, no loop that multiplies vectors saves one on the stack."""
+
+import pytest
+
+from tests.support.other_processors import PROCESSORS, innermost_loops, run_python
+
+# What each kernel that depends on a stored type is compiled for. Encoded weights are named by their form.
+STORED = {
+    "linear": ["bfloat16", "float16", "float8_e4m3fn"],
+    "bfloat16_linear": ["bfloat16"],
+    "pack": ["bfloat16"],
+    "embed": ["bfloat16"],
+    "attention": ["float16", "float8_e4m3fn"],
+    "rotate_and_store": ["float16"],
+    "integer_linear": ["q4_k", "q5_k", "q6_k", "q4_0", "q8_0", "awq", "mxfp4"],
+    "embed_integers": ["q6_k"],
+}
+SCRIPT = """
+from tests.support.other_processors import compile_for, write_assembly
+compile_for({processor!r})
+write_assembly({folder!r}, {stored!r}, {only!r})
+"""
+
+
+def compiled_loops(processor, folder, stored, only=()):
+    run_python(SCRIPT.format(processor=processor, folder=str(folder), stored=stored, only=only))
+    return {path.name: list(innermost_loops(path.read_text())) for path in folder.iterdir()}
+
+
+def assert_no_spills(processor, loops):
+    triple, _, features = PROCESSORS[processor]
+    dot_product = "vpdpbusd" if "vnni" in features else "vpmaddubsw" if triple.startswith("x86") else "sdot"
+    for kernel in ("linear-bfloat16", "integer_linear-q4_k"):  # so the tiles' loops were found
+        assert max(loop.products for loop in loops[kernel]) >= 48
+    assert any(dot_product in loop.text for loop in loops["integer_linear-q4_k"])
+    spills = {name: max((loop.spills for loop in own if loop.products), default=0) for name, own in loops.items()}
+    if dot_product == "vpmaddubsw":  # With a table of levels, AVX2 saves one sum for every 64 products.
+        assert spills.pop("integer_linear-mxfp4", 0) <= 1
+    assert not {name: count for name, count in spills.items() if count}
+
+
+@pytest.mark.parametrize("processor", ["zen3", "neoverse-v2"])
+def test_products_keep_their_sums_in_registers(processor, tmp_path):
+    stored = {"linear": ["bfloat16"], "integer_linear": ["q4_k"]}
+    assert_no_spills(processor, compiled_loops(processor, tmp_path, stored, only=list(stored)))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("processor", PROCESSORS)
+def test_every_kernel_compiles_and_keeps_its_vectors_in_registers(processor, tmp_path):
+    stored = STORED if "+avx512bf16" in PROCESSORS[processor][2] else STORED | {"bfloat16_linear": []}
+    assert_no_spills(processor, compiled_loops(processor, tmp_path, stored))
