@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -71,6 +71,7 @@ class ModelRunner:
         self.logits = torch.empty(logit_rows, model.vocab_size, dtype=torch.float32, device=device)
         # A ring of buffers for sampled tokens, so that a step does not overwrite those of a step still in flight.
         self._token_ids = deque(torch.zeros(HOST_COPIES, logit_rows, dtype=torch.int32, device=device))
+        self._first_rows = cache(lambda buffer, count: buffer[:count])  # Right after the layers, a new view is dear.
         self._tower_outputs: dict[bytes, Tensor] = {}  # by digest; the scheduler says when to drop one
         self._captured: dict[tuple[BatchShape, Callable[[Batch], None]], Callable[[], None]] = {}
         self._previous: LaunchedStep | None = None
@@ -120,7 +121,8 @@ class ModelRunner:
     def _sample(self, plan: StepPlan, prompt_logprobs: PromptLogprobs) -> LaunchedStep:
         rows = self._sampler.sampled_rows(plan)
         count = len(rows.slots)
-        token_ids, logits, logprobs = self._token_ids[0][:count], self.logits[:count], []
+        token_ids, logits = self._first_rows(self._token_ids[0], count), self._first_rows(self.logits, count)
+        logprobs = []
         if count:
             # The device is busy with this step's layers while the last step's tokens arrive and masks are filled.
             if self._previous and rows.depend_on_history:

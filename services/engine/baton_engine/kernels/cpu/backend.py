@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -38,10 +39,11 @@ from baton_engine.sizes import ceil_div
 from baton_shared.prefix import BLOCK_SIZE
 
 KV_DTYPES = (torch.float32, torch.float16, torch.float8_e4m3fn)
-MAX_CAPTURED_ROWS = 64  # beyond this, Python's share of a step is small
+MAX_CAPTURED_ROWS = 64  # up to this, each number of rows has a capture of its own
 # Rows times weights: about a second's work. A replay reports no progress, so a long one would look like a stall.
 MAX_CAPTURED_PRODUCTS = 50_000_000_000
-POOLING_BUCKET_ROWS, MAX_POOLING_ROWS = 8, 512  # Python would take a tenth of a small encoder's step.
+MAX_PROMPT_ROWS, TOKEN_BUCKET_ROWS = 512, 4  # of the captured steps that read prompts
+POOLING_BUCKET_ROWS = 8  # Python would take a tenth of a small encoder's step.
 FLOAT32_KERNELS: tuple[Kernel, ...] = (
     rowwise.norm,
     rowwise.activate,
@@ -84,6 +86,11 @@ class _RefuseTorchOperations(TorchDispatchMode):
         return func(*args, **kwargs or {})
 
 
+def _encode_sampling(out: Tensor, logits: Tensor, rows: SamplingMetadata) -> tuple[bytes, sampling.SampleArgs]:
+    arguments = sampling.SampleArgs(out, logits, vocabulary=logits.shape[1], **vars(rows))
+    return encode_operation(address_of(sampling.sample, ""), len(logits), arguments), arguments
+
+
 class CpuKernels(Kernels):
     """Kernels that read weights are compiled by `pack`, for the types that a model has, and all others at once."""
 
@@ -102,6 +109,8 @@ class CpuKernels(Kernels):
         self._captured: list[tuple[bytes, Any]] | None = None  # a list while a step is being captured
         self._num_weights = 0
         self._partials = Workspace()
+        # Step after step samples with the same tensors, and by then the weights have pushed torch out of the caches.
+        self._encode_sampling = lru_cache(maxsize=8)(_encode_sampling)
         for kernel in FLOAT32_KERNELS:
             address_of(kernel, "")
         address_of(kv_cache.rotate_and_store, self._kv_element)
@@ -109,19 +118,26 @@ class CpuKernels(Kernels):
 
     def _run(self, kernel: Kernel, items: int, arguments: Any, stored: str = "") -> None:
         if items:
-            operation = encode_operation(address_of(kernel, stored), items, arguments)
-            if self._captured is None:
-                self._threads.run(operation)
-            else:
-                self._captured.append((operation, arguments))
+            self._submit(encode_operation(address_of(kernel, stored), items, arguments), arguments)
+
+    def _submit(self, operation: bytes, arguments: Any) -> None:
+        if self._captured is None:
+            self._threads.run(operation)
+        else:
+            self._captured.append((operation, arguments))
 
     def buckets(self, max_rows: int) -> list[int]:
         quick_rows = MAX_CAPTURED_PRODUCTS // max(1, self._num_weights)
         return list(range(1, min(max_rows, MAX_CAPTURED_ROWS, quick_rows) + 1))
 
+    def token_buckets(self, max_rows: int) -> list[int]:
+        """Python would take up to a tenth of a small model's prompt. Short steps are not padded at all."""
+        sizes = range(1, min(max_rows, MAX_CAPTURED_PRODUCTS // max(1, self._num_weights), MAX_PROMPT_ROWS) + 1)
+        return [rows for rows in sizes if rows <= MAX_CAPTURED_ROWS or rows % TOKEN_BUCKET_ROWS == 0]
+
     def pooling_buckets(self, max_rows: int) -> list[int]:
         quick_rows = MAX_CAPTURED_PRODUCTS // max(1, self._num_weights)
-        return list(range(POOLING_BUCKET_ROWS, min(max_rows, MAX_POOLING_ROWS, quick_rows) + 1, POOLING_BUCKET_ROWS))
+        return list(range(POOLING_BUCKET_ROWS, min(max_rows, MAX_PROMPT_ROWS, quick_rows) + 1, POOLING_BUCKET_ROWS))
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         captured = self._captured = []
@@ -290,6 +306,7 @@ class CpuKernels(Kernels):
             axes=rotary.axes,
             positions=positions,
             half=rotary.axes.shape[0],
+            rows=len(q),
         )
         self._run(kv_cache.rotate_and_store, q.shape[0], arguments, self._kv_element)
 
@@ -311,6 +328,8 @@ class CpuKernels(Kernels):
             axes=rotary.axes if rotary else None,
             positions=positions,
             half=rotary.axes.shape[0] if rotary else 0,
+            rows=len(k),
+            item_rows=kv_cache.rows_per_item(len(k), self._threads.threads),
             k=k,
             v=v,
             kv_heads=cache.kv_heads,
@@ -319,7 +338,7 @@ class CpuKernels(Kernels):
             block_stride=cache.block_stride,
             keys_to_values=cache.keys_to_values,
         )
-        self._run(kv_cache.rotate_and_store, k.shape[0], arguments, self._kv_element)
+        self._run(kv_cache.rotate_and_store, ceil_div(len(k), arguments.item_rows), arguments, self._kv_element)
 
     def attention(
         self, out: Tensor, q: Tensor, cache: PackedKV, metadata: AttentionMetadata, options: AttentionOptions
@@ -330,7 +349,7 @@ class CpuKernels(Kernels):
             group = attention.latent_group(heads, rows, self._threads.threads)
         if not rows or not sequences:
             return
-        splits = attention.count_splits(rows, sequences, heads, group, self._threads.threads)
+        splits = attention.count_splits(rows, metadata.max_rows, heads, group, self._threads.threads)
         chunks = ceil_div(metadata.block_table.shape[1] * BLOCK_SIZE, attention.CHUNK_KEYS) if splits > 1 else 0
         self._threads.reserve_scratch(attention.scratch_floats(group, cache.head_size, cache.latent_size))
         arguments = attention.AttentionArgs(
@@ -396,9 +415,9 @@ class CpuKernels(Kernels):
         self._run(recurrence.recurrent_scan, *recurrence.scan_work(out, qkv, steps, betas, weights, pages, metadata))
 
     def sample(self, out: Tensor, logits: Tensor, rows: SamplingMetadata) -> None:
-        count, vocabulary = logits.shape
-        self._threads.reserve_scratch(sampling.scratch_floats(vocabulary))
-        self._run(sampling.sample, count, sampling.SampleArgs(out, logits, vocabulary=vocabulary, **vars(rows)))
+        operation, arguments = self._encode_sampling(out, logits, rows)
+        self._threads.reserve_scratch(sampling.scratch_floats(arguments.vocabulary))
+        self._submit(operation, arguments)
 
     def gather_logprobs(self, out: LogprobsTensors, logits: Tensor, ids: Tensor) -> None:
         rows, vocabulary = logits.shape

@@ -44,7 +44,7 @@ OPERATION, DONE_ITEMS, SLEEPERS, PIPE_BUFFER, QUEUES = (LINE_WORDS * line for li
 NEXT_ITEM_MASK = 0xFFFFFFFF
 
 SPINS = 1000  # about 20 microseconds
-YIELDS = 500  # a background thread then sleeps, after about 300 microseconds without work
+YIELDS = 4000  # A background thread then sleeps, after about 2 ms without work: more than lies between two steps.
 
 
 def encode_operation(code: int, items: int, arguments: Any) -> bytes:

@@ -37,7 +37,14 @@ from baton_engine.kernels.cpu.language.vectors import (
     store,
     transpose,
 )
-from baton_engine.kernels.cpu.operations.softmax import SUMS, merge_partial, start_partial, weigh_scores, write_result
+from baton_engine.kernels.cpu.operations.softmax import (
+    SUMS,
+    find_highest,
+    merge_partial,
+    start_partial,
+    weigh_scores,
+    write_result,
+)
 from baton_engine.kernels.interface import MAX_HEAD_SIZE, MAX_LATENT_ROTARY
 from baton_engine.sizes import ceil_div
 from baton_shared.prefix import BLOCK_SIZE
@@ -94,9 +101,9 @@ def latent_group(heads: int, rows: int, threads: int) -> int:
     return max(size for size in range(1, most + 1) if heads % size == 0)
 
 
-def count_splits(rows: int, sequences: int, heads: int, group: int, threads: int) -> int:
+def count_splits(rows: int, max_rows: int, heads: int, group: int, threads: int) -> int:
     """Threads with fewer than two items each would wait long for the last one. No result depends on this number."""
-    items = max(sequences, ceil_div(rows, rows_per_item(group))) * (heads // group)
+    items = ceil_div(rows, min(max_rows, rows_per_item(group))) * (heads // group)
     return ceil_div(2 * threads, items) if threads > 1 and rows <= MAX_SPLIT_ROWS else 1
 
 
@@ -248,7 +255,7 @@ def attention(args: AttentionArgs, item: int, scratch: Floats) -> None:
     group, head_size, width = args.group, args.head_size, pad_to_lanes(args.head_size)
     # The sums cover whole vectors of a latent key's columns, so they may start before its value does.
     value_size = args.latent_size if args.latent_size else head_size
-    first_column = (head_size - value_size) & -LANES
+    first_column, skipped = (head_size - value_size) & -LANES, (head_size - value_size) % LANES
     sums_width = width - first_column
     count, sums_stride, block_stride = rows * group, partial_floats(head_size), args.block_stride
     table, keys_to_values = args.block_table[args.table_rows[sequence]], args.keys_to_values
@@ -277,12 +284,15 @@ def attention(args: AttentionArgs, item: int, scratch: Floats) -> None:
     first_block, last_block = union_start // BLOCK_SIZE, (union_end - 1) // BLOCK_SIZE
     for block in range(first_block, min(first_block + PREFETCH_BLOCKS, last_block + 1)):
         prefetch(keys + table[block] * block_stride, width * BLOCK_SIZE)
-    for query in range(count):
-        head = kv_head * group + query % group
-        q = args.q[first_row + query // group] + head * head_size
-        for at in range(0, width, LANES):
-            store(queries + query * QUERY_STRIDE + at, load(q + at, head_size - at) * (args.scale * LOG2_E))
-        start_partial(merged + query * sums_stride, value_size, _sink_of(args, head))
+    # With one chunk and no sinks, that chunk's partial is the result.
+    merges = args.splits == 1 and (args.has_sinks or union_end > (union_start & -CHUNK_KEYS) + CHUNK_KEYS)
+    for row in range(rows):
+        for head in range(kv_head * group, (kv_head + 1) * group):
+            query, q = (row - kv_head) * group + head, args.q[first_row + row] + head * head_size
+            for at in range(0, width, LANES):
+                store(queries + query * QUERY_STRIDE + at, load(q + at, head_size - at) * (args.scale * LOG2_E))
+            if merges:
+                start_partial(merged + query * sums_stride, value_size, _sink_of(args, head))
 
     for chunk in range(union_start & -CHUNK_KEYS, union_end, CHUNK_KEYS):
         low, high = max(chunk, union_start), min(chunk + CHUNK_KEYS, union_end)
@@ -318,7 +328,11 @@ def attention(args: AttentionArgs, item: int, scratch: Floats) -> None:
                     biases = args.distance_bias[kv_head * group + head] + (args.zero_distance - row_in_sequence - row)
                     for at in range(start & -LANES, end, LANES):
                         store(own + at, multiply_add(load(biases + at), LOG2_E, load(own + at)))
-                weigh_scores(own, start, end, partials + query * sums_stride, sums_width)
+                find_highest(own, start, end, partials + query * sums_stride)
+        for row in range(rows):  # In a pass of its own, no query waits for its highest score.
+            start, end = max(low, starts[row]), min(high, ends[row])
+            for query in range(row * group, (row + 1) * group if start < end else 0):
+                weigh_scores(scores + query * SCORES_STRIDE, start, end, partials + query * sums_stride, sums_width)
 
         values, values_table, values_stride = keys + keys_to_values, table, block_stride
         upcoming_table, last_upcoming = _upcoming_blocks(args, sequence, chunk, union_end)
@@ -367,16 +381,17 @@ def attention(args: AttentionArgs, item: int, scratch: Floats) -> None:
                         last_upcoming=last_upcoming,
                     )
 
-        for row in range(rows if args.splits == 1 else 0):
+        for row in range(rows if merges else 0):
             if max(low, starts[row]) < min(high, ends[row]):
                 for query in range(row * group, (row + 1) * group):
                     at = query * sums_stride
-                    merge_partial(merged + at, partials + at, (head_size - value_size) % LANES, value_size)
+                    merge_partial(merged + at, partials + at, skipped, value_size)
 
-    for query in range(count if args.splits == 1 else 0):
-        row = query // group
-        out = args.out[first_row + row] + (kv_head * group + query % group) * value_size
-        write_result(out, merged + query * sums_stride, value_size, starts[row] < ends[row])
+    for row in range(rows if args.splits == 1 else 0):
+        for head in range(group):
+            out = args.out[first_row + row] + (kv_head * group + head) * value_size
+            result = (merged if merges else partials) + (row * group + head) * sums_stride
+            write_result(out, result, 0 if merges else skipped, value_size, starts[row] < ends[row])
 
 
 def merge_splits(args: AttentionArgs, item: int, scratch: Floats) -> None:
@@ -393,4 +408,4 @@ def merge_splits(args: AttentionArgs, item: int, scratch: Floats) -> None:
         partial = _stored_partial(args, chunk, head // args.group, row)
         partial += head % args.group * partial_floats(args.head_size)
         merge_partial(scratch, partial, (args.head_size - value_size) % LANES + column, width)
-    write_result(args.out[row] + head * value_size + column, scratch, width, start < end)
+    write_result(args.out[row] + head * value_size + column, scratch, 0, width, start < end)

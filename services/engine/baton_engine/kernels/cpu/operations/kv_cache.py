@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from baton_engine.kernels.cpu.language.extension import FloatMatrix, Floats, IntMatrix, Ints, Stored
+from baton_engine.kernels.cpu.language.extension import FloatMatrix, Floats, IntMatrix, Ints, Stored, inline
 from baton_engine.kernels.cpu.language.processor import LANES
 from baton_engine.kernels.cpu.language.vectors import load, pad_to_lanes, store, store_rounded
 from baton_shared.prefix import BLOCK_SIZE
@@ -38,6 +38,8 @@ class RotateAndStoreArgs(NamedTuple):
     axes: Ints
     positions: IntMatrix
     half: int  # of the rotary table's width; 0 without one
+    rows: int
+    item_rows: int = 1
     k: FloatMatrix = None
     v: FloatMatrix = None
     kv_heads: int = 0  # 0 if nothing is stored
@@ -47,7 +49,13 @@ class RotateAndStoreArgs(NamedTuple):
     keys_to_values: int = 0
 
 
-def rotate_and_store(args: RotateAndStoreArgs, row: int, scratch: Floats) -> None:
+def rows_per_item(rows: int, threads: int) -> int:
+    """The keys of a block's rows share their cache lines, so an item has several rows if there are enough."""
+    return max(1, min(BLOCK_SIZE, rows // (2 * threads)))
+
+
+@inline
+def _rotate(args: RotateAndStoreArgs, row: int, scratch: Floats) -> None:
     half, size, cosines, sines = args.half, args.head_size, scratch, scratch + pad_to_lanes(args.half)
     for at in range(half):
         angles = args.table[args.positions[args.axes[at]][row]]
@@ -60,15 +68,24 @@ def rotate_and_store(args: RotateAndStoreArgs, row: int, scratch: Floats) -> Non
             store(x + at, left * cos - right * sin, half - at)
             store(x + half + at, right * cos + left * sin, half - at)
 
-    if args.kv_heads == 0 or args.cache_indices[row] < 0:
-        return
-    block, offset = divmod(args.cache_indices[row], BLOCK_SIZE)
-    for head in range(args.kv_heads):
-        k = args.k[row] + head * size
-        keys = args.cache + 2 * head * args.keys_to_values + block * args.block_stride
+
+@inline
+def _store(args: RotateAndStoreArgs, row: int, head: int) -> None:
+    size, (block, offset) = args.head_size, divmod(args.cache_indices[row], BLOCK_SIZE)
+    k, keys = args.k[row] + head * size, args.cache + 2 * head * args.keys_to_values + block * args.block_stride
+    for at in range(0, size, LANES):
+        store_rounded(keys + at * BLOCK_SIZE + offset, load(k + at, size - at), BLOCK_SIZE)
+    if args.keys_to_values:
+        v, values = args.v[row] + head * size, keys + args.keys_to_values
         for at in range(0, size, LANES):
-            store_rounded(keys + at * BLOCK_SIZE + offset, load(k + at, size - at), BLOCK_SIZE)
-        if args.keys_to_values:
-            v, values = args.v[row] + head * size, keys + args.keys_to_values
-            for at in range(0, size, LANES):
-                store_rounded(values + at * BLOCK_SIZE + offset * LANES, load(v + at, size - at))
+            store_rounded(values + at * BLOCK_SIZE + offset * LANES, load(v + at, size - at))
+
+
+def rotate_and_store(args: RotateAndStoreArgs, item: int, scratch: Floats) -> None:
+    first, end = item * args.item_rows, min((item + 1) * args.item_rows, args.rows)
+    for row in range(first, end):
+        _rotate(args, row, scratch)
+    for head in range(args.kv_heads):
+        for row in range(first, end):
+            if args.cache_indices[row] >= 0:
+                _store(args, row, head)

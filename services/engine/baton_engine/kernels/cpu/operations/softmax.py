@@ -38,22 +38,27 @@ def start_partial(partial: Floats, width: int, sink: float) -> None:
 
 
 @inline
-def weigh_scores(scores: Floats, start: int, end: int, partial: Floats, width: int) -> None:
-    """Turn a query's scores into weights, and begin the chunk's partial with sums of zero."""
+def find_highest(scores: Floats, start: int, end: int, partial: Floats) -> None:
+    """Begin a chunk's partial. The scores that share a vector with those from `start` to `end` become -inf."""
     first, last = start & -LANES, (end - 1) & -LANES
     if first < start:
         store(scores + first, where(first_lanes(start - first), -math.inf, load(scores + first)))
     if end < last + LANES:
         store(scores + last, where(first_lanes(end - last), load(scores + last), -math.inf))
-    highest, total = splat(-math.inf), splat(0.0)
+    highest = splat(-math.inf)
     for at in range(first, end, LANES):
         highest = clamp_min(highest, load(scores + at))
-    highest = splat(reduce_max(highest))
-    for at in range(first, end, LANES):
+    store(partial + HIGHEST, splat(reduce_max(highest)))
+
+
+@inline
+def weigh_scores(scores: Floats, start: int, end: int, partial: Floats, width: int) -> None:
+    """Then turn the scores into weights, and set the partial's sums to zero."""
+    highest, total = load(partial + HIGHEST), splat(0.0)
+    for at in range(start & -LANES, end, LANES):
         weights = exp2(load(scores + at) - highest)
         store(scores + at, weights)
         total += weights
-    store(partial + HIGHEST, highest)
     store(partial + TOTAL, total)
     for at in range(SUMS, SUMS + width, LANES):
         store(partial + at, splat(0.0))
@@ -72,7 +77,8 @@ def merge_partial(merged: Floats, partial: Floats, first_column: int, width: int
 
 
 @inline
-def write_result(out: Floats, merged: Floats, width: int, has_keys: bool) -> None:
-    factor = 1 / reduce_sum(load(merged + TOTAL)) if has_keys else 0.0
+def write_result(out: Floats, partial: Floats, first_column: int, width: int, has_keys: bool) -> None:
+    """Without keys it is zero, and the partial may hold anything."""
+    factor = 1 / reduce_sum(load(partial + TOTAL))
     for at in range(0, width, LANES):
-        store(out + at, load(merged + SUMS + at) * factor, width - at)
+        store(out + at, load(partial + SUMS + first_column + at) * factor if has_keys else splat(0.0), width - at)
