@@ -33,7 +33,7 @@ async def test_only_the_probes_and_the_page_are_open():
     async with guarded(api_key=("key",)) as client:
         statuses = {(method, path): (await client.request(method, path)).status for method, path in routes}
     opened = {route for route, status in statuses.items() if status != 401 and not route[1].startswith("/static/")}
-    assert opened - {("GET", "/")} == {("GET", "/health"), ("GET", "/live")}
+    assert opened - {("GET", "/")} == {("GET", "/health"), ("GET", "/live"), ("GET", "/api/version")}
 
 
 async def test_any_of_the_keys_is_taken_in_either_header():

@@ -38,7 +38,7 @@ async def test_an_unknown_route_gets_a_hint_only_when_it_is_true():
         "/openai/v1/chat/completions": "The route is /v1/chat/completions, so take /openai out",
         "/v1/generate": "The route is /generate, so take /v1 out",
         "/v1/images/generations": "/openapi.json lists the routes",
-        "/api/generate": "/openapi.json lists the routes",
+        "/api/nothing": "/openapi.json lists the routes",
     }
     async with stand_in_api() as api:
         for path, hint in hints.items():
