@@ -16,6 +16,9 @@ x-second-model: &second-model
   BATON_HF_OVERRIDES: ""
   BATON_LORA_MODULES: ""
   BATON_LORA_REGISTRY: ""
+  BATON_MMPROJ: ""
+  BATON_SPECULATIVE_MODEL: ""
+  BATON_SPECULATIVE_REVISION: ""
 
 services:
   api:

@@ -37,9 +37,10 @@ x-environment: &environment
 
 x-worker-environment: &worker-environment
   <<: *environment
-  # .env reaches every service, and only the API needs the clients' key. Empty counts as unset.
+  # .env reaches every service, and only the API needs the clients' key and the store's URL. Empty counts as unset.
   BATON_API_KEY: ""
   VLLM_API_KEY: ""
+  BATON_RESPONSE_STORE: ""
 
 x-build: &build
   context: .
@@ -111,11 +112,27 @@ services:
       BATON_PREPROCESS_ADDRESSES: tcp://preprocess:7100
       BATON_ENGINE_ADDRESSES: tcp://engine:7200
       BATON_DETOK_ADDRESSES: tcp://detok:7300
+      BATON_RESPONSE_STORE: ${BATON_RESPONSE_STORE:-redis://store:6379}
+    networks: [default, store]
     healthcheck:
       <<: *healthcheck
       test: [CMD, python, -IS, /usr/local/bin/probe.py, /health, "8000"]
     # Services start in any order. This makes them stop in the right one: the workers outlive the last streams.
-    depends_on: [preprocess, engine, detok]
+    depends_on: [preprocess, engine, detok, store]
+
+  # The stored responses of all API replicas. It has no password, so it is on a network that only they join.
+  store:
+    <<: *confined
+    image: valkey/valkey:8.1-alpine
+    user: valkey
+    command: [--appendonly, "yes", --maxmemory, "${STORE_MEMORY:-1gb}", --maxmemory-policy, noeviction, --protected-mode, "no"]
+    networks: [store]
+    volumes:
+      - responses:/data
+    stop_grace_period: 40s
+    healthcheck:
+      <<: *healthcheck
+      test: [CMD, valkey-cli, ping]
 
   preprocess:
     <<: *service
@@ -201,6 +218,9 @@ services:
       - grafana:/var/lib/grafana
     depends_on: [prometheus]
 
+networks:
+  store: {internal: true}
+
 secrets:
   ca:
     file: ${SSL_CERT_FILE:-${REQUESTS_CA_BUNDLE:-./deploy/docker/no-pem.txt}}
@@ -210,5 +230,6 @@ volumes:
   models:
   state:
   kernels:
+  responses:
   prometheus:
   grafana:

@@ -21,6 +21,8 @@ export BATON_TENSOR_PARALLEL_SIZE=${BATON_TENSOR_PARALLEL_SIZE:-$SLURM_GPUS_ON_N
 export BATON_PIPELINE_PARALLEL_SIZE=${BATON_PIPELINE_PARALLEL_SIZE:-$SLURM_JOB_NUM_NODES}
 export BATON_MASTER_ADDR=${BATON_MASTER_ADDR:-$first}
 export BATON_CLUSTER_KEY=${BATON_CLUSTER_KEY:-$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')}
+# SQLite needs a local disk, and a cluster's home folders are usually shared.
+export BATON_RESPONSE_STORE=${BATON_RESPONSE_STORE:-off}
 echo "Baton will answer on $first"
 
 # Each node's `baton serve` restarts its own ranks. One that gives up ends the job.

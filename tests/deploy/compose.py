@@ -62,7 +62,7 @@ class Project:
     def __init__(self, network, folder, dot_env):
         self.network = network
         self.services = read_compose_file(dot_env)["services"]
-        self._folder, self._dot_env = folder, dot_env
+        self._folder, self._dot_env = folder, {"BATON_RESPONSE_STORE": "off"} | dot_env  # No store is started.
         self._listed, self._started = [], []
 
     def containers(self, service):

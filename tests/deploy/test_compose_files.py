@@ -17,6 +17,7 @@ from baton_shared.settings.links import LinkSettings
 from baton_shared.settings.model import ModelSettings
 from tests.deploy import dockerfile
 from tests.deploy.tools import ROOT, need
+from tests.support.valkey import Valkey
 
 SERVICES = ["api", "preprocess", "engine", "detok"]
 
@@ -41,7 +42,7 @@ def config(tmp_path):
 
 def test_with_no_configuration_only_the_proxy_is_published_and_only_to_this_machine(config):
     services = config()
-    assert services.keys() == {"proxy", *SERVICES}
+    assert services.keys() == {"proxy", "store", *SERVICES}
     assert [(name, port["host_ip"]) for name, x in services.items() for port in x.get("ports", ())] == [
         ("proxy", "127.0.0.1")
     ]
@@ -127,6 +128,17 @@ def test_an_api_key_from_the_shell_is_not_lost(config):
 def test_an_api_key_in_dot_env_reaches_no_worker(config, tmp_path):
     (tmp_path / ".env").write_text("BATON_API_KEY=secret\nVLLM_API_KEY=secret\n")
     assert [name for name, x in config().items() if "secret" in x.get("environment", {}).values()] == ["api"]
+
+
+def test_only_the_apis_reach_the_store_and_one_variable_names_another(config, tmp_path):
+    services = config("--profile", "monitoring", "-f", "docker-compose.models.yml")
+    assert services["api"]["environment"]["BATON_RESPONSE_STORE"] == "redis://store:6379"
+    assert list(services["store"]["networks"]) == ["store"]
+    assert {name for name, service in services.items() if "store" in service["networks"]} == {"api", "store"}
+    with Valkey(*services["store"]["command"]) as valkey:
+        assert "noeviction" in str(valkey.command("CONFIG", "GET", "maxmemory-policy"))
+    (tmp_path / ".env").write_text("BATON_RESPONSE_STORE=redis://:secret@mine\n")
+    assert [name for name, x in config().items() if "secret@" in str(x.get("environment"))] == ["api"]
 
 
 def test_a_certificate_goes_to_the_proxy_and_not_to_the_api(config, tmp_path):

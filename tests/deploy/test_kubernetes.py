@@ -48,13 +48,25 @@ def test_a_service_is_found_by_name_probed_and_scaled_by_itself(base, service):
     assert container["args"] == [service] and container["livenessProbe"]["httpGet"]["path"] == "/live"
     assert pod["spec"]["enableServiceLinks"] is False
     given = {each["name"]: each["value"] for each in container["env"]}
-    assert given.pop("BATON_API_KEY", "the secret's") == ("the secret's" if service == "api" else "")
+    for secret in ("BATON_API_KEY", "BATON_RESPONSE_STORE"):
+        assert given.pop(secret, "the secret's") == ("the secret's" if service == "api" else "")
     assert given.keys() <= {setting.variable for group in COMMANDS[service].groups for setting in settings_of(group)}
     if service != "api":
         port = int(given["BATON_LISTEN"].rpartition(":")[2])
         assert {each["name"]: each["containerPort"] for each in container["ports"]} == {"link": port, "http": port + 1}
         address = {"name": f"BATON_{service.upper()}_ADDRESSES", "value": f"tcp://{name}:{port}"}
         assert address in pod_of(base, "api")["spec"]["containers"][0]["env"]
+
+
+def test_the_apis_and_no_other_pods_reach_the_store(base):
+    [settings] = [each["data"] for (kind, _), each in base.items() if kind == "ConfigMap"]
+    service, policy = base["Service", "baton-store"]["spec"], base["NetworkPolicy", "baton-store"]["spec"]
+    assert settings["BATON_RESPONSE_STORE"] == f"redis://baton-store:{service['ports'][0]['port']}"
+    labels = base["StatefulSet", "baton-store"]["spec"]["template"]["metadata"]["labels"]
+    assert service["selector"] == policy["podSelector"]["matchLabels"] == labels
+    assert policy["ingress"] == [
+        {"from": [{"podSelector": {"matchLabels": pod_of(base, "api")["metadata"]["labels"]}}]}
+    ]
 
 
 def test_the_components_add_a_gpu_and_one_cache_for_all(overlay):

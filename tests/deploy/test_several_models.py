@@ -16,13 +16,9 @@ from tests.deploy.kustomize import OLDEST_KUBERNETES, build
 from tests.deploy.tools import ROOT
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.ports import free_port
-from tests.support.stack import BATON, Stack, clean_environment, wait_for
+from tests.support.stack import BATON, LoneApi, clean_environment, wait_for
 
 WORKERS = ["preprocess", "engine", "detok"]
-
-
-class LoneApi(Stack):
-    command = "api"
 
 
 @pytest.mark.full
@@ -72,7 +68,7 @@ def test_on_kubernetes_a_second_model_has_workers_and_autoscalers_of_its_own(ove
         return found
 
     first, second = overlays
-    assert not first.keys() & second.keys() and not any("api" in name for _, name in second)
+    assert not first.keys() & second.keys() and not any("api" in name or "store" in name for _, name in second)
     for manifest in second.values():
         kubernetes_validate.validate(manifest, OLDEST_KUBERNETES, strict=True)
     _, entry = model_environments(settings(first))

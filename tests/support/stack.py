@@ -147,3 +147,7 @@ class Stack:
 
     def children(self):
         return psutil.Process(self.process.pid).children(recursive=True)
+
+
+class LoneApi(Stack):
+    command = "api"

@@ -21,6 +21,7 @@ spec:
           env:
             - {name: BATON_LISTEN, value: "tcp://0.0.0.0:7300"}
             - {name: BATON_API_KEY, value: ""}  # Only the API needs the one in baton-secrets.
+            - {name: BATON_RESPONSE_STORE, value: ""}  # Its URL may hold a password.
           ports: [{name: link, containerPort: 7300}, {name: http, containerPort: 7301}]
           resources:
             requests: {cpu: "1", memory: 512Mi, ephemeral-storage: 512Mi}

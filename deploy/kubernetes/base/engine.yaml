@@ -21,6 +21,7 @@ spec:
           env:
             - {name: BATON_LISTEN, value: "tcp://0.0.0.0:7200"}
             - {name: BATON_API_KEY, value: ""}  # Only the API needs the one in baton-secrets.
+            - {name: BATON_RESPONSE_STORE, value: ""}  # Its URL may hold a password.
           ports: [{name: link, containerPort: 7200}, {name: http, containerPort: 7201}]
           resources:
             # The weights are downloaded to the node's disk, where a pod beyond its request is the first to be evicted.

@@ -21,6 +21,7 @@ spec:
           env:
             - {name: BATON_LISTEN, value: "tcp://0.0.0.0:7100"}
             - {name: BATON_API_KEY, value: ""}  # Only the API needs the one in baton-secrets.
+            - {name: BATON_RESPONSE_STORE, value: ""}  # Its URL may hold a password.
           ports: [{name: link, containerPort: 7100}, {name: http, containerPort: 7101}]
           resources:
             requests: {cpu: "1", memory: 1Gi, ephemeral-storage: 512Mi}

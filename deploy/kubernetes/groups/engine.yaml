@@ -42,6 +42,7 @@ spec:
               - secretRef: {name: baton-secrets}
             env:
               - &no-api-key {name: BATON_API_KEY, value: ""}  # Only the API needs the one in baton-secrets.
+              - &no-store {name: BATON_RESPONSE_STORE, value: ""}  # Its URL may hold a password.
             resources:
               requests: {cpu: "16", memory: 64Gi, ephemeral-storage: 4Gi}
               limits: {nvidia.com/gpu: 8}
@@ -72,6 +73,7 @@ spec:
             env:
               - {name: BATON_LISTEN, value: "tcp://0.0.0.0:7200"}
               - *no-api-key
+              - *no-store
             ports: [{name: link, containerPort: 7200}, {name: http, containerPort: 7201}]
             startupProbe: {httpGet: {path: /live, port: http}, periodSeconds: 2, failureThreshold: 300}
             readinessProbe: {httpGet: {path: /health, port: http}, periodSeconds: 2, timeoutSeconds: 5}

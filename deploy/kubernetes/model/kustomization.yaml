@@ -6,7 +6,7 @@ labels:
   - pairs: {app.kubernetes.io/name: baton-model}  # The first model's Services and autoscalers must not count these.
     includeSelectors: true
 patches:
-  - target: {name: "baton(-api)?"}
+  - target: {name: "baton(-api|-store)?"}
     patch: |
       $patch: delete
       kind: each
