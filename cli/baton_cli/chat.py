@@ -4,6 +4,7 @@ import asyncio
 import base64
 import io
 import mimetypes
+import secrets
 import sys
 import time
 from collections.abc import AsyncIterator, Iterator
@@ -22,6 +23,12 @@ from baton_shared.settings.client import DEFAULT_URL, ChatSettings, ClientSettin
 from baton_shared.settings.declare import read
 
 HELP = "/attach FILE adds a picture or a recording, /clear starts again, /exit leaves. Ctrl-C stops an answer."
+RECONNECT_SECONDS = 60.0
+RETRY_SECONDS = 0.5
+
+
+class ConnectionLost(Exception):
+    """The answer was cut off by the API's death or shutdown."""
 
 
 def run() -> None:
@@ -105,6 +112,11 @@ class Conversation:
         answer, times, finish_reason, has_reasoned = "", [time.monotonic()], None, False
         try:
             async for choice in self._stream([*self._messages, question]):
+                if choice is None:
+                    print(flush=True)
+                    self.note("The server was restarted and now answers differently, so here is the answer again.")
+                    answer, times, has_reasoned = "", times[:1], False
+                    continue
                 delta = choice["delta"]
                 finish_reason = choice["finish_reason"]
                 if "role" not in delta:  # Each of the others is one token.
@@ -128,25 +140,57 @@ class Conversation:
         async with open_session(self._keys) as http:
             return await first_model(http, self._url)
 
-    async def _stream(self, messages: list[dict[str, Any]]) -> AsyncIterator[dict[str, Any]]:
-        sampling = {name: getattr(self._settings, name) for name in ("temperature", "top_p", "max_tokens", "seed")}
-        body = {"model": self.model, "messages": messages, "stream": True} | sampling
+    async def _stream(self, messages: list[dict[str, Any]]) -> AsyncIterator[dict[str, Any] | None]:
+        """If the API dies, the request is sent again with the same seed, and what has been shown is passed over.
+
+        An answer that comes out differently, as it may on a GPU, starts again after a None.
+        """
+        sampling = {name: getattr(self._settings, name) for name in ("temperature", "top_p", "max_tokens")}
+        seed = secrets.randbits(63) if self._settings.seed in (None, -1) else self._settings.seed
+        body = {"model": self.model, "messages": messages, "stream": True, "seed": seed} | sampling
+        shown: list[dict[str, Any]] = []
+        lost_at = None
+        while True:
+            received = []
+            with suppress(ConnectionLost):
+                async for choice in self._stream_once(body, is_first=lost_at is None and not shown):
+                    received.append(choice)
+                    if len(received) > len(shown):
+                        shown.append(choice)
+                        lost_at = None
+                        yield choice
+                    elif choice != shown[len(received) - 1]:
+                        shown = list(received)
+                        for each in (None, *received):
+                            yield each
+                return
+            if lost_at is None:
+                lost_at = time.monotonic()
+            elif time.monotonic() - lost_at > RECONNECT_SECONDS:
+                raise RequestError(f"The connection to {self._url} was lost. Is the server running?")
+            await asyncio.sleep(RETRY_SECONDS)
+
+    async def _stream_once(self, body: dict[str, Any], is_first: bool) -> AsyncIterator[dict[str, Any]]:
+        """At the first try, a server that is not there or refuses is an error, and not a reason to wait."""
         is_finished = False
-        with suppress(aiohttp.ClientError, TimeoutError, msgspec.DecodeError):
+        try:
             async with (
                 open_session(self._keys) as http,
                 http.post(f"{self._url}/v1/chat/completions", json=body) as reply,
             ):
                 if reply.status != 200:
-                    raise RequestError(await http_error(reply))
+                    raise RequestError(await http_error(reply)) if is_first or reply.status < 502 else ConnectionLost
                 async for chunk in read_events(reply):
-                    if "error" in chunk:
-                        raise RequestError(chunk["error"]["message"])
+                    if error := chunk.get("error"):
+                        raise ConnectionLost if error.get("code") == "shutting_down" else RequestError(error["message"])
                     for choice in chunk.get("choices", ()):
                         is_finished = bool(choice.get("finish_reason"))
                         yield choice
+        except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError) as error:
+            if is_first and isinstance(error, aiohttp.ClientConnectorError):
+                raise RequestError(f"{self._url} cannot be reached. Is the server running?") from None
         if not is_finished:
-            raise RequestError(f"The connection to {self._url} was lost. Is the server running?")
+            raise ConnectionLost
 
 
 def _speed(times: list[float]) -> str:

@@ -10,7 +10,7 @@ import subprocess
 
 import pytest
 
-from baton_cli.chat import Conversation
+from baton_cli.chat import ConnectionLost, Conversation
 from baton_cli.client import printable
 from baton_shared.settings.client import ChatSettings, ClientSettings
 from tests.support.media_files import square
@@ -55,6 +55,23 @@ def test_reasoning_does_not_run_into_the_answer(tiny_stack, monkeypatch, capsys)
     monkeypatch.setattr(Conversation, "_stream", stream)
     asyncio.run(Conversation(ClientSettings(tiny_stack.url), ChatSettings()).ask("Is it?"))
     assert tuple(capsys.readouterr()) == ("Yes.\n", "Hm.\n\n")
+
+
+def test_an_answer_that_comes_out_differently_after_a_lost_connection_starts_again(tiny_stack, monkeypatch, capsys):
+    tries, seeds = iter(["ab", "", "a", "acd."]), set()
+
+    async def stream_once(_, body, is_first):
+        seeds.add(body["seed"])
+        for letter in (text := next(tries)):
+            yield {"delta": {"content": letter}, "finish_reason": None}
+        if not text.endswith("."):
+            raise ConnectionLost
+
+    monkeypatch.setattr(Conversation, "_stream_once", stream_once)
+    monkeypatch.setattr("baton_cli.chat.RETRY_SECONDS", 0)
+    asyncio.run(Conversation(ClientSettings(tiny_stack.url), ChatSettings()).ask("Is it?"))
+    printed, noted = capsys.readouterr()
+    assert printed == "ab\nacd.\n" and "answers differently" in noted and len(seeds) == 1
 
 
 def test_an_answer_cannot_command_the_terminal():

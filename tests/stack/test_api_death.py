@@ -1,6 +1,9 @@
-"""What outlives the API's death under `baton serve`: the port, stored responses and adapters."""
+"""What outlives the API's death under `baton serve`: the port, stored responses, adapters and Baton's own clients."""
 
+import json
 import socket
+import subprocess
+from functools import partial
 from itertools import islice
 
 import openai
@@ -8,7 +11,8 @@ import pytest
 
 from tests.support.adapters import peft_adapter
 from tests.support.faulty_stack import FaultyStack
-from tests.support.stack import Stack
+from tests.support.stack import BATON, PATIENCE, LoneApi, Stack, clean_environment, wait_for
+from tests.support.valkey import Valkey
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +50,57 @@ def test_a_background_stream_is_picked_up_after_the_apis_death_with_nothing_miss
         responses.create(previous_response_id=each, **follow_up) for each in (calm.id, response_id)
     )
     assert after_kill.output_text == after_calm.output_text and after_kill.usage.input_tokens > 100
+
+
+@pytest.mark.full
+def test_replicas_that_share_valkey_finish_and_continue_each_others_responses(stack):
+    workers = [stack.replicas(service)[0] for service in ("preprocess", "engine", "detok")]
+    flags = [f"--{worker['service']}-addresses={worker['address']}" for worker in workers]
+    calm = stack.client().responses.create(**asked(stack))
+    expected = stack.client().responses.create(**asked(stack, previous_response_id=calm.id)).output_text
+    with Valkey() as valkey:
+        replica = partial(LoneApi, stack.model, *flags, "--response-store", valkey.url)
+        with stack.slowed(), replica() as first, replica():  # Leaving the block kills both.
+            stream = first.client().responses.create(background=True, stream=True, **asked(stack))
+            events = list(islice(stream, 12))
+        with replica() as one, replica() as other:
+            response_id = events[0].response.id
+            events += one.client().responses.retrieve(response_id, stream=True, starting_after=11)
+            assert [event.sequence_number for event in events] == list(range(len(events)))
+            assert "".join(getattr(event, "delta", "") for event in events) == calm.output_text
+            assert "Taking over" in one.log + other.log
+            for api in (one, other):
+                assert (
+                    api.client().responses.create(**asked(stack, previous_response_id=response_id)).output_text
+                    == expected
+                )
+
+
+def test_baton_chat_carries_on_and_prints_each_word_once(stack):
+    command = [*BATON, "chat", "--url", stack.url, "-q", "Hello", "--max-tokens", "60", "--seed", "1"]
+    calm = subprocess.run(command, env=clean_environment(), capture_output=True, check=True).stdout
+    with subprocess.Popen(command, env=clean_environment(), stdout=subprocess.PIPE, bufsize=0) as chat:
+        with stack.slowed():
+            start = chat.stdout.read(1)
+            stack.kill("api")
+            assert chat.poll() is None
+        assert start + chat.stdout.read() == calm and chat.wait() == 0
+
+
+@pytest.mark.full
+def test_baton_batch_carries_on_and_answers_each_line_once(stack, tmp_path):
+    body = {"prompt": "a", "max_tokens": 20, "seed": 1, "ignore_eos": True}
+    lines = [{"custom_id": str(number), "url": "/v1/completions", "body": body} for number in range(40)]
+    (source := tmp_path / "in.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in lines))
+    command = [*BATON, "batch", source, "-o", tmp_path / "out.jsonl", "--url", stack.url, "--concurrency", "8"]
+    with stack.slowed():
+        batch = subprocess.Popen(command, env=clean_environment())
+        wait_for(lambda: stack.replicas("engine")[0]["running"], "the batch to begin")
+        stack.kill("api")
+    assert batch.wait(PATIENCE) == 0
+    results = [json.loads(line) for line in (tmp_path / "out.jsonl").read_text().splitlines()]
+    assert [result["custom_id"] for result in results] == [line["custom_id"] for line in lines]
+    assert len({result["response"]["body"]["choices"][0]["text"] for result in results}) == 1
 
 
 @pytest.mark.full

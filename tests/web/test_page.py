@@ -120,7 +120,8 @@ def test_what_the_model_cannot_take_is_explained_and_spoils_no_later_turn(visito
     visitor.wait_for_the_end()
     visitor.page.get_by_role("button", name="New chat").click()
     visitor.ask("Hello")
-    assert visitor.bodies[1:] == [visitor.bodies[1]] * 3 and visitor.page.locator(".turn").count() == 1
+    assert [body["messages"] for body in visitor.bodies[1:]] == [visitor.bodies[1]["messages"]] * 3
+    assert visitor.page.locator(".turn").count() == 1
 
 
 @pytest.mark.full  # The test above shows what the page sends, and tests/stack what a model makes of it.
@@ -153,6 +154,18 @@ def test_a_phone_needs_no_sideways_scrolling_and_the_tabs_work_by_keyboard(visit
     page.get_by_role("tab", name="Chat").press("ArrowRight")
     expect(page.locator(".replica:visible")).to_have_count(5)
     assert page.evaluate(overflow) == [0, 0, 0]
+
+
+def test_an_answer_goes_on_after_the_apis_death_with_nothing_missing_or_doubled(visitor, stack):
+    visitor.extra_fields = ENDLESS | {"max_tokens": 80}
+    visitor.send("Tell a long story.")
+    wait_for_tokens(visitor, 3)
+    os.kill(replicas(stack, "api")[0]["pid"], signal.SIGKILL)
+    visitor.wait_for_the_end()
+    first, again = visitor.bodies
+    body = first | visitor.extra_fields | {"stream": False, "stream_options": None}
+    undisturbed = stack.request("/v1/chat/completions", body, WITH_KEY)[1]["choices"][0]["message"]["content"]
+    assert first == again and tokens_shown(visitor) == 80 and visitor.copied_by("Copy") == undisturbed
 
 
 def test_a_killed_engine_shows_in_the_pipeline_while_the_answer_goes_on(visitor, stack):

@@ -4,6 +4,8 @@ import { currentKey, replaceKey } from "./key.js";
 
 const CHAT = "v1/chat/completions";
 const PATIENCE_MS = 10_000;
+const RECONNECT_MS = 60_000;
+const RETRY_MS = 500;
 
 export async function getJson(path, patience = PATIENCE_MS) {
   return (await call(path, () => ({ signal: AbortSignal.timeout(patience) }))).json();
@@ -14,16 +16,51 @@ export async function postJson(path, body) {
 }
 
 /** An error with the `code` and `param` that the server gave. */
-const refusalError = ({ message, code, param }) => Object.assign(new Error(message), { code, param });
+const refusalError = ({ message, code, param }, status) => Object.assign(new Error(message), { code, param, status });
 
-/** Yields the chunks of a streamed answer. */
-export async function* streamChat(body, signal) {
+const lostError = (message) => Object.assign(new Error(message), { isLost: true });
+
+/**
+ * Yields the chunks of a streamed answer. If the API dies, the request is sent again with the same seed, and what has
+ * been yielded is passed over. An answer that comes out differently, as it may on a GPU, starts again after a null.
+ */
+export async function* streamChat(request, signal) {
+  const body = { seed: crypto.getRandomValues(new Uint32Array(1))[0], ...request };
+  const textOf = (chunk) => JSON.stringify(chunk.choices);
+  let shown = [];
+  let lostAt = null;
+  for (;;) {
+    const received = [];
+    try {
+      for await (const chunk of streamOnce(body, signal)) {
+        if (received.push(chunk) > shown.length) {
+          shown.push(chunk);
+          lostAt = null;
+          yield chunk;
+        } else if (textOf(chunk) !== textOf(shown[received.length - 1])) {
+          shown = [...received];
+          yield* [null, ...received];
+        }
+      }
+      return;
+    } catch (error) {
+      const isPassing = error.isLost || error.code === "shutting_down" || (shown.length && error.status >= 502);
+      // Before any answer, a browser cannot tell an API that has just died from a server that is not there.
+      const isOverdue = lostAt !== null && (!shown.length || performance.now() - lostAt > RECONNECT_MS);
+      if (signal.aborted || !isPassing || isOverdue) throw error;
+    }
+    lostAt ??= performance.now();
+    await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
+  }
+}
+
+async function* streamOnce(body, signal) {
   const response = await call(CHAT, () => ({ method: "POST", body: JSON.stringify(body), signal }));
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
   for (;;) {
     const { done, value } = await reader.read().catch(() => ({ done: true }));
-    if (done) throw new Error("The connection closed before the answer ended.");
+    if (done) throw lostError("The connection closed before the answer ended.");
     const lines = (unfinished + value).split("\n");
     unfinished = lines.pop();
     for (const line of lines.filter((each) => each.startsWith("data:"))) {
@@ -58,10 +95,11 @@ async function call(path, options) {
       ...(key && { Authorization: `Bearer ${key}` }),
     };
     const response = await fetch(path, { headers, ...options() }).catch(() => null);
-    if (!response) throw new Error("The server cannot be reached.");
+    if (!response) throw lostError("The server cannot be reached.");
     if (response.ok) return response;
     const refusal = await response.json().catch(() => null);
-    if (response.status !== 401) throw refusalError({ message: `The server answered ${response.status}.`, ...refusal?.error });
+    const { status } = response;
+    if (status !== 401) throw refusalError({ message: `The server answered ${status}.`, ...refusal?.error }, status);
     await replaceKey(key);
   }
 }

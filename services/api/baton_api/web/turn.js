@@ -87,7 +87,10 @@ export class Turn {
     const timer = setInterval(() => (!run.tokens || run.tokens > run.drawnTokens) && this.#draw(), DRAW_MS);
     let failure = null;
     try {
-      for await (const chunk of streamChat(request, signal)) this.#take(chunk, run);
+      for await (const chunk of streamChat(request, signal)) {
+        if (chunk) this.#take(chunk, run);
+        else run.tokens = 0; // The next token then takes the place of the answer so far.
+      }
     } catch (error) {
       if (signal.aborted) run.ending = "stopped";
       else failure = error;
