@@ -189,11 +189,12 @@ def test_a_step_shrinks_when_memory_runs_out_and_grows_back():
 
 @pytest.mark.parametrize("limits", [{}, {"in_flight": 2, "async_scheduling": True}], ids=str)
 @pytest.mark.parametrize("streams", [1, 6])
-def test_a_brief_shortage_from_outside_fails_no_request(clock, streams, limits):
+@pytest.mark.parametrize("seconds", [1.1, 10, 55])
+def test_a_shortage_from_outside_fails_no_request(clock, seconds, streams, limits):
     rig = Rig(**limits)
 
     def fault(plan):
-        if clock.now < 0.9:
+        if clock.now < seconds:
             raise OutOfMemory
 
     requests = [rig.add(ask(number, [number] * 5, max_tokens=20)).request for number in range(streams)]
@@ -216,7 +217,7 @@ def test_a_step_that_fits_once_halved_is_not_waited_for(clock):
     assert rig.finished and not clock.now
 
 
-def test_only_the_request_that_cannot_fit_alone_fails():
+def test_only_the_request_that_cannot_fit_alone_fails_and_it_holds_nobody_up_for_long(clock):
     rig = Rig()
 
     def fault(plan):
@@ -227,6 +228,9 @@ def test_only_the_request_that_cannot_fit_alone_fails():
     mates = [rig.add(ask(number, [number] * 30, max_tokens=40)).request for number in (0, 1)]
     rig.add(ask(2, [1] * 37 + [99, 1]))
     mates.append(rig.add(ask(3, [3] * 30, max_tokens=40)).request)
+    while len(rig.finished) < len(mates):
+        rig.step()
+    assert clock.now < 10
     rig.finish()
     assert list(rig.errors) == [2] and "out of memory" in rig.errors[2].message
     assert all(rig.answers[mate.id] == expected_answer(mate) for mate in mates)

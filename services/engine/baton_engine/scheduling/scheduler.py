@@ -110,18 +110,23 @@ class Scheduler:
         victim, self._must_make_way = self._must_make_way, None
         if victim and victim.is_running:
             self._preempt(victim)
-        isolated = self._next_isolated()
-        if isolated is None:
+        if not self._isolated:
             return self._schedule(None)
         if self._isolated_ran_last:
-            return self._schedule(None) or self._schedule(isolated)
-        return self._schedule(isolated) or self._schedule(None)
+            return self._schedule(None) or self._schedule_isolated()
+        return self._schedule_isolated() or self._schedule(None)
 
-    def _next_isolated(self) -> Sequence | None:
-        if not self._isolated:
+    def _schedule_isolated(self) -> ScheduledStep | None:
+        """Those that keep running out of memory take turns, so that one that never fits holds no other up."""
+        running = [sequence for sequence in self._running if sequence in self._isolated]
+        first = self._queue.first_waiting()
+        waiting = [first] if first and first in self._isolated else []
+        if first and first.failed_alone_at:
+            waiting = [sequence for sequence in self._isolated if not sequence.is_running]
+        if not (running or waiting):
             return None
-        candidates = [*self._running, self._queue.first_waiting()]
-        return next((sequence for sequence in candidates if sequence in self._isolated), None)
+        chosen = min(running + waiting, key=lambda sequence: sequence.failed_steps)
+        return self._schedule(chosen) or (self._schedule(running[0]) if running and not chosen.is_running else None)
 
     def _schedule(self, isolated: Sequence | None) -> ScheduledStep | None:
         """A step for this isolated sequence alone or, given None, for all sequences that are not isolated."""
@@ -178,7 +183,8 @@ class Scheduler:
             if sequence in left:
                 del left[sequence]
             elif sequence in self._isolated:
-                if sequence is first_waiting:  # It starts in a step of its own, and none may take its place.
+                # It starts in a step of its own, and none may take its place unless such a step has failed.
+                if sequence is first_waiting and not sequence.failed_alone_at:
                     break
                 continue
             elif (obstacle := self._start(step, sequence)) is Obstacle.NOT_READY:
@@ -337,7 +343,9 @@ class Scheduler:
                 self.remove(sequence)
             elif count > 1:  # A window would otherwise hold a prompt's last chunk until the next allocation.
                 self._allocator.free_behind_windows(sequence, start + count - len(drafts))
-            sequence.failed_steps = 0
+            if sequence.failed_steps:
+                sequence.failed_steps = 0
+                sequence.failed_alone_at.clear()
             if self._isolated and not sequence.needs_isolation:
                 self._isolated.discard(sequence)
         return updates
@@ -416,7 +424,7 @@ class Scheduler:
         if isinstance(cause, SequenceFailed):
             return next(sequence for sequence in self._running if sequence.slot == cause.slot), cause.error
         cannot_shrink = len(step.plan.token_ids) <= 1 or step.tokens_left < 0  # A picture or a whole prompt overran.
-        if step.isolated and step.isolated.is_running and cannot_shrink:
+        if step.isolated and step.isolated.is_running and cannot_shrink and self._budget.blames(step.isolated):
             self._budget.restore()
             return step.isolated, RequestError(TOO_LARGE, status=413, code="out_of_memory")
         self._budget.shrink(len(step.plan.token_ids))

@@ -36,6 +36,7 @@ class Sequence:
         self.prompt_logprobs: list[Logprobs] | None = None if sampling.prompt_logprobs is None else []
         self.grammar: GrammarState | None = None
         self.failed_steps = 0  # how many of its steps in a row have run out of memory
+        self.failed_alone_at: set[int] = set()  # for each such step that it had to itself, the count of good steps then
         self.has_lost_state = False  # a step that failed may have overwritten its recurrent state
         self.run_id = 0  # rises at each preemption or finish; a step scheduled under an older one is stale
         self._isolated_until = len(self.token_ids) + ISOLATED_TOKENS if request.isolate else 0

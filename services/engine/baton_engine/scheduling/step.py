@@ -7,6 +7,8 @@ from baton_engine.scheduling.sequence import Sequence
 from baton_shared.messages.prompt import TensorRef
 
 STEPS_BEFORE_GROWING = 16
+FAILURES_BETWEEN_SUCCESSES = 3
+MAX_FAILURES_IN_A_ROW = 120  # With the step loop's pause after each, that is a minute.
 
 
 class TokenBudget:
@@ -14,15 +16,28 @@ class TokenBudget:
 
     def __init__(self, max_tokens: int) -> None:
         self.tokens = self._max_tokens = max_tokens
-        self._successes = 0
+        self._successes = 0  # in a row
+        self._all_successes = 0
+        self._failures = 0  # in a row
 
     def shrink(self, failed_tokens: int) -> None:
         self.tokens, self._successes = max(1, failed_tokens // 2), 0
+        self._failures += 1
 
     def note_success(self) -> None:
         self._successes += 1
+        self._all_successes += 1
+        self._failures = 0
         if self._successes % STEPS_BEFORE_GROWING == 0:
             self.tokens = min(self._max_tokens, 2 * self.tokens)
+
+    def blames(self, sequence: Sequence) -> bool:
+        """Whether a sequence whose smallest step has just failed is itself too large.
+
+        It is if other steps succeed between its failures. While none does, another program may hold the memory.
+        """
+        sequence.failed_alone_at.add(self._all_successes)
+        return len(sequence.failed_alone_at) >= FAILURES_BETWEEN_SUCCESSES or self._failures >= MAX_FAILURES_IN_A_ROW
 
     def restore(self) -> None:
         self.tokens = self._max_tokens
