@@ -6,8 +6,9 @@ import shutil
 import pytest
 import torch
 
-from baton_shared.errors import StartupError
+from baton_shared.errors import RequestError, StartupError
 from baton_shared.messages.pooling import EncodedInput
+from baton_shared.model.adapter import open_adapter
 from tests.support.checkpoints import VOCAB_SIZE, write_json
 from tests.support.encoder_checkpoints import (
     CONTEXT,
@@ -70,6 +71,21 @@ def test_a_classifier_gives_its_logits(tmp_path, model_type):
 def test_a_checkpoint_from_pretraining_embeds_without_its_head(tmp_path, model_type):
     model = tiny_encoder(tmp_path, model_type, "ForMaskedLM")
     assert_close(Engine(tmp_path).embed(ENCODED), means_of(model))
+
+
+def test_an_adapter_changes_an_encoder_and_may_hold_its_head_but_not_a_trained_one(tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    base, folder = tmp_path / "base", tmp_path / "adapter"
+    config = LoraConfig(task_type="SEQ_CLS", target_modules=["query", "value"], init_lora_weights=False)
+    model = get_peft_model(tiny_encoder(base, "bert", "ForSequenceClassification"), config).eval()
+    model.save_pretrained(folder)
+    engine, expected = Engine(base), [run(model, token_ids).logits[0] for token_ids in INPUTS]
+    assert_close(engine.embed(ENCODED, adapter=open_adapter(str(folder))), expected)
+    assert not torch.allclose(engine.embed(ENCODED), torch.stack(expected), atol=0.01)
+    edit_tensors(folder, {"base_model.model.classifier.bias": torch.ones(2)}, "adapter_model.safetensors")
+    with pytest.raises(RequestError, match=r"matches base_model.model.classifier.bias\. .* merge it"):
+        engine.core.executor.check_adapter(str(folder))
 
 
 def test_the_first_berts_norms_are_called_gamma_and_beta(tmp_path):

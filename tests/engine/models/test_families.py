@@ -84,7 +84,12 @@ def test_an_engine_decodes_past_the_window_and_from_its_prefix_cache_with_captur
     assert not engine.info.fallbacks
 
 
-@pytest.mark.parametrize("case", case_params(FAMILY_CASES, quick=["gemma4", "gpt_neox", "glm4", "deepseek_v3"]))
+@pytest.mark.parametrize(
+    "case",
+    case_params(
+        [*FAMILY_CASES, "mistral-small-4"], quick=["gemma4", "gpt_neox", "glm4", "deepseek_v3", "mistral-small-4"]
+    ),
+)
 def test_an_adapter_on_every_projection_matches_peft(built, case, tmp_path):
     path, plain = built(case)
     stacks = [name for name in transformers_model(path).state_dict() if re.search(r"\.experts\.\w+_proj$", name)]

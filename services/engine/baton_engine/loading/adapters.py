@@ -170,7 +170,8 @@ class AdapterReader:
             named = by_module_name(layout.checkpoint_tensors(changeable), target_parameters)
             return {module: stored for module, stored in named.items() if module in modules}
 
-        return max(((layout, targets(layout)) for layout in self._layouts), key=lambda match: len(match[1]))
+        layouts = [layout for layout in self._layouts if all(map(layout.has_name_for, changeable))]
+        return max(((layout, targets(layout)) for layout in layouts), key=lambda match: len(match[1]))
 
     def _changes_nothing(self, files: TensorFiles, name: str, layout: Layout) -> bool:
         """Trainers save more than they train: copies of the base's tensors, and matrices that never got a gradient."""
@@ -187,8 +188,10 @@ class AdapterReader:
         key, values = WHOLE_KEY.fullmatch(name), floats(name)
         if self._base is None or key is None or values is None:
             return False
-        own = {stored.name: stored for stored in layout.checkpoint_tensors(self._weight_specs)}
-        own.setdefault(layout.names["head"], own[layout.names["embed"]])  # A tied head is the embedding table.
+        named = filter(layout.has_name_for, self._weight_specs)
+        own = {stored.name: stored for stored in layout.checkpoint_tensors(named)}
+        if "head" in layout.names:  # An encoder has none. A tied one is the embedding table.
+            own.setdefault(layout.names["head"], own[layout.names["embed"]])
         return key[1] in own and self._base.holds(own[key[1]].parts, key[2] == "bias", values)
 
     def _rank(self, files: TensorFiles, stored: CheckpointTensor, a: str, b: str, swapped: bool) -> int:

@@ -128,6 +128,9 @@ class Layout:
         names = {role: new + name.removeprefix(old) for role, name in self.names.items() if name.startswith(old)}
         return self.with_names(**names)
 
+    def has_name_for(self, weight_spec: WeightSpec) -> bool:
+        return weight_spec.in_tower or weight_spec.role in self.names
+
     def checkpoint_tensors(self, weight_specs: Iterable[WeightSpec]) -> list[CheckpointTensor]:
         parts_by_name = defaultdict(list)
         for weight_spec in weight_specs:
@@ -161,5 +164,4 @@ def detect_layout(layouts: Sequence[Layout], weight_specs: Sequence[WeightSpec],
     def explained(layout: Layout) -> int:
         return len([stored for stored in layout.checkpoint_tensors(weight_specs) if stored.name in names])
 
-    roles = {weight_spec.role for weight_spec in weight_specs if not weight_spec.in_tower}
-    return max((layout for layout in layouts if roles <= layout.names.keys()), key=explained)
+    return max((layout for layout in layouts if all(map(layout.has_name_for, weight_specs))), key=explained)
