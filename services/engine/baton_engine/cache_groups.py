@@ -36,7 +36,7 @@ class Full:
         """The tokens from `position` on read no block before this one."""
         return 0
 
-    def peak_blocks(self, num_tokens: int, num_cross_keys: int, max_step_tokens: int) -> int:
+    def peak_blocks(self, num_tokens: int, num_cross_keys: int, max_chunk_tokens: int) -> int:
         """The most blocks that a sequence of `num_tokens` tokens holds at one time."""
         return blocks_for(num_tokens)
 
@@ -59,9 +59,9 @@ class Window:
     def first_block(self, position: int) -> int:
         return max(0, position + 1 - self.size) // BLOCK_SIZE
 
-    def peak_blocks(self, num_tokens: int, num_cross_keys: int, max_step_tokens: int) -> int:
+    def peak_blocks(self, num_tokens: int, num_cross_keys: int, max_chunk_tokens: int) -> int:
         # The window of a chunk's first token may start in the middle of a block, which takes one more.
-        return min(blocks_for(num_tokens), blocks_for(self.size + max_step_tokens) + 1)
+        return min(blocks_for(num_tokens), blocks_for(self.size + max_chunk_tokens) + 1)
 
     def longest_hit(self, cached: Container[bytes], digests: Sequence[bytes], limit: int) -> int:
         """Only the window before the first computed token has to be cached."""
@@ -86,7 +86,7 @@ class Cross:
     def first_block(self, position: int) -> int:
         return 0
 
-    def peak_blocks(self, num_tokens: int, num_cross_keys: int, max_step_tokens: int) -> int:
+    def peak_blocks(self, num_tokens: int, num_cross_keys: int, max_chunk_tokens: int) -> int:
         return blocks_for(num_cross_keys)
 
     def longest_hit(self, cached: Container[bytes], digests: Sequence[bytes], limit: int) -> int:
@@ -172,9 +172,9 @@ def blocks_to_hold(groups: Iterable[CacheKind], num_tokens: int, num_cross_keys:
     return sum(group.num_blocks(num_tokens, num_cross_keys) for group in groups)
 
 
-def blocks_to_run(groups: Iterable[CacheKind], num_tokens: int, num_cross_keys: int, max_step_tokens: int) -> int:
+def blocks_to_run(groups: Iterable[CacheKind], num_tokens: int, num_cross_keys: int, max_chunk_tokens: int) -> int:
     """The blocks that one sequence needs to reach so many tokens."""
-    return sum(group.peak_blocks(num_tokens, num_cross_keys, max_step_tokens) for group in groups)
+    return sum(group.peak_blocks(num_tokens, num_cross_keys, max_chunk_tokens) for group in groups)
 
 
 def tokens_held(groups: Iterable[CacheKind], num_blocks: int) -> int:
@@ -183,8 +183,8 @@ def tokens_held(groups: Iterable[CacheKind], num_blocks: int) -> int:
 
 
 def longest_sequence(
-    groups: Sequence[CacheKind], num_blocks: int, limit: int, num_cross_keys: int, max_step_tokens: int
+    groups: Sequence[CacheKind], num_blocks: int, limit: int, num_cross_keys: int, max_chunk_tokens: int
 ) -> int:
     """The most tokens, up to `limit`, that a sequence can reach with a pool to itself."""
     lengths = range(1, limit + 1)
-    return bisect_right(lengths, num_blocks, key=lambda n: blocks_to_run(groups, n, num_cross_keys, max_step_tokens))
+    return bisect_right(lengths, num_blocks, key=lambda n: blocks_to_run(groups, n, num_cross_keys, max_chunk_tokens))

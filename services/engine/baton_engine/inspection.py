@@ -151,7 +151,7 @@ class Inspection:
 
         shards, config = _first_and_last_shards(parallel), self.scheduler_config(device, dtype)
         weights, block, page = self.rank_bytes(device, dtype, kv_dtype)
-        per_context = block * blocks_to_run(config.cache_groups, self.context, 0, config.max_step_tokens)
+        per_context = block * blocks_to_run(config.cache_groups, self.context, 0, config.max_chunk_tokens)
         kept = f"{spell_bytes(per_context)} of KV"
         if page:
             kept += f" and {HELD_PAGES} state pages of {spell_bytes(page)}"

@@ -111,7 +111,7 @@ def _max_len_with_media(cross_keys: int, max_model_len: int, config: SchedulerCo
     groups = config.cache_groups
     if cross_keys and Cross() not in groups:
         raise RequestError("The prompt's media needs cross-attention, which this model does not have.", param="prompt")
-    context = longest_sequence(groups, config.num_blocks, max_model_len, cross_keys, config.max_step_tokens)
+    context = longest_sequence(groups, config.num_blocks, max_model_len, cross_keys, config.max_chunk_tokens)
     if cross_keys > MAX_CROSS_KEYS or not context:
         free_blocks = config.num_blocks - blocks_to_hold(groups, 1)
         most = min(MAX_CROSS_KEYS, free_blocks // groups.count(Cross()) * BLOCK_SIZE)

@@ -88,6 +88,14 @@ def test_an_adapter_changes_an_encoder_and_may_hold_its_head_but_not_a_trained_o
         engine.core.executor.check_adapter(str(folder))
 
 
+def test_a_window_saves_no_room_for_an_input_that_is_read_whole(tmp_path):
+    tiny_encoder(tmp_path, "gemma3_text", use_bidirectional_attention=False, sliding_window_pattern=4)
+    add_steps(tmp_path, {"pooling_mode": "mean"})
+    engine = Engine(tmp_path, kv_cache_tokens=64, max_num_batched_tokens=16)
+    assert engine.info.max_model_len == 64
+    assert engine.embed([EncodedInput(INPUTS[3][:64])]).isfinite().all()
+
+
 def test_the_first_berts_norms_are_called_gamma_and_beta(tmp_path):
     model = tiny_encoder(tmp_path)
     norms = {name: tensor for name, tensor in tensors_of(tmp_path).items() if "LayerNorm" in name}

@@ -74,7 +74,7 @@ def state_pages(
 def context_length(wanted: int | None, max_positions: int, config: SchedulerConfig) -> int:
     """An unset --max-model-len shrinks to fit the pool; a set one must fit."""
     groups, context = config.cache_groups, wanted or max_positions
-    fits = longest_sequence(groups, config.num_blocks, context, 0, config.max_step_tokens)
+    fits = longest_sequence(groups, config.num_blocks, context, 0, config.max_chunk_tokens)
     if not fits:
         raise StartupError(
             "The weights leave no memory for the KV pool. Try a smaller model, or on a GPU a higher"

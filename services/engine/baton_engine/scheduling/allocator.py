@@ -162,9 +162,9 @@ class Allocator:
 
     def _peak_blocks(self, sequence: Sequence, first_blocks: list[int]) -> int:
         """The most blocks that the sequence holds at one time during its prefill."""
-        length, max_step_tokens = len(sequence.token_ids), self._config.max_step_tokens
+        length, max_chunk_tokens = len(sequence.token_ids), self._config.max_chunk_tokens
         return sum(
-            group.peak_blocks(length - first * BLOCK_SIZE, sequence.num_cross_keys, max_step_tokens)
+            group.peak_blocks(length - first * BLOCK_SIZE, sequence.num_cross_keys, max_chunk_tokens)
             for group, first in zip(self._groups, first_blocks, strict=True)
         )
 

@@ -40,6 +40,11 @@ class SchedulerConfig:
     whole_prompts: bool = False
 
     @property
+    def max_chunk_tokens(self) -> int:
+        """The most tokens of one sequence in a step. A sliding window can free no block within them."""
+        return NO_END if self.whole_prompts else self.max_step_tokens
+
+    @property
     def has_bidirectional_pictures(self) -> bool:
         """All the tokens of a picture must then be in one step."""
         return any(group.bidirectional for group in self.cache_groups)
