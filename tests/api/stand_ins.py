@@ -151,7 +151,8 @@ class Preprocess(StandIn):
     def answer(self, message):
         given = message.input
         if isinstance(given, PoolingInputs):
-            encoded = [EncodedInput(list(each.text.encode())) for each in given.inputs]
+            texts = [each.text for each in given.inputs]
+            encoded = [EncodedInput(list(text.encode()) if isinstance(text, str) else text) for text in texts]
             return (preprocess.Prepared(message.id, Prompt([]), encoded_inputs=encoded),)
         parts = [part for turn in given.turns for part in turn.parts] if hasattr(given, "turns") else [given]
         text = "".join(getattr(part, "text", "@") for part in parts)

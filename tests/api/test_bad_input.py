@@ -6,6 +6,8 @@ import json
 import pytest
 
 from baton_shared.messages.preprocess import MediaPart, TextPart, ToolCall
+from baton_shared.model.folder import ModelFolder
+from baton_shared.model.pooling import PoolingConfig
 from tests.api.stand_ins import stand_in_api
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -152,3 +154,12 @@ async def test_what_each_prompt_of_a_batch_copies_counts_against_the_bytes_held(
         ):
             status, error = await error_of(api.post(path, max_tokens=1, **fields))
             assert (status, error["code"]) == (400, "request_too_large")
+
+
+async def test_a_prompt_that_is_asked_for_with_token_ids_is_refused(monkeypatch):
+    pooling = PoolingConfig("embed", ("mean",), "none", prompts={"query": "q: "}, default_prompt="d: ")
+    monkeypatch.setattr(ModelFolder, "pooling", pooling)
+    async with stand_in_api() as api:
+        assert (await api.post("/v1/embeddings", input=[[5]])).status == 200  # The default is not asked for.
+        refused = await api.post("/v1/embeddings", input=["a", [5]], input_type="query")
+        assert (refused.status, (await refused.json())["error"]["param"]) == (400, "input[1]")

@@ -84,6 +84,7 @@ def test_a_prompt_that_is_not_pooled_is_counted_with_the_token_before_it(letters
     add_steps(letters, {"include_prompt": False})
     encode, _ = encoder_for(letters)
     assert (encode("a", prompt="q: ").pooling_start, encode("a").pooling_start) == (3, 0)
+    assert encode([9] * 8, prompt="q: ").pooling_start == 0  # No prompt is put before token ids.
 
 
 def test_qwen3s_reranker_keeps_its_whole_prompt_when_a_document_is_cut(tmp_path):

@@ -62,7 +62,8 @@ class InputEncoder:
         for given, each in zip(request.inputs, encoded, strict=True):
             if not each.token_ids:
                 raise RequestError(f"{given.where} has no tokens.", param=given.where)
-            each.pooling_start = min(pooling_start, len(each.token_ids) - 1)
+            if isinstance(given.text, str):  # No prompt is put before token ids.
+                each.pooling_start = min(pooling_start, len(each.token_ids) - 1)
         return encoded
 
     def _encode(self, given: PoolingInput, request: PoolingInputs) -> EncodedInput:

@@ -161,7 +161,7 @@ class PoolingJob:
 
         async def tokenize(some: list[PoolingInput]) -> list[EncodedInput]:
             for given in some:
-                _check_token_ids(given, limits.vocab_size)
+                _check_token_ids(given, limits.vocab_size, options.prompt)
             source = PoolingInputs(
                 some,
                 max_tokens=min(limit, options.max_tokens or limit),
@@ -227,8 +227,13 @@ class PoolingJob:
             deployment.metrics.request_prompt_tokens.observe(self.prompt_tokens)
 
 
-def _check_token_ids(given: PoolingInput, vocab_size: int) -> None:
-    if isinstance(given.text, list) and max(given.text, default=0) >= vocab_size:
+def _check_token_ids(given: PoolingInput, vocab_size: int, requested_prompt: str | None) -> None:
+    if isinstance(given.text, str):
+        return
+    if requested_prompt:
+        problem = f"{given.where} holds token ids, which no prompt is put before. Send text, or name no prompt."
+        raise RequestError(problem, param=given.where)
+    if max(given.text, default=0) >= vocab_size:
         raise RequestError(
             f"{given.where} holds a token id outside the model's vocabulary of {vocab_size}. If these are OpenAI's"
             " ids, send text; in LangChain, set check_embedding_ctx_length=False.",
