@@ -10,10 +10,12 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from baton_api.adapter_copies import AdapterCopies
+from baton_api.generation.deployment import Deployment
 from baton_shared.errors import StartupError
 from baton_shared.messages.engine import CheckAdapter, Generate
 from baton_shared.model.adapter import open_adapter
 from baton_shared.settings.adapters import AdapterSettings
+from baton_shared.settings.api import ApiSettings
 from tests.api.stand_ins import stand_in_api, until
 from tests.support.adapters import peft_adapter
 from tests.support.ports import free_port
@@ -203,6 +205,17 @@ async def test_at_the_limit_an_adapter_can_be_replaced_but_not_added(folder, tmp
         fields = {"lora_path": str(folder / "a"), "load_inplace": True}
         statuses = [(await api.post(LOAD, lora_name=name, **fields)).status for name in ("one", "two", "one")]
     assert statuses == [200, 400, 200]
+
+
+async def test_among_several_models_an_adapter_is_unloaded_by_its_name_alone(folder):
+    settings = AdapterSettings(allow_runtime_lora=True)
+    async with stand_in_api(adapters=settings) as api:
+        api.server.deployments.append(
+            Deployment(api.model, api.fleet, ApiSettings(served_model_name=("two",)), settings)
+        )
+        assert (await api.post(LOAD, model="two", lora_name="x", lora_path=str(folder / "a"))).status == 200
+        assert (await api.post(UNLOAD, model="stand-in", lora_name="x")).status == 404
+        assert [(await api.post(UNLOAD, lora_name="x")).status for _ in range(2)] == [200, 404]
 
 
 async def test_an_adapter_whose_check_kills_engines_is_given_up(folder):

@@ -66,6 +66,8 @@ def test_a_variable_lists_names_or_json(models):
     ("config", "words"),
     [
         ("models: [a, b, b]", "Two models are named b"),
+        ("models: [a, {model: b, lora-modules: a=./x}]", "An adapter of b is named a"),
+        ("models: [{model: a, lora-modules: x=./x}, {model: b, lora-modules: x=./y}]", "An adapter of b is named x"),
         ("models: [{name: a}]", "needs a `model`"),
         ("models: [{model: a, port: 1}]", "a cannot have a `port` of its own"),
         ("models: [{model: a, max_modle_len: 1}]", "Did you mean --max-model-len"),

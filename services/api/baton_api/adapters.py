@@ -12,8 +12,8 @@ from baton_api.adapter_registry import FolderRegistry, MemoryRegistry
 from baton_api.replicas.engines import EnginePool
 from baton_shared.errors import RequestError, StartupError
 from baton_shared.messages.engine import Adapter
-from baton_shared.model.adapter import open_adapter, parse_module
-from baton_shared.settings.adapters import AdapterSettings
+from baton_shared.model.adapter import open_adapter
+from baton_shared.settings.adapters import AdapterSettings, parse_module
 
 log = logging.getLogger(__name__)
 

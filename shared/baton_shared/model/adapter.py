@@ -1,10 +1,8 @@
 """Finds a LoRA adapter's files, on disk or on the Hub, and names the adapter by their content."""
 
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from hashlib import blake2b, file_digest
 from pathlib import Path
-
-import msgspec
 
 from baton_shared.errors import RequestError, StartupError
 from baton_shared.messages.engine import Adapter
@@ -22,12 +20,6 @@ FORMATS = {
 
 
 @dataclass(frozen=True)
-class _Module:
-    name: str
-    path: str
-
-
-@dataclass(frozen=True)
 class AdapterFiles:
     weights: Path
     config: Path
@@ -35,17 +27,6 @@ class AdapterFiles:
     @property
     def is_peft(self) -> bool:
         return self.config.name == "adapter_config.json"
-
-
-def parse_module(text: str) -> tuple[str, str]:
-    """The name and path in one of --lora-modules: NAME=PATH, or vLLM's other form, a JSON object with the two."""
-    try:
-        name, path = astuple(msgspec.json.decode(text, type=_Module))
-    except msgspec.DecodeError:
-        name, _, path = text.partition("=")
-    if not (name and path):
-        raise StartupError(f"--lora-modules takes NAME=PATH, not {text!r}.")
-    return name, path
 
 
 def adapter_files(folder: Path) -> AdapterFiles:

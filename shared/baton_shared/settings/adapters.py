@@ -1,7 +1,10 @@
 """LoRA adapters."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
+import msgspec
+
+from baton_shared.errors import StartupError
 from baton_shared.settings.declare import setting
 
 
@@ -26,3 +29,20 @@ class AdapterSettings:
     @property
     def are_expected(self) -> bool:
         return bool(self.lora_modules) or self.allow_runtime_lora
+
+
+@dataclass(frozen=True)
+class _Module:
+    name: str
+    path: str
+
+
+def parse_module(text: str) -> tuple[str, str]:
+    """The name and path in one of --lora-modules: NAME=PATH, or vLLM's other form, a JSON object with the two."""
+    try:
+        name, path = astuple(msgspec.json.decode(text, type=_Module))
+    except msgspec.DecodeError:
+        name, _, path = text.partition("=")
+    if not (name and path):
+        raise StartupError(f"--lora-modules takes NAME=PATH, not {text!r}.")
+    return name, path

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from baton_shared.errors import StartupError
-from baton_shared.settings.adapters import AdapterSettings
+from baton_shared.settings.adapters import AdapterSettings, parse_module
 from baton_shared.settings.api import ApiSettings, WorkerAddresses
 from baton_shared.settings.declare import Setting, read, setting, settings_of
 from baton_shared.settings.device import DeviceSettings
@@ -81,10 +81,26 @@ def model_environments(environment: Mapping[str, str]) -> list[dict[str, str]]:
         raise StartupError(f"--models has {len(entries)} models, and may have at most {MAX_MODELS}.")
     found = [dict(environment)] if first else []
     found += [entry_environment(entry, environment) for entry in entries]
-    names = [name for each in found for name in dict.fromkeys(names_in(each))]
-    if repeated := [name for name in names if names.count(name) > 1]:
-        raise StartupError(f"Two models are named {repeated[0]}. Give one of them a `name` under `models:`.")
+    _check_names(found)
     return found
+
+
+def _check_names(environments: list[dict[str, str]]) -> None:
+    """A request gives one name, so none may stand for two of the models and their adapters."""
+    owners: dict[str, str] = {}  # by each name, the first name of its model
+    for environment in environments:
+        names = names_in(environment)
+        if repeated := owners.keys() & names:
+            raise StartupError(f"Two models are named {min(repeated)}. Give one of them a `name` under `models:`.")
+        owners |= dict.fromkeys(names, names[0])
+    for environment in environments:
+        model = names_in(environment)[0]
+        for name, _ in map(parse_module, read(AdapterSettings, environment).lora_modules):
+            if owners.setdefault(name, model) != model:
+                raise StartupError(
+                    f"An adapter of {model} is named {name}, and so is another model or one of its adapters."
+                    " Give it another name in --lora-modules."
+                )
 
 
 def entry_environment(entry: str | Mapping[str, Any], environment: Mapping[str, str]) -> dict[str, str]:

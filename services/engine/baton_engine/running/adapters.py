@@ -8,9 +8,9 @@ from typing import Generic, TypeVar
 
 from baton_shared.errors import RequestError, StartupError
 from baton_shared.messages.engine import Adapter
-from baton_shared.model.adapter import adapter_digest, adapter_files, open_adapter, parse_module
+from baton_shared.model.adapter import adapter_digest, adapter_files, open_adapter
 from baton_shared.model.headers import read_header
-from baton_shared.settings.adapters import AdapterSettings
+from baton_shared.settings.adapters import AdapterSettings, parse_module
 
 Value = TypeVar("Value")
 

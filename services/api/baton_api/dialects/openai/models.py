@@ -22,7 +22,7 @@ class LoadAdapterBody(Struct):
 class UnloadAdapterBody(Struct):
     lora_name: AdapterName
     lora_int_id: int | None = None  # vLLM's own number for it; the name is enough
-    model: str | None = None
+    model: str | None = None  # the base model; by default, the one that has this adapter
 
 
 async def list_all(exchange: Exchange) -> web.Response:
@@ -55,7 +55,9 @@ async def load_adapter(exchange: Exchange) -> web.Response:
 async def unload_adapter(exchange: Exchange) -> web.Response:
     """Withdraw an adapter that was loaded at run time."""
     body = await exchange.read(UnloadAdapterBody)
-    await (await exchange.find_model(body.model)).deployment.adapters.unload(body.lora_name)
+    holders = [each.names[0] for each in exchange.server.deployments if await each.adapters.find(body.lora_name)]
+    base = await exchange.find_model(body.model or next(iter(holders), None))
+    await base.deployment.adapters.unload(body.lora_name)
     return _success(body.lora_name, "removed")
 
 
