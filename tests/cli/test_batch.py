@@ -146,12 +146,13 @@ def test_bad_lines_and_unclear_ids_stop_nothing_and_a_mended_line_runs_next_time
         line("c", method="GET"): "method must be POST",
         line("d", body={"prompt": "x", "stream": True}): "stream cannot be true",
         line("e", tokens=-2): "Line 12: max_tokens",
+        line("f", url="/v1/responses", body={"input": "x", "background": True}): "background cannot be true",
     }
     batch.write([*good, *bad])
     said = batch.run("--url", tiny_stack.url)
-    assert "5 answered and 7 failed" in said and "4 requests have no custom_id of their own" in said
+    assert "5 answered and 8 failed" in said and "4 requests have no custom_id of their own" in said
     first = batch.results
-    assert [each["custom_id"] for each in first] == ["a", "a", "a", None, "chat", None, None, None, *"bcde"]
+    assert [each["custom_id"] for each in first] == ["a", "a", "a", None, "chat", None, None, None, *"bcdef"]
     assert all(each["error"] is None and each["response"]["status_code"] == 200 for each in first[:5])
     assert all(cause in each["error"]["message"] for cause, each in zip(bad.values(), first[5:], strict=True))
     alone = tiny_stack.request("/v1/completions", json.loads(good[1])["body"])[1]["choices"][0]["text"]
@@ -161,7 +162,7 @@ def test_bad_lines_and_unclear_ids_stop_nothing_and_a_mended_line_runs_next_time
     batch.run("--url", tiny_stack.url, "--retry-failed")
     mended, *same, again = batch.results
     assert same == first[:5] and (mended["custom_id"], mended["error"]) == ("c", None)
-    assert again["response"]["request_id"] != first[-1]["response"]["request_id"]
+    assert again["response"]["request_id"] != first[-2]["response"]["request_id"]
 
 
 def test_a_killed_batch_takes_its_server_along_and_a_rerun_loses_and_doubles_nothing(batch, tiny_model, tiny_stack):
@@ -255,6 +256,7 @@ class ScriptedServer:
     def __init__(self, batch, url, monkeypatch):
         self.fingerprint, self.asked, self.is_frozen = "first", [], False
         self.on_third_request = lambda: None
+        self.refusals = {}  # statuses, by a line's seed
         self._monkeypatch = monkeypatch
         self._settings = {"input_file": batch.input, "output_file": batch.output, "url": url, "concurrency": 1}
 
@@ -269,6 +271,8 @@ class ScriptedServer:
             self.asked.append((await request.json())["seed"])
             if len(self.asked) == 3:
                 self.on_third_request()
+            if status := self.refusals.get(self.asked[-1]):
+                return web.json_response({"error": {"message": "Refused."}}, status=status)
         if self.is_frozen:
             await asyncio.Event().wait()
         card = {"id": "m", "fingerprint": self.fingerprint, "fingerprint_aliases": ["older"]}
@@ -300,6 +304,13 @@ async def test_a_server_that_changes_its_model_stops_the_batch_with_none_of_its_
     with pytest.raises(StartupError, match=r"changed from m \(first\) to m \(second\)"):
         await scripted.run_batch()
     assert [each["response"]["body"] for each in batch.results] == [{"by": "first"}] * 2
+
+
+async def test_a_line_that_its_key_may_not_ask_fails_alone_and_a_revoked_key_stops_the_batch(batch, scripted):
+    scripted.refusals = {1: 403, 3: 401}
+    with pytest.raises(StartupError, match=r"is not serving \(HTTP 401"):
+        await scripted.run_batch()
+    assert [each["response"]["status_code"] for each in batch.results] == [200, 403, 200]
 
 
 async def test_a_frozen_server_stops_the_batch(batch, scripted, monkeypatch):

@@ -123,8 +123,9 @@ def _body(fields: dict[str, Any]) -> dict[str, Any]:
 
 def _encode_body(fields: dict[str, Any]) -> bytes:
     body = _body(fields)
-    if body.get("stream"):
-        raise ValueError("body.stream cannot be true in a batch")
+    for field in ("stream", "background"):  # With either, the response would not hold the whole answer.
+        if body.get(field):
+            raise ValueError(f"body.{field} cannot be true in a batch")
     # pandas writes every number of a column that has gaps as a float, such as `max_tokens: 3.0`.
     whole = {name: int(value) for name, value in body.items() if isinstance(value, float) and value.is_integer()}
     return msgspec.json.encode(body | whole)

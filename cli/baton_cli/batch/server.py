@@ -30,7 +30,7 @@ RETRY_SECONDS = 1.0
 PROBE_SECONDS = 5.0  # the longest wait for /v1/models
 TOO_MANY_REQUESTS = 429
 UNAVAILABLE = (502, 503, 504)
-UNAUTHORIZED = (401, 403)
+UNAUTHORIZED = 401  # A 403 is the line's own result: it names a model that the key may not use.
 TIMEOUT = aiohttp.ClientTimeout(total=None, sock_connect=10)  # An answer may wait its turn for hours.
 
 
@@ -132,13 +132,13 @@ class BatchClient:
         while True:
             try:
                 async with self._http.post(url, data=request.body, headers=headers, timeout=TIMEOUT) as response:
-                    if response.status not in (TOO_MANY_REQUESTS, *UNAVAILABLE, *UNAUTHORIZED):
+                    if response.status not in (TOO_MANY_REQUESTS, *UNAVAILABLE, UNAUTHORIZED):
                         return _outcome(request, response, await response.read())
                     problem, status = await http_error(response), response.status
             except (aiohttp.ClientError, TimeoutError) as error:
                 problem, status = str(error) or "timed out", None
             failing_since = None if status == TOO_MANY_REQUESTS else failing_since or time.monotonic()
-            if status in UNAUTHORIZED or (failing_since and time.monotonic() - failing_since >= self._retry_timeout):
+            if status == UNAUTHORIZED or (failing_since and time.monotonic() - failing_since >= self._retry_timeout):
                 raise self._not_serving(problem)
             await asyncio.sleep(RETRY_SECONDS)
 
