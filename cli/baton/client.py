@@ -43,9 +43,13 @@ class Client:
 
     def sampling_fields(self, params: SamplingParams | None) -> Json:
         """A request with no seed gets one here, so that sending it again gives the same answer."""
-        if self.is_asleep:  # The request would wait for ever.
-            raise RuntimeError("The model is asleep. Call wake_up() first.")
+        self._require_awake()
         return {"seed": self._seeds.getrandbits(63)} | sampling_fields(params)
+
+    def _require_awake(self) -> None:
+        """A request that needs an engine would otherwise wait for a `wake_up` that may never come."""
+        if self.is_asleep:
+            raise RuntimeError("The model is asleep. Call wake_up() first.")
 
     def session(self) -> aiohttp.ClientSession:
         """It belongs to the running loop, so each call has its own."""
@@ -107,6 +111,7 @@ class Client:
         if not self._takes_adapters:
             raise ValueError("A lora_request needs a model that was made with enable_lora=True.")
         if adapter not in self._adapter_names:
+            self._require_awake()
             name = f"{adapter.lora_name[:200]}#{next(self._adapter_numbers)}"
             path = str(adapter.lora_path)  # The caller may have changed its directory since the server started.
             path = os.path.realpath(path) if os.path.lexists(path) else path

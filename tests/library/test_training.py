@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from baton import LLM, SamplingParams
+from baton import LLM, LoRARequest, SamplingParams
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.faulty_stack import FaultyStack
 from tests.support.rewrites import save_tensors, tensors_of
@@ -167,7 +167,7 @@ def test_an_llm_has_the_trainers_methods(tiny_model, tmp_path):
     def logprobs():
         return [each.logprob for each in llm.generate([PROMPT], params)[0].outputs[0].logprobs[0].values()]
 
-    with LLM(tiny_model, logprobs_mode="processed_logprobs", enable_sleep_mode=True) as llm:
+    with LLM(tiny_model, logprobs_mode="processed_logprobs", enable_sleep_mode=True, enable_lora=True) as llm:
         before = logprobs()
         assert sum(map(math.exp, before)) == pytest.approx(1)
         llm.pause_generation()
@@ -177,6 +177,8 @@ def test_an_llm_has_the_trainers_methods(tiny_model, tmp_path):
         assert llm.is_sleeping()
         with pytest.raises(RuntimeError, match="wake_up"):
             logprobs()
+        with pytest.raises(RuntimeError, match="wake_up"):  # Only an engine can say whether an adapter fits.
+            llm.generate([PROMPT], lora_request=LoRARequest("new", 1, str(tmp_path)))
         llm.wake_up()
         assert llm.reset_prefix_cache() and logprobs() == before
         with pytest.raises(ValueError, match="no weights"):
