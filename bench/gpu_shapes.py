@@ -16,7 +16,7 @@ from baton_engine.core import EngineCore
 from baton_engine.kernels.weight import Encoding, Weight
 from baton_engine.loading import load
 from baton_engine.loading.weights import CheckpointWeights
-from baton_engine.models.spec import WeightSpec
+from baton_engine.models.weight_spec import WeightSpec
 from baton_engine.sizes import ceil_div
 from baton_shared.messages.engine import EngineInfo
 from baton_shared.model.folder import open_model

@@ -15,7 +15,8 @@ from baton_engine.kernels.quantize import quantize_int4
 from baton_engine.kernels.weight import Weight
 from baton_engine.loading import LoadOptions
 from baton_engine.models.families import FAMILIES
-from baton_engine.models.spec import AttentionSpec, LatentAttentionSpec, NormSpec
+from baton_engine.models.sublayer_spec import AttentionSpec, LatentAttentionSpec
+from baton_engine.models.weight_spec import NormSpec
 from baton_shared.errors import StartupError
 from tests.support import family_checkpoints, family_table
 from tests.support.adapters import peft_adapter

@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 from baton_engine.models.experts_spec import ExpertsSpec
 from baton_engine.models.families.mixtures import with_experts
 from baton_engine.models.sharding import Shard
-from baton_engine.models.spec import AttentionSpec, DecoderSpec, MlpSpec, NormSpec, WeightSpec
+from baton_engine.models.spec import DecoderSpec
+from baton_engine.models.sublayer_spec import AttentionSpec, MlpSpec
+from baton_engine.models.weight_spec import NormSpec, WeightSpec
 from baton_engine.parallel.rank_info import find_rank_info
 from baton_shared.errors import StartupError
 from baton_shared.settings.parallel import ParallelSettings

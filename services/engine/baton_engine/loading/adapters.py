@@ -20,7 +20,7 @@ from baton_engine.loading.formats.interface import TensorError
 from baton_engine.models.config import ConfigError, Count, read_keys, refuse
 from baton_engine.models.layout import CheckpointTensor, Layout
 from baton_engine.models.linear import LoraDelta
-from baton_engine.models.spec import WeightSpec
+from baton_engine.models.weight_spec import WeightSpec
 from baton_shared.errors import RequestError, StartupError
 from baton_shared.model.adapter import AdapterFiles, adapter_files
 from baton_shared.model.text import read_json

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from baton_engine.loading.files import FLOATS, TensorFiles
 from baton_engine.models.layout import CheckpointTensor
-from baton_engine.models.spec import WeightSpec
+from baton_engine.models.weight_spec import WeightSpec
 
 ROWS_AT_ONCE = 1024
 

@@ -20,7 +20,7 @@ from baton_engine.loading.files import FLOATS, FP8, TensorFiles
 from baton_engine.loading.formats.fp8 import SCALE_SUFFIXES, Fp8
 from baton_engine.loading.formats.interface import TensorError, WeightFormat
 from baton_engine.models.fallback.spec import FallbackSpec
-from baton_engine.models.spec import WeightSpec
+from baton_engine.models.weight_spec import WeightSpec
 from baton_shared.model.headers import TensorInfo
 
 PACKED_MARKS = ("qweight", "weight_packed", "weight_scale_2", "weight_zero_point")  # Floats and FP8 have none of these.

@@ -16,7 +16,7 @@ from baton_engine.kernels.weight import Weight
 from baton_engine.loading.formats.interface import TensorError
 from baton_engine.models.layout import CheckpointTensor
 from baton_engine.models.linear import LoraDelta
-from baton_engine.models.spec import WeightSpec
+from baton_engine.models.weight_spec import WeightSpec
 
 # Older releases of PEFT give lora_A a stack's outputs and lora_B its inputs, unless the stack is transposed.
 FIRST_KNOWN_TO_BE_UNSWAPPED = (0, 22)

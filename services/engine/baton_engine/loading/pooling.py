@@ -15,7 +15,8 @@ from baton_engine.loading.formats.interface import TensorError
 from baton_engine.loading.weights import CheckpointWeights
 from baton_engine.models.layout import Layout
 from baton_engine.models.pooler import Pooler
-from baton_engine.models.spec import DecoderSpec, DenseSpec, HeadNormSpec, NormSpec, PoolingSpec, WeightSpec
+from baton_engine.models.spec import DecoderSpec, DenseSpec, HeadNormSpec, PoolingSpec
+from baton_engine.models.weight_spec import NormSpec, WeightSpec
 from baton_shared.errors import StartupError
 from baton_shared.model.folder import ModelFolder
 from baton_shared.model.pooling import DenseStep, LayerNormStep, PoolingConfig

@@ -19,7 +19,7 @@ from baton_engine.loading.formats.interface import WeightFormat, format_of
 from baton_engine.loading.stacks import ExpertFiles, ExpertView
 from baton_engine.models.layout import CheckpointTensor
 from baton_engine.models.sharding import Shard
-from baton_engine.models.spec import WeightSpec
+from baton_engine.models.weight_spec import WeightSpec
 from baton_engine.sizes import ceil_div
 
 log = logging.getLogger(__name__)

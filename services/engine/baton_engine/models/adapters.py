@@ -7,7 +7,7 @@ import torch
 
 from baton_engine.models.expert_linear import ExpertLinear
 from baton_engine.models.linear import AdaptedLayer, LoraDelta
-from baton_engine.models.spec import WeightSpec
+from baton_engine.models.weight_spec import WeightSpec
 from baton_engine.sizes import spell_bytes
 from baton_shared.errors import RequestError
 

@@ -16,8 +16,9 @@ from baton_engine.models.kv_pool import KVPool
 from baton_engine.models.linear import AdaptedLayer, Linear
 from baton_engine.models.positions import QueryScaling, RotarySpec, bias_by_distance
 from baton_engine.models.sharding import Communicator
-from baton_engine.models.spec import DecoderSpec, NormSpec, WeightSpec
+from baton_engine.models.spec import DecoderSpec
 from baton_engine.models.state_pool import StatePool
+from baton_engine.models.weight_spec import NormSpec, WeightSpec
 
 
 class WeightSource(Protocol):

@@ -11,7 +11,7 @@ from baton_engine.kernels.weight import Weight
 from baton_engine.models.buffers import Columns, Scratch
 from baton_engine.models.linear import LoraDelta
 from baton_engine.models.sharding import Shard
-from baton_engine.models.spec import WeightSpec
+from baton_engine.models.weight_spec import WeightSpec
 from baton_shared.errors import StartupError
 
 

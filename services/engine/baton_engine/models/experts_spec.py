@@ -6,7 +6,8 @@ from typing import ClassVar
 
 from baton_engine.kernels.routing import MAX_EXPERTS
 from baton_engine.models.config import ConfigError
-from baton_engine.models.spec import MlpSpec, NormSpec, WeightSpec
+from baton_engine.models.sublayer_spec import MlpSpec
+from baton_engine.models.weight_spec import NormSpec, WeightSpec
 
 
 @dataclass(frozen=True)

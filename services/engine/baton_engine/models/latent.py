@@ -19,8 +19,9 @@ from baton_engine.models.buffers import Activations, Scratch
 from baton_engine.models.builder import LayerBuilder
 from baton_engine.models.interface import Batch
 from baton_engine.models.linear import LoraDelta, empty_lora
-from baton_engine.models.spec import LatentAttentionSpec, WeightSpec
+from baton_engine.models.sublayer_spec import LatentAttentionSpec
 from baton_engine.models.sublayers import Sublayer, Weights
+from baton_engine.models.weight_spec import WeightSpec
 
 
 class AbsorbedProjection:

@@ -11,8 +11,9 @@ from baton_engine.models.experts import EXPERT_SUBLAYERS
 from baton_engine.models.interface import Batch
 from baton_engine.models.latent import LATENT_SUBLAYERS
 from baton_engine.models.recurrent import RECURRENT_SUBLAYERS
-from baton_engine.models.spec import DecoderSpec, WeightSpec
+from baton_engine.models.spec import DecoderSpec
 from baton_engine.models.sublayers import SUBLAYERS, Sublayer
+from baton_engine.models.weight_spec import WeightSpec
 
 ALL_SUBLAYERS = SUBLAYERS | EXPERT_SUBLAYERS | RECURRENT_SUBLAYERS | LATENT_SUBLAYERS
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from baton_engine.kernels.weight import Weight
-from baton_engine.models.spec import WeightSpec
+from baton_engine.models.weight_spec import WeightSpec
 
 EXPERT = "{expert}"
 

@@ -14,7 +14,7 @@ from baton_engine.kernels.interface import Kernels, LoraWeights
 from baton_engine.kernels.weight import Weight
 from baton_engine.models.buffers import Columns
 from baton_engine.models.sharding import Communicator
-from baton_engine.models.spec import WeightSpec
+from baton_engine.models.weight_spec import WeightSpec
 
 
 class LoraDelta(NamedTuple):

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from baton_engine.kernels.interface import Kernels, PoolKind
 from baton_engine.kernels.weight import Weight
-from baton_engine.models.spec import DenseSpec, HeadNormSpec, PoolingSpec, WeightSpec
+from baton_engine.models.spec import DenseSpec, HeadNormSpec, PoolingSpec
+from baton_engine.models.weight_spec import WeightSpec
 from baton_shared.model.pooling import PoolingMode
 
 ReadWeight: TypeAlias = Callable[[WeightSpec], tuple[Tensor, Tensor | None]]  # gives it whole, with its float32 bias

@@ -13,8 +13,8 @@ from baton_engine.models.buffers import Activations
 from baton_engine.models.builder import LayerBuilder, Norm, ShardedNorm
 from baton_engine.models.interface import Batch
 from baton_engine.models.recurrent_spec import DeltaNetSpec, MambaSpec, RecurrentSpec, ScanSpec, ShortConvSpec
-from baton_engine.models.spec import NormSpec
 from baton_engine.models.sublayers import Sublayer, Weights
+from baton_engine.models.weight_spec import NormSpec
 
 UNIT_LENGTH_EPS = 1e-6  # added to a sum of squares
 

@@ -11,7 +11,7 @@ from typing import ClassVar
 
 from baton_engine.kernels.recurrence import MAX_CONV_SIZE, MAX_KEY_SIZE
 from baton_engine.models.config import ConfigError
-from baton_engine.models.spec import NormSpec, WeightSpec
+from baton_engine.models.weight_spec import NormSpec, WeightSpec
 
 
 @dataclass(frozen=True, kw_only=True)

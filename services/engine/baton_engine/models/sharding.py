@@ -7,7 +7,9 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from baton_engine.models.recurrent_spec import RecurrentSpec
-from baton_engine.models.spec import AttentionSpec, CrossAttentionSpec, DecoderSpec, LatentAttentionSpec, WeightSpec
+from baton_engine.models.spec import DecoderSpec
+from baton_engine.models.sublayer_spec import AttentionSpec, CrossAttentionSpec, LatentAttentionSpec
+from baton_engine.models.weight_spec import WeightSpec
 from baton_engine.sizes import ceil_div
 from baton_shared.errors import StartupError
 

@@ -12,14 +12,14 @@ from baton_engine.models.buffers import Activations
 from baton_engine.models.builder import LayerBuilder, ShardedNorm
 from baton_engine.models.interface import Batch
 from baton_engine.models.positions import alibi_slopes
-from baton_engine.models.spec import (
+from baton_engine.models.sublayer_spec import (
     AttentionSpec,
     CrossAttentionSpec,
     CrossMlpSpec,
     MlpSpec,
     PerLayerInputSpec,
-    WeightSpec,
 )
+from baton_engine.models.weight_spec import WeightSpec
 
 Weights: TypeAlias = Mapping[str, WeightSpec]  # of one layer, by role
 

@@ -22,8 +22,9 @@ from baton_engine.models.kv_pool import KVPool, LayerCache
 from baton_engine.models.linear import Linear
 from baton_engine.models.pooler import Pooler
 from baton_engine.models.sharding import Communicator
-from baton_engine.models.spec import AttentionSpec, WeightSpec
+from baton_engine.models.sublayer_spec import AttentionSpec
 from baton_engine.models.towers.tower import Tower
+from baton_engine.models.weight_spec import WeightSpec
 from baton_shared.errors import RequestError
 
 

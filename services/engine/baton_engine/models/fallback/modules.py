@@ -24,7 +24,7 @@ from transformers import (
 from transformers.pytorch_utils import Conv1D
 
 from baton_engine.kernels.interface import AttentionMetadata, AttentionOptions, Kernels, KVCache
-from baton_engine.models.spec import AttentionSpec
+from baton_engine.models.sublayer_spec import AttentionSpec
 
 IMPLEMENTATION = "baton_paged"  # the name under which transformers knows Baton's attention and masks
 # Routers are not quantized, since a small error flips their choice. A lone expert sees only some of a step's rows.

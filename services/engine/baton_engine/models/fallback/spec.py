@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from baton_engine.models.spec import DecoderSpec, WeightSpec
+from baton_engine.models.spec import DecoderSpec
+from baton_engine.models.weight_spec import WeightSpec
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,8 @@ from baton_engine.kernels.reference import ReferenceKernels
 from baton_engine.models.config import ConfigError
 from baton_engine.models.fallback import modules
 from baton_engine.models.fallback.spec import FallbackSpec, NameRules
-from baton_engine.models.spec import AttentionSpec, NormSpec, WeightSpec
+from baton_engine.models.sublayer_spec import AttentionSpec
+from baton_engine.models.weight_spec import NormSpec, WeightSpec
 
 TOKENS = 8
 TOLERANCE = 1e-3  # as a share of the largest value that a layer gets

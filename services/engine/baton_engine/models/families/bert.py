@@ -17,15 +17,9 @@ from baton_engine.models.config import (
 )
 from baton_engine.models.families.family import Family
 from baton_engine.models.layout import Layout
-from baton_engine.models.spec import (
-    AttentionSpec,
-    DecoderSpec,
-    DenseSpec,
-    EncoderSpec,
-    MlpSpec,
-    NormSpec,
-    PoolingSpec,
-)
+from baton_engine.models.spec import DecoderSpec, DenseSpec, EncoderSpec, PoolingSpec
+from baton_engine.models.sublayer_spec import AttentionSpec, MlpSpec
+from baton_engine.models.weight_spec import NormSpec
 
 LAYER = "encoder.layer.{}."
 EMBEDDINGS = {

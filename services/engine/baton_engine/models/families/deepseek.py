@@ -16,7 +16,9 @@ from baton_engine.models.families.mixtures import by_expert, stacked
 from baton_engine.models.families.nested import as_in_memory, as_published, in_text_config
 from baton_engine.models.families.rotary import latent_score_factor, read_rotary
 from baton_engine.models.positions import RotarySpec
-from baton_engine.models.spec import DecoderSpec, LatentAttentionSpec, NormSpec
+from baton_engine.models.spec import DecoderSpec
+from baton_engine.models.sublayer_spec import LatentAttentionSpec
+from baton_engine.models.weight_spec import NormSpec
 
 ATTENTION = LAYER + "self_attn."
 LAYOUT = glm_moe.LAYOUT.with_names(

@@ -6,7 +6,9 @@ from msgspec import field
 
 from baton_engine.models.config import Count, LayerCount, NonNegative
 from baton_engine.models.families.llama import LlamaKeys
-from baton_engine.models.spec import AttentionSpec, DecoderSpec, NormSpec
+from baton_engine.models.spec import DecoderSpec
+from baton_engine.models.sublayer_spec import AttentionSpec
+from baton_engine.models.weight_spec import NormSpec
 
 
 class GemmaKeys(LlamaKeys):

@@ -6,7 +6,8 @@ from baton_engine.models.config import Count, NonNegative, Positive, read_config
 from baton_engine.models.families.family import Family
 from baton_engine.models.families.gemma import GemmaKeys
 from baton_engine.models.families.llama import WITH_POST_NORMS, text_layouts
-from baton_engine.models.spec import DecoderSpec, NormSpec
+from baton_engine.models.spec import DecoderSpec
+from baton_engine.models.weight_spec import NormSpec
 
 
 class Gemma2Keys(GemmaKeys):

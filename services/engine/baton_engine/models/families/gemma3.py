@@ -10,8 +10,9 @@ from baton_engine.models.families.llama import WITH_POST_NORMS, text_layouts
 from baton_engine.models.families.nested import as_in_memory, as_published, in_text_config
 from baton_engine.models.families.rotary import Theta, read_rotary
 from baton_engine.models.positions import RotarySpec
-from baton_engine.models.spec import DecoderSpec, NormSpec
+from baton_engine.models.spec import DecoderSpec
 from baton_engine.models.towers.tower import Tower
+from baton_engine.models.weight_spec import NormSpec
 
 WRAPPED = [as_published(WITH_POST_NORMS), as_in_memory(WITH_POST_NORMS)]
 # Until version 5, transformers held SigLIP one level deeper, and the published checkpoints still do.

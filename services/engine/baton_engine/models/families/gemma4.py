@@ -16,8 +16,10 @@ from baton_engine.models.families.nested import as_in_memory, as_published, in_t
 from baton_engine.models.families.rotary import read_rotary
 from baton_engine.models.layout import Layout
 from baton_engine.models.positions import RotarySpec
-from baton_engine.models.spec import AttentionSpec, DecoderSpec, NormSpec, PerLayerInputSpec, SublayerSpec
+from baton_engine.models.spec import DecoderSpec
+from baton_engine.models.sublayer_spec import AttentionSpec, PerLayerInputSpec, SublayerSpec
 from baton_engine.models.towers.tower import Tower
+from baton_engine.models.weight_spec import NormSpec
 
 LAYOUT = replace(
     WITH_POST_NORMS.with_names(

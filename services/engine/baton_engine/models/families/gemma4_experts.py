@@ -10,7 +10,8 @@ from baton_engine.models.experts_spec import ExpertsSpec, MlpAndExpertsSpec, Rou
 from baton_engine.models.families.llama import LAYER
 from baton_engine.models.families.mixtures import by_expert, stacked
 from baton_engine.models.layout import Layout
-from baton_engine.models.spec import DecoderSpec, MlpSpec, SublayerSpec
+from baton_engine.models.spec import DecoderSpec
+from baton_engine.models.sublayer_spec import MlpSpec, SublayerSpec
 
 
 class Gemma4ExpertsKeys(Struct):

@@ -9,7 +9,9 @@ from baton_engine.models.families.llama import LlamaKeys
 from baton_engine.models.families.rotary import Theta, read_rotary
 from baton_engine.models.layout import Layout
 from baton_engine.models.positions import RotarySpec
-from baton_engine.models.spec import DecoderSpec, MlpSpec, NormSpec
+from baton_engine.models.spec import DecoderSpec
+from baton_engine.models.sublayer_spec import MlpSpec
+from baton_engine.models.weight_spec import NormSpec
 
 LAYER = "gpt_neox.layers.{}."
 NAMES = {

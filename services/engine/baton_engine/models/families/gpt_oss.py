@@ -11,7 +11,8 @@ from baton_engine.models.families.llama import HUGGING_FACE, LAYER, LlamaKeys, t
 from baton_engine.models.families.mixtures import stacked, with_experts
 from baton_engine.models.families.rotary import read_rotary
 from baton_engine.models.positions import RotarySpec
-from baton_engine.models.spec import DecoderSpec, MlpSpec
+from baton_engine.models.spec import DecoderSpec
+from baton_engine.models.sublayer_spec import MlpSpec
 
 LAYOUT = replace(
     stacked(HUGGING_FACE).with_names(router=LAYER + "mlp.router", sinks=LAYER + "self_attn.sinks"),

@@ -16,7 +16,8 @@ from baton_engine.models.families.mixtures import with_experts
 from baton_engine.models.families.rotary import read_rotary
 from baton_engine.models.positions import RotarySpec
 from baton_engine.models.recurrent_spec import MambaSpec
-from baton_engine.models.spec import DecoderSpec, MlpSpec
+from baton_engine.models.spec import DecoderSpec
+from baton_engine.models.sublayer_spec import MlpSpec
 
 LAYOUT = HUGGING_FACE.with_names(
     recurrent_norm=LAYER + "input_layernorm",

@@ -9,7 +9,8 @@ from msgspec import Struct, field
 
 from baton_engine.models.config import ConfigError, NonNegative
 from baton_engine.models.recurrent_spec import RecurrentSpec
-from baton_engine.models.spec import AttentionSpec, DecoderSpec
+from baton_engine.models.spec import DecoderSpec
+from baton_engine.models.sublayer_spec import AttentionSpec
 
 
 class Unlimited(Struct):

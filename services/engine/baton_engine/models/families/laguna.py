@@ -12,7 +12,8 @@ from baton_engine.models.families.llama import HUGGING_FACE, LAYER, LlamaKeys
 from baton_engine.models.families.mixtures import by_expert, stacked, with_experts, with_shared_expert
 from baton_engine.models.families.rotary import read_rotary
 from baton_engine.models.positions import RotarySpec
-from baton_engine.models.spec import AttentionSpec, DecoderSpec
+from baton_engine.models.spec import DecoderSpec
+from baton_engine.models.sublayer_spec import AttentionSpec
 
 LAYOUT = HUGGING_FACE.with_names(output_gate=LAYER + "self_attn.g_proj", router=LAYER + "mlp.gate")
 # The first of each pair is how it is published, and the second how transformers holds it. Quantizers mix them.

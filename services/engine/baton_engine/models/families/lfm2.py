@@ -12,7 +12,9 @@ from baton_engine.models.families.mixtures import by_expert, stacked, with_exper
 from baton_engine.models.families.rotary import read_rotary
 from baton_engine.models.positions import RotarySpec
 from baton_engine.models.recurrent_spec import ShortConvSpec
-from baton_engine.models.spec import DecoderSpec, MlpSpec, NormSpec
+from baton_engine.models.spec import DecoderSpec
+from baton_engine.models.sublayer_spec import MlpSpec
+from baton_engine.models.weight_spec import NormSpec
 from baton_engine.sizes import ceil_div
 
 LAYOUT = HUGGING_FACE.with_names(

@@ -18,7 +18,9 @@ from baton_engine.models.families.family import Family
 from baton_engine.models.families.rotary import RotaryKeys, read_rotary
 from baton_engine.models.layout import Layout
 from baton_engine.models.positions import RotarySpec
-from baton_engine.models.spec import AttentionSpec, DecoderSpec, LatentAttentionSpec, MlpSpec, NormSpec
+from baton_engine.models.spec import DecoderSpec
+from baton_engine.models.sublayer_spec import AttentionSpec, LatentAttentionSpec, MlpSpec
+from baton_engine.models.weight_spec import NormSpec
 
 LAYER = "model.layers.{}."
 HUGGING_FACE = Layout(

@@ -6,7 +6,8 @@ from dataclasses import replace
 from baton_engine.models.experts_spec import ExpertsSpec
 from baton_engine.models.families.llama import LAYER
 from baton_engine.models.layout import Layout
-from baton_engine.models.spec import DecoderSpec, MlpSpec
+from baton_engine.models.spec import DecoderSpec
+from baton_engine.models.sublayer_spec import MlpSpec
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 

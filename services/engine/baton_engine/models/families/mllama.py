@@ -7,7 +7,8 @@ from baton_engine.models.config import ConfigError, read_config, refuse
 from baton_engine.models.families.family import Family
 from baton_engine.models.families.llama import HUGGING_FACE, LAYER, LlamaKeys
 from baton_engine.models.families.nested import as_in_memory, as_published, in_text_config
-from baton_engine.models.spec import CrossAttentionSpec, CrossMlpSpec, DecoderSpec
+from baton_engine.models.spec import DecoderSpec
+from baton_engine.models.sublayer_spec import CrossAttentionSpec, CrossMlpSpec
 from baton_engine.models.towers.tower import Tower
 
 TEXT = HUGGING_FACE.with_names(

@@ -10,7 +10,8 @@ from baton_engine.models.families.family import Family
 from baton_engine.models.families.llama import LlamaKeys
 from baton_engine.models.families.rotary import Theta, read_rotary
 from baton_engine.models.positions import RotarySpec
-from baton_engine.models.spec import DecoderSpec, DenseSpec, EncoderSpec, HeadNormSpec, NormSpec, PoolingSpec
+from baton_engine.models.spec import DecoderSpec, DenseSpec, EncoderSpec, HeadNormSpec, PoolingSpec
+from baton_engine.models.weight_spec import NormSpec
 
 NAMES = {
     "embed": "embeddings.tok_embeddings",

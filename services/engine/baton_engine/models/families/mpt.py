@@ -7,7 +7,9 @@ from msgspec import Struct, field
 from baton_engine.models.config import Count, LayerCount, Positive, quotient, read_config, refuse
 from baton_engine.models.families.family import Family
 from baton_engine.models.layout import Layout
-from baton_engine.models.spec import AttentionSpec, DecoderSpec, MlpSpec, NormSpec
+from baton_engine.models.spec import DecoderSpec
+from baton_engine.models.sublayer_spec import AttentionSpec, MlpSpec
+from baton_engine.models.weight_spec import NormSpec
 
 LAYOUT = Layout(
     "Hugging Face",

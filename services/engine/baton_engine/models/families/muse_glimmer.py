@@ -9,7 +9,8 @@ from baton_engine.models.config import Count, LayerCount, NonNegative, Positive,
 from baton_engine.models.families.family import Family
 from baton_engine.models.families.llama import LAYER, WITH_POST_NORMS, LlamaKeys
 from baton_engine.models.families.nested import as_in_memory, in_text_config
-from baton_engine.models.spec import DecoderSpec, NormSpec
+from baton_engine.models.spec import DecoderSpec
+from baton_engine.models.weight_spec import NormSpec
 
 LAYOUT = as_in_memory(WITH_POST_NORMS.with_names(output_gate=LAYER + "self_attn.gate_proj"))
 

@@ -14,7 +14,9 @@ from baton_engine.models.families.llama import LAYER
 from baton_engine.models.families.mixtures import PROJECTIONS, by_expert, stacked, with_shared_expert
 from baton_engine.models.layout import Layout
 from baton_engine.models.recurrent_spec import MambaSpec
-from baton_engine.models.spec import AttentionSpec, DecoderSpec, MlpSpec, NormSpec, SublayerSpec
+from baton_engine.models.spec import DecoderSpec
+from baton_engine.models.sublayer_spec import AttentionSpec, MlpSpec, SublayerSpec
+from baton_engine.models.weight_spec import NormSpec
 
 MIXER = LAYER + "mixer."
 NAMES = {

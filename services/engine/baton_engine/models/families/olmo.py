@@ -7,7 +7,8 @@ from baton_engine.models.families.family import Family
 from baton_engine.models.families.llama import WITH_POST_NORMS, LlamaKeys, text_layouts
 from baton_engine.models.families.rotary import read_rotary
 from baton_engine.models.positions import RotarySpec
-from baton_engine.models.spec import DecoderSpec, NormSpec
+from baton_engine.models.spec import DecoderSpec
+from baton_engine.models.weight_spec import NormSpec
 
 
 class Olmo2Keys(LlamaKeys):

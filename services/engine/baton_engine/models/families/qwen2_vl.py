@@ -7,7 +7,8 @@ from baton_engine.models.families.family import Family
 from baton_engine.models.families.llama import HUGGING_FACE
 from baton_engine.models.families.nested import as_in_memory, in_text_config
 from baton_engine.models.families.qwen import translate_qwen2
-from baton_engine.models.spec import AttentionSpec, DecoderSpec
+from baton_engine.models.spec import DecoderSpec
+from baton_engine.models.sublayer_spec import AttentionSpec
 from baton_engine.models.towers.tower import Tower
 
 LAYOUTS = [HUGGING_FACE, as_in_memory(HUGGING_FACE)]

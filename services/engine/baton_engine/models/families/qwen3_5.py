@@ -14,8 +14,9 @@ from baton_engine.models.families.rotary import read_rotary
 from baton_engine.models.layout import Layout
 from baton_engine.models.positions import RotarySpec
 from baton_engine.models.recurrent_spec import DeltaNetSpec
-from baton_engine.models.spec import DecoderSpec, NormSpec
+from baton_engine.models.spec import DecoderSpec
 from baton_engine.models.towers.tower import Tower
+from baton_engine.models.weight_spec import NormSpec
 
 DELTA_NET = LAYER + "linear_attn."
 QKV, BY_HEAD = ("state_q", "state_k", "state_v"), ("state_beta", "state_step")

@@ -7,8 +7,10 @@ from msgspec import Struct
 from baton_engine.models.config import Count, LayerCount, activation, quotient, read_config, refuse
 from baton_engine.models.families.family import Family
 from baton_engine.models.layout import Layout
-from baton_engine.models.spec import AttentionSpec, CrossAttentionSpec, DecoderSpec, MlpSpec, NormSpec
+from baton_engine.models.spec import DecoderSpec
+from baton_engine.models.sublayer_spec import AttentionSpec, CrossAttentionSpec, MlpSpec
 from baton_engine.models.towers.tower import Tower
+from baton_engine.models.weight_spec import NormSpec
 
 LAYER = "model.decoder.layers.{}."
 LAYOUT = Layout(

@@ -12,10 +12,10 @@ from transformers.models.pixtral.configuration_pixtral import PixtralVisionConfi
 from transformers.models.pixtral.modeling_pixtral import PixtralVisionModel
 
 from baton_engine.models.config import ConfigError, Count, Positive, read_keys
-from baton_engine.models.spec import WeightSpec
 from baton_engine.models.towers.configs import tower_config
 from baton_engine.models.towers.tower import Tower, Unit
 from baton_engine.models.towers.units import blank_picture, read_whole_patches
+from baton_engine.models.weight_spec import WeightSpec
 from baton_engine.sizes import ceil_div
 
 

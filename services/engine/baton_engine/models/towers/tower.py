@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from baton_engine.kernels.interface import Kernels
 from baton_engine.kernels.weight import Weight
 from baton_engine.models.builder import WeightSource
-from baton_engine.models.spec import WeightSpec
 from baton_engine.models.towers.layers import CONVOLUTIONS, TowerLayers
+from baton_engine.models.weight_spec import WeightSpec
 from baton_shared.messages.engine import TEXT_TASKS
 
 Unit: TypeAlias = tuple[dict[str, Tensor], dict[str, Any]]  # a `MediaUnit`'s tensors and options
