@@ -18,7 +18,9 @@ from baton_shared.model.gguf.names import choose_gguf, choose_mmproj, gguf_model
 from baton_shared.model.gguf.towers import misfit
 from baton_shared.model.hub import NAME, Snapshot, open_snapshot, snapshot_commit
 from baton_shared.model.params import complete_params, translate_params
-from baton_shared.model.pooling import POOLING_FILES, STEP_WEIGHT_FILES, PoolingConfig, read_pooling
+from baton_shared.model.pooling import PoolingConfig
+from baton_shared.model.pooling_choice import read_pooling
+from baton_shared.model.pooling_files import POOLING_FILES, STEP_WEIGHT_FILES
 from baton_shared.model.templates import TEMPLATE_FILES, find_templates
 from baton_shared.model.text import read_json
 from baton_shared.model.weight_files import choose_weight_files, not_a_model, stored_sets

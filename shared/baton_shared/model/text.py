@@ -5,9 +5,13 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
+
+import msgspec
 
 from baton_shared.errors import StartupError
+
+Value = TypeVar("Value")
 
 MAX_TEXT_BYTES = 256 << 20  # the largest tokenizers are an eighth of this
 LFS_POINTER = b"version https://git-lfs"
@@ -60,3 +64,11 @@ def read_start(path: Path, count: int) -> bytes:
     if data.startswith(LFS_POINTER):
         raise StartupError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in its folder.")
     return data
+
+
+def convert_keys(content: dict[str, Any], kind: type[Value], source: str) -> Value:
+    """A JSON object as a `kind`. The error for a wrong key names the `source`."""
+    try:
+        return msgspec.convert(content, kind, strict=False, str_keys=True)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"{source} has a wrong key: {str(error).replace('`$.', '`')}.") from None

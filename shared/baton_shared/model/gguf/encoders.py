@@ -11,7 +11,7 @@ WINDOW = {"attention.sliding_window": "sliding_window"}
 
 
 def pooling_keys(keys: ArchitectureKeys) -> Config:
-    """In the terms that model/pooling.py reads."""
+    """In the terms that model/pooling_choice.py reads."""
     tensors, kind = keys.checkpoint.tensors, keys.get("pooling_type")
     if kind == RANK and keys.checkpoint.architecture in ("qwen3", "qwen3vl"):
         return {"is_original_qwen3_reranker": True, "classifier_from_token": ["no", "yes"]}
