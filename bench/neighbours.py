@@ -126,8 +126,8 @@ async def bodies(http):
     parrots = [{"role": "assistant", "content": "\N{PARROT}" * 1_000_000}, *chat["messages"]]
     cases = {
         "1.9M fields": ("/v1/chat/completions", chat | {"metadata": dict.fromkeys(range(1_900_000), 1)}),
-        "399k fields": ("/v1/chat/completions", chat | {"chat_template_kwargs": dict.fromkeys(range(399_000), 1)}),
-        "399k biases": ("/v1/chat/completions", chat | {"logit_bias": dict.fromkeys(range(399_000), 1)}),
+        "299k fields": ("/v1/chat/completions", chat | {"chat_template_kwargs": dict.fromkeys(range(299_000), 1)}),
+        "299k biases": ("/v1/chat/completions", chat | {"logit_bias": dict.fromkeys(range(299_000), 1)}),
         "1.9M ids": ("/v1/completions", {"prompt": [100] * 1_900_000}),
         "4096 choices": ("/v1/completions", {"prompt": [[100]] * 32, "n": 128, "max_tokens": 0, "echo": True}),
         "emoji": ("/v1/chat/completions", {"messages": parrots}),

@@ -120,7 +120,7 @@ async def test_preprocess_holds_only_a_few_copies_of_the_schema_of_many_prompts(
 @pytest.mark.parametrize("field", ["metadata", "logit_bias", "chat_template_kwargs"])
 async def test_a_body_of_very_many_fields_is_refused_unparsed_or_counted_as_what_it_becomes(field):
     async with stand_in_api(max_held_bytes=8_000_000) as api:
-        for count, status, words in ((400_001, 413, "field names"), (100_000, 400, "--max-held-bytes")):
+        for count, status, words in ((300_001, 413, "field names"), (100_000, 400, "--max-held-bytes")):
             answer = await api.complete(**{field: dict.fromkeys(range(count), 1)})
             assert answer[0] == status and words in answer[1]["error"]["message"]
 

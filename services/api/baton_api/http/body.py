@@ -15,7 +15,7 @@ from baton_shared.errors import RequestError
 MAX_DEPTH = 64
 MAX_VALUES = 2_000_000
 # Decoding holds the GIL, and these cost several times what a number does. A bias may name a whole vocabulary.
-MAX_STRINGS = 400_000  # the names of fields too
+MAX_STRINGS = 300_000  # the names of fields too
 MAX_CONTAINERS = 100_000
 LARGE_BODY_BYTES = 128 << 10  # A smaller body cannot pass those three limits.
 SLICE_BYTES = 1 << 20
