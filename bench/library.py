@@ -64,29 +64,32 @@ def in_transformers(model, dtype, prompts, tokens):
 
 
 def speed(arguments):
-    tokens, total = arguments.tokens, arguments.prompts * arguments.tokens
-    params = SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True)
-    with LLM(arguments.model) as llm, Stack(arguments.model, "--log-level", "warning") as stack:
+    model, dtype, tokens = arguments.model, arguments.dtype, arguments.tokens
+    params, total = SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True), arguments.prompts * tokens
+
+    def report(name, seconds):
+        print(f"{name:14} {total / seconds:7.1f} tokens/s; LLM.generate is {seconds / own:.2f} times as fast")
+
+    with LLM(model, dtype=dtype) as llm, Stack(model, "--dtype", dtype, "--log-level", "warning") as stack:
         contenders = {
             "LLM.generate": lambda prompts: sum(
                 len(each.outputs[0].token_ids) for each in llm.generate(prompts, params)
             ),
             "HTTP server": lambda prompts: asyncio.run(over_http(stack, prompts, tokens)),
         }
-        seconds = {name: [] for name in contenders}
+        rounds = {name: [] for name in contenders}
         for generate in contenders.values():
             generate(make_prompts(4, seed=arguments.rounds))
         for seed in range(arguments.rounds):
             for name, generate in contenders.items():
                 took, generated = timed(generate, make_prompts(arguments.prompts, seed))
                 assert generated == total
-                seconds[name].append(took)
-    for dtype in arguments.peer_dtypes:
-        prompts = make_prompts(arguments.prompts, seed=0)
-        seconds[f"transformers, {dtype}"] = [in_transformers(arguments.model, dtype, prompts, tokens)]
-    own = min(seconds["LLM.generate"])
-    for name, rounds in seconds.items():
-        print(f"{name:24} {total / min(rounds):7.1f} tokens/s; LLM.generate is {min(rounds) / own:.2f} times as fast")
+                rounds[name].append(took)
+    own = min(rounds["LLM.generate"])
+    for name, seconds in rounds.items():
+        report(name, min(seconds))
+    peer_dtype = "float32" if dtype == "auto" else dtype
+    report("transformers", in_transformers(model, peer_dtype, make_prompts(arguments.prompts, seed=0), tokens))
 
 
 def scoring(arguments):
@@ -138,7 +141,7 @@ def main():
     parser.add_argument("--prompts", type=int, default=256)
     parser.add_argument("--tokens", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--peer-dtypes", nargs="*", default=["float32", "bfloat16"])
+    parser.add_argument("--dtype", default="auto", help="of both; with auto, both multiply in float32")
     arguments = parser.parse_args()
     for part in arguments.parts:
         PARTS[part](arguments)
