@@ -99,7 +99,8 @@ class Panel:
         def field(word: int, shift: int, width: int, to: int) -> Value:
             found = (words + word * PANEL_OUTPUTS).read(LANES)
             moved: Value = found >> (shift - to) if shift > to else found << (to - shift)
-            return moved & (((2**width - 1) << to) * EVERY_BYTE)
+            mask: int = (((1 << width) - 1) << to) * EVERY_BYTE
+            return moved & mask
 
         if bits == 8:
             return (words + index * PANEL_OUTPUTS).read(LANES)
