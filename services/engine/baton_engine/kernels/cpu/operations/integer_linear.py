@@ -26,7 +26,7 @@ from baton_engine.sizes import ceil_div
 
 TILE_ROWS = tile_heights()[-1]
 ROW_BLOCK_BYTES = 512 << 10
-PREFETCH_DISTANCE_BYTES = 2048
+PREFETCH_DISTANCE_BYTES = 4096
 ROUNDED_ROWS_PER_ITEM = 4
 SMALLEST_ABSMAX = 1e-30  # dividing by less could overflow
 
