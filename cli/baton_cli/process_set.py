@@ -6,12 +6,12 @@ from dataclasses import replace
 from hashlib import sha256
 
 from baton_cli.memory_plan import fit_twice, measure
+from baton_cli.model_files import ModelFiles
 from baton_cli.prefetch import prefetch
 from baton_cli.process_group import GroupContext, ProcessGroup, takes_orders
 from baton_cli.server_settings import ServerSettings
 from baton_shared import engine_orders, listening
 from baton_shared.errors import StartupError
-from baton_shared.model.folder import open_model
 from baton_shared.settings.adapters import AdapterSettings
 from baton_shared.settings.api import ApiSettings, WorkerAddresses
 from baton_shared.settings.catalog import CatalogSettings
@@ -29,7 +29,7 @@ class ProcessSet:
         self.pulled: list[str] = []  # the models that clients have added
         self.broken: set[str] = set()  # those that are named, but cannot be served
         self.has_ended = False
-        self._fingerprints: dict[str, tuple[ModelSettings, str | None]] = {}  # by model, as its processes found it
+        self._files: dict[str, ModelFiles] = {}  # by model
 
     @property
     def can_serve(self) -> bool:
@@ -56,9 +56,7 @@ class ProcessSet:
         group.add_workers(
             settings, ("preprocess", "detok") if standby == "check" else ("engine", "preprocess", "detok")
         )
-        if settings[ParallelSettings].nnodes == 1:  # One host cannot replace an engine that spans several.
-            await self.note_files(settings[ModelSettings])
-        await group.start()
+        await asyncio.gather(group.start(), self.note_files(settings[ModelSettings]))
 
     async def start_engine_alone(self) -> None:
         """Host 0 has the other services. The engine here is stopped as an API is: it ends when its streams have."""
@@ -70,18 +68,16 @@ class ProcessSet:
         self.has_ended = True
 
     async def note_files(self, model: ModelSettings) -> None:
-        if model.model not in self._fingerprints:
-            self._fingerprints[model.model] = model, await asyncio.to_thread(_read_fingerprint, model)
+        if model.model not in self._files:
+            self._files[model.model] = await asyncio.to_thread(ModelFiles, model)
 
     async def changed_files(self) -> dict[str, str]:
         """The new fingerprint of each model whose files are no longer those that its processes have agreed on."""
-        if engine_orders.EngineOrders(self.group.folder).read().weights:  # The engines read a trainer's copy.
+        # One host cannot replace an engine that spans several, and a trainer's weights are a copy of their own.
+        if self.settings[ParallelSettings].nnodes > 1 or engine_orders.EngineOrders(self.group.folder).read().weights:
             return {}
-        changed = {}
-        for name, (model, fingerprint) in list(self._fingerprints.items()):
-            if (now := await asyncio.to_thread(_read_fingerprint, model)) and now != fingerprint:
-                changed[name] = now
-        return changed
+        found = {name: await asyncio.to_thread(files.new_fingerprint) for name, files in list(self._files.items())}
+        return {name: fingerprint for name, fingerprint in found.items() if fingerprint}
 
     def with_registry(self, settings: ServerSettings) -> ServerSettings:
         """Adapters that are loaded at run time then outlive the API's death and a reload."""
@@ -91,11 +87,3 @@ class ProcessSet:
         model = repr((settings[ModelSettings].model, settings[ApiSettings].served_model_name[:1]))
         registry = self.context.folder.path / f"adapters-{sha256(model.encode()).hexdigest()[:16]}"
         return settings.replace(replace(adapters, lora_registry=str(registry)))
-
-
-def _read_fingerprint(model: ModelSettings) -> str | None:
-    """None while the files cannot be read, as in the middle of a copy."""
-    try:
-        return open_model(model).fingerprint
-    except (StartupError, OSError):
-        return None
