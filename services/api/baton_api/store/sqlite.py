@@ -24,14 +24,16 @@ DEFAULT_MAX_BYTES = 4 << 30
 FORMAT_VERSION = 1
 BUSY_SECONDS = 2.0  # the longest wait for another process's write
 EXPIRED_PER_SWEEP = 2000
-# `lease_until` is NULL once the record is closed. With WAL and NORMAL, a commit survives any death of a process, and a
-# power cut loses at most the last commits.
-SCHEMA = f"""
+# With WAL and NORMAL, a commit survives any death of a process, and a power cut loses at most the last commits.
+SETTINGS = f"""
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL;
 PRAGMA journal_size_limit = {64 << 20};
 PRAGMA secure_delete = ON;
 PRAGMA foreign_keys = ON;
+"""
+# `lease_until` is NULL once the record is closed.
+SCHEMA = f"""
 CREATE TABLE IF NOT EXISTS records (
     id TEXT PRIMARY KEY, length INTEGER, expires_at REAL, lease_until REAL
 ) WITHOUT ROWID;
@@ -140,7 +142,7 @@ class SqliteBackend(StoreBackend):
         (version,) = database.execute("PRAGMA user_version").fetchone()
         if version > FORMAT_VERSION:
             raise sqlite3.DatabaseError(f"it has format {version}, and this Baton reads format {FORMAT_VERSION}")
-        database.executescript(SCHEMA)
+        database.executescript(SETTINGS if version else SETTINGS + SCHEMA)
         return database
 
     def _disconnect(self) -> None:
