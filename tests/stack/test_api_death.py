@@ -11,6 +11,8 @@ import pytest
 
 from tests.support.adapters import peft_adapter
 from tests.support.faulty_stack import FaultyStack
+from tests.support.media_checkpoints import tiny_media_checkpoint
+from tests.support.media_files import image_part, square
 from tests.support.stack import BATON, PATIENCE, LoneApi, Stack, clean_environment, wait_for
 from tests.support.valkey import Valkey
 
@@ -133,6 +135,21 @@ def test_an_adapter_that_was_loaded_at_run_time_outlives_the_api(stack, tiny_mod
     before = stack.request("/v1/completions", body)[1]["choices"]
     stack.kill("api")
     assert stack.request("/v1/completions", body)[1]["choices"] == before
+
+
+@pytest.mark.full
+def test_a_background_response_with_a_picture_loads_its_model_again_and_then_lets_it_go(tmp_path):
+    picture = {"type": "input_image", "image_url": image_part(square("red"))["image_url"]["url"]}
+    with FaultyStack(tiny_media_checkpoint(tmp_path, "llava"), "--keep-alive", 0) as stack:
+        responses, options = stack.client().responses, asked(stack, input=[{"role": "user", "content": [picture]}])
+        with stack.slowed(), responses.create(background=True, stream=True, **options) as stream:
+            before = list(islice(stream, 12))
+            calm = responses.create(**options | {"max_output_tokens": 30})
+            stack.kill("api")
+        *_, last = stack.client().responses.retrieve(before[0].response.id, stream=True, starting_after=11)
+        assert last.response.usage.output_tokens == 100 and "Taking over" in stack.log
+        assert last.response.output_text.startswith(calm.output_text.rstrip("\ufffd"))
+        wait_for(lambda: stack.models()[stack.model]["state"] == "unloaded", "the model to be unloaded")
 
 
 @pytest.mark.full

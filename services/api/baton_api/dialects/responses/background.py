@@ -11,6 +11,7 @@ from functools import partial
 from typing import NoReturn
 
 from baton_api.admission import Ticket
+from baton_api.dialects.openai.logprobs import finite_logprob
 from baton_api.dialects.responses.conversation import to_request
 from baton_api.dialects.responses.entries import (
     Opening,
@@ -73,6 +74,9 @@ def _to_progress(events: list[Event], generation: Generation) -> Progress:
             progress.end, progress.ended_at = event, int(time.time())
         else:
             progress.tokens.append(event)
+            if event.logprobs:  # JSON would turn minus infinity into null.
+                for candidate in (event.logprobs.chosen, *event.logprobs.top):
+                    candidate.logprob = finite_logprob(candidate)
     return progress
 
 
