@@ -216,9 +216,13 @@ class ModelHost(ProcessSet):
             try:
                 group.add_workers(settings)
                 await group.start()
+                self.failed_loads.pop(name, None)
                 self.context.on_restart()  # The model's files may have changed since the API read them.
                 messages.write_message(writer, ModelWorkers(group.addresses(settings)))
                 await group.wait()
+            except StartupError as error:
+                self.failed_loads[name] = str(error)
+                raise
             finally:
                 await group.kill()
                 self._workers.remove(group)

@@ -28,6 +28,7 @@ class ProcessSet:
         self.context = context
         self.pulled: list[str] = []  # the models that clients have added
         self.broken: set[str] = set()  # those that are named, but cannot be served
+        self.failed_loads: dict[str, str] = {}  # by model: why its workers could not be started the last time
         self.has_ended = False
         self._files: dict[str, ModelFiles] = {}  # by model
 
@@ -57,6 +58,12 @@ class ProcessSet:
             settings, ("preprocess", "detok") if standby == "check" else ("engine", "preprocess", "detok")
         )
         await asyncio.gather(group.start(), self.note_files(settings[ModelSettings]))
+
+    def require_no_worse_than(self, predecessor: "ProcessSet") -> None:
+        """An API of several models is ready even if some of them have failed to load."""
+        for name, reason in self.failed_loads.items():
+            if name not in predecessor.failed_loads:
+                raise StartupError(f"{name}: {reason}")
 
     async def start_engine_alone(self) -> None:
         """Host 0 has the other services. The engine here is stopped as an API is: it ends when its streams have."""

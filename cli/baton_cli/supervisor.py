@@ -117,6 +117,7 @@ class Supervisor:
             await new.prepare(old)
             side_by_side = await new.fits_twice()
             await new.start(self._listener(settings), standby="wait" if side_by_side else "check")
+            new.require_no_worse_than(old)
         except Exception as error:
             _log_failure(error)
             if new:
@@ -140,13 +141,15 @@ class Supervisor:
             await self._start_after(old, settings)
         except StartupError as error:
             _log_failure(error)
-            await self._start_after(old, old.settings)
+            await self._start_after(old, old.settings, is_last_resort=True)
 
-    async def _start_after(self, old: ProcessSet, settings: ServerSettings) -> None:
+    async def _start_after(self, old: ProcessSet, settings: ServerSettings, is_last_resort: bool = False) -> None:
         new = self._new_set(settings)
         try:
             await new.prepare(old)
             await new.start(self._listener(settings), standby="wait")
+            if not is_last_resort:
+                new.require_no_worse_than(old)
         except StartupError:
             await self._kill(new)
             raise

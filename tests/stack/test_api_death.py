@@ -140,7 +140,7 @@ def test_an_adapter_that_was_loaded_at_run_time_outlives_the_api(stack, tiny_mod
 @pytest.mark.full
 def test_a_background_response_with_a_picture_loads_its_model_again_and_then_lets_it_go(tmp_path):
     picture = {"type": "input_image", "image_url": image_part(square("red"))["image_url"]["url"]}
-    with FaultyStack(tiny_media_checkpoint(tmp_path, "llava"), "--keep-alive", 0) as stack:
+    with FaultyStack(tiny_media_checkpoint(tmp_path, "idefics3"), "--keep-alive", 0) as stack:
         responses, options = stack.client().responses, asked(stack, input=[{"role": "user", "content": [picture]}])
         with stack.slowed(), responses.create(background=True, stream=True, **options) as stream:
             before = list(islice(stream, 12))

@@ -116,11 +116,12 @@ async def test_with_no_room_for_two_engines_requests_wait_even_if_the_new_one_ca
 
 
 @pytest.mark.full
-def test_if_the_new_engine_does_not_come_up_the_old_processes_go_on(tiny_model):
-    with FaultyStack(tiny_model) as stack, stack.marked(faults.FAILS_TO_START_MARK):
+@pytest.mark.parametrize("flags", [(), ("--keep-alive", "10m")], ids=["one model", "on demand"])
+def test_if_the_new_engine_does_not_come_up_the_old_processes_go_on(tiny_model, flags):
+    with FaultyStack(tiny_model, *flags) as stack, stack.marked(faults.FAILS_TO_START_MARK):
         old_pids = pids(stack)
         reload(stack, FAILED)
-        assert "The engine service was killed" in stack.log and pids(stack) == old_pids
+        assert "killed by SIGKILL each time it started" in stack.log and pids(stack) == old_pids
         wait_for(lambda: len(stack.children()) == 4, "the new processes to end")
 
 
