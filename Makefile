@@ -13,7 +13,7 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 # Named for the index, so that asking for another one installs torch again.
 TORCH := $(VENV)/.torch-$(firstword $(shell printf %s '$(TORCH_INDEX)' | cksum))
 
-.PHONY: serve test test-all test-images lint lint-web gpu-kit gpu-check
+.PHONY: serve test test-all test-images lint lint-web gpu-kit gpu-check test-triton
 
 serve: $(VENV)/.installed
 	@exec $(BIN)/baton serve '$(MODEL)' $(ARGS)
@@ -23,6 +23,13 @@ test: $(VENV)/.installed-dev
 
 test-all: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest --numprocesses $(JOBS) $(ARGS)
+
+# The Triton kernels' tests, with the oldest version that Baton allows or with another one.
+TRITON ?= 3.5.0
+test-triton: $(VENV)/.installed-dev
+	test -d $(VENV)/triton-$(TRITON) || $(INSTALL) --no-deps --target $(VENV)/triton-$(TRITON) triton==$(TRITON)
+	PYTHONPATH=$(VENV)/triton-$(TRITON) $(BIN)/python -m pytest --numprocesses $(JOBS) tests/engine/kernels \
+		-k 'triton or recurrence_compile' $(ARGS)
 
 test-images: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest --capture=no tests/deploy/built_images.py $(ARGS)
