@@ -13,7 +13,7 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 # Named for the index, so that asking for another one installs torch again.
 TORCH := $(VENV)/.torch-$(firstword $(shell printf %s '$(TORCH_INDEX)' | cksum))
 
-.PHONY: serve test test-all test-images lint lint-web gpu-kit gpu-check test-triton
+.PHONY: serve test test-all test-triton test-images docs lint lint-web gpu-kit gpu-check
 
 serve: $(VENV)/.installed
 	@exec $(BIN)/baton serve '$(MODEL)' $(ARGS)
@@ -46,6 +46,9 @@ gpu-check: $(VENV)/.installed-dev
 	$(BIN)/python -m bench.gpu_check $(ARGS)
 endif
 
+docs: $(VENV)/.installed-docs
+	$(BIN)/mkdocs build --strict $(ARGS)
+
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -74,4 +77,8 @@ $(VENV)/.installed: pyproject.toml constraints.txt $(TORCH)
 
 $(VENV)/.installed-dev: pyproject.toml constraints.txt $(TORCH)
 	$(INSTALL) --editable '.[dev]'
+	@touch $@ $(VENV)/.installed
+
+$(VENV)/.installed-docs: pyproject.toml constraints.txt $(TORCH)
+	$(INSTALL) --editable '.[docs]'
 	@touch $@ $(VENV)/.installed

@@ -38,6 +38,8 @@ class Command:
     module: str  # has `run()`, which reads the settings from the environment; imported only when it is run
     groups: tuple[type, ...]
     positional: str | None = "model"  # the setting that may be given without its flag
+    examples: tuple[tuple[str, str], ...] = ()  # each a purpose and its arguments; the help opens with them
+    most_used: tuple[str, ...] = ()  # the flags that the help lists before all others
 
 
 COMMANDS = {
@@ -45,6 +47,13 @@ COMMANDS = {
         "Serve one model or several, or with none named, those that `baton list` shows.",
         "baton_cli.serve",
         (ModelSettings, CatalogSettings, LoadingSettings, *API, *ENGINE, *PREPROCESS, ReplicaCounts, *EVERY_SERVICE),
+        examples=(
+            ("A small chat model, with a web page at http://127.0.0.1:8000", "HuggingFaceTB/SmolLM2-360M-Instruct"),
+            ("A model in 4 bits", "HuggingFaceTB/SmolLM2-1.7B-Instruct-GGUF:Q4_K_M"),
+            ("A chat model and an embedder", "./my-model sentence-transformers/all-MiniLM-L6-v2"),
+            ("For other machines, with a key for each person", "./my-model --host 0.0.0.0 --keys-file keys.yaml"),
+        ),
+        most_used=("--host", "--port", "--api-key", "--served-model-name", "--max-model-len", "--quantization"),
     ),
     "chat": Command("Talk to a running server.", "baton_cli.chat", (ClientSettings, ChatSettings), None),
     "status": Command(

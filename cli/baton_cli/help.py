@@ -19,10 +19,10 @@ def overview() -> str:
     own = [name for name, command in COMMANDS.items() if command.module.startswith("baton_cli.")]
     services = [name for name in COMMANDS if name not in own]
     lines = ["An LLM inference server that never drops a request.", "", f"{_bold('Usage:')} baton COMMAND [flags]"]
+    lines += ["", _bold("Start with"), *_examples("serve", COMMANDS["serve"].examples[:1])]
     for title, names in (("Commands", own), ("One service at a time, for compose and Kubernetes", services)):
         lines += ["", _bold(title), *(_wrap(COMMANDS[name].help, f"  {name:<12}") for name in names)]
-    lines += ["", _bold("Start with"), "  baton serve HuggingFaceTB/SmolLM2-360M-Instruct", ""]
-    return "\n".join([*lines, "`baton COMMAND --help` lists a command's flags. `baton --version` gives the version.\n"])
+    return "\n".join([*lines, "\n`baton COMMAND --help` lists a command's flags. `baton --version` gives the version.\n"])
 
 
 def command_help(name: str, command: Command) -> str:
@@ -31,10 +31,20 @@ def command_help(name: str, command: Command) -> str:
     rules = "Each flag has a variable, shown beside it. --no-FLAG turns a switch off."
     if ModelSettings in command.groups:
         rules += " --config FILE reads flags from YAML. vLLM's and TGI's flags are understood too."
-    lines = [_wrap(command.help), "", f"{_bold('Usage:')} {usage}", "", _wrap(rules)]
+    lines = [_wrap(command.help), "", f"{_bold('Usage:')} {usage}"]
+    if command.examples:
+        lines += ["", _bold("Examples"), *_examples(name, command.examples)]
+    if command.most_used:
+        by_flag = {setting.flag: setting for group in command.groups for setting in settings_of(group)}
+        lines += ["", _bold("Most used"), *(_describe(by_flag[flag]) for flag in command.most_used)]
+    lines += ["", _wrap(rules)]
     for group in dict.fromkeys(command.groups):
         lines += ["", _bold(group.__doc__ or ""), *map(_describe, settings_of(group))]
     return "\n".join(lines) + "\n"
+
+
+def _examples(name: str, examples: tuple[tuple[str, str], ...]) -> list[str]:
+    return [f"  {_style(f'# {purpose}', '2')}\n  baton {name} {arguments}" for purpose, arguments in examples]
 
 
 def _describe(setting: Setting) -> str:

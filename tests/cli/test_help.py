@@ -29,6 +29,13 @@ def test_help_gives_a_flag_with_its_other_names_values_variable_meaning_and_defa
     assert "--tokenizer-mode auto|hf|mistral BATON_TOKENIZER_MODE" in groups["Model"]
 
 
+def test_the_first_screen_of_serves_help_has_examples_that_parse_and_the_usual_flags(capsys):
+    screen = "\n".join(help_of("serve", capsys).splitlines()[:30])
+    examples = re.findall(r"^  baton (serve .*)", screen, re.MULTILINE)
+    assert examples and all(parse(example.split(), {}).variables["BATON_MODEL"] for example in examples)
+    assert "--port" in screen and "--max-model-len" in screen
+
+
 @pytest.mark.parametrize("name", COMMANDS)
 def test_help_lists_every_setting_of_a_command(name, capsys):
     listed = re.findall(r"^  (--[\w-]+).*  (BATON_\w+)$", help_of(name, capsys), re.MULTILINE)

@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import venv
 from pathlib import Path
 
@@ -26,6 +27,7 @@ REQUIREMENTS = {
         *("multiprocess", "xxhash", "py-cpuinfo", "threadpoolctl", "loguru", "omegaconf", "pulp", "scipy"),
     ],
     "trl": ["trl==1.20.0"],
+    "docs": tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["docs"],
     "schemathesis": ["schemathesis>=4.32,<5"],
 }
 NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "DO_NOT_TRACK": "1", "LANGSMITH_TRACING": "false"}
