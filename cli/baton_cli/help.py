@@ -22,7 +22,8 @@ def overview() -> str:
     lines += ["", _bold("Start with"), *_examples("serve", COMMANDS["serve"].examples[:1])]
     for title, names in (("Commands", own), ("One service at a time, for compose and Kubernetes", services)):
         lines += ["", _bold(title), *(_wrap(COMMANDS[name].help, f"  {name:<12}") for name in names)]
-    return "\n".join([*lines, "\n`baton COMMAND --help` lists a command's flags. `baton --version` gives the version.\n"])
+    lines += ["", "`baton COMMAND --help` lists a command's flags. `baton --version` gives the version."]
+    return "\n".join(lines) + "\n"
 
 
 def command_help(name: str, command: Command) -> str:

@@ -49,6 +49,12 @@ def test_a_group_is_told_one_ranks_share_or_the_sizes_that_would_do(path, capsys
         check.run()
 
 
+def test_the_format_of_tool_calls_is_named(path, capsys, monkeypatch):
+    monkeypatch.setenv("BATON_TOOL_CALL_PARSER", "qwen3_coder")
+    check.run()
+    assert findings(capsys.readouterr().out)["Tools"].endswith("--tool-call-parser qwen3_xml")
+
+
 def test_native_fp8_base_model_is_described(path, capsys):
     make_fp8(path)
     make_native(path, quantization={"qformat_weight": "fp8_e4m3"})

@@ -38,7 +38,9 @@ STAND_INS = {
 }
 BLOCK = re.compile(r'^```(\w*)(?: title="(.+)")?\n((?:.*\n)*?)```$', re.MULTILINE)
 # Where a guide does not show the status, an error from the server must fail the command.
-STRICT_SHELL = 'curl() { case "$*" in *http_code*) command curl "$@";; *) command curl --fail-with-body "$@";; esac; }\n'
+STRICT_SHELL = (
+    'curl() { case "$*" in *http_code*) command curl "$@";; *) command curl --fail-with-body "$@";; esac; }\n'
+)
 
 
 @pytest.fixture(scope="module")
@@ -65,14 +67,15 @@ class GuideServer(Stack):
 @pytest.mark.parametrize("name", [name for name in PAGES if name not in (*UNTESTED, *TESTED_APART)])
 def test_a_guide_runs_as_it_is_written(name, users_folder, monkeypatch):
     port, text, names = free_port(), PAGES[name].read_text(), {}
-    for large, small in (STAND_INS | {"127.0.0.1:8000": f"127.0.0.1:{port}"}).items():
+    url = f"http://127.0.0.1:{port}"
+    for large, small in (STAND_INS | {"http://127.0.0.1:8000": url}).items():
         text = text.replace(large, small)
     variables = {"BATON_PORT": str(port), "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     monkeypatch.chdir(users_folder)
 
     def run(script):
-        # `baton batch` would take the variable for a server that is already running.
-        address = {} if "baton batch" in script else {"BATON_URL": f"http://127.0.0.1:{port}"}
+        # Given an address, `baton batch` would start no server of its own.
+        address = {} if "baton batch" in script else {"BATON_URL": url, "BATON_URLS": url}
         command = ["bash", "-e", "-o", "pipefail", "-c", STRICT_SHELL + script]
         ended = subprocess.run(command, env=clean_environment(**variables, **address), timeout=PATIENCE, check=False)
         assert ended.returncode == 0, script

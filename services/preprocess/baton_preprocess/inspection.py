@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from baton_preprocess.chat.interface import NoChat
 from baton_preprocess.chat.template import TemplateEncoder
 from baton_preprocess.preparer import Preparer
+from baton_shared.markup_formats import TOOL_FORMATS
 from baton_shared.model.folder import ModelFolder
 from baton_shared.settings.declare import read
 from baton_shared.settings.markup import MarkupSettings
@@ -36,8 +37,11 @@ def inspect(
     report("Tokenizer", f"{tokenizer}; answers end at {folder.end_token_ids}")
     if isinstance(preparer.chat_encoder, NoChat):
         report("Template", "none, so it serves only completions; --chat-template adds one")
-    elif isinstance(preparer.chat_encoder, TemplateEncoder):
+        return preparer
+    if isinstance(preparer.chat_encoder, TemplateEncoder):
         report("Template", "from --chat-template" if folder.settings.chat_template else "the model's own")
     else:
         report("Template", "mistral-common's chat encoding")
+    parser = next(name for name, formats in TOOL_FORMATS.items() if preparer.tool_format in formats)
+    report("Tools", f"calls are read as with --tool-call-parser {parser}")
     return preparer

@@ -22,6 +22,7 @@ from baton_preprocess.media.tool_results import fit_tool_media
 from baton_preprocess.pooling import InputEncoder, size_of_inputs
 from baton_preprocess.threads import RunStep, stop_if_abandoned
 from baton_shared.errors import RequestError, StartupError
+from baton_shared.markup_formats import ToolFormat
 from baton_shared.messages.pooling import PoolingInputs
 from baton_shared.messages.preprocess import (
     Chat,
@@ -95,6 +96,10 @@ class Preparer:
     @property
     def chat_encoder(self) -> ChatEncoder:
         return self._base.chat_encoder
+
+    @property
+    def tool_format(self) -> ToolFormat:
+        return self._base.planner.formats.tool_format
 
     @property
     def num_tokens(self) -> int:
