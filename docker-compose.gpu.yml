@@ -2,7 +2,7 @@
 #
 #   docker compose -f docker-compose.yml -f docker-compose.gpu.yml up --detach --scale engine=2
 #
-# The default build of torch needs driver 580 or later. TORCH_INDEX picks another; see docs/deploy.md.
+# The default build of torch needs driver 580 or later. TORCH_INDEX picks another; see docs/guides/docker.md.
 # Each engine takes as many GPUs as BATON_TENSOR_PARALLEL_SIZE times BATON_PIPELINE_PARALLEL_SIZE.
 services:
   engine:

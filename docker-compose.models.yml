@@ -1,4 +1,4 @@
-# A second model behind the same API, with workers that scale alone; see docs/several-models.md.
+# A second model behind the same API, with workers that scale alone; see docs/guides/docker.md.
 #
 #   docker compose -f docker-compose.yml -f docker-compose.models.yml up --detach --scale second-engine=2
 #

@@ -1,4 +1,4 @@
-# Baton's four services behind one port. Each scales alone; see docs/deploy.md.
+# Baton's four services behind one port. Each scales alone; see docs/guides/docker.md.
 #
 #   docker compose up --detach
 #   docker compose up --detach --no-recreate --scale preprocess=4 --scale engine=2 --scale detok=2 --scale api=2

@@ -1,4 +1,4 @@
-# `make docs` builds the manual into site/. docs/README.md lists the same pages, for readers of the plain Markdown.
+# `make docs` builds the manual into site/. The contents page lists the same pages, for readers of the plain Markdown.
 site_name: Baton
 site_description: An LLM inference server that never drops a request
 use_directory_urls: false
@@ -40,6 +40,7 @@ nav:
       - APIs:
           - reference/api.md
           - reference/dialects.md
+          - reference/stored-responses.md
           - reference/ollama.md
           - reference/embeddings.md
           - reference/tools.md

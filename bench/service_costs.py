@@ -22,7 +22,7 @@ from tests.support.ports import free_port
 from tests.support.stack import BATON, clean_environment
 
 MEASURED = ("api", "preprocess", "detok")
-PROSE = (Path(__file__).parents[1] / "docs/deploy.md").read_text()
+PROSE = (Path(__file__).parents[1] / "docs/reference/api.md").read_text()
 
 
 @dataclass(frozen=True)

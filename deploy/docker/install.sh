@@ -6,7 +6,7 @@ set -eu
 pip() {
     python -m pip "$@" && return
     if env | grep -qiE '^https?_proxy=(.*[/@])?(localhost|127\.|\[::1\])'; then
-        echo "The proxy is on the host's loopback, which a container cannot reach. See 'Proxies' in docs/deploy.md." >&2
+        echo "The proxy is on the host's loopback, which a container cannot reach. See 'Proxies' in docs/guides/docker.md." >&2
     fi
     exit 1
 }

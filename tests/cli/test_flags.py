@@ -269,6 +269,6 @@ def test_no_refusal_quotes_a_key(flags, tmp_path):
 
 
 def test_the_manual_lists_every_flag_of_the_tables():
-    manual = (Path(__file__).parents[2] / "docs/migrating.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/start/migrating.md").read_text()
     flags = " ".join([*foreign_flags.SWITCHES, *foreign_flags.VALUED]).split()
     assert [flag for flag in flags if f"`{flag}`" not in manual] == []

@@ -54,5 +54,5 @@ def test_help_and_version_import_nothing_heavy(arguments, words):
 
 
 def test_the_settings_reference_matches_the_code():
-    page = Path(__file__).parents[2] / "docs/settings.md"
-    assert page.read_text() == reference.render(), "Run `python -m baton_cli.reference > docs/settings.md`."
+    page = Path(__file__).parents[2] / "docs/reference/settings.md"
+    assert page.read_text() == reference.render(), "Run `python -m baton_cli.reference > docs/reference/settings.md`."

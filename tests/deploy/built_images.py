@@ -1,4 +1,4 @@
-"""`make test-images`: builds each CPU image and has it answer a chat. docs/deploy.md lists the variables it reads.
+"""`make test-images`: builds each CPU image and has it answer a chat. docs/develop/testing.md has its variables.
 
 The file's name keeps it out of `make test-all`, since it needs root and takes several gigabytes.
 """

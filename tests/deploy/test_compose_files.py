@@ -118,7 +118,7 @@ def test_no_container_needs_the_checkouts_files_to_be_readable_by_others(config)
 
 
 def test_the_manual_asks_for_buildx_since_the_build_has_secrets(config):
-    assert config()["api"]["build"]["secrets"] and "buildx 0.17" in (ROOT / "docs/deploy.md").read_text()
+    assert config()["api"]["build"]["secrets"] and "buildx 0.17" in (ROOT / "docs/guides/docker.md").read_text()
 
 
 def test_an_api_key_from_the_shell_is_not_lost(config):

@@ -23,7 +23,7 @@ def overlay(tmp_path_factory):
     """The one that the manual shows, which takes in every component but the groups."""
     folder = shutil.copytree(ROOT / "deploy/kubernetes", tmp_path_factory.mktemp("overlay") / "kubernetes") / "mine"
     folder.mkdir()
-    [example] = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/deploy.md").read_text(), re.DOTALL)
+    [example] = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/guides/kubernetes.md").read_text(), re.DOTALL)
     (folder / "kustomization.yaml").write_text(example)
     return build(folder)
 

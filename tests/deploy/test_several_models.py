@@ -55,7 +55,7 @@ def test_models_share_addresses_since_each_worker_names_its_own(tiny_model, tiny
 def overlays(tmp_path_factory):
     """The two that the manual shows."""
     folder = shutil.copytree(ROOT / "deploy/kubernetes", tmp_path_factory.mktemp("overlay") / "kubernetes")
-    manual = (ROOT / "docs/several-models.md").read_text()
+    manual = (ROOT / "docs/guides/docker.md").read_text()
     for name, text in re.findall(r"```yaml\n# deploy/kubernetes/(\w+)/kustomization.yaml\n(.*?)```", manual, re.DOTALL):
         (folder / name).mkdir()
         (folder / name / "kustomization.yaml").write_text(text)

@@ -11,7 +11,7 @@ from tests.support.stack import Stack
 
 pytestmark = pytest.mark.full
 
-GUIDE = (ROOT / "docs/training.md").read_text()
+GUIDE = (ROOT / "docs/guides/training.md").read_text()
 RATIO = "sampling/importance_sampling_ratio"
 
 

@@ -98,4 +98,4 @@ def compose_names():
 
 def variable_names():
     """Those in the settings reference, which another test holds equal to the code."""
-    return sorted(set(re.findall(r"`([A-Z][A-Z0-9_]{3,})`", (ROOT / "docs/settings.md").read_text())))
+    return sorted(set(re.findall(r"`([A-Z][A-Z0-9_]{3,})`", (ROOT / "docs/reference/settings.md").read_text())))

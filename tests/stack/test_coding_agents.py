@@ -95,7 +95,7 @@ def is_healthy(url):
 
 def recipe(language, ending, url):
     """The docs' block of code that ends with these words."""
-    blocks = re.findall(rf"```{language}\n(.*?)\n```", (ROOT / "docs/dialects.md").read_text(), re.DOTALL)
+    blocks = re.findall(rf"```{language}\n(.*?)\n```", (ROOT / "docs/guides/coding-agents.md").read_text(), re.DOTALL)
     (block,) = [block for block in blocks if block.endswith(ending)]
     return block.replace("http://127.0.0.1:8000", url)
 

@@ -1,4 +1,7 @@
-"""Writes the table of families in docs/models.md, from the code and the tests: python -m tests.support.family_table"""
+"""Writes the table of families in docs/reference/models.md from the code and the tests.
+
+python -m tests.support.family_table
+"""
 
 import re
 from collections import defaultdict
@@ -10,7 +13,7 @@ from tests.support.encoder_checkpoints import REAL_ENCODERS
 from tests.support.families import REAL_MODELS
 from tests.support.family_checkpoints import CONFIGS
 
-PAGE = Path(__file__).parents[2] / "docs" / "models.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/models.md"
 HEADER = "| Family | `model_type` | Reads | Checked on |\n"
 
 

@@ -1,4 +1,4 @@
-# The four services on CPUs, and a store. docs/deploy.md shows the overlay that names your images and model.
+# The four services on CPUs, and a store. docs/guides/kubernetes.md shows the overlay that names your images and model.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [api.yaml, preprocess.yaml, engine.yaml, detok.yaml, store.yaml]

@@ -1,4 +1,4 @@
-# Valkey, which holds the stored responses of all API replicas. See docs/stored-responses.md.
+# Valkey, which holds the stored responses of all API replicas. See docs/reference/stored-responses.md.
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:

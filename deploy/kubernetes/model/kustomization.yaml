@@ -1,4 +1,4 @@
-# The workers of one more model, for the API of ../base. docs/several-models.md shows the overlay that names it.
+# The workers of one more model, for the API of ../base. docs/guides/docker.md shows the overlay that names it.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [../base]

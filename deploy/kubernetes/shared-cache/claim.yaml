@@ -1,4 +1,4 @@
-# The default storage class is often block storage, which has no ReadWriteMany. docs/deploy.md shows how to name another.
+# The default storage class is often block storage, which has no ReadWriteMany. docs/guides/kubernetes.md shows how to name another.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
