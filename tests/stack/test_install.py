@@ -1,4 +1,4 @@
-"""Installed in a clean environment, far from the checkout, Baton answers a request and serves its page."""
+"""Installed in a clean environment, far from the checkout, Baton serves a GGUF file, an embedder and its page."""
 
 import shutil
 import subprocess
@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.encoder_checkpoints import tiny_encoder
+from tests.support.gguf_files import Kind, converted
 from tests.support.stack import Stack
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1800)]
@@ -42,10 +44,14 @@ def baton(request, tmp_path, monkeypatch):
     shutil.rmtree(environment)  # It takes gigabytes.
 
 
-def test_an_installed_baton_answers_and_serves_its_page(baton, tiny_model):
-    with Stack(tiny_model, baton=[baton]) as stack:
+def test_an_installed_baton_answers_and_serves_its_page(baton, tiny_model, tmp_path):
+    file = converted(tiny_model).quantized([Kind.Q8_0]).write(tmp_path / "model.gguf")
+    encoder = tiny_encoder(tmp_path / "encoder")
+    with Stack([file, tmp_path / "encoder"], baton=[baton]) as stack:
         body = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 5, "ignore_eos": True}
         assert stack.request("/v1/chat/completions", body)[1]["usage"]["completion_tokens"] == 5
+        [item] = stack.request("/v1/embeddings", {"model": str(tmp_path / "encoder"), "input": "a"})[1]["data"]
+        assert len(item["embedding"]) == encoder.config.hidden_size
         assert all(child.cmdline()[0].startswith(str(baton.parent)) for child in stack.children())
         web = ROOT / "services/api/baton_api/web"
         assert stack.request("/") == (200, (web / "index.html").read_text())
