@@ -30,6 +30,7 @@ from baton_engine.kernels.quantize import QUANTIZERS
 from baton_engine.kernels.weight import Weight
 from baton_shared.machine import usable_cores
 from baton_shared.prefix import BLOCK_SIZE
+from bench.processor import processor_name
 from tests.support.encoded_weights import FORMS, encoded_weight
 
 
@@ -179,12 +180,15 @@ class Model:
         calls += [norm, ("gather_rows", (x[:count], normed, starts[1:] - 1))]
         return [*calls, ("linear", (logits, x[:count], self.head)), ("sample", (ints(count), logits, sampling(count)))]
 
-    def seconds(self, calls: list[tuple[str, tuple[object, ...]]], budget: float) -> float:
+    def capture(self, calls: list[tuple[str, tuple[object, ...]]]) -> Callable[[], None]:
         def step() -> None:
             for name, arguments in calls:
                 getattr(self.kernels, name)(*arguments)
 
-        return best_time(self.kernels.capture(step), budget)
+        return self.kernels.capture(step)
+
+    def seconds(self, calls: list[tuple[str, tuple[object, ...]]], budget: float) -> float:
+        return best_time(self.capture(calls), budget)
 
 
 def ints(count: int) -> torch.Tensor:
@@ -231,7 +235,7 @@ def main() -> None:
     torch.set_num_threads(1)
 
     bandwidth, rate = machine_limits(options.threads)
-    print(f"{PROCESSOR.name}, {options.threads} threads: {bandwidth / 1e9:.1f} GB/s, {rate / 1e9:.0f} GFLOP/s")
+    print(f"{processor_name()}, {options.threads} threads: {bandwidth / 1e9:.1f} GB/s, {rate / 1e9:.0f} GFLOP/s")
     model = Model(MODELS[options.model], options.weights, options.threads, options.lora_rank, options.bfloat16_products)
     for name in options.steps or STEPS:
         step = STEPS.get(name) or Step(*map(int, name.split(",")))

@@ -1,5 +1,7 @@
 """Starts Baton beside a peer that already serves the same model, and runs `baton bench` on the two in turn.
 
+It ends with the table of docs/performance.md, from which the README takes its figures.
+
 python -m bench.peer PEER_URL [--model MODEL] [--runs 3] [--workloads ...] [--chart FILE.svg] [flags for Baton]
 """
 
@@ -10,6 +12,7 @@ import tempfile
 from pathlib import Path
 
 from baton_cli.bench.load import WORKLOADS
+from bench.processor import processor_name
 from tests.support.checkpoints import SMOL
 from tests.support.stack import BATON, Stack
 
@@ -33,6 +36,16 @@ def chart(rates, peer):
     return "\n".join([opening, *parts, "</svg>\n"])
 
 
+def table(results, peer):
+    """In Markdown. `results` has (Baton's, the peer's) entry from `baton bench --json` by the workload's name."""
+    lines = [f"| Workload | Baton | {peer} | Ratio | Longest gap, ms: Baton | {peer} |", "|---" * 6 + "|"]
+    for name, (ours, theirs) in results.items():
+        rate, other = ours["tokens_per_s"], theirs["tokens_per_s"]
+        gaps = f"{ours['gap_max_ms']:,.0f} | {theirs['gap_max_ms']:,.0f}"
+        lines.append(f"| `{name}` | {rate:.1f} | {other:.1f} | **{rate / other:.2f}** | {gaps} |")
+    return "\n".join(lines)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("peer_url")
@@ -45,9 +58,11 @@ def main():
     with Stack(options.model, "--log-level", "error", *flags) as stack, tempfile.NamedTemporaryFile() as output:
         load = ["--runs", options.runs, "--workloads", *options.workloads, "--json", output.name]
         subprocess.run([*BATON, "bench", stack.url, options.peer_url, *load], check=True)
-        results = json.loads(Path(output.name).read_text())
+        entries = json.loads(Path(output.name).read_text())
+    results = {name: [entry for entry in entries if entry["workload"] == name] for name in options.workloads}
+    print(f"Output tokens a second on {processor_name()}:\n\n{table(results, options.peer_name)}")
     if options.chart:
-        rates = {name: [x["tokens_per_s"] for x in results if x["workload"] == name] for name in options.workloads}
+        rates = {name: [entry["tokens_per_s"] for entry in pair] for name, pair in results.items()}
         options.chart.write_text(chart(rates, options.peer_name))
 
 
