@@ -1,13 +1,16 @@
 """On the cpu back end a row's bits do not depend on its batch, its place, its chunk or the number of threads."""
 
+import hashlib
 from itertools import pairwise
 
 import pytest
 import torch
 
 from baton_engine.kernels import create_kernels
+from baton_engine.kernels.cpu.language.processor import PROCESSOR
 from baton_engine.kernels.interface import AttentionOptions, LogprobsTensors, LoraWeights, Target
 from tests.support.kernel_cases import CASES, WEIGHT_FORMATS, Pool, Rig, sampling_rows
+from tests.support.other_processors import AVX2, run_python
 
 
 def rig_with(threads):
@@ -117,3 +120,17 @@ def test_later_token_that_is_nan_does_not_reach_earlier_rows_of_its_chunk():
 def test_number_of_threads_changes_no_bit(name):
     for one, many in zip(CASES[name](rig_with(1)), CASES[name](rig_with(5)), strict=True):
         torch.testing.assert_close(one, many, atol=0, rtol=0, equal_nan=True)
+
+
+def digest_of_float_kernels():
+    names = [name for name in CASES if name.startswith(("linear-bfloat16", "linear-float16", "attention", "norm"))]
+    results = [result for name in [*names, "activate-silu"] for result in CASES[name](rig_with(1))]
+    return hashlib.sha256(b"".join(result.nan_to_num().numpy().tobytes() for result in results)).hexdigest()
+
+
+@pytest.mark.full
+@pytest.mark.skipif(not PROCESSOR.has("avx512f"), reason="needs AVX-512")
+def test_avx2_gives_the_bits_of_avx512():
+    script = "from tests.engine.kernels.test_cpu_invariance import digest_of_float_kernels\n"
+    script += f"assert digest_of_float_kernels() == {digest_of_float_kernels()!r}"
+    run_python(script, NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES=AVX2)

@@ -37,8 +37,9 @@ def test_each_kernel_that_reads_weights_or_keys_has_an_item_for_every_thread(wei
     [(8, 2, 128, 0, 0, False), (3, 3, 40, 0, 700, True), (4, 1, 88, 80, 0, False)],
 )
 def test_attention_that_is_split_by_its_keys_has_the_same_bits(heads, kv_heads, head_size, latent_size, window, sinks):
-    def run(threads):
-        rig, lengths = Rig(create_kernels("cpu", Target(torch.device("cpu"), torch.bfloat16, threads))), [1300, 515]
+    def run(threads, backend="cpu"):
+        rig = Rig(create_kernels(backend, Target(torch.device("cpu"), torch.float32, threads, torch.float16)))
+        lengths = [1300, 515]
         pool = Pool(rig, lengths, kv_heads, head_size, latent_size)
         for sequence, length in enumerate(lengths):
             k, v = rig.random(2, length, kv_heads * head_size)
@@ -52,6 +53,6 @@ def test_attention_that_is_split_by_its_keys_has_the_same_bits(heads, kv_heads, 
         return out
 
     whole = run(1)
-    assert whole.isfinite().all()
+    torch.testing.assert_close(whole, run(1, "reference"), atol=1e-5, rtol=1e-4)
     assert torch.equal(run(4), whole)
     assert torch.equal(run(THREADS), whole)
