@@ -42,13 +42,13 @@ async def get_json(http: aiohttp.ClientSession, url: str) -> Any:
 
 
 async def first_model(http: aiohttp.ClientSession, url: str) -> str:
-    return str((await first_model_card(http, url))["id"])
+    return str((await model_cards(http, url))[0]["id"])
 
 
-async def first_model_card(http: aiohttp.ClientSession, url: str) -> dict[str, Any]:
+async def model_cards(http: aiohttp.ClientSession, url: str) -> list[dict[str, Any]]:
     match await get_json(http, f"{url}/v1/models"):
-        case {"data": [{"id": _} as card, *_]}:
-            return dict(card)
+        case {"data": [{"id": _}, *_] as cards}:
+            return [card for card in cards if isinstance(card, dict) and "id" in card]
     raise StartupError(f"{url}/v1/models lists no model.")
 
 

@@ -257,6 +257,7 @@ class ScriptedServer:
         self.fingerprint, self.asked, self.is_frozen = "first", [], False
         self.on_third_request = lambda: None
         self.refusals = {}  # statuses, by a line's seed
+        self.more_cards = []
         self._monkeypatch = monkeypatch
         self._settings = {"input_file": batch.input, "output_file": batch.output, "url": url, "concurrency": 1}
 
@@ -275,8 +276,8 @@ class ScriptedServer:
                 return web.json_response({"error": {"message": "Refused."}}, status=status)
         if self.is_frozen:
             await asyncio.Event().wait()
-        card = {"id": "m", "fingerprint": self.fingerprint, "fingerprint_aliases": ["older"]}
-        return web.json_response({"data": [card]} if request.method == "GET" else {"by": self.fingerprint})
+        cards = [{"id": "m", "fingerprint": self.fingerprint, "fingerprint_aliases": ["older"]}, *self.more_cards]
+        return web.json_response({"data": cards} if request.method == "GET" else {"by": self.fingerprint})
 
 
 @pytest.fixture
@@ -304,6 +305,21 @@ async def test_a_server_that_changes_its_model_stops_the_batch_with_none_of_its_
     with pytest.raises(StartupError, match=r"changed from m \(first\) to m \(second\)"):
         await scripted.run_batch()
     assert [each["response"]["body"] for each in batch.results] == [{"by": "first"}] * 2
+
+
+async def test_among_several_models_each_line_records_and_guards_the_one_that_it_names(batch, scripted):
+    other = {"id": "other", "fingerprint": "one"}
+    scripted.more_cards = [other, {"id": "tuned", "root": "./adapter", "parent": "other"}]
+    names = ["other", "tuned", "other", "m"]
+    batch.write(line(seed, body={"seed": seed, "model": name}) for seed, name in enumerate(names))
+    scripted.on_third_request = lambda: other.update(fingerprint="two")
+    with pytest.raises(StartupError, match=r"changed from other \(one\) to other \(two\)"):
+        await scripted.run_batch()
+    with pytest.raises(StartupError, match=r"holds answers by other \(one\), and this run's model is other \(two\)"):
+        await scripted.run_batch()
+    other["fingerprint"], scripted.fingerprint = "one", "not asked so far"
+    await scripted.run_batch()
+    assert [each["model"]["fingerprint"] for each in batch.results] == ["one", "one", "one", "not asked so far"]
 
 
 async def test_a_line_that_its_key_may_not_ask_fails_alone_and_a_revoked_key_stops_the_batch(batch, scripted):

@@ -16,8 +16,8 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from baton_cli.batch.requests import Request, open_batch, read_requests
-from baton_cli.batch.results import LineError, Model, Result, Results
-from baton_cli.batch.server import BatchClient, ServedModel, identify_model, own_server
+from baton_cli.batch.results import LineError, Result, Results
+from baton_cli.batch.server import BatchClient, ServedModels, identify_models, own_server
 from baton_cli.client import base_url, open_session
 from baton_cli.commands import OWN_SERVER
 from baton_shared.errors import StartupError
@@ -85,15 +85,15 @@ def _output_path(name: str) -> Iterator[Path]:
 def _run_batch(batch: IO[str], output: Path, settings: BatchSettings, client: ClientSettings) -> None:
     ids, bad_lines = _scan(batch, settings)
     with Results(output) as results:
-        served = identify_model(client)
-        _require_same_model(results, served)
+        served = identify_models(client)
+        _require_same_models(batch, results, served)
         _resume(results, ids, settings)
         for result in bad_lines:
             if result.id not in results.entries:
                 results.add(result)
         if len(results.entries) < len(ids):
             remaining = (request for request in read_requests(batch) if request.id not in results.entries)
-            asyncio.run(_answer_all(remaining, len(ids), results, served.model, settings, client))
+            asyncio.run(_answer_all(remaining, len(ids), results, served, settings, client))
         try:
             results.keep(ids)
         except StartupError as error:
@@ -117,12 +117,15 @@ def _scan(batch: IO[str], settings: BatchSettings) -> tuple[list[str], list[Resu
     return ids, bad_lines
 
 
-def _require_same_model(results: Results, served: ServedModel) -> None:
-    if results.answered_by and not served.matches(results.answered_by):
-        raise StartupError(
-            f"{results.path} holds answers by {results.answered_by}, and this run's model is {served.model}."
-            " Use that model again, or choose another --output-file."
-        )
+def _require_same_models(batch: IO[str], results: Results, served: ServedModels) -> None:
+    """Each line that has been answered must be one that would go to the same model now."""
+    for request in read_requests(batch) if results.entries else ():
+        entry, now = results.entries.get(request.id), served[request.model_name]
+        if entry and entry.answered_by and not now.matches(entry.answered_by):
+            raise StartupError(
+                f"{results.path} holds answers by {entry.answered_by}, and this run's model is {now.model}."
+                " Use that model again, or choose another --output-file."
+            )
 
 
 def _resume(results: Results, ids: list[str], settings: BatchSettings) -> None:
@@ -142,7 +145,7 @@ async def _answer_all(
     requests: Iterator[Request],
     total: int,
     results: Results,
-    model: Model,
+    served: ServedModels,
     settings: BatchSettings,
     client: ClientSettings,
 ) -> None:
@@ -153,16 +156,16 @@ async def _answer_all(
     async def work(sender: BatchClient) -> None:
         for request in requests:  # shared by all the workers, so only the lines in flight are in memory
             response, error = await sender.send(request)
-            results.add(Result(request.id, request.custom_id, response, error, model))
+            results.add(Result(request.id, request.custom_id, response, error, served[request.model_name].model))
             progress.advance(bar)
 
     if not client.url:
-        log.info("Starting %s", model.name)
+        log.info("Starting %s", served.first.model.name)
     try:
         async with asyncio.TaskGroup() as tasks:
             given = client.url and nullcontext((base_url(client.url), client.api_key))
             async with given or own_server(tasks, client.api_key) as (url, keys), open_session(keys) as http:
-                sender = BatchClient(http, url, model, settings.retry_timeout)
+                sender = BatchClient(http, url, served, settings.retry_timeout)
                 monitor = tasks.create_task(sender.monitor())
                 with progress:
                     await asyncio.wait(

@@ -41,6 +41,7 @@ class Request:
     custom_id: Any
     route: str = ""
     body: bytes = b""
+    model_name: str = ""  # as its body gives it
     problem: str | None = None  # why it cannot be sent
 
 
@@ -74,7 +75,8 @@ def read_requests(file: IO[str]) -> Iterator[Request]:
         id, fields = f"{ID_PREFIX}{digest}_{seen[digest]}", {}
         try:
             fields = _parse(text)
-            request = Request(id, number, fields.get("custom_id"), _route(fields), _encode_body(fields))
+            route, body = _route(fields), _encode_body(fields)
+            request = Request(id, number, fields.get("custom_id"), route, body, str(_body(fields).get("model") or ""))
         except ValueError as error:
             request = Request(id, number, fields.get("custom_id"), problem=f"Line {number}: {error}.")
         yield request

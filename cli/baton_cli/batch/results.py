@@ -34,7 +34,7 @@ class LineError(msgspec.Struct):
     message: str
 
 
-class Model(msgspec.Struct):
+class Model(msgspec.Struct, frozen=True):
     name: str
     fingerprint: str  # the same under any name and on any host
 
@@ -53,13 +53,14 @@ class Result(msgspec.Struct):
 class Entry(NamedTuple):
     offset: int
     problem: str | None
+    answered_by: Model | None
 
 
 class Results:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.entries: dict[str, Entry] = {}  # by id, in the file's order
-        self.answered_by: Model | None = None
+        self._models: dict[Model | None, Model | None] = {}  # so that all of a model's entries share one object
         self._files = ExitStack()
         self._has_damaged_lines = False
 
@@ -106,7 +107,7 @@ class Results:
         file.truncate(file.seek(0))
         for id in ids:
             self._file.seek(self.entries[id].offset)
-            entries[id] = Entry(file.tell(), self.entries[id].problem)
+            entries[id] = self.entries[id]._replace(offset=file.tell())
             file.write(self._file.readline())
         file.flush()
         os.fsync(file.fileno())
@@ -147,9 +148,10 @@ class Results:
             self._has_damaged_lines = True
 
     def _index(self, result: Result, offset: int) -> None:
-        self.entries[result.id] = Entry(offset, result.error.message if result.error else None)
-        if not result.error:
-            self.answered_by = result.model
+        if result.error:
+            self.entries[result.id] = Entry(offset, result.error.message, None)
+        else:
+            self.entries[result.id] = Entry(offset, None, self._models.setdefault(result.model, result.model))
 
     def _is_damaged_result(self, line: bytes) -> bool:
         """A kill cuts a line short. After a power cut, the parts that never reached the disk read as zeros."""

@@ -1,4 +1,4 @@
-"""The server that a batch asks: one of its own or the user's, which must stay reachable and keep its model."""
+"""The server that a batch asks: one of its own or the user's, which must stay reachable and keep its models."""
 
 import asyncio
 import os
@@ -7,13 +7,14 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 import aiohttp
 import msgspec
 
 from baton_cli.batch.requests import Request
 from baton_cli.batch.results import LineError, Model, Response
-from baton_cli.client import base_url, error_message, first_model_card, http_error, open_session
+from baton_cli.client import base_url, error_message, http_error, model_cards, open_session
 from baton_cli.server_settings import ServerSettings
 from baton_cli.supervisor import Supervisor
 from baton_shared.errors import StartupError
@@ -43,21 +44,37 @@ class ServedModel:
         return other.fingerprint in (self.model.fingerprint, *self.aliases)
 
 
-def identify_model(client: ClientSettings) -> ServedModel:
+@dataclass(frozen=True)
+class ServedModels:
+    first: ServedModel
+    by_name: dict[str, ServedModel]  # An adapter's name gives its base model.
+
+    def __getitem__(self, name: str) -> ServedModel:
+        """A line that gives no name that the server lists is taken to be for the first."""
+        return self.by_name.get(name, self.first)
+
+
+def identify_models(client: ClientSettings) -> ServedModels:
     """It starts no server and downloads no weights, so a wrong address, key or model is reported at once."""
 
-    async def ask(url: str) -> ServedModel:
+    async def ask(url: str) -> ServedModels:
         async with open_session(client.api_key) as http:
-            return await _ask_for_model(http, url)
+            return await _ask_for_models(http, url)
 
     if client.url:
         return asyncio.run(ask(base_url(client.url)))
     folder = open_model(read(ModelSettings))
-    return ServedModel(Model(folder.name, folder.fingerprint), folder.fingerprint_aliases)
+    return ServedModels(ServedModel(Model(folder.name, folder.fingerprint), folder.fingerprint_aliases), {})
 
 
-async def _ask_for_model(http: aiohttp.ClientSession, url: str) -> ServedModel:
-    card = await first_model_card(http, url)
+async def _ask_for_models(http: aiohttp.ClientSession, url: str) -> ServedModels:
+    cards = await model_cards(http, url)
+    by_id = {str(card["id"]): card for card in cards}
+    by_name = {name: _read_card(by_id.get(str(card.get("parent")), card)) for name, card in by_id.items()}
+    return ServedModels(_read_card(cards[0]), by_name)
+
+
+def _read_card(card: dict[str, Any]) -> ServedModel:
     name = str(card.get("root") or card["id"])
     model = Model(name, str(card.get("fingerprint") or name))  # Other servers give only a name.
     return ServedModel(model, card.get("fingerprint_aliases") or [])
@@ -84,16 +101,18 @@ async def own_server(tasks: asyncio.TaskGroup, keys: tuple[str, ...]) -> AsyncIt
 class BatchClient:
     """Sends requests until each has a result. Trouble that is the server's, not the line's, never becomes one."""
 
-    def __init__(self, http: aiohttp.ClientSession, url: str, model: Model, retry_timeout: float) -> None:
+    def __init__(self, http: aiohttp.ClientSession, url: str, models: ServedModels, retry_timeout: float) -> None:
         self._http = http
         self._url = url
-        self._model = model
+        self._models = models
+        self._names: set[str] = set()  # that lines have given; the server's other models may change
         self._retry_timeout = retry_timeout
         self._probe_wanted = asyncio.Event()
         self._unconfirmed: list[asyncio.Event] = []  # one for each answer that waits for the next probe
 
     async def send(self, request: Request) -> tuple[Response, LineError | None]:
         """An answer counts only once a later probe has found the same model, since the server may have restarted."""
+        self._names.add(request.model_name if request.model_name in self._models.by_name else "")
         outcome = await self._post(request)
         self._unconfirmed.append(confirmed := asyncio.Event())
         self._probe_wanted.set()
@@ -101,24 +120,20 @@ class BatchClient:
         return outcome
 
     async def monitor(self) -> None:
-        """Probe the server for as long as requests are sent. Raises if it stops answering or changes its model."""
+        """Probe the server for as long as requests are sent. Raises if it stops answering or changes a model."""
         answered_at = time.monotonic()
         while True:
             self._probe_wanted.clear()
             count = len(self._unconfirmed)
             try:
                 async with asyncio.timeout(PROBE_SECONDS):
-                    served = await _ask_for_model(self._http, self._url)
+                    served = await _ask_for_models(self._http, self._url)
             except (StartupError, TimeoutError) as error:
                 if time.monotonic() - answered_at >= self._retry_timeout:
                     raise self._not_serving(str(error) or "timed out") from None
                 await asyncio.sleep(RETRY_SECONDS)
                 continue
-            if not served.matches(self._model):
-                raise StartupError(
-                    f"The model at {self._url} changed from {self._model} to {served.model} during the batch."
-                    " Serve the first again, and the same command goes on from here."
-                )
+            self._require_same_models(served)
             for confirmed in self._unconfirmed[:count]:
                 confirmed.set()
             del self._unconfirmed[:count]
@@ -126,6 +141,14 @@ class BatchClient:
                 async with asyncio.timeout(RETRY_SECONDS):
                     await self._probe_wanted.wait()
             answered_at = time.monotonic()
+
+    def _require_same_models(self, served: ServedModels) -> None:
+        for name in self._names:
+            if not served[name].matches(before := self._models[name].model):
+                raise StartupError(
+                    f"The model at {self._url} changed from {before} to {served[name].model} during the batch."
+                    " Serve the first again, and the same command goes on from here."
+                )
 
     async def _post(self, request: Request) -> tuple[Response, LineError | None]:
         url, headers, failing_since = self._url + request.route, {"Content-Type": "application/json"}, None
