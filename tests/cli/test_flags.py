@@ -31,6 +31,7 @@ def launch(line, **environment):
         ("--enable_prefix_caching False", "enable_prefix_caching", False),
         ("--max-lora-rank 16", "max_lora_rank", 16),
         ("--max-loras 2", "max_loras", 2),
+        ("--kv-cache-memory-bytes 4G", "max_kv_cache_bytes", 4 << 30),
         ("--download-dir /models", "download_dir", "/models"),
         ("--reasoning-parser qwen3", "reasoning_parser", "qwen3"),
         ("--no-enable-log-requests", "disable_log_requests", True),
