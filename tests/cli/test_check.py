@@ -148,3 +148,15 @@ def test_fault_in_a_hub_model_is_found_before_its_weights_are_downloaded(path, t
     assert result.returncode == 78
     assert "baton: owner/tiny cannot be loaded: the checkpoint lacks model.norm.weight." in result.stderr
     assert all(file.endswith(".json") for file in hub.downloads)
+
+
+@pytest.mark.parametrize("variable", ["BATON_SPECULATIVE_NGRAM", "BATON_NUM_SPECULATIVE_TOKENS"])
+def test_a_servers_speculation_applies_only_to_its_models_that_generate(path, monkeypatch, variable):
+    def max_drafts(**settings):
+        found = inspection.inspect(open_model(ModelSettings(str(path), **settings)), inspection.EngineConfig())
+        return found.scheduler_config(torch.device("cpu"), torch.float32).max_drafts
+
+    monkeypatch.setenv(variable, "3")
+    assert (max_drafts(), max_drafts(convert="embed")) == (3, 0)
+    with pytest.raises(StartupError, match="generates no text, so leave out --speculative-model"):
+        max_drafts(convert="embed", speculative_model=str(path))

@@ -223,13 +223,10 @@ def inspect(folder: ModelFolder, settings: EngineConfig, report: Report = lambda
         _check_fallback_settings(folder, settings)
     if folder.pooling:
         report("Task", describe_head(spec, folder.pooling))
-        speculation = {
-            "--speculative-model": folder.settings.speculative_model,
-            "--speculative-ngram": settings.engine.speculative_ngram,
-            "--num-speculative-tokens": settings.engine.num_speculative_tokens,
-        }
-        if flag := next(filter(speculation.get, speculation), None):
-            raise StartupError(f"{folder.name} generates no text, so leave out {flag}.")
+        if folder.settings.speculative_model:
+            raise StartupError(f"{folder.name} generates no text, so leave out --speculative-model.")
+        # The other two flags are defaults for all of a server's models, and are meant for those that generate.
+        settings = replace(settings, engine=replace(settings.engine, speculative_ngram=0, num_speculative_tokens=None))
     if architecture.text_only_because:
         report("Media", f"none: {architecture.text_only_because}")
     context = architecture.context(settings.engine.max_model_len)
