@@ -4,7 +4,6 @@ Chunked prefill, prefix hits, preemption and a resume after another engine's dea
 takes the decodes first, and then prompts in the order that `fairness.py` gives.
 """
 
-from math import isfinite
 from typing import TypeAlias
 
 from msgspec.structs import replace
@@ -13,8 +12,9 @@ from baton_engine.scheduling.allocator import Allocator, Obstacle
 from baton_engine.scheduling.fairness import FairQueue
 from baton_engine.scheduling.lookup import Drafter, LookupDrafter
 from baton_engine.scheduling.media import MediaPlanner, keep_pictures_whole
+from baton_engine.scheduling.outcomes import OutcomeReader
 from baton_engine.scheduling.plan import BackgroundWork, OutOfMemory, SchedulerConfig, SequenceFailed, StepResult
-from baton_engine.scheduling.pooling import EmbedCall, EmbedQueue, PoolingSequence
+from baton_engine.scheduling.pooling import EmbedCall, EmbedQueue
 from baton_engine.scheduling.sequence import Sequence
 from baton_engine.scheduling.step import ScheduledStep, TokenBudget
 from baton_engine.sizes import ceil_div
@@ -24,10 +24,6 @@ from baton_shared.prefix import BLOCK_SIZE
 
 SequenceUpdate: TypeAlias = tuple[Sequence, Output | RequestError]
 
-NOT_A_NUMBER = (
-    "The model gave NaN or infinite logits for this request. If it runs in float16, try --dtype bfloat16 or"
-    " float32; otherwise the checkpoint or the adapter may be damaged."
-)
 TOO_LARGE = "This request runs the engine out of memory even by itself. Send less, or lower --kv-cache-tokens."
 # A newcomer waits for the step under way, and attention makes a prompt's later chunks slow. So after this many steps'
 # worth of tokens, its chunks are halved.
@@ -54,6 +50,7 @@ class Scheduler:
         self._isolated: set[Sequence] = set()  # see `Sequence.needs_isolation`
         self._isolated_ran_last = False
         self._stats = EngineLoad()
+        self._outcomes = OutcomeReader(self._allocator, self._stats)
 
     @property
     def load(self) -> EngineLoad:
@@ -321,16 +318,9 @@ class Scheduler:
                 self._requeue(sequence)
                 continue
             # The sequence's sampled rows are its last real token and then its drafts.
+            samples = range(sample_stop - num_samples, sample_stop)
             drafts = plan.token_ids[row_stop - num_samples + 1 : row_stop]
-            outcome: Output | RequestError | None = None
-            if sequence.prompt_logprobs is not None:
-                outcome = self._store_prompt_logprobs(sequence, result, start)
-            elif isinstance(sequence, PoolingSequence) and (pooled := result.pooled.get(sequence.slot)):
-                outcome = None if sequence.store_output(pooled) else self._fail_on_nan(sequence)
-            if outcome is None and num_samples:
-                outcome = self._accept_tokens(sequence, result, sample_stop - num_samples, drafts)
-            elif outcome is None and start + count >= sequence.max_length:
-                outcome = sequence.append([], None)  # The request asked for no tokens.
+            outcome = self._outcomes.read(sequence, result, range(start, start + count), samples, drafts)
             if self.states and not isinstance(outcome, RequestError):
                 position = sequence.num_computed_tokens if drafts else start + count
                 self.states.commit(sequence, position, drop_later=bool(drafts))
@@ -349,42 +339,6 @@ class Scheduler:
             if self._isolated and not sequence.needs_isolation:
                 self._isolated.discard(sequence)
         return updates
-
-    def _store_prompt_logprobs(self, sequence: Sequence, result: StepResult, start: int) -> RequestError | None:
-        assert sequence.prompt_logprobs is not None
-        logprobs = result.prompt_logprobs.get(sequence.slot, [])
-        sequence.prompt_logprobs[start : start + len(logprobs)] = logprobs
-        if not all(isfinite(entry.logprob) for entry in logprobs):
-            return self._fail_on_nan(sequence)
-        if logprobs and self._allocator.scores:
-            self._allocator.scores.store(sequence, start, start + len(logprobs))
-        return None
-
-    def _accept_tokens(
-        self, sequence: Sequence, result: StepResult, first: int, drafts: list[int]
-    ) -> Output | RequestError:
-        """`first` is the sequence's first sampled row. A draft is accepted if it is the token that was sampled."""
-        accepted = 0
-        if drafts:
-            while accepted < len(drafts) and drafts[accepted] == result.token_ids[first + accepted]:
-                accepted += 1
-            self._stats.draft_tokens += len(drafts)
-            self._stats.accepted_tokens += accepted
-            sequence.num_computed_tokens += accepted
-        sequence.num_pending_tokens -= 1
-        stop = first + accepted + 1
-        token_ids = result.token_ids[first:stop]
-        if token_ids[-1] < 0:
-            reason = result.errors.get(sequence.slot)
-            return RequestError(reason) if reason else self._fail_on_nan(sequence)
-        wants_logprobs = sequence.request.sampling.logprobs is not None
-        return sequence.append(token_ids, result.logprobs[first:stop] if wants_logprobs else None)
-
-    def _fail_on_nan(self, sequence: Sequence) -> RequestError:
-        self._allocator.uncache(sequence.block_tables, 0)
-        if self.states:
-            self.states.uncache(sequence)
-        return RequestError(NOT_A_NUMBER, status=500, code="nan_logits")
 
     def undo(self, step: ScheduledStep, cause: OutOfMemory | SequenceFailed | None) -> list[SequenceUpdate]:
         """Take back the newest step in flight. It has no `cause` if it only came after a step that failed."""
