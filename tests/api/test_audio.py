@@ -13,7 +13,7 @@ from baton_shared.messages.engine import Generate
 from baton_shared.messages.preprocess import Prepare, Prepared
 from baton_shared.messages.prompt import Prompt
 from baton_shared.messages.transcription import Recording, Transcription, Window
-from tests.api.stand_ins import stand_in_api
+from tests.api.stand_ins import stand_in_api, stand_in_model
 
 FILE = ('Grüße; "1".wav', b"\r\n--bytes\r\n\r\n\x00\xff")
 TIME, NO_SPEECH = 1000, 999
@@ -130,3 +130,15 @@ def test_subtitles_keep_their_form_whatever_is_said():
     assert respond(transcript, "srt").text == f"1\n{first}\na <b> -> c\n\n2\n{second}\nd\n\n"
     cues = f"{first}\na &lt;b&gt; -&gt; c\n\n{second}\nd\n\n".replace(",", ".")
     assert respond(transcript, "vtt").text == f"WEBVTT\n\n{cues}"
+
+
+async def test_among_several_models_openais_name_means_the_one_that_transcribes(tmp_path, monkeypatch):
+    async with stand_in_api() as chat, stand_in_api(served_model_name=("ears",)) as ears:
+        plan_two_windows(ears)
+        ears.server.default_deployment.folder = stand_in_model(tmp_path, model_type="whisper")
+        with monkeypatch.context() as patch:
+            patch.setattr(chat.server, "deployments", [*chat.server.deployments, *ears.server.deployments])
+            answer = await chat.client.audio.transcriptions.create(
+                model="whisper-1", file=FILE, extra_body={"max_completion_tokens": 3}
+            )
+        assert len(answer.text) == 6 and not chat.engine.messages(Generate)

@@ -17,6 +17,7 @@ from baton_shared.messages.transcription import Recording
 
 # Many clients cannot be given any other name than OpenAI's own.
 OPENAI_MODEL_NAMES = {"whisper-1", "gpt-4o-transcribe", "gpt-4o-mini-transcribe"}
+TRANSCRIBERS = ("whisper", "voxtral")  # by model type
 
 
 class AudioBody(Struct, kw_only=True):
@@ -77,9 +78,16 @@ async def _answer(exchange: Exchange, task: Literal["transcribe", "translate"]) 
     body = exchange.parse(fields, AudioBody)
     if body.include and "json" not in body.response_format:
         raise RequestError("include needs response_format json or verbose_json.", param="include")
-    means_default = body.model in OPENAI_MODEL_NAMES and not exchange.server.find_deployment(body.model or "")
-    model = await exchange.find_model(None if means_default else body.model)
+    model = await exchange.find_model(_model_name(exchange, body.model))
     timestamps = body.response_format in TIMED_FORMATS
     recording = Recording(content, task, language_code(body.language), body.prompt, timestamps)
     transcript = await Transcriber(exchange, model, body.sampling).run(recording)
     return respond(transcript, body.response_format, with_logprobs=bool(body.include))
+
+
+def _model_name(exchange: Exchange, given: str | None) -> str | None:
+    """OpenAI's names, or none, mean the first model that transcribes and that the caller may use."""
+    if given and (given not in OPENAI_MODEL_NAMES or exchange.server.find_deployment(given)):
+        return given
+    usable = (each for each in exchange.server.deployments if exchange.may_use(each.base_model))
+    return next((each.names[0] for each in usable if each.folder.config.get("model_type") in TRANSCRIBERS), None)
