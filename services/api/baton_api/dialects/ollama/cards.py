@@ -18,12 +18,16 @@ from baton_shared.model.templates import read_template_setting
 
 MISTRAL_TOKENIZER = re.compile(r"tekken\.json|tokenizer\.model\.v.*")  # It has a chat format, but no template.
 THINKING_SWITCHES = ("enable_thinking", "reasoning_effort")
+# Those whose vision tower Baton runs. A test keeps this the same as preprocess's table, which an API cannot import.
+PICTURE_MODEL_TYPES = {
+    *("idefics3", "smolvlm", "gemma3", "gemma4", "gemma4_unified", "mistral3", "mllama"),
+    *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
+}
 
 
 @dataclass(frozen=True)
 class ModelCard:
     family: str
-    digest: str
     num_bytes: int  # 0 where the weights are on other hosts, and so is `num_parameters`
     num_parameters: int
     details: Json
@@ -38,6 +42,12 @@ class ModelCard:
 
 async def card_of(deployment: Deployment) -> ModelCard:
     return await asyncio.to_thread(_read_card, deployment)
+
+
+async def digest_of(deployment: Deployment) -> str:
+    """Of the weights that are served now, which a trainer may have replaced."""
+    fingerprint = await asyncio.to_thread(lambda: deployment.fleet.engines.model.fingerprint)
+    return sha256(fingerprint.encode()).hexdigest()
 
 
 @cache
@@ -63,9 +73,8 @@ def _read_card(deployment: Deployment) -> ModelCard:
         "parameter_size": size if total and not packing else "",  # Packed tensors have other shapes.
         "quantization_level": str(packing or main_dtype),
     }
-    digest = sha256(folder.fingerprint.encode()).hexdigest()
     capabilities = _capabilities(folder, template, has_template)
-    return ModelCard(family, digest, num_bytes, total, details, capabilities, template, has_template)
+    return ModelCard(family, num_bytes, total, details, capabilities, template, has_template)
 
 
 def _stored_weights(folder: ModelFolder) -> tuple[int, list[TensorInfo]]:
@@ -91,6 +100,12 @@ def _capabilities(folder: ModelFolder, template: str, has_template: bool) -> lis
         "completion": folder.config.get("model_type") != "whisper",
         "tools": has_template,
         "thinking": any(marker in template for marker in (*markers, *THINKING_SWITCHES)),
-        "vision": "image" in folder.tower_kinds and not folder.settings.language_model_only,
+        "vision": _reads_pictures(folder),
     }
     return [name for name, is_there in has.items() if is_there]
+
+
+def _reads_pictures(folder: ModelFolder) -> bool:
+    if folder.settings.language_model_only or folder.settings.model_impl == "transformers":
+        return False
+    return "image" in folder.tower_kinds and folder.config.get("model_type") in PICTURE_MODEL_TYPES

@@ -8,7 +8,7 @@ from typing import ClassVar
 from aiohttp import web
 from msgspec import Struct
 
-from baton_api.dialects.ollama.cards import card_of
+from baton_api.dialects.ollama.cards import card_of, digest_of
 from baton_api.dialects.ollama.reply import LINES_HEADERS, json_line, timestamp
 from baton_api.generation.deployment import ServedModel
 from baton_api.http.exchange import Exchange, Json, json_response
@@ -145,7 +145,7 @@ async def _entry(model: ServedModel) -> Json:
         "model": name,
         "modified_at": timestamp(model.deployment.created_at),
         "size": card.num_bytes,
-        "digest": card.digest,
+        "digest": await digest_of(model.deployment),
         "details": card.details,
         "capabilities": card.capabilities,
     }
