@@ -5,6 +5,7 @@ import ipaddress
 import logging
 import re
 import socket
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -47,6 +48,15 @@ class Caller:
         if self.key is None:
             return ""
         return f"group {self.key.cache_group}" if self.key.cache_group else f"key {self.key.name}"
+
+    def may_use_any(self, names: Sequence[str]) -> bool:
+        return self.key is None or self.key.models is None or not self.key.models.isdisjoint(names)
+
+    def require_model(self, name: str, key_names: Sequence[str]) -> None:
+        """`key_names` are those of which the key must list one."""
+        if not self.may_use_any(key_names):
+            problem = f"The key {self.name} may not use `{name}`. GET /v1/models lists what it may use."
+            raise RequestError(problem, param="model", status=403, code="model_not_allowed")
 
 
 class Access:

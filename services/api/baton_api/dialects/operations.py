@@ -57,7 +57,7 @@ async def status(exchange: Exchange) -> web.Response:
     ]
     models = list(map(_model_status, visible))
     for name, problem in server.catalog.problems.items():
-        if exchange.may_use_any([name]):
+        if exchange.ticket.caller.may_use_any([name]):
             unknown = {"task": None, "waiting": 0, "loads": 0}
             models.append({"name": name, "names": [name], "state": "failed", "problem": problem} | unknown)
     return json_response({"model": server.catalog.default_name, "models": models, "replicas": [own, *workers]})

@@ -86,6 +86,11 @@ class ServedModel:
     cache_group: str = ""
     lease: Lease | None = None  # the request's hold on a model that is loaded on demand
 
+    @property
+    def key_names(self) -> Sequence[str]:
+        """A key that lists any of a base model's names may use it under all. An adapter must be listed itself."""
+        return [self.name] if self.adapter else self.deployment.names
+
     def cache_salt(self, own: str) -> str:
         """A request's `cache_salt` as engines get it. No group's name has a line break, so no salt reaches another."""
         return f"{self.cache_group}\n{own}" if self.cache_group else own

@@ -124,12 +124,10 @@ class Exchange:
 
     async def find_model(self, name: str | None) -> ServedModel:
         """The model, bound to this request: whatever is asked of it counts as the caller's work."""
-        model, ticket = await self.server.find_model(name, self.may_use_any), self.ticket
+        model, ticket = await self.server.find_model(name, self.ticket.caller.may_use_any), self.ticket
         self._deployment = model.deployment
         ticket.record.model, ticket.record.adapter = model.deployment.names[0], model.name if model.adapter else None
-        if not self.may_use(model):
-            problem = f"The key {ticket.caller.name} may not use `{model.name}`. GET /v1/models lists what it may use."
-            raise RequestError(problem, param="model", status=403, code="model_not_allowed")
+        ticket.caller.require_model(model.name, model.key_names)
         lease, loader, loadable = None, self.server.catalog.loader, model.deployment.loadable
         if loader and loadable:
             if loadable.state != "loaded":
@@ -162,12 +160,7 @@ class Exchange:
         return held
 
     def may_use(self, model: ServedModel) -> bool:
-        """Any of a base model's names allows it under all of them. An adapter must be listed itself."""
-        return self.may_use_any([model.name] if model.adapter else model.deployment.names)
-
-    def may_use_any(self, names: Sequence[str]) -> bool:
-        key = self.ticket.caller.key
-        return key is None or key.models is None or not key.models.isdisjoint(names)
+        return self.ticket.caller.may_use_any(model.key_names)
 
     def generate(self, model: ServedModel, request: Request) -> Generation:
         generation = Generation(model, request, self.ticket)
