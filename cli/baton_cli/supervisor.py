@@ -14,6 +14,7 @@ from baton_cli.process_group import GroupContext, until_first_ends
 from baton_cli.process_set import ProcessSet
 from baton_cli.server_settings import ServerSettings
 from baton_shared import listening
+from baton_shared.engine_orders import EngineOrders
 from baton_shared.errors import StartupError
 from baton_shared.settings.access import AccessSettings
 from baton_shared.settings.api import ApiSettings
@@ -113,11 +114,13 @@ class Supervisor:
         try:
             settings = read_settings()
             _check_reload(old.settings, settings)
+            _check_no_training(old)
             new = self._new_set(settings)
             await new.prepare(old)
             side_by_side = await new.fits_twice()
             await new.start(self._listener(settings), standby="wait" if side_by_side else "check")
             new.require_no_worse_than(old)
+            _check_no_training(old)  # The old API has gone on taking a trainer's calls.
         except Exception as error:
             _log_failure(error)
             if new:
@@ -201,6 +204,14 @@ def _check_reload(old: ServerSettings, new: ServerSettings) -> None:
     had_keys, has_keys = (each[AccessSettings].api_key or each[AccessSettings].keys_file for each in (old, new))
     if had_keys and not has_keys:  # A file that was cut short must not open the server to everyone.
         raise StartupError("The new settings have no API key. To serve without one, restart the server.")
+
+
+def _check_no_training(processes: ProcessSet) -> None:
+    order = EngineOrders(processes.group.folder).read()
+    if order.weights:
+        raise StartupError("It would lose the weights that a trainer has sent. To go back to those on disk, restart.")
+    if order.is_asleep:
+        raise StartupError("It would wake the engines, whose memory a trainer may be using. Call /wake_up first.")
 
 
 def _address(settings: ServerSettings) -> object:

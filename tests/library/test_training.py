@@ -104,7 +104,12 @@ def test_tokens_in_and_tokens_out_match_completions(stack):
         assert [each["logprob"] for each in content] == other["logprobs"]["token_logprobs"]
 
 
-def test_new_weights_end_a_sleep_give_a_fresh_servers_bits_and_outlive_a_kill(stack, tiny_stack, tmp_path):
+def refused_reload(stack, reason):
+    stack.process.send_signal(signal.SIGHUP)
+    wait_for(lambda: f"The reload failed, so the old settings stay. It would {reason}" in stack.log, "the refusal")
+
+
+def test_new_weights_end_a_sleep_give_a_fresh_servers_bits_and_outlive_a_kill_and_sighup(stack, tiny_stack, tmp_path):
     folder = shutil.copytree(tiny_stack.model, tmp_path / "step")
     old, new = answer(stack, LONG), answer(tiny_stack, LONG)
     engine = psutil.Process(stack.replicas("engine")[0]["pid"])
@@ -113,10 +118,12 @@ def test_new_weights_end_a_sleep_give_a_fresh_servers_bits_and_outlive_a_kill(st
             running, falling_asleep = begin(stack, threads), threads.submit(post, stack, "/sleep")
         falling_asleep.result()
         assert stack.request("/is_sleeping")[1] == {"is_sleeping": True} and have_ended([engine])
+        refused_reload(stack, "wake the engines")
         queued = threads.submit(answer, stack, LONG)
         post(stack, "/update_weights", {"weight_dir": str(folder)})
         assert running.result()[1]["choices"] == old != new == queued.result()
         shutil.rmtree(folder)
+        refused_reload(stack, "lose the weights")
         with stack.slowed():
             running = begin(stack, threads)
             os.kill(stack.replicas("engine")[0]["pid"], signal.SIGKILL)
