@@ -5,6 +5,7 @@ import asyncio
 import openai
 import pytest
 
+from baton_api.dialects.responses.entries import decode_progress
 from baton_api.store import sqlite
 from baton_shared.messages.engine import Generate
 from baton_shared.messages.preprocess import Prepare
@@ -100,6 +101,23 @@ async def test_a_background_response_is_not_finished_with_other_weights(store):
         *_, last = await read(await other.client.responses.retrieve(before[0].response.id, stream=True))
         assert last.type == "response.failed" and "weights have changed" in last.response.error.message
         assert not other.engine.messages(Generate)
+
+
+@pytest.mark.parametrize(
+    ("keys_now", "words"), [("{name: b, key: b}", "no longer valid"), ("{name: a, key: a, models: [x]}", "may not use")]
+)
+async def test_no_replica_takes_over_for_a_key_that_has_lost_its_model(store, tmp_path, keys_now, words):
+    (before := tmp_path / "before").write_text("keys: [{name: a, key: a}]")
+    (now := tmp_path / "now").write_text(f"keys: [{keys_now}]")
+    async with (
+        stand_in_api(store=store, access=AccessSettings((), str(before))) as one,
+        stand_in_api(store=store, access=AccessSettings((), str(now)), failover_timeout=1) as other,
+    ):
+        response = await one.client.with_options(api_key="a").responses.create(**ENDLESS)
+        await stop(one)
+        async with asyncio.timeout(60):
+            entries = [entry async for batch in other.server.store.follow(response.id, 1, 60) for entry in batch]
+        assert words in decode_progress(entries[-1]).error.message and not other.engine.messages(Generate)
 
 
 async def test_any_replica_cancels_or_deletes_a_background_response_and_its_engine_lets_go(store):

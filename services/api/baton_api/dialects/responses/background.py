@@ -140,6 +140,7 @@ class Takeover:
             if (caller := server.access.find_owner(opening.owner)) is None:
                 raise RequestError("The key that asked for this response is no longer valid.", status=401)
             model = await server.find_model(opening.model, lambda _: False)
+            caller.require_model(model.name, model.key_names)
         except RequestError as error:
             # Servers with other models or keys may share the store, so the right one is given time to come back.
             if (seconds := server.settings.failover_timeout - record.abandoned_seconds) > 0:
