@@ -28,16 +28,25 @@ from tests.support.stack import Stack
 
 WHISPER = "openai/whisper-base"
 SECONDS, PAUSE_SECONDS = 150, 1
-SUBJECTS = ["The old farmer", "My younger sister", "A tired student", "The bus driver", "Our new teacher"]
-DEEDS = [
-    "walked to the market early in the morning",
-    "found a small green book under the table",
-    "wants to buy some bread and milk today",
-    "opened the window and looked at the river",
-    "will write a long letter to the doctor",
-    "forgot to close the garden door last night",
-    "likes to listen to music after dinner",
-]
+# No phrase comes twice, since faster-whisper shows the model the text of the window before, and Baton does not.
+STORY = """
+The old farmer walked to the market early in the morning. His daughter stayed at home to feed the horses.
+It had rained all night, and the road was full of water. A yellow bus passed him near the bridge.
+He was carrying a basket of eggs and some fresh butter. By the time he arrived, most people had already gone.
+Only the baker was still standing behind her table. She asked him why he had come so late.
+He told her that a tree had fallen across the path. They talked for a while about the price of wheat.
+Then a young woman with a red coat bought everything he had. She said that she was opening a small hotel by the lake.
+Her first guests would be there on Friday evening. The kitchen was not finished, and the cook had a bad cold.
+The farmer promised to bring milk and cheese every week. On his way back he stopped at the post office.
+There was a letter from his brother, who lives in the city. It said that the whole family would visit in the summer.
+The children wanted to learn how to ride and how to swim. He read it twice and put it in his pocket.
+When he reached the house, dinner was nearly ready. The dog was asleep in front of the fire.
+Outside, the wind began to blow from the north. Nobody could remember a colder spring than this one.
+Next morning the fields were covered with snow. The school was closed, and the trains did not run.
+All the neighbors came together to clear the street. Someone made hot soup, and someone else played the piano.
+In the afternoon the sun finally came out again. Within three days the garden was green once more.
+The new hotel opened exactly as planned. Every room was taken until the end of September.
+"""
 # It prints the seconds and the text of its second transcription.
 FASTER_WHISPER = """
 import json, sys, time
@@ -88,13 +97,13 @@ def picture(options, flags):
 def spoken():
     """(text, samples): as many sentences as fit, each with a pause after it."""
     sentences, samples, length = [], np.zeros(SECONDS * RATE, np.float32), 0
-    while True:
-        sentence = f"{SUBJECTS[len(sentences) % len(SUBJECTS)]} {DEEDS[len(sentences) % len(DEEDS)]}."
+    for sentence in re.findall(r"\w[^.]*\.", STORY):
         if length + len(sound := speech(sentence)) > len(samples):
-            return " ".join(sentences), samples
+            break
         sentences.append(sentence)
         samples[length : length + len(sound)] = sound
         length += len(sound) + PAUSE_SECONDS * RATE
+    return " ".join(sentences), samples
 
 
 def wrong_words(said, heard):
