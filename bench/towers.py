@@ -86,7 +86,7 @@ def first_token(client, model, image):
 def picture(options, flags):
     with Stack(options.model or SMOLVLM, *flags) as stack:
         clients = stack.client(), openai.OpenAI(base_url=f"{options.peer_url}/v1", api_key="none")
-        # Every picture is new, so that neither server finds it in a cache. The first, of 5 tiles, is a warm-up.
+        # Every picture is new, so that neither server finds it in a cache. The first, of 5 tiles, warms up.
         runs = [
             [first_token(client, stack.model, photo(2048, 1024 if seed else 512, seed)) for client in clients]
             for seed in range(1 + options.runs)
