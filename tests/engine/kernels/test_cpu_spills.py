@@ -15,6 +15,8 @@ STORED = {
     "integer_linear": ["q4_k", "q5_k", "q6_k", "q4_0", "q8_0", "awq", "mxfp4"],
     "embed_integers": ["q6_k"],
 }
+# AVX2's 16 registers do not quite hold a tile beside a table of levels, or beside the constants that widen FP8 values.
+AVX2_SPILLS = {"integer_linear-mxfp4": 1, "attention-float8_e4m3fn": 5}
 SCRIPT = """
 from tests.support.other_processors import compile_for, write_assembly
 compile_for({processor!r})
@@ -34,9 +36,8 @@ def assert_no_spills(processor, loops):
         assert max(loop.products for loop in loops[kernel]) >= 48
     assert any(dot_product in loop.text for loop in loops["integer_linear-q4_k"])
     spills = {name: max((loop.spills for loop in own if loop.products), default=0) for name, own in loops.items()}
-    if dot_product == "vpmaddubsw":  # With a table of levels, AVX2 saves one sum for every 64 products.
-        assert spills.pop("integer_linear-mxfp4", 0) <= 1
-    assert not {name: count for name, count in spills.items() if count}
+    allowed = {} if "+avx512f" in features or not triple.startswith("x86") else AVX2_SPILLS
+    assert not {name: count for name, count in spills.items() if count > allowed.get(name, 0)}
 
 
 @pytest.mark.parametrize("processor", ["zen3", "neoverse-v2"])
