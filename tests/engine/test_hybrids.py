@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from baton_engine.models.recurrent import Recurrent
+from baton_shared.messages.tenant import Tenant
 from baton_shared.prefix import BLOCK_SIZE
 from tests.support.engines import Engine, ask
 from tests.support.families import case_params
@@ -51,7 +52,7 @@ def test_a_shared_system_prompt_is_a_hit_from_the_third_request_on(engine):
 
 
 def test_the_choices_of_a_request_share_its_prompt_and_not_their_states(engine):
-    choices = [replace(ask(random_ids(200), 20, logprobs=1), choice=choice) for choice in range(3)]
+    choices = [replace(ask(random_ids(200), 20, logprobs=1), choice=at, tenant=Tenant(1)) for at in range(3)]
     answers = engine.run(*choices)
     assert [answer.cached_tokens for answer in answers] == [0, 192, 192]
     assert answers == [uncached(engine, choice)[0] for choice in choices] and answers[0] != answers[1]
