@@ -11,6 +11,7 @@ import shutil
 import sys
 import time
 import urllib.request
+from itertools import combinations
 from pathlib import Path
 from statistics import fmean, median
 from unittest.mock import patch
@@ -79,19 +80,24 @@ def write(folder):
 
 
 def logprobs(model, peer_url):
-    """The peer draws an answer, and Baton scores it."""
+    """The peer draws an answer, and Baton scores it, also with the reference back end, which rounds no activations."""
     prompt = random_ids(300, 30000)
     body = {"prompt": prompt, "n_predict": 200, "n_probs": 1, "return_tokens": True, "ignore_eos": True, "seed": 0}
     request = urllib.request.Request(f"{peer_url}/completion", json.dumps(body).encode())
     with urllib.request.urlopen(request) as response:
         drawn = json.load(response)
-    (answer,) = Engine(model).run(ask(prompt + drawn["tokens"], 0, prompt_logprobs=0))
-    ours, gaps = zip(drawn["tokens"], answer.prompt_logprobs[len(prompt) - 1 :], strict=True), []
-    for theirs in drawn["completion_probabilities"]:  # It has no entry for a token that ends inside a character.
-        logprob = next(entry.logprob for token_id, entry in ours if token_id == theirs["id"])
-        gaps.append(abs(logprob - theirs["logprob"]))
-    mean = fmean(entry["logprob"] for entry in drawn["completion_probabilities"])
-    print(f"{len(gaps)} logprobs of about {mean:.1f} differ by {fmean(gaps):.4f} on average, {max(gaps):.4f} at most")
+    found = {"the peer": [entry["logprob"] for entry in drawn["completion_probabilities"]]}
+    for backend in ("cpu", "reference"):
+        (answer,) = Engine(model, backend=backend).run(ask(prompt + drawn["tokens"], 0, prompt_logprobs=0))
+        ours = zip(drawn["tokens"], answer.prompt_logprobs[len(prompt) - 1 :], strict=True)
+        found[backend] = [  # The peer has no entry for a token that ends inside a character.
+            next(entry.logprob for token_id, entry in ours if token_id == theirs["id"])
+            for theirs in drawn["completion_probabilities"]
+        ]
+    print(f"{len(found['cpu'])} logprobs of about {fmean(found['cpu']):.1f}")
+    for one, other in combinations(found, 2):
+        gaps = [abs(x - y) for x, y in zip(found[one], found[other], strict=True)]
+        print(f"{one} and {other} differ by {fmean(gaps):.4f} on average, and {max(gaps):.4f} at most")
 
 
 def contexts(model):
