@@ -16,10 +16,11 @@ VARIABLE = re.compile(r"\$\{(\w+):-([^{}]*)\}")
 
 
 def read_compose_file(variables):
-    text = (ROOT / "docker-compose.yml").read_text()
+    """As in Compose, a variable's value stays text, though YAML would read `off` as false."""
+    text = json.dumps(yaml.safe_load((ROOT / "docker-compose.yml").read_text()))
     while VARIABLE.search(text):
-        text = VARIABLE.sub(lambda match: variables.get(match[1]) or match[2], text)
-    return yaml.safe_load(text)
+        text = VARIABLE.sub(lambda match: json.dumps(variables.get(match[1], ""))[1:-1] or match[2], text)
+    return json.loads(text)
 
 
 @dataclass

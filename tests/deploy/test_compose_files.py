@@ -73,7 +73,8 @@ def test_the_gpu_file_has_engines_claim_gpus_in_a_volume_that_they_share(config)
 
 
 def test_a_second_models_workers_scale_alone_under_the_names_that_the_api_asks_for(config, tmp_path):
-    (tmp_path / ".env").write_text("".join(f"{PER_MODEL[name].variable}={{}}\n" for name in NOT_INHERITED))
+    values = dict.fromkeys(NOT_INHERITED, "{}") | {"lora_modules": "sql=/adapters/sql"}
+    (tmp_path / ".env").write_text("".join(f"{PER_MODEL[name].variable}={value}\n" for name, value in values.items()))
     services = config("-f", "docker-compose.models.yml", SECOND_MODEL="owner/second", SECOND_REVISION="v2")
     _, entry = model_environments({name: text for name, text in services["api"]["environment"].items() if text})
     assert read(ModelSettings, entry) == ModelSettings("owner/second", "v2")

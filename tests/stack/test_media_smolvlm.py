@@ -13,6 +13,8 @@ from tests.support.stack import Stack
 QUESTION = "What colour is the circle? Answer with one word."
 FLAGS = ["--allowed-media-domains", "127.0.0.1", "--mm-processor-kwargs", '{"size": {"longest_edge": 1024}}']
 
+pytestmark = pytest.mark.full  # test_media_pictures.py covers the same promises with tiny models.
+
 
 @pytest.fixture(scope="module")
 def stack():

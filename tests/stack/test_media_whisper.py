@@ -87,6 +87,7 @@ def test_every_response_format(stack):
     assert re.fullmatch("WEBVTT\n\n" + times.format(r"\.", SENTENCE), vtt)
 
 
+@pytest.mark.full
 def test_a_prompt_steers_the_spelling(stack):
     answer = transcribe(stack, recorded(padded(5)), prompt="hello there i like to write in lower case <|endoftext|>")
     assert answer.text.startswith("i would like")
@@ -125,6 +126,7 @@ def test_a_window_without_speech_decides_neither_the_language_nor_any_word(stack
     assert answer.language == "de" and words(answer.text).startswith("guten morgen")
 
 
+@pytest.mark.full
 def test_channels_that_cancel_give_the_words_of_one(stack):
     assert words(transcribe(stack, recorded_channels(padded(5), -padded(5))).text) == words(SENTENCE)
 
@@ -145,6 +147,7 @@ def test_a_completion_is_refused_and_told_where_to_go(stack, prompt, stream):
         stack.client().completions.create(model=WHISPER, prompt=prompt, stream=stream)
 
 
+@pytest.mark.full
 def test_a_long_recording_is_whole_and_an_engines_death_changes_nothing(stack):
     content, before = recorded(np.tile(padded(PERIOD), REPEATS)), generated_tokens(stack)
     victim = stack.replicas("engine")[0]["pid"]

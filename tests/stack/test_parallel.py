@@ -47,7 +47,7 @@ def test_a_group_is_one_engine_that_listens_only_on_loopback(stack):
     ("rank", "number"),
     [
         (1, signal.SIGKILL),
-        (1, signal.SIGSTOP),
+        pytest.param(1, signal.SIGSTOP, marks=pytest.mark.full),
         pytest.param(0, signal.SIGKILL, marks=pytest.mark.full),
         pytest.param(0, signal.SIGSTOP, marks=pytest.mark.full),
         pytest.param(1, signal.SIGTERM, marks=pytest.mark.full),

@@ -183,6 +183,7 @@ def test_fifty_swaps_leak_no_process_socket_file_or_memory(folders, tmp_path_fac
         assert max(growth) < 4 << 20 and "WARNING" not in stack.log
 
 
+@pytest.mark.full
 def test_with_no_model_the_cache_is_offered_and_an_idle_model_is_unloaded(tiny_model, tmp_path):
     with Hub(tmp_path / "home") as hub:
         hub.folders["owner/tiny"] = tiny_model

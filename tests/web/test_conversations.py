@@ -51,6 +51,7 @@ def said(body):
     return [message["content"] for message in body["messages"]]
 
 
+@pytest.mark.full
 def test_the_picker_shows_each_state_and_a_wait_shows_its_progress(visitor, stack):
     options = visitor.picker.locator("option")
     expect(options).to_have_text(["text (loaded)", "seer (not loaded)", "slow (not loaded)", "missing (failed)"])

@@ -156,6 +156,7 @@ def test_a_phone_needs_no_sideways_scrolling_and_the_tabs_work_by_keyboard(visit
     assert page.evaluate(overflow) == [0, 0, 0]
 
 
+@pytest.mark.full
 def test_an_answer_goes_on_after_the_apis_death_with_nothing_missing_or_doubled(visitor, stack):
     visitor.extra_fields = ENDLESS | {"max_tokens": 80}
     visitor.send("Tell a long story.")

@@ -20,7 +20,9 @@ def test_operation_matches_the_reference(name):
     check(CASES[name], cpu_kernels())
 
 
-@pytest.mark.parametrize("kv_dtype", [torch.float32, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize(
+    "kv_dtype", [torch.float32, pytest.param(torch.float8_e4m3fn, marks=pytest.mark.full)], ids=str
+)
 @pytest.mark.parametrize("name", [name for name in CASES if name.startswith("attention")])
 def test_attention_matches_the_reference_on_other_pools(name, kv_dtype):
     check(CASES[name], cpu_kernels(kv_dtype))

@@ -40,7 +40,7 @@ def assert_no_spills(processor, loops):
     assert not {name: count for name, count in spills.items() if count > allowed.get(name, 0)}
 
 
-@pytest.mark.parametrize("processor", ["zen3", "neoverse-v2"])
+@pytest.mark.parametrize("processor", ["zen3", pytest.param("neoverse-v2", marks=pytest.mark.full)])
 def test_products_keep_their_sums_in_registers(processor, tmp_path):
     stored = {"linear": ["bfloat16"], "integer_linear": ["q4_k"]}
     assert_no_spills(processor, compiled_loops(processor, tmp_path, stored, only=list(stored)))

@@ -15,6 +15,7 @@ from baton_engine.kernels.triton import TritonKernels
 from baton_engine.kernels.triton.chip import Chip
 from baton_engine.kernels.triton.graphs import DECODE_BUCKETS, GraphRecorder, buckets
 from baton_engine.loading import LoadOptions, load_model
+from baton_engine.running.grammars import GrammarWorkers
 from baton_engine.running.runner import Capacity, ModelRunner
 from baton_engine.scheduling.plan import LAST_SAMPLED, NewSequence, PromptScoring, StepPlan
 from baton_shared.messages.engine import Sampling
@@ -30,7 +31,8 @@ def make_runner(path, kernels):
     # With 8-bit weights every product is a Triton launch.
     model = load_model(open_model(ModelSettings(str(path))), kernels, LoadOptions(quantization="int8"))
     model.allocate_cache(16)
-    return ModelRunner(model, kernels, Capacity(max_rows=80, max_sample_rows=4, num_slots=4, max_model_len=256), None)
+    capacity = Capacity(max_rows=80, max_sample_rows=4, num_slots=4, max_model_len=256)
+    return ModelRunner(model, kernels, capacity, GrammarWorkers(lambda: None, model.vocab_size))
 
 
 def prompts(lengths):

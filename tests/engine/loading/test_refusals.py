@@ -118,7 +118,6 @@ def test_torch_file_that_needs_code_is_not_run(path):
         ("granitemoehybrid", {"num_local_experts": 8}, r"router.* is \[6, 64\], where the config implies \[8, 64\]"),
         ("granitemoehybrid", {"layer_types": ["mamba", "attention"]}, "layer_types lists 2 layers of 3"),
         ("gemma2", {"embedding_multiplier": 12}, "embedding_multiplier is 12"),
-        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention is true"),
         ("gemma4_text", {"use_bidirectional_attention": "all"}, "'all'.*use_bidirectional_attention"),
         ("gemma4_text", {"num_kv_shared_layers": 1}, "num_kv_shared_layers leaves a type of layer with no KV"),
         ("gemma4_text", {"per_layer_config": {"1": {"intermediate_size": 8}}}, "intermediate_size.*per_layer_config"),

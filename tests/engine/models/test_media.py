@@ -96,12 +96,12 @@ def test_the_same_words_about_other_media_get_their_own_answer(rig):
 
 
 def test_a_preempted_sequence_resumes_with_the_same_answer_though_its_media_was_dropped(rig):
-    cases = [rig.one, rig.two, rig.like_one]
+    cases = [rig.one, rig.two, rig.like_one, rig.two]  # Short prompts go first, so the long ones have to meet.
     groups = rig.engine.cache_groups
     has_window = any(isinstance(group, Window) for group in groups)  # It frees blocks, so the pool fills later.
     options = {"max_tokens": 200 if has_window else 60, "allowed_token_ids": list(range(100, 300))}
     expected = [alone(rig, case, **options) for case in cases]
-    prompts = [case.prompt for case in cases[:2]]
+    prompts = [rig.two.prompt] * 2
     room = sum(blocks_to_hold(groups, len(each.token_ids) + 16, count_cross_keys(each.media)) for each in prompts)
     if has_window:
         room = blocks_to_hold(groups, len(rig.two.prompt.token_ids) + 200)

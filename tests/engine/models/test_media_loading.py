@@ -89,6 +89,7 @@ def test_native_fp8_voxtral_is_served_with_the_flags_that_mistral_gives(fp8_voxt
     assert logprobs == pytest.approx([each.logprob for each in expected.logprobs], abs=TOLERANCE)
 
 
+@pytest.mark.full
 def test_voxtral_transcribes_and_translates_and_then_stops_quietly(original):
     reference = Reference(original("voxtral"), "voxtral")
     file, fields = ("speech.wav", recorded(siren(3))), {"extra_body": {"max_completion_tokens": 6}}
