@@ -6,7 +6,7 @@ import signal
 from msgspec.structs import replace
 
 from baton_cli.replica import Replica, ReplicaContext
-from baton_shared.engine_orders import POLL_SECONDS, EngineOrder, EngineOrders
+from baton_shared.engine_orders import CHECK_VARIABLE, POLL_SECONDS, EngineOrder, EngineOrders
 from baton_shared.errors import StartupError
 
 LEAVE_SECONDS = 5.0  # for an engine with no work to exit by itself
@@ -45,7 +45,9 @@ class OrderedEngine(Replica):
 
     async def _serve(self, order: EngineOrder) -> None:
         """Return once the order has been replaced and its process has ended."""
-        environment = self._environment | ({"BATON_MODEL_FOLDER": order.weights} if order.weights else {})
+        environment = self._environment.copy()
+        if order.weights:
+            environment |= {"BATON_MODEL_FOLDER": order.weights, CHECK_VARIABLE: "1"}
         replica = self._current = Replica("engine", environment, self._context)
         running, is_confirmed = asyncio.create_task(replica.run()), False
         try:

@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 
 FOLDER_VARIABLE = "BATON_ENGINE_ORDERS"
+CHECK_VARIABLE = "BATON_CHECK_WEIGHTS"  # set for an engine whose weights a trainer has given
 POLL_SECONDS = 0.05
 
 

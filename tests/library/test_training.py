@@ -188,9 +188,14 @@ def test_an_llm_has_the_trainers_methods(tiny_model, tmp_path):
             llm.generate([PROMPT], lora_request=LoRARequest("new", 1, str(tmp_path)))
         llm.wake_up()
         assert llm.reset_prefix_cache() and logprobs() == before
-        with pytest.raises(ValueError, match="no weights"):
-            llm.update_weights(tmp_path)
-        llm.update_weights(tiny_checkpoint(tmp_path, seed=7))
+        diverged = tiny_checkpoint(tmp_path / "diverged")
+        tensors = tensors_of(diverged)
+        tensors["model.layers.1.mlp.up_proj.weight"][3, 5] = math.nan
+        save_tensors(diverged, tensors)
+        with pytest.raises(ValueError, match=r"up_proj.* NaN"):
+            llm.update_weights(diverged)
+        assert logprobs() == before
+        llm.update_weights(tiny_checkpoint(tmp_path / "trained", seed=7))
         assert logprobs() != before
 
 

@@ -16,6 +16,7 @@ from baton_engine.parallel.follower import Follower
 from baton_engine.parallel.leader import Leader
 from baton_engine.parallel.rank_info import RankInfo, find_rank_info, shared_config
 from baton_engine.server import EngineServer
+from baton_shared.engine_orders import CHECK_VARIABLE
 from baton_shared.errors import StartupError
 from baton_shared.logs import set_up_logs
 from baton_shared.messages.engine import EngineInfo, ToEngine
@@ -100,12 +101,15 @@ def _start(
     # torch takes seconds to import, so that waits until the probes and the APIs can be told "loading". The garbage
     # collector would slow the import, and would later walk all its objects in the middle of a step, so they are frozen.
     gc.disable()
+    from baton_engine.loading.files import TensorFiles
     from baton_engine.startup import connect_ranks, start_engine
 
     gc.freeze()
     gc.enable()
     group = connect_ranks(member, settings, devices) if member else None
     started = start_engine(folder, settings, read(AdapterSettings), on_progress, devices, group)
+    if os.environ.get(CHECK_VARIABLE) and rank_info.rank == 0:
+        TensorFiles(folder.path / name for name in folder.weight_files).check_all_finite(on_progress)
     gc.freeze()
     if "triton" in sys.modules:  # It would report its frozen objects as leaks at exit.
         atexit.register(gc.unfreeze)

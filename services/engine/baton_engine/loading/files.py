@@ -4,7 +4,7 @@ import mmap
 import pickle
 import zipfile
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from math import prod
 from pathlib import Path
 
@@ -126,12 +126,22 @@ class TensorFiles:
     def read_finite(self, name: str) -> Tensor:
         """`read_floats` for a small tensor. Checking those is enough to catch a training run that diverged."""
         values = self.read_floats(name)
+        self._require_finite(name, values)
+        return values
+
+    def check_all_finite(self, on_progress: Callable[[], None]) -> None:
+        """For weights that replace working ones. A diverged adapter that was merged has spared the small tensors."""
+        for name, info in self.tensors.items():
+            if info.dtype in FLOATS and 0 not in info.shape:
+                self._require_finite(name, torch.stack(self.read(name).aminmax()))
+                on_progress()
+
+    def _require_finite(self, name: str, values: Tensor) -> None:
         if not values.isfinite().all():
             raise StartupError(
                 f"{name} in {self.tensors[name].file} holds NaN or infinity. "
                 "The file is damaged, or the training run that saved it had diverged."
             )
-        return values
 
 
 def _open(path: Path) -> SafetensorsFile | GgufFile | TorchFile:
