@@ -64,6 +64,7 @@ class Outcome:
     peak_bytes: list[int]  # what starting the engine added to each rank's resident memory, at most
     pool_blocks: list[int]
     pooled: list[list[float]]
+    accepted_drafts: int
 
 
 def run_in_group(jobs, shards, stages, device="cpu"):
@@ -103,7 +104,7 @@ def run_job(job, group=None):
         pooled = engine.embed(job.inputs).tolist() if job.inputs else []
     if member:
         member.broadcast(None)
-    return Outcome(answers, engine.info.fallbacks, list(peaks), list(pools), pooled)
+    return Outcome(answers, engine.info.fallbacks, list(peaks), list(pools), pooled, engine.load.accepted_tokens)
 
 
 def _break_last_rank(job, faults):

@@ -87,6 +87,9 @@ def jobs(tmp_path_factory):
     kinds = [{}, {"frequency_penalty": 0.7}, {"top_p": 0.9}]
     crowd = [ask(random_ids(20 + at), 6, seed=at, logprobs=2, **kinds[at % 3]) for at in range(6)]
     jobs["crowd"] = Job(llama.model, crowd)
+    drafted = [ask(random_ids(20), 40, seed=at, logprobs=2) for at in range(2)]
+    jobs["undrafted"] = Job(llama.model, drafted)
+    jobs["drafted"] = Job(llama.model, drafted, settings={"speculative_model": llama.model}, limits={"max_drafts": 3})
     jobs["ring"] = Job(llama.model, crowd, ordered=False)
     jobs["overlapped"] = Job(llama.model, crowd, limits={"async_scheduling": True, "max_step_tokens": 24})
     jobs["out-of-memory"] = replace(jobs["overlapped"], calls_out_of_memory=[7, 14, 20])
@@ -143,6 +146,10 @@ def test_every_other_tower_gives_one_ranks_logprobs_on_two(tmp_path):
     for family, job in jobs.items():
         for answer, expected in zip(outcomes[family].answers, run_job(job).answers, strict=True):
             assert distance(answer, expected) < TOLERANCE, family
+
+
+def test_a_draft_model_on_the_leader_changes_no_bit_of_an_answer(group):
+    assert group["drafted"].answers == group["undrafted"].answers and group["drafted"].accepted_drafts > 0
 
 
 def test_chunks_and_steps_in_flight_change_no_bit_of_an_answer(group, alone):
