@@ -4,8 +4,10 @@ No public list has the other servers' flags and variables, or the fields of the 
 """
 
 import json
+import sqlite3
 import sys
 import tempfile
+from contextlib import closing
 from pathlib import Path
 
 import yaml
@@ -45,6 +47,18 @@ def write_stored_files(api, folder):
     surface.baton("batch", *files, "--url", f"{api.address}:{api.port}").check_returncode()
 
 
+def write_responses(api, folder):
+    """A plain one and a background one, with what the API gives for each. The database is kept as SQL text."""
+    body = {"input": "Hello", "max_output_tokens": 3, "seed": 1, "top_logprobs": 1}
+    plain, background = (api.json("/v1/responses", body | {"background": each})["id"] for each in (False, True))
+    paths = [f"/v1/responses/{background}?stream=true", f"/v1/responses/{plain}", f"/v1/responses/{plain}/input_items"]
+    (folder / "responses.json").write_text(json.dumps({path: api.ask(path)[1] for path in paths}, indent=1))
+    with closing(sqlite3.connect(folder / "responses.sqlite")) as database:
+        database.execute("UPDATE entries SET entry = CAST(entry AS TEXT)")  # or the dump would have them in hexadecimal
+        (version,) = database.execute("PRAGMA user_version").fetchone()
+        (folder / "responses.sql").write_text("\n".join([*database.iterdump(), f"PRAGMA user_version = {version};\n"]))
+
+
 def record(release):
     release.mkdir()
     with tempfile.TemporaryDirectory() as name:
@@ -54,8 +68,10 @@ def record(release):
         with surface.running_services(folder) as services:
             names = record_names(services)
             write_stored_files(services["api"], folder)
+            write_responses(services["api"], folder)
         (release / "names.yaml").write_text(yaml.safe_dump(names, default_flow_style=None, width=100))
-        for file in [folder / "cluster-key", *folder.glob("*.jsonl"), *folder.glob("lora-registry/*")]:
+        named = [folder / each for each in ("cluster-key", "responses.json", "responses.sql")]
+        for file in [*named, *folder.glob("*.jsonl"), *filter(Path.is_file, folder.glob("lora-registry/*"))]:
             copy = release / "stored" / file.relative_to(folder)
             copy.parent.mkdir(exist_ok=True, parents=True)
             copy.write_text(file.read_text().replace(name, surface.RECORDED_FOLDER))

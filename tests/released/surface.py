@@ -24,6 +24,7 @@ def baton(*arguments, **variables):
 def running_services(folder):
     """Yields each by name. The workers read or make `folder`'s key file, and the API is told the key that it holds."""
     key_file, services, addresses = folder / "cluster-key", {}, []
+    (template := folder / "template.jinja").write_text("{% for turn in messages %}{{ turn.content }}{% endfor %}")
     with ExitStack() as cleanup:
 
         def start(service, port, *flags, **variables):
@@ -37,11 +38,15 @@ def running_services(folder):
 
         for service in ("engine", "preprocess", "detok"):
             address, port = f"tcp://127.0.0.1:{free_port()}", free_port()
-            start(service, port, "--listen", address, "--probe-port", port, "--cluster-key-file", key_file)
+            flags = ["--listen", address, "--probe-port", port, "--cluster-key-file", key_file]
+            start(service, port, *flags, BATON_CHAT_TEMPLATE=str(template))
             addresses += [f"--{service}-addresses", address]
         wait_for(services["detok"].is_healthy, "detok")
         port, adapters = free_port(), ["--allow-runtime-lora", "--lora-registry", folder / "lora-registry"]
-        start("api", port, "--port", port, *addresses, *adapters, BATON_CLUSTER_KEY=key_file.read_text().strip())
+        store = ["--response-store", folder / "responses.sqlite", "--response-store-days", 36500]
+        start(
+            "api", port, "--port", port, *addresses, *adapters, *store, BATON_CLUSTER_KEY=key_file.read_text().strip()
+        )
         wait_for(lambda: all(each.is_healthy() for each in services.values()), "every service")
         yield services
 

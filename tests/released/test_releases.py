@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import sqlite3
 from contextlib import closing
 from http.client import HTTPConnection
 from pathlib import Path
@@ -36,6 +37,9 @@ def folder(release, tmp_path_factory):
     folder = shutil.copytree(release / "stored", tmp_path_factory.mktemp("release") / "stored")
     for file in filter(Path.is_file, folder.rglob("*")):
         file.write_text(file.read_text().replace(surface.RECORDED_FOLDER, str(folder)))
+    if (dump := folder / "responses.sql").exists():
+        with closing(sqlite3.connect(folder / "responses.sqlite")) as database:
+            database.executescript(dump.read_text())
     write_model(folder / "model")
     write_adapter(folder / "adapter")
     return folder
@@ -100,6 +104,13 @@ def test_the_cluster_key_file_is_kept_and_lets_an_api_with_its_key_in(release, f
 
 def test_the_adapter_registry_lists_its_adapter(services):
     assert "tuned" in [model["id"] for model in services["api"].json("/v1/models")["data"]]
+
+
+def test_stored_responses_are_given_as_they_were(folder, services):
+    if not (recorded := folder / "responses.json").exists():
+        pytest.skip("this release stored no responses")
+    for path, text in json.loads(recorded.read_text()).items():
+        assert services["api"].ask(path) == (200, text)
 
 
 def test_a_finished_batch_is_taken_for_the_same_models_and_left_as_it_is(folder, tmp_path):
