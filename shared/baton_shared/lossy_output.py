@@ -21,6 +21,7 @@ _files: list["LossyFile"] = []
 class LossyFile(io.RawIOBase):
     def __init__(self, descriptor: int) -> None:
         self.dropped_lines = 0
+        self._counting = threading.RLock()  # It is reentrant because a signal handler may log.
         self._descriptor = descriptor
         self._queue: SimpleQueue[bytes | threading.Event] = SimpleQueue()  # Signal handlers may use this kind too.
         threading.Thread(target=self._write_queued, name="output", daemon=True).start()
@@ -37,7 +38,7 @@ class LossyFile(io.RawIOBase):
     def write(self, data: Any) -> int:
         text = bytes(data)
         if self._queue.qsize() >= MAX_QUEUED_WRITES:
-            self.dropped_lines += text.count(b"\n")
+            self._drop(text)
         else:
             self._queue.put(text if len(text) <= MAX_WRITE_BYTES else text[:MAX_WRITE_BYTES] + b"...\n")
         return len(text)
@@ -45,6 +46,11 @@ class LossyFile(io.RawIOBase):
     def wait_until_written(self) -> None:
         self._queue.put(written := threading.Event())
         written.wait(FLUSH_SECONDS)
+
+    def _drop(self, text: bytes) -> None:
+        count = text.count(b"\n")
+        with self._counting:
+            self.dropped_lines += count
 
     def _write_queued(self) -> None:
         reported, is_writable = 0, True
@@ -63,7 +69,7 @@ class LossyFile(io.RawIOBase):
             while text:
                 text = text[os.write(self._descriptor, text) :]
         except OSError:
-            self.dropped_lines += text.count(b"\n")
+            self._drop(text)
         return not text
 
 

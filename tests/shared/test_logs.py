@@ -39,6 +39,7 @@ from baton_shared import lossy_output
 from baton_shared.logs import set_up_logs
 from baton_shared.settings.logs import LogSettings
 
+lossy_output.FLUSH_SECONDS = float(sys.argv[1])
 lossy_output.protect("stderr")
 set_up_logs("api", LogSettings())
 for number in range(10_000):
@@ -53,9 +54,10 @@ else:
 """
 
 
-def flood(stderr):
+def flood(stderr, flush_seconds=1):
     pipe = subprocess.PIPE
-    return subprocess.Popen([sys.executable, "-c", FLOOD], stdin=pipe, stdout=pipe, stderr=stderr, text=True)
+    command = [sys.executable, "-c", FLOOD, str(flush_seconds)]
+    return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=stderr, text=True)
 
 
 def test_lines_that_a_stuck_pipe_has_no_room_for_are_dropped_and_counted_once_it_is_read():
@@ -73,5 +75,5 @@ def test_a_crash_ends_the_process_although_nobody_reads_its_traceback():
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
 def test_lines_that_cannot_be_written_are_counted():
-    with Path("/dev/full").open("wb") as full, flood(full) as process:
+    with Path("/dev/full").open("wb") as full, flood(full, flush_seconds=60) as process:
         assert process.communicate("go on\n")[0] == "10001\n" and process.returncode == 0
