@@ -44,11 +44,7 @@ class GgufBlocks(WeightFormat):
     def read(self, stored: CheckpointTensor, files: TensorFiles, bias: Tensor | None) -> Weight:
         name, *scales = self.shapes(stored, files.tensors)
         info, data = files.tensors[name], files.read(name)
-        step = max(1, WEIGHTS_AT_ONCE // info.shape[-1])
-        weight = read_rows(info.dtype, data[:1]).map(lambda row: row.new_empty(len(data), *row.shape[1:]), BY_ROW)
-        for start in range(0, len(data), step):
-            for field, rows in read_rows(info.dtype, data[start : start + step]).tensors(BY_ROW).items():
-                getattr(weight, field)[start : start + step] = rows
+        weight = _read_in_pieces(info.dtype, data, max(1, WEIGHTS_AT_ONCE // info.shape[-1]))
         if not all(each.float().sum().isfinite() for each in weight.tensors(("scales", "offsets")).values()):
             raise StartupError(f"{name} in {info.file} holds NaN or infinity. The file is damaged; fetch it again.")
         for scale in scales:
@@ -66,3 +62,15 @@ class GgufBlocks(WeightFormat):
     def describe(self, held: Sequence[CheckpointTensor], tensors: Headers) -> str:
         counts = Counter(tensors[stored.weight_name].dtype for stored in held)
         return f"GGUF, in {len(held)} matrices: " + ", ".join(f"{count} {kind}" for kind, count in counts.most_common())
+
+
+def _read_in_pieces(kind: str, data: Tensor, piece_rows: int) -> Weight:
+    first = read_rows(kind, data[:piece_rows])
+    if len(data) <= piece_rows:
+        return first
+    weight = first.map(lambda rows: rows.new_empty(len(data), *rows.shape[1:]), BY_ROW)
+    for start in range(0, len(data), piece_rows):
+        piece = read_rows(kind, data[start : start + piece_rows]) if start else first
+        for field, rows in piece.tensors(BY_ROW).items():
+            getattr(weight, field)[start : start + piece_rows] = rows
+    return weight

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from baton_engine.kernels.bits import unpack_bits
+from baton_engine.kernels.bits import pack_bits, unpack_bits
 from baton_engine.kernels.weight import FP4, Encoding, Weight
 from baton_shared.model.gguf.header import TENSOR_TYPES
 
@@ -42,16 +42,38 @@ def _planes(field: Tensor, bits: int, run: int) -> Tensor:
     return numbers.flatten(1).view(torch.uint8)
 
 
+def _nibbles(field: Tensor, run: int) -> Tensor:
+    """The numbers of `_planes(field, 4, run)`, two to a byte. They are never unpacked, which halves the time."""
+    words = _as(field, torch.int16)
+    low, high = words.to(torch.uint8).view(torch.int64), (words >> 8).to(torch.uint8).view(torch.int64)
+    # Each even byte trades its high nibble for the low nibble of the next byte.
+    difference = (low >> 4).bitwise_xor_(high).bitwise_and_(15 * EVERY_BYTE)
+    high ^= difference
+    low ^= difference << 4
+    # The halves of a run take turns, in the largest pieces that torch can copy as one element.
+    piece = {8: torch.int32, 16: torch.int64}.get(run, torch.complex128)
+    halves = (half.view(piece).unflatten(1, (-1, run // 2 // piece.itemsize)) for half in (low, high))
+    return torch.stack([part for half in halves for part in half.unbind(-1)], -1).flatten(1).view(torch.uint8)
+
+
 def _joined(low: Tensor, high: Tensor, shift: int) -> Tensor:
     return low.add_(high, alpha=1 << shift)
 
 
-def _weight(codes: Tensor, encoding: Encoding, d: Tensor, multipliers: Tensor | None = None, **rest: Any) -> Weight:
-    """The sizes of groups and subgroups follow from the shapes. `d` is the field of float16 scales."""
-    scales, inputs = _as(d, torch.float16) if d.dtype == torch.uint8 else d, codes.shape[1]
-    if multipliers is not None:
-        rest |= {"multipliers": multipliers.to(torch.int8), "subgroup_size": inputs // multipliers.shape[1]}
-    return Weight.from_codes(codes, encoding, scales, inputs // scales.shape[1], **rest)
+def _weight(values: Tensor, encoding: Encoding, d: Tensor, multipliers: Tensor | None = None, **rest: Any) -> Weight:
+    """`values` are packed as a `Weight` holds them, and `d` is the field of float16 scales."""
+    scales = _as(d, torch.float16) if d.dtype == torch.uint8 else d
+    inputs = values.shape[1] * (1 if encoding.bits == 8 else 2)
+    return Weight(
+        values=values,
+        encoding=encoding,
+        scales=scales,
+        group_size=inputs // scales.shape[1],
+        multipliers=None if multipliers is None else multipliers.to(torch.int8),
+        subgroup_size=inputs // (scales if multipliers is None else multipliers).shape[1],
+        encoded_inputs=inputs,
+        **rest,
+    )
 
 
 def _scaled(weight: Weight, factor: float) -> Weight:
@@ -69,10 +91,9 @@ def _q8_0(blocks: Tensor) -> Weight:
 
 def _four_or_five_bits(encoding: Encoding, has_minimum: bool, blocks: Tensor) -> Weight:
     d, minimum, fifth_bits, nibbles = blocks.split([2, 2 if has_minimum else 0, 4 * (encoding.bits - 4), 16], -1)
-    codes = _planes(nibbles, 4, 16)
-    if encoding.bits == 5:
-        codes = _joined(codes, _bits_of_bytes(_as(fifth_bits, torch.uint8)), 4)
-    return _weight(codes, encoding, d, offsets=-_as(minimum, torch.float16) if has_minimum else None)
+    high_bits = _as(fifth_bits, torch.uint8) if encoding.bits == 5 else None
+    offsets = -_as(minimum, torch.float16) if has_minimum else None
+    return _weight(_nibbles(nibbles, 16), encoding, d, high_bits=high_bits, offsets=offsets)
 
 
 def _bits_of_bytes(data: Tensor) -> Tensor:
@@ -90,14 +111,14 @@ def _look_up(table: Tensor, indices: Tensor) -> Tensor:
 def _mxfp4(blocks: Tensor) -> Weight:
     exponents, nibbles = blocks.split([1, 16], -1)
     halves = torch.exp2(exponents.flatten(1).float() - 128).to(torch.bfloat16)
-    return _weight(_planes(nibbles, 4, 16), FP4, halves)
+    return _weight(_nibbles(nibbles, 16), FP4, halves)
 
 
 def _nvfp4(blocks: Tensor) -> Weight:
     scale_bytes, nibbles = blocks.split([4, 32], -1)
     unsigned = _as(scale_bytes, torch.uint8) & 0x7F
     scales = unsigned.masked_fill(unsigned == 0x7F, 0).view(torch.float8_e4m3fn)  # llama.cpp reads NaN as zero.
-    return _scaled(_weight(_planes(nibbles, 4, 8), FP4, scales), 0.5)
+    return _scaled(_weight(_nibbles(nibbles, 8), FP4, scales), 0.5)
 
 
 # The K types and IQ4_XS, which have a small integer multiplier for every 16 or 32 weights.
@@ -107,22 +128,20 @@ def _q2_k(blocks: Tensor) -> Weight:
     factors, pairs, d, minimum = blocks.split([16, 64, 2, 2], -1)
     factors, offsets = factors.flatten(1), _as(minimum, torch.float16)
     offset_multipliers = (factors >> 4).view(torch.int8)
-    codes = _planes(pairs, 2, 32)
-    return _weight(codes, Encoding(4), d, factors & 15, offsets=offsets, offset_multipliers=offset_multipliers)
+    values = pack_bits(_planes(pairs, 2, 32), 4)
+    return _weight(values, Encoding(4), d, factors & 15, offsets=offsets, offset_multipliers=offset_multipliers)
 
 
 def _q3_k(blocks: Tensor) -> Weight:
     third_bits, pairs, factor_nibbles, factor_pairs, d = blocks.split([32, 64, 8, 4, 2], -1)
     multipliers = _joined(_planes(factor_nibbles, 4, 8), _planes(factor_pairs, 2, 4), 4).view(torch.int8) - 32
     codes = _joined(_planes(pairs, 2, 32), _planes(third_bits, 1, 32), 2)
-    return _weight(codes, Encoding(4, zero_point=4), d, multipliers)
+    return _weight(pack_bits(codes, 4), Encoding(4, zero_point=4), d, multipliers)
 
 
 def _q4_k_or_q5_k(bits: int, blocks: Tensor) -> Weight:
     d, minimum, factors, fifth_bits, nibbles = blocks.split([2, 2, 12, 32 * (bits - 4), 128], -1)
-    codes = _planes(nibbles, 4, 32)
-    if bits == 5:
-        codes = _joined(codes, _planes(fifth_bits, 1, 32), 4)
+    high_bits = pack_bits(_planes(fifth_bits, 1, 32), 1) if bits == 5 else None
     # Sixteen numbers of six bits, in three words. Eight are whole in a byte, and lend its top bits to the other eight.
     first, second, last = _as(factors, torch.int32).unflatten(1, (-1, 3)).unbind(-1)
     multipliers, offset_multipliers = (
@@ -131,20 +150,20 @@ def _q4_k_or_q5_k(bits: int, blocks: Tensor) -> Weight:
         .view(torch.int8)
         for whole, low in ((first, last), (second, last >> 4))
     )
-    offsets = _as(minimum, torch.float16)
-    return _weight(codes, Encoding(bits), d, multipliers, offsets=offsets, offset_multipliers=offset_multipliers)
+    rest = {"high_bits": high_bits, "offsets": _as(minimum, torch.float16), "offset_multipliers": offset_multipliers}
+    return _weight(_nibbles(nibbles, 32), Encoding(bits), d, multipliers, **rest)
 
 
 def _q6_k(blocks: Tensor) -> Weight:
     nibbles, pairs, multipliers, d = blocks.split([128, 64, 16, 2], -1)
-    codes = _joined(_planes(nibbles, 4, 64), _planes(pairs, 2, 32), 4)
-    return _weight(codes, Encoding(6, zero_point=32), d, _as(multipliers, torch.int8))
+    values, high_bits = _nibbles(nibbles, 64), pack_bits(_planes(pairs, 2, 32), 2)
+    return _weight(values, Encoding(6, zero_point=32), d, _as(multipliers, torch.int8), high_bits=high_bits)
 
 
 def _iq4_xs(blocks: Tensor) -> Weight:
     d, factor_pairs, factor_nibbles, nibbles = blocks.split([2, 2, 4, 128], -1)
     multipliers = _joined(_planes(factor_nibbles, 4, 1), _planes(factor_pairs, 2, 1), 4).view(torch.int8) - 32
-    return _weight(_planes(nibbles, 4, 16), IQ4, d, multipliers)
+    return _weight(_nibbles(nibbles, 16), IQ4, d, multipliers)
 
 
 # The other IQ types, which store indices into a fixed grid of 4 or 8 weights, with a sign for each weight.
@@ -166,7 +185,7 @@ def _grid(kind: str) -> tuple[Tensor, Encoding]:
 def _from_grid(kind: str, indices: Tensor, sign_bytes: Tensor, d: Tensor, factors: Tensor) -> Weight:
     points, encoding = _grid(kind)
     codes = _joined(_look_up(points, indices), _bits_of_bytes(sign_bytes), 3)
-    return _weight(codes, encoding, d, 2 * factors + 1)
+    return _weight(pack_bits(codes, 4), encoding, d, 2 * factors + 1)
 
 
 def _fields(words: Tensor, bits: int) -> Tensor:
@@ -217,7 +236,7 @@ def _iq1(indices: Tensor, is_lowered: Tensor, d: Tensor, factors: Tensor) -> Wei
     """In place of signs, all eight weights of a point are raised or lowered by an eighth."""
     codes = _look_up(_grid("IQ1_S")[0], indices)
     codes.view(*is_lowered.shape, -1).add_(is_lowered.to(torch.uint8)[..., None], alpha=8)
-    return _scaled(_weight(codes, IQ1, d, 2 * factors + 1), 1 / 8)
+    return _scaled(_weight(pack_bits(codes, 4), IQ1, d, 2 * factors + 1), 1 / 8)
 
 
 def _iq1_s(blocks: Tensor) -> Weight:
