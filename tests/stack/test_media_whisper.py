@@ -117,9 +117,7 @@ def test_noise_has_no_words(stack, form):
     assert {transcribe(stack, recorded(sound), response_format=form).text for sound in sounds} == {""}
 
 
-@pytest.mark.parametrize(
-    "intro", [noise(30, -50), pytest.param(footsteps(30), marks=pytest.mark.full)], ids=["hiss", "footsteps"]
-)
+@pytest.mark.parametrize("intro", [noise(30, -50), footsteps(30)], ids=["hiss", "footsteps"])
 def test_a_window_without_speech_decides_neither_the_language_nor_any_word(stack, intro):
     content = recorded(np.concatenate([intro, speech(GERMAN, "de")]))
     answer = transcribe(stack, content, response_format="verbose_json")

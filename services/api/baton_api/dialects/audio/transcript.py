@@ -1,11 +1,12 @@
 """The life of a transcription: have it planned, detect the language, run every window, and join their segments."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 from msgspec.structs import replace
 
-from baton_api.dialects.audio.segments import SILENT_ABOVE, Segment, is_speech, no_speech_prob, segments_of
+from baton_api.dialects.audio.segments import Segment, is_speech, segments_of
 from baton_api.generation.deployment import ServedModel
 from baton_api.generation.events import Answer
 from baton_api.generation.request import PreparedInput, Request, SamplingOptions
@@ -15,6 +16,8 @@ from baton_shared.messages.transcription import Recording, Transcription
 
 # Greedy Whisper can fall into a loop, and a little noise gets it out. The seed is fixed, so the answer is repeatable.
 RETRY_TEMPERATURES = (0.4, 0.8)
+# The no-speech token competes with the languages, so a window of noise leaves each of them below this.
+SURE_LANGUAGE_LOGPROB = math.log(0.5)
 
 
 @dataclass(frozen=True)
@@ -51,17 +54,18 @@ class Transcriber:
         return Transcript(recording.task, language, plan.seconds, segments)
 
     async def _detect_language(self, plan: Transcription, inputs: list[PreparedInput]) -> str:
-        """From the first window in which the model hears speech, or else the likeliest. Writes it into each prompt."""
+        """From the first window whose language the model is sure of, or else the surest. Each prompt gets it."""
         options = SamplingOptions(max_tokens=1, temperature=0, allowed_token_ids=list(plan.languages))
-        top = min(MAX_TOP_LOGPROBS, (await self._model.limits()).max_logprobs)
-        guesses: list[tuple[float, int]] = []  # for each window, the chance that nobody speaks, and a language token
+        guesses: list[tuple[float, int]] = []  # for each window, its likeliest language's logprob and token
         for window in inputs:
             opening = replace(window.prompt, token_ids=[window.prompt.token_ids[plan.opening]])
-            (answer,) = await self._answers([PreparedInput(opening, window.frames)], options, logprobs=top)
-            guesses.append((no_speech_prob(plan, answer.tokens[0]), answer.tokens[0].id))
-            if guesses[-1][0] <= SILENT_ABOVE:
+            (answer,) = await self._answers([PreparedInput(opening, window.frames)], options, logprobs=0)
+            token = answer.tokens[0]
+            assert token.logprobs
+            guesses.append((token.logprobs.chosen.logprob or 0.0, token.id))
+            if guesses[-1][0] >= SURE_LANGUAGE_LOGPROB:
                 break
-        _, language_id = min(guesses)
+        _, language_id = max(guesses)
         for window in inputs:
             window.prompt.token_ids[plan.opening + 1] = language_id
         return plan.languages[language_id]
