@@ -1,8 +1,9 @@
 """Starts Baton beside a peer that already serves the same model, and runs `baton bench` on the two in turn.
 
-It ends with the table of docs/performance.md, from which the README takes its figures.
+It ends with the table of docs/reference/performance.md, from which the README takes its figures.
 
-python -m bench.peer PEER_URL [--model MODEL] [--runs 3] [--workloads ...] [--chart FILE.svg] [flags for Baton]
+python -m bench.peer PEER_URL [--model MODEL] [--runs 3] [--short] [--workloads ...]
+    [--chart FILE.svg] [flags for Baton]
 """
 
 import argparse
@@ -53,10 +54,12 @@ def main():
     parser.add_argument("--model", default=SMOL)
     parser.add_argument("--runs", default="3")
     parser.add_argument("--workloads", nargs="+", default=list(WORKLOADS))
+    parser.add_argument("--short", action="store_true")
     parser.add_argument("--chart", type=Path)
     options, flags = parser.parse_known_args()
     with Stack(options.model, "--log-level", "error", *flags) as stack, tempfile.NamedTemporaryFile() as output:
         load = ["--runs", options.runs, "--workloads", *options.workloads, "--json", output.name]
+        load += ["--short"] if options.short else []
         subprocess.run([*BATON, "bench", stack.url, options.peer_url, *load], check=True)
         entries = json.loads(Path(output.name).read_text())
     results = {name: [entry for entry in entries if entry["workload"] == name] for name in options.workloads}

@@ -3,7 +3,8 @@
 import json
 import subprocess
 
-from baton_cli.bench.load import Figures, over_runs
+from baton_cli.bench.load import Figures, chosen_workloads, over_runs
+from baton_shared.settings.client import BenchSettings
 from tests.support.ports import free_port
 from tests.support.stack import BATON, clean_environment
 
@@ -41,3 +42,8 @@ def test_what_stops_a_benchmark_is_said_in_a_sentence(tiny_stack, tmp_path):
     assert earlier.read_text() == "[]"
     assert "choose from solo, chat, long, prefix" in bench(tiny_stack.url, "--workloads", "chats").stderr
     assert "HTTP 400" in bench(tiny_stack.url, "--workloads", "solo").stderr  # its ids are beyond the tiny vocabulary
+
+
+def test_flags_change_the_short_form_of_a_workload():
+    (long,) = chosen_workloads(BenchSettings(workloads=("long",), short=True, input_tokens=500)).values()
+    assert (long.clients, long.input_tokens, long.output_tokens) == (1, 500, 32)

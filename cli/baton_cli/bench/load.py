@@ -36,6 +36,12 @@ WORKLOADS = {
     "long": Workload(clients=4, requests=4, input_tokens=2000, output_tokens=128),
     "prefix": Workload(clients=8, requests=24, input_tokens=32, output_tokens=32, prefix_tokens=1024),
 }
+SHORT_WORKLOADS = {
+    "solo": Workload(clients=1, requests=2, input_tokens=32, output_tokens=128),
+    "chat": Workload(clients=16, requests=16, input_tokens=48, output_tokens=48),
+    "long": Workload(clients=1, requests=1, input_tokens=2000, output_tokens=32),
+    "prefix": Workload(clients=4, requests=8, input_tokens=32, output_tokens=16, prefix_tokens=512),
+}
 
 
 def chosen_workloads(settings: BenchSettings) -> dict[str, Workload]:
@@ -43,11 +49,12 @@ def chosen_workloads(settings: BenchSettings) -> dict[str, Workload]:
     if unknown := [name for name in settings.workloads if name not in WORKLOADS]:
         raise StartupError(f"There is no workload {unknown[0]!r}: choose from {', '.join(WORKLOADS)}.")
     changes = {name: value for name in vars(WARM_UP) if (value := getattr(settings, name)) is not None}
-    named = {name: WORKLOADS[name] for name in settings.workloads}
+    table = SHORT_WORKLOADS if settings.short else WORKLOADS
+    named = {name: table[name] for name in settings.workloads}
     if not changes:
-        return named or WORKLOADS
+        return named or table
     workloads = {}
-    for name, base in (named or {"custom": WORKLOADS["chat"]}).items():
+    for name, base in (named or {"custom": table["chat"]}).items():
         requests = settings.requests or max(base.requests, 2 * (settings.clients or 0))
         # Arrivals at a rate do not wait for each other, unless a client count says so.
         clients = requests if settings.request_rate else base.clients

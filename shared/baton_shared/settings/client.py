@@ -73,6 +73,7 @@ class BenchSettings:
     workloads: tuple[str, ...] = setting(
         (), "The workloads to run: any of solo, chat, long and prefix; by default all four."
     )
+    short: bool = setting(False, "Run shorter forms of them, which suit a model of a billion parameters on a CPU.")
     clients: int | None = setting(None, "How many requests are in flight at once.", minimum=1, maximum=100_000)
     request_rate: float | None = setting(None, "Requests a second, arriving at random times.", minimum=0.001)
     requests: int | None = setting(None, "How many requests to send.", minimum=1, maximum=10_000_000)
