@@ -40,7 +40,7 @@ class RequestOutputKind(Enum):
 class StructuredOutputsParams:
     """The form that an answer must have. Set one of the first six."""
 
-    json: str | Json | None = None
+    json: str | Json | type | None = None  # a schema, or a pydantic model
     regex: str | None = None
     choice: list[str] | None = None
     grammar: str | None = None
@@ -73,7 +73,7 @@ class SamplingParams:
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
-    structured_outputs: StructuredOutputsParams | None = None
+    structured_outputs: StructuredOutputsParams | Json | None = None
     thinking_token_budget: int | None = None
     truncate_prompt_tokens: int | None = None
     detokenize: bool = True
@@ -99,8 +99,11 @@ def sampling_fields(params: SamplingParams | None) -> Json:
     del values["output_kind"]
     if params.logprobs is not None:
         values |= {"logprobs": True, "top_logprobs": params.logprobs}
-    if params.structured_outputs:
-        values["structured_outputs"] = without_none(asdict(params.structured_outputs))
+    if form := params.structured_outputs:
+        given = dict(form) if isinstance(form, Mapping) else asdict(form)
+        if hasattr(given.get("json"), "model_json_schema"):
+            given["json"] = given["json"].model_json_schema()
+        values["structured_outputs"] = without_none(given)
     return without_none(values)
 
 

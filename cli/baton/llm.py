@@ -1,6 +1,7 @@
 """`LLM`: answers any number of prompts in one blocking call."""
 
 import asyncio
+import logging
 import os
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,8 @@ from baton.outputs import (
     add_update,
     empty_output,
 )
+
+log = logging.getLogger("baton")
 
 Value = TypeVar("Value")
 Conversation: TypeAlias = Sequence[Mapping[str, Any]]
@@ -154,6 +157,8 @@ class LLM(ModelHandle):
     ) -> list[RequestOutput]:
         client = self._client
         params = _one_for_each(params, len(prompts), "sampling_params")
+        if not all(each is None or isinstance(each, SamplingParams) for each in params):
+            raise TypeError("sampling_params must be made with baton.SamplingParams, as in SamplingParams(**values).")
         adapters = _one_for_each(adapters, len(prompts), "lora_request")
         models = {adapter: _run(client.adapter_fields(adapter)) for adapter in dict.fromkeys(adapters)}
 
@@ -165,9 +170,13 @@ class LLM(ModelHandle):
             return output
 
         choices = max((each.n for each in params if each), default=1)
-        return _run(
+        outputs = _run(
             client.send_all(GENERATE_PATH, [1] * len(prompts), body, result, choices=choices, use_tqdm=use_tqdm)
         )
+        structured = (output for output, own in zip(outputs, params, strict=True) if own and own.structured_outputs)
+        if cut := sum(choice.finish_reason == "length" for output in structured for choice in output.outputs):
+            log.warning("%d structured outputs reached max_tokens, and so are incomplete. Raise that limit", cut)
+        return outputs
 
     def _pool(
         self, path: str, columns: dict[str, list[Any]], options: Json, adapter: LoRARequest | None, use_tqdm: Progress

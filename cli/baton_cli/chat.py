@@ -41,10 +41,10 @@ def run() -> None:
         chat.note(f"{chat.model}\n{HELP}")
     for line in [settings.quick] if settings.quick else _typed_lines(is_interactive):
         command, _, argument = line.partition(" ")
-        if command in ("/exit", "/quit"):
+        if command in ("/exit", "/quit", "/bye"):
             return
         try:
-            if command == "/help":
+            if command in ("/help", "/?"):
                 chat.note(HELP)
             elif command == "/clear":
                 chat.clear()

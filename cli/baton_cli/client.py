@@ -35,6 +35,8 @@ async def get_json(http: aiohttp.ClientSession, url: str) -> Any:
         raise StartupError(
             f"The certificate of {url} was refused ({problem}). Set SSL_CERT_FILE to that of its authority."
         ) from None
+    except aiohttp.ServerDisconnectedError:
+        raise StartupError(f"{url} closed the connection. If the server has a certificate, use https://.") from None
     except (aiohttp.ClientError, TimeoutError) as error:
         raise StartupError(f"No answer from {url} ({str(error) or 'timed out'}). Is the server running?") from None
     except ValueError:
@@ -42,14 +44,16 @@ async def get_json(http: aiohttp.ClientSession, url: str) -> Any:
 
 
 async def first_model(http: aiohttp.ClientSession, url: str) -> str:
-    return str((await model_cards(http, url))[0]["id"])
+    """The first that generates text, if the server says which do."""
+    cards = await model_cards(http, url)
+    return str(next((card for card in cards if card.get("task", "generate") == "generate"), cards[0])["id"])
 
 
 async def model_cards(http: aiohttp.ClientSession, url: str) -> list[dict[str, Any]]:
     match await get_json(http, f"{url}/v1/models"):
         case {"data": [{"id": _}, *_] as cards}:
             return [card for card in cards if isinstance(card, dict) and "id" in card]
-    raise StartupError(f"{url}/v1/models lists no model.")
+    raise StartupError(f"{url}/v1/models lists no model. A key sees only those that its `models` names.")
 
 
 async def http_error(response: aiohttp.ClientResponse) -> str:

@@ -40,6 +40,7 @@ class Command:
     positional: str | None = "model"  # the setting that may be given without its flag
     examples: tuple[tuple[str, str], ...] = ()  # each a purpose and its arguments; the help opens with them
     most_used: tuple[str, ...] = ()  # the flags that the help lists before all others
+    stray_advice: str = ""  # for one who gives it a value that belongs to no flag
 
 
 COMMANDS = {
@@ -55,7 +56,13 @@ COMMANDS = {
         ),
         most_used=("--host", "--port", "--api-key", "--served-model-name", "--max-model-len", "--quantization"),
     ),
-    "chat": Command("Talk to a running server.", "baton_cli.chat", (ClientSettings, ChatSettings), None),
+    "chat": Command(
+        "Talk to a running server.",
+        "baton_cli.chat",
+        (ClientSettings, ChatSettings),
+        None,
+        stray_advice="Put a question after -q, and a model's name after --model",
+    ),
     "status": Command(
         "Show each replica of a running server.", "baton_cli.status", (ClientSettings, StatusSettings), None
     ),
@@ -69,6 +76,7 @@ COMMANDS = {
         "Say what a model is and whether it will load here, without its weights. With only --device, try the device.",
         "baton_cli.check",
         (ModelSettings, *ENGINE, *PREPROCESS, LogSettings),
+        stray_advice="It checks one model at a time",
     ),
     "api": Command("Run one API replica.", "baton_api.main", (*EVERY_SERVICE, CatalogSettings, *API, WorkerAddresses)),
     "preprocess": Command(

@@ -21,6 +21,12 @@ from baton_shared.errors import StartupError
 from baton_shared.settings.declare import Setting, settings_of
 from baton_shared.settings.model import ModelSettings
 
+OLLAMA_COMMANDS = {
+    "run": "`baton serve MODEL`, and then `baton chat`",
+    "ps": "`baton status`",
+    "show": "`baton check MODEL`",
+}
+
 
 @dataclass
 class Invocation:
@@ -76,6 +82,8 @@ def _find_command(arguments: list[str], environment: Mapping[str, str]) -> tuple
 
 
 def _explain_commands(arguments: list[str]) -> NoReturn:
+    if arguments and arguments[0] in OLLAMA_COMMANDS:
+        raise StartupError(f"There is no `baton {arguments[0]}`. Use {OLLAMA_COMMANDS[arguments[0]]}.")
     parser = Parser("baton", overview)
     parser.add_argument("-V", "--version", action="version", version=f"baton {version('baton-llm')}")
     parser.add_argument("COMMAND", choices=COMMANDS)
@@ -174,7 +182,11 @@ class CommandFlags:
 
     def _refuse(self, argument: str) -> NoReturn:
         if not argument.startswith("-"):  # It is not quoted, as it may be the rest of a secret.
-            self._parser.error("There is a value that belongs to no flag")
+            self._parser.error(f"There is a value that belongs to no flag. {self._command.stray_advice}".rstrip(". "))
+        if argument == "--models":  # which may be a --config file's `models:`
+            raise StartupError(f"`{self._parser.prog}` takes one model at a time, and not a list of `models`.")
+        if argument in ("--host", "--port") and "--url" in self.known:
+            raise StartupError(f"`{self._parser.prog}` does not take {argument}. Give the server's address as --url.")
         nearest = intended_flag(argument, self.known)
         advice = f"Did you mean {nearest}?" if nearest else f"See `{self._parser.prog} --help`."
         raise StartupError(f"`{self._parser.prog}` does not take {argument}. {advice}")

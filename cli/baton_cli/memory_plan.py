@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from tempfile import NamedTemporaryFile
 
@@ -19,7 +20,8 @@ from baton_shared import lifeline, lossy_output
 from baton_shared.errors import StartupError
 from baton_shared.model.folder import open_model
 from baton_shared.settings.catalog import PER_MODEL
-from baton_shared.settings.declare import read
+from baton_shared.settings.declare import read, write
+from baton_shared.settings.engine import EngineSettings
 from baton_shared.settings.model import ModelSettings
 
 HOST_SHARE = 0.5  # of the memory that the models leave, as with one model; the rest is for other programs
@@ -73,12 +75,16 @@ def inspect_model(environment: Mapping[str, str]) -> ModelNeeds:
     """Replaces this process's settings, which the engine's code reads."""
     from baton_engine.footprint import least_footprint
     from baton_engine.inspection import EngineConfig, inspect
+    from baton_engine.loading.architecture import read_architecture
 
     for name in [name for name in os.environ if name.startswith("BATON_") and name not in environment]:
         del os.environ[name]
     os.environ.update(environment)
     try:
         folder = open_model(read(ModelSettings))
+        if wanted := read(EngineSettings).max_model_len:  # One value may be meant for models of every length.
+            longest = read_architecture(folder).spec.max_positions
+            write(replace(read(EngineSettings), max_model_len=min(wanted, longest)), os.environ)
         inspection = inspect(folder, EngineConfig())
         can_chat = not folder.pooling and folder.chat_templates() is not None
         try:

@@ -56,6 +56,13 @@ class HostedModel:
     def name(self) -> str:
         return names_in(self.settings.to_environment())[0]
 
+    def shorten_context(self) -> None:
+        """To the model's own, where --max-model-len is longer."""
+        engine, context = self.settings[EngineSettings], self.needs.context
+        if engine.max_model_len and context and context < engine.max_model_len:
+            log.warning("%s was made for %d tokens, so that is its context, not --max-model-len", self.name, context)
+            self.settings = self.settings.replace(replace(engine, max_model_len=context))
+
     def offer(self) -> Offer:
         variables: dict[str, str] = {}
         for group in (ModelSettings, ApiSettings, AdapterSettings):
@@ -172,6 +179,7 @@ class ModelHost(ProcessSet):
             measured = await measure([model.settings.to_environment() for model in on_disk], self.context.folder.path)
             for model, needs in zip(on_disk, measured, strict=True):
                 model.needs = needs
+                model.shorten_context()
                 await self.note_files(model.settings[ModelSettings])
         return models
 

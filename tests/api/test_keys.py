@@ -1,6 +1,7 @@
 """Named keys: their file, their rights and limits, and what the operator sees of each."""
 
 import asyncio
+import re
 from contextlib import asynccontextmanager
 from hashlib import sha256
 from types import SimpleNamespace
@@ -65,7 +66,7 @@ def test_values_are_read_as_they_were_typed_however_the_file_was_saved(file, enc
     ("text", "words"),
     [
         ("", "must hold a list"),
-        ("keys:\n", "must hold a list"),
+        ("keys: hunter2", "must hold a list"),
         ("- {name: a, key: hunter2}", "must hold a list"),
         ("keys: [hunter2]", "line 1 must have fields"),
         ("keys: [{name: a, key: hunter2", "is not YAML"),
@@ -114,6 +115,26 @@ async def test_an_edit_takes_effect_and_a_broken_one_keeps_the_last_good_keys(fi
         assert await after("cannot be read", file.unlink) == [401, 200, 401]
         assert caplog.text.count("Keeping the last good keys") == 1
         assert await after("Read 0 keys", lambda: file.write_text("keys: []")) == [401, 401, 401]
+        assert await after("Read 1 keys", lambda: write(file, new="")) == [401, 200, 401]
+        assert await after("Read 0 keys", lambda: write(file)) == [401, 401, 401]
+
+
+async def test_an_edit_that_is_not_in_effect_shows_to_an_admin_until_it_is_mended(file, monkeypatch):
+    monkeypatch.setattr(access, "KEYS_FILE_SECONDS", 0.01)
+
+    async def seen(key):
+        status, metrics = [await api.http.get(path, headers={"x-api-key": key}) for path in ("/status", "/metrics")]
+        (gauge,) = re.findall(r"^baton:keys_file_refused\S+ (.*)", await metrics.text(), re.MULTILINE)
+        return "unknown field" in (await status.json())["replicas"][0].get("problem", ""), float(gauge)
+
+    async with api_with(file, boss="admin: true", user="") as api:
+        write(file, boss="admin: true, rpm: 1")
+        await until(lambda: "unknown field" in (api.server.access.keys_problem or ""))
+        await asyncio.sleep(5 * access.KEYS_FILE_SECONDS)
+        assert [await seen("boss"), await seen("user")] == [(True, 1), (False, 1)]
+        write(file, boss="admin: true")
+        await until(lambda: not api.server.access.keys_problem)
+        assert await seen("boss") == (False, 0)
 
 
 async def test_only_an_admin_may_use_the_admin_routes(file):
@@ -200,9 +221,10 @@ async def test_priority_reaches_the_engine_only_under_its_policy(policy, expecte
 
 
 async def test_the_metrics_have_each_keys_usage(file):
-    async with api_with(file, a="", b="") as api:
+    async with api_with(file, a="", b="metrics: true", c="models: [elsewhere]") as api:
         assert [await status(api, "a", n=2), await status(api, "b", n=0), await status(api, "wrong")] == [200, 400, 401]
-        text = await (await api.http.get("/metrics", headers={"x-api-key": "b"})).text()
+        own, text, other = [await (await api.http.get("/metrics", headers={"x-api-key": k})).text() for k in "abc"]
+    assert set(re.findall('key="(.*?)"', own)) == {"a"} and "model_name" in own and "model_name" not in other
     for line in (
         'key_prompt_tokens_total{key="a"} 2.0',
         'key_generation_tokens_total{key="a"} 4.0',

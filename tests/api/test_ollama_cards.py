@@ -3,9 +3,11 @@
 from dataclasses import replace
 
 import pytest
+from gguf import LlamaFileType
 
 from baton_api.dialects.ollama.cards import PICTURE_MODEL_TYPES
 from baton_preprocess.media.processors import PROCESSORS
+from baton_shared.model.gguf.header import FILE_TYPES
 from baton_shared.settings.model import ModelSettings
 from tests.api.stand_ins import stand_in_api, stand_in_model
 
@@ -40,3 +42,13 @@ async def test_vision_is_claimed_only_where_the_tower_runs(tmp_path, model_type,
 
 def test_the_types_that_claim_vision_are_those_whose_pictures_preprocess_reads():
     assert {name for name, processor in PROCESSORS.items() if processor.kind == "image"} == PICTURE_MODEL_TYPES
+
+
+async def test_a_gguf_file_answers_to_its_own_name():
+    async with stand_in_api(served_model_name=("/models/Tiny-Q4_0.gguf",)) as api:
+        names = ("Tiny-Q4_0.gguf", "tiny-q4_0:latest", "Q4_0", "models")
+        assert [(await api.complete(model=name, max_tokens=1))[0] for name in names] == [200, 200, 404, 404]
+
+
+def test_the_names_of_file_types_are_llama_cpps():
+    assert all(LlamaFileType(number).name.partition("_")[2] == name for number, name in FILE_TYPES.items())

@@ -151,12 +151,15 @@ def test_bad_lines_and_unclear_ids_stop_nothing_and_a_mended_line_runs_next_time
     batch.write([*good, *bad])
     said = batch.run("--url", tiny_stack.url)
     assert "5 answered and 8 failed" in said and "4 requests have no custom_id of their own" in said
+    assert "5 of the answers were cut short" in said
     first = batch.results
     assert [each["custom_id"] for each in first] == ["a", "a", "a", None, "chat", None, None, None, *"bcdef"]
     assert all(each["error"] is None and each["response"]["status_code"] == 200 for each in first[:5])
     assert all(cause in each["error"]["message"] for cause, each in zip(bad.values(), first[5:], strict=True))
     alone = tiny_stack.request("/v1/completions", json.loads(good[1])["body"])[1]["choices"][0]["text"]
     assert text_of(first[0]) != text_of(first[1]) == text_of(first[2]) == alone
+
+    assert "8 of them failed in an earlier run; --retry-failed" in batch.run("--url", tiny_stack.url)
 
     batch.write([line("c"), *good, line("e", tokens=-2)])
     batch.run("--url", tiny_stack.url, "--retry-failed")

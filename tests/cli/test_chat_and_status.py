@@ -11,7 +11,7 @@ import subprocess
 import pytest
 
 from baton_cli.chat import ConnectionLost, Conversation
-from baton_cli.client import printable
+from baton_cli.client import first_model, printable
 from baton_shared.settings.client import ChatSettings, ClientSettings
 from tests.support.media_files import square
 from tests.support.ports import free_port
@@ -72,6 +72,14 @@ def test_an_answer_that_comes_out_differently_after_a_lost_connection_starts_aga
     asyncio.run(Conversation(ClientSettings(tiny_stack.url), ChatSettings()).ask("Is it?"))
     printed, noted = capsys.readouterr()
     assert printed == "ab\nacd.\n" and "answers differently" in noted and len(seeds) == 1
+
+
+async def test_the_default_model_is_the_first_that_generates(monkeypatch):
+    async def listing(*_):
+        return {"data": [{"id": "embedder", "task": "embed"}, {"id": "writer", "task": "generate"}]}
+
+    monkeypatch.setattr("baton_cli.client.get_json", listing)
+    assert await first_model(None, "") == "writer"
 
 
 def test_an_answer_cannot_command_the_terminal():

@@ -129,6 +129,20 @@ def test_an_unknown_flag_that_is_near_no_other_gets_no_hint(typed):
         launch(f"serve m {typed} 5")
 
 
+@pytest.mark.parametrize(
+    ("typed", "advice"),
+    [
+        ("chat hello", "Put a question after -q"),
+        ("chat --port 1", "address as --url"),
+        ("check one two", "one model at a time"),
+        ("run llama3.2", "Use `baton serve MODEL`"),
+    ],
+)
+def test_a_newcomers_slip_is_told_the_right_form(typed, advice):
+    with pytest.raises(StartupError, match=advice):
+        launch(typed)
+
+
 def test_chat_takes_the_models_name_as_model():
     assert launch("chat --model mine")[0]["model_name"] == "mine"
 

@@ -10,6 +10,7 @@ from functools import partial
 
 import numpy as np
 import psutil
+import pydantic
 import pytest
 from tqdm import tqdm
 
@@ -105,6 +106,16 @@ def test_every_form_of_prompt_gives_the_same_answer(llm):
 def test_structured_output_is_enforced(llm):
     params = SamplingParams(structured_outputs=StructuredOutputsParams(choice=["yes", "no"]), n=4)
     assert {choice.text for choice in llm.generate("Well?", params)[0].outputs} <= {"yes", "no"}
+
+
+def test_a_schema_may_be_a_pydantic_model_and_an_answer_that_is_cut_short_gets_a_warning(llm, caplog):
+    verdict = pydantic.create_model("Verdict", is_good=bool)
+    (whole,) = llm.generate("Well?", SamplingParams(structured_outputs={"json": verdict}, max_tokens=200))
+    assert verdict.model_validate_json(whole.outputs[0].text) and not caplog.text
+    llm.generate("Well?", SamplingParams(structured_outputs=StructuredOutputsParams(json=verdict), max_tokens=2))
+    assert "1 structured outputs reached max_tokens" in caplog.text
+    with pytest.raises(TypeError, match="SamplingParams"):
+        llm.generate("Well?", {"max_tokens": 2})
 
 
 def test_an_adapter_gives_the_logprobs_of_peft(llm, tiny_model, tmp_path):

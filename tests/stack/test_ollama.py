@@ -30,7 +30,7 @@ def stack(tmp_path_factory):
     thinker = {"model": str(tiny_checkpoint(folder / "thinker")), "chat-template": CHAT_TEMPLATE + THINKING}
     models = [
         {"model": SMOL, "name": "Chat", "max-model-len": 256},
-        {"model": MINILM, "name": "embedder"},
+        {"model": MINILM, "name": "embedder", "max-model-len": 4096},
         thinker | {"name": "thinker", "keep-alive": 0},
         {"model": str(tiny_media_checkpoint(folder / "seer", "idefics3")), "name": "seer", "keep-alive": 0},
     ]
@@ -222,3 +222,9 @@ def test_an_admin_can_pull_from_the_hub_where_the_operator_allows_it(tiny_model,
             assert [each.status for each in admin.pull("hf.co/owner/other", stream=True)][-1] == "success"
             assert guest.list().models[-1].model == "owner/other:latest"
             assert guest.generate("hf.co/owner/other:latest", "Hi", options=GREEDY).eval_count
+
+
+def test_a_max_model_len_beyond_one_models_own_is_cut_to_it_and_each_model_says_its_task(stack):
+    cards = {card.id: (card.task, card.max_model_len) for card in stack.client().models.list()}
+    assert (cards["Chat"], cards["embedder"]) == (("generate", 256), ("embed", 512))
+    assert "embedder was made for 512 tokens" in stack.log

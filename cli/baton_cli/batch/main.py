@@ -139,6 +139,8 @@ def _resume(results: Results, ids: list[str], settings: BatchSettings) -> None:
     results.keep(id for id, entry in entries.items() if id in wanted and not (entry.problem and settings.retry_failed))
     if results.entries:
         log.info("%d of %d lines are already done in %s", len(results.entries), len(ids), results.path)
+    if failed := sum(1 for entry in results.entries.values() if entry.problem):
+        log.info("%d of them failed in an earlier run; --retry-failed sends those again", failed)
 
 
 async def _answer_all(
@@ -179,5 +181,7 @@ async def _answer_all(
 def _summarise(results: Results, name: str) -> None:
     problems = [entry.problem for entry in results.entries.values() if entry.problem]
     log.info("%s has %d answered and %d failed", name, len(results.entries) - len(problems), len(problems))
+    if cut := sum(entry.is_cut for entry in results.entries.values()):
+        log.info("%d of the answers were cut short by their max_tokens or by the context", cut)
     if problems:
         log.warning("The first failure: %s", problems[0])

@@ -7,6 +7,7 @@ import codecs
 import fcntl
 import logging
 import os
+import re
 import shutil
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
@@ -21,6 +22,8 @@ from baton_shared.errors import StartupError
 log = logging.getLogger(__name__)
 
 LINE_START = b'{"id":"' + ID_PREFIX.encode()
+# As each route says it. Within a text the quotes would be escaped.
+REACHED_THE_LIMIT = re.compile(rb'"(finish_|stop_)?reason": ?"(length|max_tokens|max_output_tokens)"')
 
 
 class Response(msgspec.Struct):
@@ -54,6 +57,7 @@ class Entry(NamedTuple):
     offset: int
     problem: str | None
     answered_by: Model | None
+    is_cut: bool = False  # by the limit on its tokens
 
 
 class Results:
@@ -77,9 +81,9 @@ class Results:
 
     def add(self, result: Result) -> None:
         offset = self._file.seek(0, os.SEEK_END)
-        self._file.write(msgspec.json.encode(result) + b"\n")
+        self._file.write(line := msgspec.json.encode(result) + b"\n")
         self._file.flush()
-        self._index(result, offset)
+        self._index(result, line, offset)
 
     def keep(self, ids: Iterable[str]) -> None:
         """Leave only these lines, in this order. If that raises `StartupError`, the file is as it was."""
@@ -130,7 +134,7 @@ class Results:
         for number, line in enumerate(self._file, 1):
             try:
                 if line.strip():
-                    self._index(msgspec.json.decode(line, type=Result), offset)
+                    self._index(msgspec.json.decode(line, type=Result), line, offset)
             except ValueError as error:
                 if isinstance(error, msgspec.ValidationError) or not self._is_damaged_result(line):
                     raise StartupError(
@@ -147,11 +151,12 @@ class Results:
             log.warning("%s has %d damaged lines, whose requests are sent again", self.path, len(damaged))
             self._has_damaged_lines = True
 
-    def _index(self, result: Result, offset: int) -> None:
+    def _index(self, result: Result, line: bytes, offset: int) -> None:
         if result.error:
             self.entries[result.id] = Entry(offset, result.error.message, None)
         else:
-            self.entries[result.id] = Entry(offset, None, self._models.setdefault(result.model, result.model))
+            model = self._models.setdefault(result.model, result.model)
+            self.entries[result.id] = Entry(offset, None, model, is_cut=bool(REACHED_THE_LIMIT.search(line)))
 
     def _is_damaged_result(self, line: bytes) -> bool:
         """A kill cuts a line short. After a power cut, the parts that never reached the disk read as zeros."""

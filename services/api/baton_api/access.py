@@ -49,6 +49,10 @@ class Caller:
             return ""
         return f"group {self.key.cache_group}" if self.key.cache_group else f"key {self.key.name}"
 
+    @property
+    def sees_all_metrics(self) -> bool:
+        return self.key is None or self.key.admin or self.key.metrics
+
     def may_use_any(self, names: Sequence[str]) -> bool:
         return self.key is None or self.key.models is None or not self.key.models.isdisjoint(names)
 
@@ -77,6 +81,7 @@ class Access:
             for number, key in enumerate(settings.api_key, 1)
         }
         self._keys_file = KeysFile(settings.keys_file) if settings.keys_file else None
+        self.keys_problem: str | None = None  # why the file as it now stands is not in use
         self._read_keys_file()
         self.needs_key = bool(settings.api_key or settings.keys_file)
         self._keyless = Caller(None, Level.PUBLIC if self.needs_key else Level.ADMIN)
@@ -89,17 +94,15 @@ class Access:
 
     async def watch_keys_file(self) -> None:
         """Take up each change to the file, until cancelled. A broken file is logged once, and changes nothing."""
-        problem = None
         while True:
             await asyncio.sleep(KEYS_FILE_SECONDS)
             try:
                 if self._keys_file:
                     await asyncio.to_thread(self._read_keys_file)
-                problem = None
             except StartupError as error:
-                if str(error) != problem:
+                if str(error) != self.keys_problem:
                     log.error("Keeping the last good keys. %s", error)
-                problem = str(error)
+                self.keys_problem = str(error)
 
     def _read_keys_file(self) -> None:
         if self._keys_file is None or (keys := self._keys_file.read_if_changed()) is None:
@@ -114,7 +117,7 @@ class Access:
                     " which has every right and no limit. Take it out of one of them."
                 )
             callers[digest] = Caller(key.name, Level.ADMIN if key.admin else Level.USER, key, f"name {key.name}")
-        self._callers = callers
+        self._callers, self.keys_problem = callers, None
         log.info("Read %d keys from %s", len(keys), self._keys_file.path)
 
     def note_listening(self, address: str, port: int) -> None:

@@ -34,6 +34,7 @@ RULES = {
     "weight": "a number from 0.001 to 1000",
     "models": "a list of names, such as [one, two]",
     "admin": "true or false",
+    "metrics": "true or false",
     "cache_group": NAME_RULE,
 }
 
@@ -47,6 +48,7 @@ class NamedKey(Struct, frozen=True, kw_only=True):
     weight: Annotated[float, Meta(ge=0.001, le=1000)] = 1.0
     models: frozenset[str] | None = None  # None allows all
     admin: bool = False
+    metrics: bool = False  # It sees every key's and model's series, as an admin does.
     cache_group: Name | None = None  # Keys share cached prefixes only if they name the same group.
 
 
@@ -66,11 +68,11 @@ class KeysFile:
 
     def read_if_changed(self) -> list[NamedKey] | None:
         """Raises `StartupError` if it is broken. The text is compared, since a mounted file may keep its times."""
+        previous, self._text = self._text, None  # A file that comes back after it was missing counts as changed.
         with open_text(self.path) as file:
-            text = file.read(MAX_FILE_CHARACTERS + 1)
-        if text == self._text:
+            text = self._text = file.read(MAX_FILE_CHARACTERS + 1)
+        if text == previous:
             return None
-        self._text = text
         try:
             return _parse(text)
         except yaml.YAMLError as error:
@@ -85,7 +87,8 @@ def _parse(text: str) -> list[NamedKey]:
         raise ValueError(f"it is larger than {MAX_FILE_CHARACTERS >> 20} MiB")
     root = yaml.compose(text, yaml.BaseLoader)
     top = _fields(root, {"keys", "version"}) if isinstance(root, yaml.MappingNode) else {}
-    if not isinstance(entries := top.get("keys"), yaml.SequenceNode):
+    entries = top.get("keys")
+    if entries is None or not (isinstance(entries, yaml.SequenceNode) or entries.value == ""):  # the last key deleted
         raise ValueError(f"it must hold a list, as in `{EXAMPLE}`. `keys: []` lets nobody in")
     if "version" in top and top["version"].value != FORMAT_VERSION:
         raise ValueError(f"this Baton reads only version {FORMAT_VERSION} of the format")
@@ -116,7 +119,7 @@ def _read_value(name: str, node: yaml.Node) -> Any:
     value = [item.value for item in node.value] if isinstance(node, yaml.SequenceNode) else node.value
     if name in ("name", "cache_group") and isinstance(value, str):
         value = unicodedata.normalize("NFC", value)
-    if name == "admin" and isinstance(value, str):
+    if name in ("admin", "metrics") and isinstance(value, str):
         value = TRUTH.get(value.lower())
     try:
         converted = msgspec.convert(value, FIELD_TYPES[name], strict=False)

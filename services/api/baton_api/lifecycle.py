@@ -176,6 +176,8 @@ class Lifecycle:
         if server.access.needs_key:
             command += ' -H "Authorization: Bearer $BATON_API_KEY"'
         print(f"Baton is ready at {f'unix:{uds}' if uds else self.url}. Try:\n  {command}", flush=True)
+        if failed := [*server.catalog.problems, *(it.names[0] for it in server.deployments if it.state == "failed")]:
+            log.warning("These models could not be loaded, and `baton status` says why: %s", ", ".join(failed))
 
 
 async def _wait_for_first(tasks: list[asyncio.Task[Any]]) -> None:

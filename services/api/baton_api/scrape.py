@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import TypeAlias
 
@@ -10,9 +10,10 @@ from prometheus_client import Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from baton_api.admission import Admission
+from baton_api.access import Caller
 from baton_api.generation.deployment import Deployment
 from baton_api.server import Server
+from baton_api.usage import KeyUsage
 from baton_shared.lossy_output import dropped_lines
 from baton_shared.messages.session import VERSION
 from baton_shared.prefix import BLOCK_SIZE
@@ -40,8 +41,8 @@ ENGINE_COUNTERS = [
 PROCESS = ProcessCollector(registry=None)
 
 
-def render_metrics(server: Server) -> bytes:
-    return generate_latest(ServerCollector(server))
+def render_metrics(server: Server, caller: Caller) -> bytes:
+    return generate_latest(ServerCollector(server, caller))
 
 
 def load_report(deployment: Deployment, wanted_format: str) -> dict[str, str]:
@@ -64,8 +65,9 @@ def load_report(deployment: Deployment, wanted_format: str) -> dict[str, str]:
 class ServerCollector(Collector):
     """Each deployment's request metrics, and what the workers and admission show at the moment of the scrape."""
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: Server, caller: Caller) -> None:
         self._server = server
+        self._caller = caller
 
     def collect(self) -> Iterator[Metric]:
         """Prometheus takes each name once, so the deployments' samples are joined under it."""
@@ -79,34 +81,42 @@ class ServerCollector(Collector):
         yield from families.values()
 
     def _labelled_families(self) -> Iterator[Metric]:
-        server = self._server
-        yield from _with_model_name(server.default_deployment, _api_families(server.admission))
-        yield from _key_families(server.admission)
-        for deployment in server.deployments:
+        """A key with no right to all of them gets those of its own usage and its own models."""
+        server, caller = self._server, self._caller
+        usage, deployments = dict(server.admission.usage), server.deployments
+        if not caller.sees_all_metrics:
+            usage = {name: each for name, each in usage.items() if name == caller.name}
+            deployments = [each for each in deployments if caller.may_use_any(each.names)]
+        if server.default_deployment in deployments:
+            yield from _with_model_name(server.default_deployment, _api_families(server))
+        yield from _key_families(usage)
+        for deployment in deployments:
             yield from deployment.metrics.registry.collect()
             yield from _with_model_name(deployment, _engine_families(deployment))
             yield from _with_model_name(deployment, _pool_families(deployment))
 
 
-def _api_families(admission: Admission) -> Iterator[Metric]:
+def _api_families(server: Server) -> Iterator[Metric]:
+    admission, is_refused = server.admission, int(bool(server.access.keys_problem))
+    yield _gauge("baton:keys_file_refused", "1 while an edit of --keys-file is not in effect.", [({}, is_refused)])
     yield _gauge("baton:build_info", "The version of this API replica.", [({"version": VERSION}, 1)])
     yield _counter("baton:dropped_log_lines", "Lines that this API replica could not write.", [({}, dropped_lines())])
     for budget in (admission.requests, admission.sequences, admission.bytes):
         yield _gauge(f"baton:admitted_{budget.unit}", f"Bounded by {budget.flag}.", [({}, budget.used)])
 
 
-def _key_families(admission: Admission) -> Iterator[Metric]:
+def _key_families(by_key: Mapping[str, KeyUsage]) -> Iterator[Metric]:
     """These have no `model_name`, since a key's usage is summed over all models."""
     for family, name, attribute, meaning in (
         (_counter, "prompt_tokens", "prompt_tokens", "Prompt tokens, by the key that sent them."),
         (_counter, "generation_tokens", "generated_tokens", "Generated tokens, by the key that asked for them."),
         (_gauge, "requests_in_flight", "in_flight", "Requests in flight, by key."),
     ):
-        samples = [({"key": key}, getattr(usage, attribute)) for key, usage in admission.usage.items()]
+        samples = [({"key": key}, getattr(usage, attribute)) for key, usage in by_key.items()]
         yield family(f"baton:key_{name}", meaning, samples)
     ended = [
         ({"key": key, "status": str(status)}, count)
-        for key, usage in admission.usage.items()
+        for key, usage in by_key.items()
         for status, count in usage.statuses.items()
     ]
     yield _counter("baton:key_requests", "Requests that have ended, by key and status.", ended)

@@ -54,11 +54,15 @@ class Server:
         return self.is_accepting and self.state == "ready"
 
     def find_deployment(self, name: str) -> Deployment | None:
-        """By an exact name, or else as Ollama's clients spell it."""
+        """By an exact name, or else as Ollama's clients spell it, or by the name of its GGUF file."""
         if exact := next((each for each in self.deployments if name in each.names), None):
             return exact
         loose = _loose(name)
-        return next((each for each in self.deployments if loose in map(_loose, each.names)), None)
+        if found := next((each for each in self.deployments if loose in map(_loose, each.names)), None):
+            return found
+        file = f"/{loose.removesuffix('.gguf')}.gguf"
+        files = [each for each in self.deployments if f"/{each.names[0].lower()}".endswith(file)]
+        return files[0] if len(files) == 1 else None
 
     async def find_model(self, name: str | None, may_use: Callable[[Sequence[str]], bool]) -> ServedModel:
         """What a client means by its `model` field. Naming none means the first.

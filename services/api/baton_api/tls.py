@@ -37,7 +37,9 @@ def load_tls(settings: AccessSettings) -> ssl.SSLContext | None:
     except ssl.SSLError as error:
         if error.reason == "KEY_VALUES_MISMATCH":
             raise StartupError("--ssl-keyfile is not the key of the certificate in --ssl-certfile.") from None
-        raise StartupError(f"{', '.join(given)}: there is no certificate with its private key in PEM form.") from None
+        problem = f"{', '.join(given)}: there is no certificate with its private key in PEM form."
+        advice = "Are the two files swapped?" if settings.ssl_keyfile else "Give the key's own file as --ssl-keyfile."
+        raise StartupError(f"{problem} {advice}") from None
     return context
 
 

@@ -237,7 +237,7 @@ def inspect(folder: ModelFolder, settings: EngineConfig, report: Report = lambda
     contents = match_tensors(folder, architecture, tensors) if tensors else None
     report("Weights", describe_files(folder, contents))
     stored_dtype = main_dtype(tensors) if tensors else stated_dtype(folder)
-    kind = str(stored_dtype).removeprefix("torch.")
+    kind = (folder.gguf and folder.gguf.file_type) or str(stored_dtype).removeprefix("torch.")
     if tensors:
         report("Tensors", f"all {len(tensors)} accounted for, {kind}")
     elif folder.has_random_weights:

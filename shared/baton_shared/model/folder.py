@@ -262,7 +262,8 @@ def _locate_model(source: str, settings: ModelSettings) -> tuple[Path, Snapshot 
         file = given.relative_to(path).as_posix()
     else:
         name, tag = (source, None) if os.path.lexists(given) else split_tag(source)
-        if name.lower().endswith(".gguf") and not (NAME.fullmatch(name) and "/" in name) and not given.is_dir():
+        may_be_on_the_hub = NAME.fullmatch(name) and "/" in name and not os.path.isdir(given.parent)  # noqa: PTH112
+        if name.lower().endswith(".gguf") and not may_be_on_the_hub and not given.is_dir():
             raise StartupError(f"{source} is not a file (looked for {given}).")
         path, snapshot = locate(name, SMALL_FILES, settings.revision, settings.download_dir)
         folder = ModelFolder(name, path, snapshot=snapshot)

@@ -48,6 +48,8 @@ async def status(exchange: Exchange) -> web.Response:
         "resumes": sum(pool.resumes for fleet in fleets for pool in fleet),
         **{name: sum(each[name] for each in first_tokens) for name in first_tokens[0]},
     }
+    if server.access.keys_problem and exchange.is_admin:
+        own["problem"] = f"The last good keys are still in use. {server.access.keys_problem}"
     visible = [deployment for deployment in server.deployments if exchange.may_use(deployment.base_model)]
     workers = [
         pool.describe(replica) | {"model": deployment.names[0]}
@@ -64,11 +66,11 @@ async def status(exchange: Exchange) -> web.Response:
 
 
 def _model_status(deployment: Deployment) -> Json:
-    loadable, pooling = deployment.loadable, deployment.folder.pooling
+    loadable = deployment.loadable
     return {
         "name": deployment.names[0],
         "names": deployment.names,
-        "task": pooling.task if pooling else "generate",
+        "task": deployment.task,
         "state": deployment.state,
         "problem": loadable.problem if loadable else None,
         "waiting": len(loadable.waiting) if loadable else 0,
@@ -88,7 +90,8 @@ async def load(exchange: Exchange) -> web.Response:
 
 async def metrics(exchange: Exchange) -> web.Response:
     """Figures in Prometheus's text format."""
-    return web.Response(body=render_metrics(exchange.server), headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+    text = render_metrics(exchange.server, exchange.ticket.caller)
+    return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
 
 
 DIALECT = Dialect(

@@ -52,6 +52,11 @@ class Deployment:
         return "failed" if loadable.problem else loadable.state
 
     @property
+    def task(self) -> str:
+        """generate, embed or classify."""
+        return self.folder.pooling.task if self.folder.pooling else "generate"
+
+    @property
     def is_ready(self) -> bool:
         return self.adapters.checked and not self.fleet.missing
 

@@ -51,14 +51,15 @@ def wrong_task(model: ServedModel) -> RequestError:
     """The refusal of a request that this model cannot serve."""
     pooling = model.deployment.folder.pooling
     if pooling is None:
-        purpose = "generates text. To embed with it, start the server with --convert embed"
+        purpose = "generates text. It would embed on a server that is started with --convert embed"
     elif pooling.task == "embed":
         purpose = "is an embedding model. Send text to /v1/embeddings"
     elif pooling.is_reranker:
         purpose = "is a reranker. Send a query and documents to /v1/rerank or /score"
     else:
         purpose = "is a classifier. Send text to /classify"
-    return RequestError(f"This route is not for {model.name}, which {purpose}.", param="model", code="wrong_model_task")
+    problem = f"This route is not for `{model.name}`. Name a `model` that serves it, if GET /v1/models lists one."
+    return RequestError(f"{problem} This one {purpose}.", param="model", code="wrong_model_task")
 
 
 def pooling_of(model: ServedModel, task: Literal["embed", "classify", "score"]) -> PoolingConfig:

@@ -55,7 +55,8 @@ class Architecture:
         if max_model_len and max_model_len > self.spec.max_positions:
             raise StartupError(
                 f"--max-model-len is {max_model_len}, but the model was made for {self.spec.max_positions} tokens. "
-                "Lower it, or give the model a longer context with --hf-overrides if it can take one."
+                "Lower it, or if the model's card says that it takes a longer context, add --hf-overrides such as "
+                """'{"rope_scaling": {"rope_type": "yarn", "factor": 4}}'."""
             )
         return max_model_len or min(self.spec.max_positions, self.default_context or self.spec.max_positions)
 

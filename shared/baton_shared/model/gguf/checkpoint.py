@@ -11,7 +11,15 @@ import msgspec
 
 from baton_shared.errors import StartupError
 from baton_shared.messages.preprocess import ChatTemplates
-from baton_shared.model.gguf.header import ByteSource, GgufHeader, Strings, local_source, read_gguf_header, tidy
+from baton_shared.model.gguf.header import (
+    FILE_TYPES,
+    ByteSource,
+    GgufHeader,
+    Strings,
+    local_source,
+    read_gguf_header,
+    tidy,
+)
 from baton_shared.model.gguf.names import parts_of
 from baton_shared.model.headers import TensorInfo
 from baton_shared.model.hub import Snapshot
@@ -94,6 +102,11 @@ class GgufCheckpoint:
         self.mmproj = mmproj
         self.files = [*self.files, mmproj.file]
         self.tensors |= mmproj.tensors
+
+    @property
+    def file_type(self) -> str | None:
+        """Such as Q4_K_M."""
+        return FILE_TYPES.get(self.get("general.file_type", int, -1))
 
     @property
     def prediction_layers(self) -> int:

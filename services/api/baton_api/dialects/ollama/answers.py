@@ -68,4 +68,6 @@ async def _load_or_unload(exchange: Exchange, body: OllamaAnswerBody, model: Ser
     elif loader and loadable:
         exchange.require_admin()
         loader.expire(loadable)
+    else:
+        exchange.ignore_fields({"keep_alive": "a single model is unloaded only on a server with --keep-alive"})
     return json_response(line_fields(body, model) | {"done": True, "done_reason": "unload" if unloads else "load"})

@@ -71,7 +71,7 @@ def _read_card(deployment: Deployment) -> ModelCard:
         "family": family,
         "families": [family],
         "parameter_size": size if total and not packing else "",  # Packed tensors have other shapes.
-        "quantization_level": str(packing or main_dtype),
+        "quantization_level": str(packing or (folder.gguf and folder.gguf.file_type) or main_dtype),
     }
     capabilities = _capabilities(folder, template, has_template)
     return ModelCard(family, num_bytes, total, details, capabilities, template, has_template)

@@ -78,4 +78,5 @@ def _card(name: str, model: ServedModel) -> dict[str, Any]:
         "fingerprint_aliases": deployment.fleet.engines.model.fingerprint_aliases,
         "parent": deployment.names[0] if adapter else None,
         "max_model_len": deployment.max_model_len,
+        "task": deployment.task,
     }
