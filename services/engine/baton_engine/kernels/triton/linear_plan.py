@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from baton_engine.kernels.triton.chip import Chip
-from baton_engine.kernels.weight import Weight
+from baton_engine.kernels.weight import FP4, Weight
 from baton_engine.sizes import ceil_div
 
 MAX_SPLITS = 8
@@ -42,6 +42,8 @@ def choose_tile(chip: Chip, rows: int, weight: Weight, deterministic: bool, expe
     tile = next((tile for most, tile in TILES.items() if rows <= most), LARGEST_TILE)
     if rows > 64 and has_fp8_product(chip, weight):
         return tile._replace(inputs=128, fp8=True)
+    if (codes := weight.encoding) and (codes.bits == 5 or (codes.levels and codes != FP4)):
+        tile = tile._replace(inputs=min(tile.inputs, 128))  # Widening more of these at once would spill registers.
     if experts or rows > 64:
         return tile
     # Reading the weight is all the work of a small batch, and only a full chip reads at the full rate.
