@@ -155,9 +155,8 @@ async def test_a_reload_changes_which_of_several_models_are_served(tiny_model, t
 @pytest.mark.full
 def test_closing_its_terminal_stops_the_server(tiny_model):
     ours, theirs = pty.openpty()
-    in_terminal = (
-        f"import os, sys; os.login_tty(os.open({os.ttyname(theirs)!r}, os.O_RDWR)); os.execv(sys.argv[1], sys.argv[1:])"
-    )
+    in_terminal = "import os, signal, sys; signal.signal(signal.SIGHUP, signal.SIG_DFL); "  # The suite may be in nohup.
+    in_terminal += f"os.login_tty(os.open({os.ttyname(theirs)!r}, os.O_RDWR)); os.execv(sys.argv[1], sys.argv[1:])"
     with Stack(tiny_model, "--backend", "reference", baton=[sys.executable, "-c", in_terminal, *BATON]) as stack:
         os.close(theirs)
         os.close(ours)

@@ -100,7 +100,7 @@ def test_results_hold_with_the_tiles_of_avx512():
     """The IR is that for AVX-512, and LLVM turns it into instructions that this processor has."""
     script = as_processor(PROCESSOR.triple, "skylake-avx512", PROCESSOR.features + ",+avx512f")
     script += "from baton_engine.kernels.cpu import compiler\nfrom baton_engine.kernels.cpu.language import tile\n"
-    script += "tile.compiler_barrier = lambda vector: None\n"  # It names registers that this processor may lack.
+    script += "tile.compiler_barrier = lambda *_: None\n"  # It names registers that this processor may lack.
     script += "compiler.PROCESSOR, compiler._version = host, lambda version=compiler._version(): version + '-as-host'\n"
     run_python(script + SUITE)
 
