@@ -61,7 +61,7 @@ def attention(
             **shape, HEAD_SIZE=cache.head_size, ROTARY_COLUMNS=tile.rotary_columns,
             KEYS=tile.keys, MIN_SPLIT_KEYS=policy.min_keys,
             SEQUENCES=power_of_two(max(sequences, len(table) + 1)), CONVERTS_FP8=chip.converts_fp8,
-            num_warps=tile.warps, num_stages=tile.stages,
+            num_warps=tile.warps, num_stages=tile.stages, **chip.register_options,
         )  # fmt: skip
         if launch.shares:
             width = min(tile.columns, MERGED_ELEMENTS // policy.max_splits)

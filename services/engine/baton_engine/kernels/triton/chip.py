@@ -22,6 +22,14 @@ class Chip:
     converts_fp8: bool  # whether it has an instruction that widens e4m3
     launch: Callable[..., object]  # (kernel, grid, *arguments, **constants)
 
+    @property
+    def register_options(self) -> dict[str, int]:
+        """For a kernel whose buffers let few programs share a processor.
+
+        On NVIDIA's chips with 99 KB of shared memory, the assembler would spill registers to make room for more.
+        """
+        return {"maxnreg": 255} if 64 << 10 < self.shared_memory < 128 << 10 else {}
+
     @staticmethod
     def of(device: torch.device) -> "Chip":
         if device.type == "cpu":
