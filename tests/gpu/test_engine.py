@@ -1,5 +1,8 @@
 """An engine on the device, with its graphs and two steps in flight, keeps the promises that it keeps on a CPU."""
 
+from functools import partial
+
+import numpy as np
 import pytest
 import torch
 
@@ -71,8 +74,10 @@ def test_a_step_waits_for_the_device_only_to_read_its_tokens(device, tiny_model,
     ],
 )
 def test_an_encoder_gives_the_references_numbers_with_the_same_bits_in_any_batch(
-    device, tmp_path, model_type, head, dtype
+    device, tmp_path, monkeypatch, model_type, head, dtype
 ):
+    # The interpreter multiplies tiles with BLAS, whose rounding depends on a row's place. A tensor core's does not.
+    monkeypatch.setattr(np, "matmul", partial(np.einsum, "ik,kj->ij"))
     tiny_encoder(tmp_path, model_type, head)
     inputs = [EncodedInput(random_ids(length), length // 2) for length in (3, 9, 150)]
     engine = Engine(tmp_path, DeviceSettings(device, deterministic=True), dtype=dtype, **SMALL)

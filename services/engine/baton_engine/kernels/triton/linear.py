@@ -58,6 +58,7 @@ def linear(
         OUTPUTS=outputs, INPUTS=x.shape[1], SCALING=scaling, EXPERTS=power_of_two(max(1, experts)),
         ROWS=tile.rows, COLUMNS=tile.outputs, SPLITS=tile.splits, CONVERTS_FP8=chip.converts_fp8,
         num_warps=tile.warps, num_stages=max(1, min(tile.stages, chip.shared_memory // stage_bytes - 1)),
+        **chip.register_options,
     )  # fmt: skip
     if tile.splits > 1:
         chunk = TILE_ELEMENTS // 4
