@@ -8,6 +8,7 @@ The first run on a machine also compiles the kernels, so take its time to be rea
 """
 
 import argparse
+import hashlib
 import os
 import statistics
 import tempfile
@@ -117,9 +118,12 @@ def used_share(name):
 
 def measure(model, threads):
     """(the seconds until the engine is ready, its peak memory in MB, each round's step time and bandwidth)."""
-    start = time.perf_counter()
+    start, before = time.perf_counter(), os.times()
     engine = Engine(model, threads=threads)
-    ready = time.perf_counter() - start
+    ready, after = time.perf_counter() - start, os.times()
+    print(
+        f"Loading took {after.user - before.user:.1f} s of user and {after.system - before.system:.1f} s of system time."
+    )
     median_step(engine)
     return ready, peak_mb(os.getpid()), [(median_step(engine), machine_limits(threads)[0]) for _ in range(ROUNDS)]
 
@@ -141,6 +145,7 @@ def main():
     parser.add_argument("--layers", type=int, nargs="+", default=[4, 10])
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     options = parser.parse_args()
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")  # as in an engine's own process
     print(f"{PROCESSOR.name}, {options.threads} threads")
     for layers in options.layers:
         with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, get_context("spawn")) as pool:
@@ -148,6 +153,9 @@ def main():
             files = [*Path(folder).glob("*.gguf"), *Path(folder).glob("*.safetensors")]
             sizes = {name: info.stop - info.start for name, info in TensorFiles(files).tensors.items()}
             os.sync()  # Writing the files out would compete for the processor.
+            for file in files:  # The disk's speed is not what is measured.
+                with file.open("rb") as content:
+                    hashlib.file_digest(content, "sha1")
             ready, peak, rounds = pool.submit(measure, model, options.threads).result()
         total, used = sum(sizes.values()), sum(size * used_share(name) for name, size in sizes.items())
         step, bandwidth = map(statistics.median, zip(*rounds, strict=True))

@@ -30,6 +30,7 @@ SEQUENCES, CONTEXT, STEP_TOKENS = 256, 8192, 8192
 class InstantModel:
     vocab_size, hidden_size = 32_000, 1
     cache_groups = (Full(),)
+    pools = False
 
     def allocate_buffers(self, max_rows):
         self._hidden = torch.zeros(max_rows, 1)
