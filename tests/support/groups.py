@@ -109,6 +109,8 @@ def run_job(job, group=None):
 
 def _break_last_rank(job, faults):
     """Returns a list that gets an entry for each call of the activation kernel."""
+    if job.settings.get("backend") == "triton":  # A GPU host may lack numba.
+        return []
     from baton_engine.kernels.cpu import CpuKernels
 
     calls, activate, read = [], CpuKernels.activate, AdapterReader.read
