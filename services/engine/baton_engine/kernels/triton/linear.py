@@ -46,6 +46,8 @@ def linear(
     elif weight.encoding is None and weight.group_size % 32 == 0:
         depth, scaling = gcd(depth, weight.group_size), "tiles"
     stage_bytes = tile.rows * depth * x.element_size() + tile.outputs * depth * weight.values[0].nbytes // weight.width
+    while 3 * stage_bytes > chip.shared_memory and depth > 32:  # With one stage, nothing would be loaded ahead.
+        depth, stage_bytes = depth // 2, stage_bytes // 2
 
     row_tiles, experts = ceil_div(rows, tile.rows), 0 if expert_starts is None else len(expert_starts) - 1
     if experts:  # Each expert may end in a tile that is not full.
