@@ -19,6 +19,12 @@ SAMPLINGS = [{"temperature": 0}, {"seed": 7, "top_p": 0.9, "top_k": 50}, {"seed"
 SMALL = {"backend": "triton", "max_num_seqs": 8, "max_num_batched_tokens": 512}
 
 
+@pytest.fixture(autouse=True)
+def invariant_interpreter(monkeypatch):
+    """The interpreter multiplies tiles with BLAS, whose rounding depends on a row's place. A tensor core's does not."""
+    monkeypatch.setattr(np, "matmul", partial(np.einsum, "ik,kj->ij"))
+
+
 @pytest.fixture(scope="module")
 def requests(device):
     length, tokens = (300, 40) if device == "cuda" else (20, 3)
@@ -33,14 +39,13 @@ def test_overlapped_replayed_steps_give_the_references_tokens(device, tiny_model
     assert [answer.token_ids for answer in answers] == [each.token_ids for each in expected]
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("family", "kv_cache_dtype", "quantization"),
     [
         ("llama", "auto", None),
-        ("llama", "fp8", "fp8"),
-        ("qwen3_moe", "auto", "int4"),
-        ("qwen3_next", "auto", None),
+        pytest.param("llama", "fp8", "fp8", marks=pytest.mark.gpu),
+        pytest.param("qwen3_moe", "auto", "int4", marks=pytest.mark.gpu),
+        pytest.param("qwen3_next", "auto", None, marks=pytest.mark.gpu),
     ],
 )
 def test_deterministic_gives_the_same_bits_alone_batched_and_chunked(
@@ -74,10 +79,8 @@ def test_a_step_waits_for_the_device_only_to_read_its_tokens(device, tiny_model,
     ],
 )
 def test_an_encoder_gives_the_references_numbers_with_the_same_bits_in_any_batch(
-    device, tmp_path, monkeypatch, model_type, head, dtype
+    device, tmp_path, model_type, head, dtype
 ):
-    # The interpreter multiplies tiles with BLAS, whose rounding depends on a row's place. A tensor core's does not.
-    monkeypatch.setattr(np, "matmul", partial(np.einsum, "ik,kj->ij"))
     tiny_encoder(tmp_path, model_type, head)
     inputs = [EncodedInput(random_ids(length), length // 2) for length in (3, 9, 150)]
     engine = Engine(tmp_path, DeviceSettings(device, deterministic=True), dtype=dtype, **SMALL)
