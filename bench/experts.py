@@ -121,9 +121,8 @@ def measure(model, threads):
     start, before = time.perf_counter(), os.times()
     engine = Engine(model, threads=threads)
     ready, after = time.perf_counter() - start, os.times()
-    print(
-        f"Loading took {after.user - before.user:.1f} s of user and {after.system - before.system:.1f} s of system time."
-    )
+    user, system = after.user - before.user, after.system - before.system
+    print(f"Loading took {user:.1f} s of user time and {system:.1f} s of system time.")
     median_step(engine)
     return ready, peak_mb(os.getpid()), [(median_step(engine), machine_limits(threads)[0]) for _ in range(ROUNDS)]
 
