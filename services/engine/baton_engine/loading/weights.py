@@ -30,7 +30,7 @@ EXPERTS_PER_CHECK = 8  # a damaged file has its zeros in long runs
 # glibc keeps the memory of the copies that packing frees, since small objects land between them. Other C libraries
 # lack this call.
 return_freed_memory = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: None)
-LAST_TRIM_SHARE = 1 / 16  # of the weights, which are then still to be read
+TRIMS_PER_LOAD = 16  # Memory that was given back costs a page fault for every 4 KB when it is next used.
 
 
 Quantization: TypeAlias = Literal["int8", "int4", "fp8"] | None
@@ -62,7 +62,7 @@ class CheckpointWeights:
         self._files, self._formats, self.dtype, self._quantization = files, formats, dtype, quantization
         self._shard, self._report = shard, on_read
         self._size = sum(part.size for part in {part for stored in tensors for part in stored.parts})
-        self._size_read = self._read_since_trim = 0
+        self._read_since_trim = 0
         self._stored = {part: stored for stored in tensors for part in stored.parts}
         self._by_expert = {(part, stored.expert): stored for stored in tensors for part in stored.parts if part.experts}
         self._stacked: dict[str, Weight] = {}  # read once, and held until its last part has been taken
@@ -155,16 +155,11 @@ class CheckpointWeights:
             )
 
     def _on_read(self, weight_spec: WeightSpec) -> None:
-        self._size_read += weight_spec.size
         self._read_since_trim += weight_spec.size
         self._report(weight_spec)
 
     def _trim_now_and_then(self) -> None:
-        """Trim whenever the unread part has halved, since only near the end does freed memory add to the peak.
-
-        Memory that was given back costs a page fault for every 4 KB when it is next used.
-        """
-        if self._read_since_trim >= max(self._size - self._size_read, LAST_TRIM_SHARE * self._size):
+        if self._read_since_trim * TRIMS_PER_LOAD >= self._size:
             self._read_since_trim = 0
             return_freed_memory(0)
 
