@@ -17,7 +17,7 @@ from pathlib import Path
 
 import aiohttp
 
-from baton_cli.bench.load import SAMPLING, WORKLOADS
+from baton_cli.bench.load import SAMPLING, SHORT_WORKLOADS, WORKLOADS
 from baton_cli.client import read_events
 from baton_shared.model.folder import open_model
 from baton_shared.settings.model import ModelSettings
@@ -38,9 +38,9 @@ PROSE = "Explain why the sky is blue.", "Write a short story about a lighthouse 
 CODE = "Write a Python function that merges two sorted lists.", "Write a JavaScript class for a queue."
 
 
-def workload(name, seed, vary=lambda number: {}):
+def workload(name, seed, vary=lambda number: {}, table=WORKLOADS):
     """(clients, bodies)."""
-    load, rng = WORKLOADS[name], random.Random(seed)
+    load, rng = table[name], random.Random(seed)
     common = SAMPLING | {"max_tokens": load.output_tokens}
     prompts = [rng.choices(range(1000, 30_000), k=load.input_tokens) for _ in range(load.requests)]
     bodies = [common | {"prompt": prompt, "seed": seed + n} | vary(n) for n, prompt in enumerate(prompts)]
@@ -61,12 +61,6 @@ def answering(questions, seed):
     """One greedy client, in SmolLM2's chat format."""
     prompts = (f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n" for question in questions)
     return 1, [{"prompt": prompt, "temperature": 0, "max_tokens": 96} for prompt in prompts]
-
-
-def short_chat(seed):
-    """`chat` at a size that suits a larger model."""
-    clients, bodies = workload("chat", seed)
-    return clients, [body | {"prompt": body["prompt"][:48], "max_tokens": 48} for body in bodies[:clients]]
 
 
 async def tokens_per_second(url, clients, bodies):
@@ -119,7 +113,11 @@ def lookup(runs):
             compare(f"{name}, prompt lookup", runs, (plain, load), (speculating, load))
 
 
-DRAFT_LOADS = {"prose": partial(answering, PROSE), "code": partial(answering, CODE), "chat": short_chat}
+DRAFT_LOADS = {
+    "prose": partial(answering, PROSE),
+    "code": partial(answering, CODE),
+    "chat": partial(workload, "chat", table=SHORT_WORKLOADS),
+}
 
 
 def draft(runs, model, loads):
